@@ -1,0 +1,1 @@
+"""Everything behind the nodes. docs/architecture.md is the map."""

@@ -1,0 +1,31 @@
+"""Every error that Shardweave raises on purpose. Each names its cause and a way out."""
+
+from __future__ import annotations
+
+
+class ShardweaveError(RuntimeError):
+    """The base of the errors below."""
+
+
+class SetupError(ShardweaveError):
+    """The installation lacks something, or is too old."""
+
+
+class LayoutError(ShardweaveError):
+    """The devices or degrees cannot be used as given."""
+
+
+class CheckpointError(ShardweaveError):
+    """The model file cannot be loaded."""
+
+
+class PatchError(ShardweaveError):
+    """A patch on the model cannot be honoured on the workers."""
+
+
+class PlanError(ShardweaveError):
+    """The model does not behave as its plan says, so a split would change the picture."""
+
+
+class WorkerError(ShardweaveError):
+    """A worker raised or died. The message carries its traceback, where there is one."""
