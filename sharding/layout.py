@@ -1,0 +1,129 @@
+"""The layout: which devices work, and how they are grouped."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .errors import LayoutError
+
+OFFLOAD_MODES = ("auto", "off", "cpu")
+
+
+class Degrees(NamedTuple):
+    """How the workers are grouped for one model call. The product is the number of workers.
+
+    Ranks count through `ulysses` fastest, so that its all-to-all stays among neighbours.
+    """
+
+    replicas: int
+    ring: int
+    ulysses: int
+
+    @property
+    def tokens(self) -> int:
+        """How many workers share one replica's tokens."""
+        return self.ring * self.ulysses
+
+    def __str__(self) -> str:
+        return f"ulysses={self.ulysses} ring={self.ring} replicas={self.replicas}"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One device for each worker, and the user's degrees. A 0 is left to the planner."""
+
+    devices: tuple[str, ...]
+    ulysses: int = 0
+    ring: int = 0
+    replicas: int = 0
+    shard: int = 0
+    offload: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name in ("ulysses", "ring", "replicas", "shard"):
+            if getattr(self, name) < 0:
+                raise LayoutError(f"{name}={getattr(self, name)} is negative. Use 0 for automatic.")
+        if self.offload not in OFFLOAD_MODES:
+            raise LayoutError(f"offload={self.offload!r} is not one of {', '.join(OFFLOAD_MODES)}.")
+        if self.offload == "cpu":
+            raise LayoutError("offload=cpu is not supported yet. Use offload=off or auto.")
+        if not self.choices():
+            raise LayoutError(self._why_no_choice())
+        if self.shard and self.workers % self.shard:
+            sizes = ", ".join(map(str, _divisors(self.workers)))
+            raise LayoutError(
+                f"shard={self.shard} does not divide the {self.workers} workers that devices "
+                f"names. These work: shard={sizes}."
+            )
+
+    @property
+    def workers(self) -> int:
+        return len(self.devices)
+
+    @property
+    def shard_size(self) -> int:
+        """How many workers share one copy of the weights."""
+        return self.shard or self.workers
+
+    def choices(self) -> list[Degrees]:
+        """Every grouping of the workers that keeps the given numbers."""
+        given = Degrees(self.replicas, self.ring, self.ulysses)
+        return [
+            degrees
+            for degrees in _groupings(self.workers)
+            if all(want in (0, have) for want, have in zip(given, degrees, strict=True))
+        ]
+
+    def _why_no_choice(self) -> str:
+        given = {"ulysses": self.ulysses, "ring": self.ring, "replicas": self.replicas}
+        given = {name: value for name, value in given.items() if value}
+        asked = " and ".join(f"{name}={value}" for name, value in given.items())
+        amount = "" if len(given) == len(Degrees._fields) else "a multiple of "
+        return (
+            f"With {asked}, the layout needs {amount}{math.prod(given.values())} workers, but "
+            f"devices names {self.workers}. Leave a number at 0, or use one of: "
+            f"{'; '.join(map(str, _groupings(self.workers)))}."
+        )
+
+
+def parse_devices(text: str, gpus: Sequence[str], cpu_mode: bool) -> tuple[str, ...]:
+    """Turns the `devices` input into one device name for each worker.
+
+    `gpus` are the ones that exist, such as `cuda:0`. `cpu_mode` is ComfyUI's `--cpu`.
+    """
+    entries = [entry for entry in re.split(r"[\s,;]+", re.sub(r"\s*:\s*", ":", text)) if entry]
+    entries = [entry.lower() for entry in entries]
+    known = f"This machine has: {', '.join([*gpus, 'cpu'])}."
+    if entries in ([], ["auto"]):
+        if cpu_mode:
+            return ("cpu", "cpu")
+        if not gpus:
+            raise LayoutError(f"devices=auto found no CUDA, ROCm or Intel GPU. {known}")
+        return tuple(gpus)
+
+    by_index = {name.partition(":")[2]: name for name in gpus}
+    devices = tuple(by_index.get(entry, entry) for entry in entries)
+    for entry, device in zip(entries, devices, strict=True):
+        if device != "cpu" and device not in gpus:
+            raise LayoutError(f"devices names {entry!r}, which does not exist. {known}")
+        if device != "cpu" and devices.count(device) > 1:
+            raise LayoutError(f"devices names {device} twice, but a GPU takes one worker. {known}")
+    if len({device.partition(":")[0] for device in devices}) > 1:
+        raise LayoutError(f"devices mixes kinds in {text.strip()!r}. Use one kind. {known}")
+    return devices
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def _groupings(workers: int) -> list[Degrees]:
+    return [
+        Degrees(replicas, ring, workers // replicas // ring)
+        for replicas in _divisors(workers)
+        for ring in _divisors(workers // replicas)
+    ]
