@@ -1,0 +1,1 @@
+"""Model files: their headers and dtypes. Needs neither ComfyUI nor Ray."""
