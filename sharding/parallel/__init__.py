@@ -1,0 +1,1 @@
+"""Sharded weights and split attention in plain torch: no ComfyUI and no Ray."""

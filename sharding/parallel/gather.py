@@ -1,0 +1,78 @@
+"""Gathers sharded blocks into two buffers: one block computes while the next arrives.
+
+Note [Laps]: a gather needs every worker of the shard group, but they may run different rows, skip
+blocks or be idle. So a forward is a *lap*, in which each worker gathers every block in the plan's
+order, whether it uses it or not. One that must go back to an earlier block asks for another lap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from .group import Group, Pending
+from .shards import Shard
+from .views import empty_bytes
+
+
+class Gatherer:
+    def __init__(self, shards: Sequence[Shard], group: Group) -> None:
+        self._shards, self._group = shards, group
+        self._buffers = [
+            empty_bytes(max((s.whole_bytes for s in shards[parity::2]), default=0), group.device)
+            for parity in (0, 1)
+        ]
+        for index, shard in enumerate(shards):
+            shard.attach(self._buffers[index % 2])
+        self._at = -1
+        self._pending = Pending()
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(buffer.numel() for buffer in self._buffers)
+
+    def close(self) -> None:
+        for shard in self._shards:
+            shard.detach()
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        """Encloses one forward. After an exception the group is out of step, and unusable."""
+        self._start_lap()
+        yield
+        self._finish_lap()
+        while self._group.any(False):
+            self._start_lap()
+            self._finish_lap()
+
+    def use(self, index: int) -> None:
+        """Makes a block's weights whole, until another block is used."""
+        if index < self._at:
+            self._finish_lap()
+            self._group.any(True)
+            self._start_lap()
+        self._advance_to(index)
+        self._shards[index].bind()
+
+    def _start_lap(self) -> None:
+        self._at = -1
+        self._launch(0)
+
+    def _finish_lap(self) -> None:
+        self._advance_to(len(self._shards))
+
+    def _advance_to(self, index: int) -> None:
+        while self._at < index:
+            if self._at >= 0:
+                self._shards[self._at].unbind()
+            self._pending.wait()
+            self._at += 1
+            self._launch(self._at + 1)
+
+    def _launch(self, index: int) -> None:
+        # This overwrites the block before the present one. That is safe on a GPU too: NCCL's and
+        # XCCL's streams first wait for all kernels queued so far, which include that block's.
+        if index < len(self._shards):
+            shard = self._shards[index]
+            whole = self._buffers[index % 2][: shard.whole_bytes]
+            self._pending = self._group.all_gather(whole, shard.data)

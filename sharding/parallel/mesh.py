@@ -1,0 +1,94 @@
+"""Forms the groups that a layout needs out of all the workers.
+
+Note [One order]: weight gathers, Ulysses and Ring overlap, each on a communicator of its own.
+NCCL can deadlock unless every worker launches them in the same order, and also if a communicator
+connects while another has a kernel waiting. So all workers form each group together while
+nothing is in flight, connect it at once, and launch from a single thread in the model's order.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from ..errors import SetupError
+from ..layout import Degrees
+from .group import Group
+
+BACKENDS = {"cuda": "nccl", "xpu": "xccl", "cpu": "gloo"}
+"""ROCm builds of torch call their GPUs `cuda`, and RCCL `nccl`."""
+
+_TIMEOUT = timedelta(hours=24)
+"""A worker may wait in a collective for all of another's slow step. The default of NCCL's
+watchdog, 10 minutes, would end it."""
+
+
+@dataclass(frozen=True)
+class TokenGroups:
+    """The workers that share one replica's tokens, and the two ways in which they exchange."""
+
+    tokens: Group
+    ring: Group
+    ulysses: Group
+
+    @property
+    def sent(self) -> int:
+        return self.tokens.sent + self.ring.sent + self.ulysses.sent
+
+
+class Mesh:
+    """Every worker must call the same methods in the same order. See Note [One order]."""
+
+    def __init__(self, store_path: str, rank: int, workers: int, device: torch.device) -> None:
+        backend = BACKENDS[device.type]
+        if workers > 1:
+            if not dist.is_backend_available(backend):
+                raise SetupError(
+                    f"{device.type} workers need {backend.upper()}, which torch "
+                    f"{torch.__version__} on this system lacks. Use Linux, or a build that has it."
+                )
+            # A file, because TCPStore listens on every interface.
+            store = dist.FileStore(store_path, workers)
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=workers, timeout=_TIMEOUT
+            )
+        self.rank, self.workers, self.device = rank, workers, device
+        self._groups: dict[tuple[str, int, int], Group] = {}
+
+    def shard_group(self, size: int) -> Group:
+        return self._group("shard", size, 1)
+
+    def token_groups(self, degrees: Degrees) -> TokenGroups:
+        return TokenGroups(
+            self._group("tokens", degrees.tokens, 1),
+            self._group("ring", degrees.ring, degrees.ulysses),
+            self._group("ulysses", degrees.ulysses, 1),
+        )
+
+    def _group(self, purpose: str, size: int, stride: int) -> Group:
+        """This worker's group, when all are dealt into groups of `size` ranks, `stride` apart."""
+        key = (purpose, size, stride)
+        if key not in self._groups:
+            self._groups[key] = self._form(*key) if size > 1 else Group(None, self.device)
+        return self._groups[key]
+
+    def _form(self, purpose: str, size: int, stride: int) -> Group:
+        span = size * stride
+        members = [
+            list(range(first, first + span, stride))
+            for base in range(0, self.workers, span)
+            for first in range(base, base + stride)
+        ]
+        handle, _ = dist.new_subgroups_by_enumeration(members, timeout=_TIMEOUT)
+        group = Group(handle, self.device)
+        probe = torch.zeros(size, dtype=torch.uint8, device=self.device)
+        group.any(False)
+        if purpose == "ulysses":
+            group.all_to_all(probe, [1] * size, [1] * size)
+        if purpose == "ring":
+            group.pass_on(probe, torch.empty_like(probe)).wait()
+        group.any(False)  # reads a result, and so waits for the device
+        return group
