@@ -1,0 +1,1 @@
+"""ComfyUI's model without its weights, and what ComfyUI's process and the workers both do to it."""

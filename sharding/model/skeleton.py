@@ -1,0 +1,97 @@
+"""Builds ComfyUI's own model from a checkpoint, with every weight still in the file."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import comfy.sd
+import torch
+
+from ..checkpoint.dtypes import is_narrow
+from ..checkpoint.header import refuse, stamp
+from ..checkpoint.mapped import MappedFile
+from ..parallel.weights import Weight, slots_of, take_apart
+from ..plans import PLANS, plan_for
+from ..protocol import OUTSIDE, ModelFile
+from .deferred import DeferredCopies
+
+PREFIX = "diffusion_model."
+"""What ComfyUI's patch keys have in front of ours."""
+
+WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "fp8_e4m3fn": {"dtype": torch.float8_e4m3fn},
+    "fp8_e4m3fn_fast": {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True},
+    "fp8_e5m2": {"dtype": torch.float8_e5m2},
+}
+"""The loader's `weight_dtype` choices, as options of ComfyUI's loader."""
+
+
+class Skeleton:
+    """`model` is ComfyUI's `BaseModel` with all slots clear. `weights` says what belongs there."""
+
+    def __init__(self, file: ModelFile) -> None:
+        if stamp(file.path) != file.stamp:
+            refuse(file.path, "changed on disk after it was opened", "Run the workflow again.")
+        self.file = file
+        self.mapped = MappedFile(file.path)
+        self.options = dict(WEIGHT_DTYPES[file.weight_dtype])
+        self._build()
+        if "dtype" not in self.options and (narrow := self._widened_dtype()):
+            # Stock widens a plain FP8 file where memory allows. We never do.
+            self.options["dtype"] = narrow
+            self._build()
+
+        self.network = self.model.diffusion_model
+        plan = plan_for(type(self.network))
+        if plan is None:
+            families = ", ".join(known.family for known in PLANS)
+            cause = f"holds a {type(self.network).__name__} model, for which there is no plan"
+            refuse(file.path, cause, f"Use the stock loader. There are plans for: {families}.")
+        self.plan = plan
+        self.blocks = plan.schedule(self.network)
+        self.modules = dict(self.model.named_modules())
+        self.units: dict[str, list[str]] = {OUTSIDE: [], **{path: [] for path in self.blocks}}
+        """The keys of the weights in each block, and of those outside."""
+        for key in self.slots:
+            self.units[self.unit_of(key)].append(key)
+
+    def unit_of(self, key: str) -> str:
+        """The block that holds a weight, module or attribute, or else `OUTSIDE`."""
+        while key and key not in self.blocks:
+            key = key.rpartition(".")[0]
+        return key
+
+    def unit_bytes(self, unit: str) -> int:
+        return sum(self.weights[key].nbytes for key in self.units[unit])
+
+    def _build(self) -> None:
+        options = {**self.options, "offload_device": torch.device("cpu")}
+        tensors = self.mapped.tensors
+        with torch.inference_mode(False), torch.no_grad():
+            with DeferredCopies(tensors.values()) as deferred:
+                patcher = comfy.sd.load_diffusion_model_state_dict(
+                    dict(tensors), options, self.mapped.metadata, disable_dynamic=True
+                )
+            if patcher is None:
+                cause = "is not a diffusion model that ComfyUI knows"
+                refuse(self.file.path, cause, "Pick another file, or update ComfyUI.")
+            self.model = patcher.model
+            self.slots = slots_of(self.model.diffusion_model)
+            self.weights: dict[str, Weight] = {}
+            for key, slot in self.slots.items():
+                recipe, inner = take_apart(slot.get())
+                self.weights[key] = Weight(recipe, tuple(map(deferred.part, inner)))
+                slot.clear()
+
+    def _widened_dtype(self) -> torch.dtype | None:
+        """The file's main dtype, if it is narrow and the model would not keep it."""
+        if self.model.model_config.quant_config is not None:
+            return None
+        sizes: Counter[torch.dtype] = Counter()
+        for weight in self.weights.values():
+            for part in weight.parts:
+                sizes[part.source.dtype] += part.source.numel()
+        [(dtype, _)] = sizes.most_common(1)
+        return dtype if is_narrow(dtype) and not is_narrow(self.model.get_dtype()) else None

@@ -1,0 +1,82 @@
+"""The messages between ComfyUI's process and the workers. Tensors travel inside `bytes` fields."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .layout import Degrees
+
+OUTSIDE = ""
+"""In place of a block's path: the layers outside all blocks, which every worker holds whole."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How ComfyUI was started, so that workers behave as it does."""
+
+    comfyui: str
+    flags: bytes
+    """Pickled apart: it names ComfyUI's classes, which import only once its folder is known."""
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: str
+    stamp: tuple[int, int, int]
+    weight_dtype: str
+    """As in the stock loader."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What a worker holds after loading."""
+
+    weight_bytes: int
+    free_bytes: int
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Weights whose shape a patch changed."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Changes to what the workers keep during a sampling run."""
+
+    tensors: dict[int, bytes]
+    dropped_tensors: list[int]
+    objects: bytes
+    """Patch objects that are new to the workers, or empty."""
+    stale_objects: list[int]
+    """Objects that ComfyUI's process has changed since it sent them."""
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far into the model a call's patches look, as a worker needs to know it."""
+
+    between_blocks: bool = False
+    """Every token must be valid after each block."""
+    whole: frozenset[str] = frozenset()
+    """Blocks that must see every token."""
+
+
+@dataclass(frozen=True)
+class Forward:
+    """One round: a model call for each busy replica."""
+
+    model: int
+    degrees: Degrees
+    calls: list[bytes]
+    parcel: Parcel
+    reach: Reach
+    torch_flags: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: bytes
+    """From the first worker of each busy replica. Empty from the others."""
+    split: bool
+    """Whether the call's tokens were split after all."""
+    attention_bytes: int
+    gathered_bytes: int
