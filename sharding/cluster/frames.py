@@ -1,0 +1,25 @@
+"""Messages on the pipes between ComfyUI's process and the broker."""
+
+from __future__ import annotations
+
+import pickle
+from typing import IO, Any
+
+
+def write(pipe: IO[bytes], message: object) -> None:
+    data = pickle.dumps(message, protocol=pickle.HIGHEST_PROTOCOL)
+    pipe.write(len(data).to_bytes(8, "little"))
+    pipe.write(data)
+    pipe.flush()
+
+
+def read(pipe: IO[bytes]) -> Any:
+    """Raises EOFError once the other side is gone."""
+    return pickle.loads(_exactly(pipe, int.from_bytes(_exactly(pipe, 8), "little")))
+
+
+def _exactly(pipe: IO[bytes], size: int) -> bytes:
+    data = pipe.read(size)
+    if len(data) < size:
+        raise EOFError
+    return data

@@ -1,0 +1,68 @@
+"""The surroundings in which Ray listens on loopback alone and contacts nothing.
+
+Left to itself, Ray listens on every interface, and its dashboard process asks the cloud metadata
+addresses which provider it runs on, even with usage statistics off. It skips that when it finds a
+cluster description in the home folder, so the broker gets a private home that holds one.
+"""
+
+from __future__ import annotations
+
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..errors import SetupError
+
+HOME_VARIABLES = ("HOME", "USERPROFILE")
+
+_DESCRIPTION = "ray_bootstrap_config.yaml"
+_LONGEST_FOLDER = 43
+"""Ray puts Unix sockets below its folder, and their paths are limited to 107 bytes."""
+
+_GUARDS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+}
+_TUNING = {
+    "RAY_memory_monitor_refresh_ms": "0",  # it would kill workers over ComfyUI's use of RAM
+    "RAY_worker_niceness": "0",
+    "RAY_worker_oom_score_adjustment": "0",
+    # Every worker sees every GPU and picks by index: NCCL needs that for peer access.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+
+
+def make_folder() -> Path:
+    """A new folder that only this user can enter, as the broker's home and for Ray's files."""
+    parent = tempfile.gettempdir()
+    if os.name == "posix" and len(os.fsencode(parent)) + len("/shardweave-12345678") > (
+        _LONGEST_FOLDER
+    ):
+        parent = "/tmp"
+    folder = Path(tempfile.mkdtemp(prefix="shardweave-", dir=parent))
+    (folder / _DESCRIPTION).write_text("provider:\n  type: local\n")
+    return folder
+
+
+def environment(folder: Path, inherited: Mapping[str, str]) -> dict[str, str]:
+    """The broker's environment. The user's own Ray settings are meant for another Ray."""
+    variables = {name: value for name, value in inherited.items() if not name.startswith("RAY_")}
+    variables.update(_GUARDS, **_TUNING, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    variables.update(dict.fromkeys(HOME_VARIABLES, str(folder)))
+    if sys.platform != "win32":
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        variables.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    return variables
+
+
+def check() -> None:
+    """Raises unless this process has those surroundings."""
+    missing = [name for name, value in _GUARDS.items() if os.environ.get(name) != value]
+    if not (Path.home() / _DESCRIPTION).is_file():
+        missing.append(_DESCRIPTION)
+    if missing:
+        raise SetupError(f"Ray was not started, since it would not be private: {missing} unset.")

@@ -1,0 +1,41 @@
+"""Turns a fresh process into a worker that behaves as the user's ComfyUI does."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from typing import TYPE_CHECKING
+
+import psutil
+import torch
+
+from ..parallel.mesh import Mesh
+from ..protocol import Launch
+
+if TYPE_CHECKING:
+    from .worker import Worker
+
+
+def boot(rank: int, devices: tuple[str, ...], store_path: str, launch: Launch) -> Worker:
+    device = torch.device(devices[rank])
+    if device.type != "cpu":
+        # Importing comfy.model_management touches the current GPU, so ours must be that by then.
+        torch.get_device_module(device).set_device(device)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, _cores() // len(devices)))
+
+    # It also reads ComfyUI's flags, which a process not started by main.py does not have.
+    sys.path.insert(0, launch.comfyui)
+    from comfy.cli_args import args
+
+    vars(args).update(pickle.loads(launch.flags), cpu=device.type == "cpu")
+    from .worker import Worker
+
+    return Worker(Mesh(store_path, rank, len(devices), device))
+
+
+def _cores() -> int:
+    """Physical cores, as torch itself counts them, but no more than this process may run on."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
