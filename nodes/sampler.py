@@ -1,0 +1,62 @@
+"""Shardweave Sampler: several seeds or prompts side by side, one on each replica."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import nodes  # ComfyUI's
+from comfy_api.latest import io
+
+from ..sharding.errors import ShardweaveError
+from ..sharding.host import machine
+
+_SEEDS = 2**64
+_KINDS = {
+    "MODEL": io.Model,
+    "INT": io.Int,
+    "FLOAT": io.Float,
+    "CONDITIONING": io.Conditioning,
+    "LATENT": io.Latent,
+}
+
+
+def _stock_inputs() -> list[io.Input]:
+    """KSampler's own, so that samplers which other packs add are listed too."""
+    return [
+        _KINDS[kind].Input(name, **settings)
+        if isinstance(kind, str)
+        else io.Combo.Input(name, options=list(kind), **settings)
+        for name, (kind, settings) in nodes.KSampler.INPUT_TYPES()["required"].items()
+    ]
+
+
+class ShardweaveSampler(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        count = io.Int.Input(
+            "count", default=2, min=1, max=4096, tooltip="Seeds for each prompt, from seed on."
+        )
+        return io.Schema(
+            node_id="ShardweaveSampler",
+            display_name="KSampler (Shardweave)",
+            category="shardweave",
+            description="Samples several seeds, and each entry of a list of prompts, side by side.",
+            inputs=[*_stock_inputs(), count],
+            outputs=[io.Latent.Output(tooltip="Every job's latent in one batch, prompt by prompt.")],
+            is_input_list=True,
+        )
+
+    @classmethod
+    def execute(cls, **lists: list[Any]) -> io.NodeOutput:
+        machine.check_versions()
+        from ..sharding.host.jobs import sample
+
+        if empty := [name for name, values in lists.items() if not values]:
+            raise ShardweaveError(f"There is nothing to sample: {empty[0]} is an empty list.")
+        jobs = []
+        for index in range(max(map(len, lists.values()))):
+            # A shorter list repeats its last entry, as everywhere in ComfyUI.
+            entry = {name: values[min(index, len(values) - 1)] for name, values in lists.items()}
+            seeds = range(entry["seed"], entry["seed"] + entry.pop("count"))
+            jobs += [{**entry, "seed": seed % _SEEDS} for seed in seeds]
+        return io.NodeOutput(sample(jobs))

@@ -1,0 +1,1 @@
+"""What runs in ComfyUI's process: a model without weights, its patcher, and what crosses over."""

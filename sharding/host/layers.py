@@ -1,0 +1,53 @@
+"""Keeps the small layers outside the blocks usable in ComfyUI's process.
+
+Some nodes call them there, such as a text embedding for a negative prompt. They stay in the file
+until then.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from ..model.merge import WeightPatches, merged
+from ..model.skeleton import Skeleton
+from ..protocol import OUTSIDE
+
+
+class HostLayers:
+    def __init__(self, skeleton: Skeleton, device: torch.device) -> None:
+        self._skeleton, self._device = skeleton, device
+        self._patches = WeightPatches()
+        self._keys: dict[torch.nn.Module, list[str]] = defaultdict(list)
+        self._loaded: set[torch.nn.Module] = set()
+        for key in skeleton.units[OUTSIDE]:
+            self._keys[skeleton.slots[key].module].append(key)
+        owner = weakref.ref(self)  # a cycle through the model would delay its unloading
+
+        def before_call(module: torch.nn.Module, _: Any) -> None:
+            if layers := owner():
+                layers._load(module)
+
+        for module in self._keys:
+            module.register_forward_pre_hook(before_call)
+
+    def reset(self, patches: WeightPatches, shapes: dict[str, tuple[int, ...]]) -> None:
+        """Frees the layers. `shapes` are those that `patches` change: FLUX's control LoRAs widen
+        the input layer, and ComfyUI reads that to decide what to feed it."""
+        self._patches = patches
+        self._loaded.clear()
+        for key in self._skeleton.units[OUTSIDE]:
+            recipe, slot = self._skeleton.weights[key].recipe, self._skeleton.slots[key]
+            slot.reshape(shapes.get(key, recipe.shape), recipe.dtype)
+            slot.clear()
+
+    def _load(self, module: torch.nn.Module) -> None:
+        if module not in self._loaded:
+            for key in self._keys[module]:
+                weight = merged(self._skeleton, key, self._patches, self._device)
+                slot = self._skeleton.slots[key]
+                slot.set(slot.adopt(weight.load(self._device)))
+            self._loaded.add(module)

@@ -1,0 +1,42 @@
+"""What this ComfyUI runs on, and how it was started."""
+
+from __future__ import annotations
+
+import pickle
+import re
+from pathlib import Path
+
+import comfy.cli_args
+import torch
+
+from ..errors import SetupError
+from ..layout import parse_devices
+from ..protocol import Launch
+
+OLDEST = {"torch": (2, 8), "ComfyUI": (0, 24)}
+
+
+def check_versions() -> None:
+    import comfyui_version
+
+    for name, version in (("torch", torch.__version__), ("ComfyUI", comfyui_version.__version__)):
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST[name]:
+            needed = ".".join(map(str, OLDEST[name]))
+            raise SetupError(f"Shardweave needs {name} {needed} or newer, but this is {version}.")
+
+
+def gpus() -> list[str]:
+    for kind in ("cuda", "xpu"):
+        module = torch.get_device_module(kind)
+        if module.is_available():
+            return [f"{kind}:{index}" for index in range(module.device_count())]
+    return []
+
+
+def devices(text: str) -> tuple[str, ...]:
+    return parse_devices(text, gpus(), comfy.cli_args.args.cpu)
+
+
+def launch() -> Launch:
+    root = Path(comfy.cli_args.__file__).absolute().parents[1]
+    return Launch(str(root), pickle.dumps(vars(comfy.cli_args.args)))

@@ -1,0 +1,172 @@
+"""The `MODEL` that our loader gives: a `ModelPatcher` whose weights are on the workers."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NoReturn
+
+import comfy.model_management
+import comfy.model_patcher
+import comfy.sd
+import comfy.utils
+import torch
+from comfy.patcher_extension import CallbacksMP
+
+from ..checkpoint.header import stamp
+from ..cluster.pool import POOL
+from ..errors import PatchError
+from ..layout import Layout
+from ..model.merge import WeightPatches
+from ..model.skeleton import PREFIX, Skeleton
+from ..protocol import ModelFile
+from .remote import RemoteModel
+
+_ENTRIES = (f"{PREFIX}forward", f"{PREFIX}_forward")
+"""Object patches that apply on the workers alone: here they would cut off the way to them."""
+
+
+def load_model(path: str, weight_dtype: str, layout: Layout) -> ShardedPatcher:
+    """Reads the file's header and no more. Workers start when ComfyUI first loads the model."""
+    skeleton = Skeleton(ModelFile(path, stamp(path), weight_dtype))
+    device = comfy.model_management.get_torch_device()
+    patcher = ShardedPatcher(skeleton.model, device, torch.device("cpu"))
+    patcher.remote = RemoteModel(skeleton, layout, device)
+    return patcher
+
+
+class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
+    """Collects patches as stock does. Wherever stock would touch a weight, the workers do.
+
+    Methods take unknown arguments, since ComfyUI adds some with most releases.
+    """
+
+    remote: RemoteModel
+    current_hooks: Any
+    object_patches: dict[str, Any]
+
+    def clone(self, *args: Any, force_deepcopy: bool = False, **kwargs: Any) -> Any:
+        if force_deepcopy:
+            _refuse_copy()
+        clone = super().clone(*args, **kwargs)
+        clone.remote = self.remote
+        return clone
+
+    def deepclone_multigpu(self, *_: Any, **__: Any) -> NoReturn:
+        _refuse_copy()
+
+    # Memory, as ComfyUI's manager sees it: that of the worker on its own device.
+
+    def model_size(self) -> int:
+        shares_device = str(self.remote.device) in self.remote.layout.devices
+        return self.remote.residence.worker_bytes if shares_device else 0
+
+    def loaded_size(self) -> int:
+        return self.model_size() if self.remote.residence.loaded else 0
+
+    def get_free_memory(self, device: torch.device) -> float:
+        """Decides whether prompts are batched. Workers each hold a share of the activations."""
+        workers = POOL.workers
+        if not workers or workers[0].device == "cpu":
+            return float(comfy.model_management.get_free_memory(torch.device("cpu")))
+        options = self.model_options["transformer_options"]
+        may_run_whole = options.get("patches") or any(
+            path.startswith(PREFIX) for path in self.object_patches
+        )
+        return min(worker.free_bytes for worker in workers) * (1 if may_run_whole else len(workers))
+
+    def model_patches_models(self) -> list[Any]:
+        return []  # patches run on the workers, and take their models along
+
+    # Loading
+
+    def partially_load(self, device_to: torch.device, *_: Any, **__: Any) -> int:
+        before = self.loaded_size()
+        self.unpatch_model(unpatch_weights=False)
+        self.remote.open()
+        self.patch_model(device_to)
+        return self.loaded_size() - before
+
+    def patch_model(self, *args: Any, **kwargs: Any) -> Any:
+        patches = self.object_patches
+        self.object_patches = {k: v for k, v in patches.items() if k not in _ENTRIES}
+        try:
+            return super().patch_model(*args, **kwargs)
+        finally:
+            self.object_patches = patches
+
+    def load(
+        self,
+        device_to: torch.device | None = None,
+        lowvram_model_memory: float = 0,
+        force_patch_weights: bool = False,
+        full_load: bool = False,
+        **_: Any,
+    ) -> None:
+        if self.load_device != self.remote.device:
+            raise PatchError(
+                f"A node such as Select Model Device moved the model to {self.load_device}. "
+                "Choose its devices on a Shardweave Layout node instead."
+            )
+        if "torch_compile_kwargs" in self.model_options:
+            self.remote.say_once("TorchCompileModel does not reach the workers: they run eagerly.")
+        self.remote.active = weakref.ref(self)
+        self.apply_hooks(self.forced_hooks, force_apply=True)
+        self.sync_weights(comfy.utils.ProgressBar(1).update_absolute)
+        self.model.device = device_to
+        for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
+            callback(self, device_to, lowvram_model_memory, force_patch_weights, full_load)
+
+    def sync_weights(self, progress: Any = lambda *_: None) -> None:
+        """Brings the workers' weights in line with this patcher's patches and active hooks."""
+        self.remote.open()
+        hooks = self.current_hooks.hooks if self.current_hooks else ()
+        state = (self.patches_uuid, [(hook.hook_ref, hook.strength) for hook in hooks])
+        if self.remote.residence.state != state:
+            hooked = self.get_combined_hook_patches(self.current_hooks)
+            fixed = {key: patches[:] for key, patches in self.patches.items()}
+            self.remote.residence.store(WeightPatches(fixed, hooked), state, progress)
+
+    def partially_unload(self, *_: Any, **__: Any) -> int:
+        return 0  # all or nothing: ComfyUI then unloads the whole model
+
+    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
+        if unpatch_weights:
+            self.remote.residence.unload()
+            self.model.device = self.offload_device
+        super().unpatch_model(unpatch_weights=False)
+
+    def cleanup(self) -> None:
+        super().cleanup()
+        self.remote.end_run()
+
+    # Patches that stock applies to its own modules, and that travel with each call instead
+
+    def inject_model(self) -> None:
+        pass
+
+    def patch_hooks(self, hooks: Any) -> None:
+        if hooks and self.get_combined_hook_patches(hooks):
+            self.remote.say_once("a hook's LoRA is merged again whenever the active hooks change.")
+        self.current_hooks = hooks
+
+    # Nodes that take the weights out of a model: merging it into another, and saving
+
+    def get_key_patches(self, *args: Any, **kwargs: Any) -> Any:
+        return self._stock_twin().get_key_patches(*args, **kwargs)
+
+    def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
+        return self._stock_twin().state_dict_for_saving(*args, **kwargs)
+
+    def _stock_twin(self) -> Any:
+        self.remote.say_once("a node reads this model's weights, so ComfyUI loads a whole copy.")
+        skeleton = self.remote.skeleton
+        twin = comfy.sd.load_diffusion_model(skeleton.file.path, dict(skeleton.options))
+        twin.patches = {key: patches[:] for key, patches in self.patches.items()}
+        return twin
+
+
+def _refuse_copy() -> NoReturn:
+    raise PatchError(
+        "A node such as MultiGPU CFG Split or Select Model Device copies the model to another "
+        "device, which a sharded model cannot do. Use a Shardweave Layout node in its place."
+    )
