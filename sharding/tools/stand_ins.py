@@ -1,0 +1,44 @@
+"""Nodes that stand in for text encoders and VAEs, whose weights the demo and tests do not have.
+
+This file is copied into a scratch ComfyUI's `custom_nodes`. It is not part of the pack's nodes.
+"""
+
+from __future__ import annotations
+
+import json
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+
+def build(spec: Any, generator: torch.Generator) -> Any:
+    """Replaces `{"randn": shape}`, `{"rand": shape}` and `{"object": fields}` at any depth."""
+    if isinstance(spec, list):
+        return [build(inner, generator) for inner in spec]
+    if not isinstance(spec, dict):
+        return spec
+    for name in ("randn", "rand"):
+        if name in spec:
+            return getattr(torch, name)(spec[name], generator=generator)
+    if "object" in spec:
+        return SimpleNamespace(**build(spec["object"], generator))
+    return {key: build(inner, generator) for key, inner in spec.items()}
+
+
+class RandomValue:
+    """Gives a value of any type, described in JSON. A new `nonce` defeats ComfyUI's cache."""
+
+    RETURN_TYPES = ("*",)
+    FUNCTION = "make"
+    CATEGORY = "shardweave/stand-ins"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"spec": ("STRING", {}), "seed": ("INT", {}), "nonce": ("STRING", {})}}
+
+    def make(self, spec: str, seed: int, nonce: str) -> tuple[Any]:
+        return (build(json.loads(spec), torch.Generator().manual_seed(seed)),)
+
+
+NODE_CLASS_MAPPINGS = {"RandomValue": RandomValue}
