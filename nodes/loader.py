@@ -32,7 +32,7 @@ class ShardweaveLoader(io.ComfyNode):  # type: ignore[misc]
             node_id="ShardweaveLoader",
             display_name="Load Diffusion Model (Shardweave)",
             category="shardweave",
-            description="Loads a diffusion model across several GPUs, in place of the stock loader.",
+            description="Loads a diffusion model on several GPUs, in place of the stock loader.",
             inputs=[
                 io.Combo.Input("unet_name", options=_model_names(), tooltip="The model file."),
                 io.Combo.Input(

@@ -42,7 +42,9 @@ class ShardweaveSampler(io.ComfyNode):  # type: ignore[misc]
             category="shardweave",
             description="Samples several seeds, and each entry of a list of prompts, side by side.",
             inputs=[*_stock_inputs(), count],
-            outputs=[io.Latent.Output(tooltip="Every job's latent in one batch, prompt by prompt.")],
+            outputs=[
+                io.Latent.Output(tooltip="Every job's latent in one batch, prompt by prompt.")
+            ],
             is_input_list=True,
         )
 

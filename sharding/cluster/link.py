@@ -82,7 +82,6 @@ class BrokerLink:
 def _inherited() -> dict[str, str]:
     """Our environment, mended so that the same packages import under another home and folder."""
 
-
     variables = {**os.environ, "PYTHONUSERBASE": site.getuserbase()}
     if paths := os.environ.get("PYTHONPATH"):
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))

@@ -95,7 +95,9 @@ def _join(latents: list[dict[str, Any]]) -> dict[str, Any]:
     joined = {**latents[0], "samples": torch.cat(batches)}
     if any("batch_index" in latent for latent in latents):
         pairs = zip(latents, batches, strict=True)
-        joined["batch_index"] = [i for one, b in pairs for i in one.get("batch_index", range(len(b)))]
+        joined["batch_index"] = [
+            i for one, b in pairs for i in one.get("batch_index", range(len(b)))
+        ]
     if any(latent.get("noise_mask") is not joined.get("noise_mask") for latent in latents):
         masks = (latent.get("noise_mask", torch.ones(1, 1, 1)) for latent in latents)
         sized = map(comfy.utils.reshape_mask, masks, (batch.shape for batch in batches))

@@ -37,7 +37,9 @@ class Residence:
         """The caller's token for the patches that were stored last, in full."""
         blocks = [skeleton.unit_bytes(path) for path in skeleton.blocks]
         buffers = 2 * max(blocks) if layout.shard_size > 1 else 0
-        self.worker_bytes = sum(blocks) // layout.shard_size + buffers + skeleton.unit_bytes(OUTSIDE)
+        self.worker_bytes = (
+            sum(blocks) // layout.shard_size + buffers + skeleton.unit_bytes(OUTSIDE)
+        )
         """What each worker needs for weights while it samples."""
         weakref.finalize(self, _abandon, self.number).atexit = False
 

@@ -51,7 +51,7 @@ class Mesh:
                     f"{torch.__version__} on this system lacks. Use Linux, or a build that has it."
                 )
             # A file, because TCPStore listens on every interface.
-            store = dist.FileStore(store_path, workers)
+            store = dist.FileStore(store_path, workers)  # type: ignore[attr-defined]
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=workers, timeout=_TIMEOUT
             )
@@ -83,6 +83,7 @@ class Mesh:
             for first in range(base, base + stride)
         ]
         handle, _ = dist.new_subgroups_by_enumeration(members, timeout=_TIMEOUT)
+        assert isinstance(handle, dist.ProcessGroup)
         group = Group(handle, self.device)
         probe = torch.zeros(size, dtype=torch.uint8, device=self.device)
         group.any(False)

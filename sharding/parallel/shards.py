@@ -40,10 +40,10 @@ class Shard:
 
     def attach(self, whole: Tensor) -> None:
         """Builds the weights as views of `whole`, once, so that `bind` costs next to nothing."""
-        self._views = [
-            (slot, slot.adopt(recipe.build([from_bytes(whole[at], *form) for at, *form in spans])))
-            for slot, recipe, spans in self._entries
-        ]
+        self._views = []
+        for slot, recipe, spans in self._entries:
+            parts = [from_bytes(whole[at], dtype, shape) for at, dtype, shape in spans]
+            self._views.append((slot, slot.adopt(recipe.build(parts))))
 
     def detach(self) -> None:
         self.unbind()

@@ -104,7 +104,8 @@ class Absent(Tensor):
 
     @staticmethod
     def __new__(cls: type[Absent], key: str, shape: Sequence[int], dtype: torch.dtype) -> Absent:
-        self = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device="cpu")
+        cpu = torch.device("cpu")
+        self = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=cpu)
         self.key = key
         return self
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import comfy.ldm.modules.attention
 import torch
 from torch import Tensor
 
+from ..checkpoint.dtypes import dtype_name
 from ..errors import PlanError
 from ..parallel.attention import Partial, split_attention
 from ..parallel.kernels import partial_kernel
@@ -23,6 +25,16 @@ _PLAIN_KERNELS = {
 }
 """ComfyUI's kernels that compute plain attention, so that torch's can stand in under Ring. Others,
 such as Sage, quantize, and are kept by gathering the keys and values for them."""
+
+
+_HEAD_WIDTH = 128
+
+
+def try_kernels(device: torch.device) -> None:
+    """Finds Ring's kernels at start-up, since a trial waits for the device. Other head widths
+    than FLUX's and Wan's are tried on first use."""
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        partial_kernel(device, dtype, _HEAD_WIDTH)
 
 
 class SplitAttention:
@@ -88,12 +100,23 @@ class SplitAttention:
         )
         kernel = partial_kernel(q.device, q.dtype, q.shape[-1])
         if kernel is None or (upcast == torch.float32 != q.dtype):
+            _say_ring_gathers(q.device.type, q.dtype)
             return None
         return lambda q, k, v: kernel(q, k, v, kwargs.get("scale"))
 
 
+@functools.cache
+def _say_ring_gathers(kind: str, dtype: torch.dtype) -> None:
+    logging.warning(
+        "no %s attention kernel on %s gives a right log-sum-exp, so Ring gathers the keys and "
+        "values before it attends.",
+        dtype_name(dtype),
+        kind,
+    )
+
+
 def _by_head(tensor: Tensor, heads: int) -> Tensor:
-    return tensor.unflatten(2, (heads, -1)).transpose(1, 2)
+    return torch.unflatten(tensor, 2, (heads, -1)).transpose(1, 2)
 
 
 def _by_token(tensor: Tensor) -> Tensor:

@@ -59,7 +59,9 @@ class ShardedModel:
             shard.bind()
         skeleton.mapped.forget_pages()
         shapes = {key: weight.recipe.shape for key, weight in weights.items()}
-        return {k: shape for k, shape in shapes.items() if shape != skeleton.weights[k].recipe.shape}
+        return {
+            k: shape for k, shape in shapes.items() if shape != skeleton.weights[k].recipe.shape
+        }
 
     def forward(self, request: Forward, replica: int, groups: TokenGroups, fill: float) -> Outcome:
         self._inbox.receive(request.parcel)

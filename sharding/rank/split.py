@@ -65,7 +65,9 @@ class TokenSplitter:
         finally:
             self._run = None
         if run.streams:
-            raise PlanError(f"The forward ended without {self._final.path}, which joins the tokens.")
+            raise PlanError(
+                f"The forward ended without {self._final.path}, which joins the tokens."
+            )
 
     def expect(self, arguments: dict[str, Any]) -> None:
         """Notes the patches that the host has vouched for."""

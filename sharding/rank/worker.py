@@ -16,6 +16,7 @@ from ..model import wire
 from ..model.torch_state import apply_flags
 from ..parallel.mesh import Mesh
 from ..protocol import Forward, ModelFile, Outcome, Stored
+from .attention import try_kernels
 from .model import ShardedModel
 
 
@@ -27,6 +28,7 @@ class Worker:
         self.models: dict[int, ShardedModel] = {}
         self.foreign_rows = 0.0
         """What fills the other workers' rows between blocks. Tests make it NaN."""
+        try_kernels(self.device)
 
     def handle(self, method: str, arguments: Sequence[Any]) -> Any:
         if self.device.type != "cpu":  # both this and inference mode belong to the thread

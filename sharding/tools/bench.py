@@ -62,7 +62,9 @@ def run(comfyui: Path, rounds: int) -> int:
             _print_speed(case, result, (models / "diffusion_models" / case.checkpoint))
             errors.append(result.error)
         say("The ceiling is half of stock's time while a second stock job loads the other device.")
-        say(f"The error is the latent's relative L2 distance from stock's. Its bound is {_BOUND:g}.")
+        say(
+            f"The error is the latent's relative L2 distance from stock's. Its bound is {_BOUND:g}."
+        )
 
         large = models / "diffusion_models" / _LARGE.checkpoint
         synthetic.write_checkpoint(large, synthetic.wan(1536, 22, ffn_dim=8960), "scaled")

@@ -55,7 +55,9 @@ class Graph:
 
     def sample(self, kind: str = "KSampler", /, **inputs: Any) -> Link:
         settings = {"seed": 1, "steps": 2, "cfg": 1.0, "denoise": 1.0}
-        return self.add(kind, **{**settings, "sampler_name": "euler", "scheduler": "simple", **inputs})
+        return self.add(
+            kind, **{**settings, "sampler_name": "euler", "scheduler": "simple", **inputs}
+        )
 
     def save(self, latent: Link) -> Graph:
         self.add("SaveLatent", samples=latent, filename_prefix=uuid.uuid4().hex)

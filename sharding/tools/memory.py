@@ -44,7 +44,9 @@ def measure(server: Server, small: Case, large: Case, file: Path, layout: dict[s
     server.run(small.graph(layout))
     server.request("/free", {"unload_models": True, "free_memory": True})
     deadline = time.monotonic() + 60
-    while any(w["weight_bytes"] for w in server.status()["workers"]) and time.monotonic() < deadline:
+    while (
+        any(w["weight_bytes"] for w in server.status()["workers"]) and time.monotonic() < deadline
+    ):
         time.sleep(0.1)
     pids = [server.process.pid, *(worker["pid"] for worker in server.status()["workers"])]
     before = peaks = [private_bytes(pid) for pid in pids]

@@ -27,7 +27,7 @@ from .workbench import ROOT
 
 _START_SECONDS = 300
 _JOB_SECONDS = 600
-_PACK = ("__init__.py", "pyproject.toml", "requirements.txt", "nodes", "sharding", "web", "workflows")
+_PACK = ("__init__.py", "requirements.txt", "nodes", "sharding", "web", "workflows")
 
 
 class JobFailed(ShardweaveError):
@@ -108,7 +108,9 @@ class Server:
 
     def request(self, path: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
         with self._http.open(request, timeout=60) as response:
             return json.loads(response.read() or "null")
 
@@ -146,9 +148,9 @@ class Server:
             async for message in channel:
                 event = message.data if isinstance(message.data, bytes) else message.json()
                 events.append(event)
-                ended = isinstance(event, dict) and event["type"] == "executing"
-                if ended and event["data"]["node"] is None:
-                    return events
+                match event:
+                    case {"type": "executing", "data": {"node": None}}:
+                        return events
         raise JobFailed(f"ComfyUI ended during the job:\n{self.log()[-3000:]}", {})
 
 
@@ -159,11 +161,11 @@ def _install(base: Path, models: Path, node_files: Sequence[Path]) -> None:
     for source in (ROOT / name for name in _PACK):
         if source.is_dir():
             shutil.copytree(source, pack / source.name)
-        elif source.exists():
+        else:
             shutil.copy(source, pack)
     for source in node_files:
         shutil.copy(source, pack.parent)
-    kinds = ("diffusion_models", "loras", "controlnet", "model_patches", "checkpoints")
+    kinds = ("diffusion_models", "loras", "controlnet", "vae")
     paths = {"base_path": str(models), **{kind: kind for kind in kinds}}
     text = json.dumps({"shardweave": paths}, ensure_ascii=False)  # JSON is YAML
     (base / "models.yaml").write_text(text, encoding="utf-8")

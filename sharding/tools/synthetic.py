@@ -32,6 +32,13 @@ SCALED_FORMATS = ("scaled", "mixed", "mixed_inline")
 HEAD_WIDTH = 128
 """ComfyUI's detection takes the number of heads to be the width over this."""
 
+_FLUX2: dict[str, Any] = {
+    "in_channels": 128, "out_channels": 128, "patch_size": 1, "context_in_dim": 512,
+    "mlp_ratio": 3.0, "vec_in_dim": None, "guidance_embed": True,
+    "axes_dim": [32] * 4, "theta": 2000, "txt_ids_dims": [3],
+    "global_modulation": True, "mlp_silu_act": True, "qkv_bias": False, "ops_bias": False,
+}  # fmt: skip
+
 
 def import_comfyui(folder: Path) -> None:
     """Makes that ComfyUI importable in this process, on the CPU."""
@@ -48,14 +55,8 @@ def shapes_of(class_path: str, **config: Any) -> Shapes:
 
 
 def flux2(width: int, double: int, single: int, **changes: Any) -> Shapes:
-    config = {
-        **{"in_channels": 128, "out_channels": 128, "patch_size": 1, "context_in_dim": 512},
-        **{"hidden_size": width, "num_heads": width // HEAD_WIDTH, "mlp_ratio": 3.0},
-        **{"depth": double, "depth_single_blocks": single, "vec_in_dim": None},
-        **{"axes_dim": [32] * 4, "theta": 2000, "txt_ids_dims": [3], "guidance_embed": True},
-        **{"global_modulation": True, "mlp_silu_act": True, "qkv_bias": False, "ops_bias": False},
-        **changes,
-    }
+    sizes = {"hidden_size": width, "num_heads": width // HEAD_WIDTH}
+    config = {**_FLUX2, **sizes, "depth": double, "depth_single_blocks": single, **changes}
     shapes = shapes_of(config.pop("kind", "comfy.ldm.flux.model.Flux"), **config)
     return {key.replace("_norm.weight", "_norm.scale"): shape for key, shape in shapes.items()}
 

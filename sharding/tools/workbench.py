@@ -56,15 +56,15 @@ def comfyui(named: str | None = None, release: str = next(iter(RELEASES))) -> Pa
 
 def python(comfy: Path, extras: Sequence[str] = ()) -> Path:
     """An interpreter that has the requirements of that ComfyUI and of the pack."""
-    theirs = [line for line in _requirements(comfy) if not _UNNEEDED.match(line)]
-    wanted = [*_TORCH, *theirs, *_requirements(ROOT)]
+    theirs = [line for line in requirements(comfy) if not _UNNEEDED.match(line)]
+    wanted = [*_TORCH, *theirs, *requirements(ROOT)]
     folder = _environment(f"env-{_digest(theirs)}")
     interpreter = _interpreter(folder)
-    for requirements in (wanted, extras):
-        installed = folder / f"installed-{_digest(requirements)}"
-        if requirements and not installed.exists():
+    for names in (wanted, extras):
+        installed = folder / f"installed-{_digest(names)}"
+        if names and not installed.exists():
             print(f"Installing packages into {folder}. This can take minutes.", flush=True)
-            _pip(interpreter, "install", *requirements)
+            _pip(interpreter, "install", *names)
             installed.touch()
     return interpreter
 
@@ -110,7 +110,7 @@ def _pip(interpreter: Path, *arguments: str) -> None:
         raise SetupError(f"pip {arguments[0]} failed:\n{(done.stdout + done.stderr)[-3000:]}")
 
 
-def _requirements(folder: Path) -> list[str]:
+def requirements(folder: Path) -> list[str]:
     lines = (folder / "requirements.txt").read_text(encoding="utf-8-sig").splitlines()
     return [text for line in lines if (text := line.partition("#")[0].strip())]
 

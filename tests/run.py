@@ -1,0 +1,40 @@
+"""Runs the tests, after setting up all that they need. Arguments go to pytest.
+
+With `--lint` alone, it runs ruff on all code and mypy on the source instead.
+"""
+
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def main(arguments):
+    runpy.run_path(str(ROOT / "__main__.py"))["register"]()
+    from shardweave.sharding.tools import workbench
+
+    newest, *_ = [workbench.comfyui(release=release) for release in workbench.RELEASES]
+    python = workbench.python(newest, workbench.requirements(ROOT / "tests"))
+    if arguments == ["--lint"]:
+        return lint(python)
+    # Not `-m pytest`, which would put the pack's root on the path.
+    return subprocess.call([python.with_name("pytest"), *arguments], cwd=ROOT)
+
+
+def lint(python):
+    ruff = python.with_name("ruff")
+    failed = subprocess.call([ruff, "check", "."], cwd=ROOT)
+    failed |= subprocess.call([ruff, "format", "--check", "."], cwd=ROOT)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "shardweave").symlink_to(ROOT)  # mypy refuses other folder names
+        options = ["--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"]
+        return failed | subprocess.call(
+            [python.with_name("mypy"), *options, "--package", "shardweave"], cwd=folder
+        )
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
