@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ..parallel.views import from_bytes
 from ..parallel.weights import Part
 
 _aten = torch.ops.aten
@@ -51,7 +52,8 @@ class DeferredCopies(TorchDispatchMode):
             # A weight that the file lacks is then zero on every worker, not each one's garbage.
             target = func(*args, **kwargs)
             if _deferrable(target):
-                self._owe(target, torch.zeros((), dtype=target.dtype).expand(target.shape))
+                zero = torch.zeros(target.element_size(), dtype=torch.uint8)
+                self._owe(target, from_bytes(zero, target.dtype, ()).expand(target.shape))
             return target
         if func is _aten.copy_.default:
             target, source = args[0], self._source(args[1])

@@ -1,0 +1,61 @@
+"""One ComfyUI server for each release, shared by all tests, and one pool for each size."""
+
+import contextlib
+import runpy
+from pathlib import Path
+
+import pytest
+
+runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["register"]()
+
+from shardweave.sharding.tools import synthetic, workbench  # noqa: E402
+from support.comfy import Comfy  # noqa: E402
+from support.models import Library  # noqa: E402
+
+NEWEST = next(iter(workbench.RELEASES))
+synthetic.import_comfyui(workbench.comfyui())
+
+
+def pytest_generate_tests(metafunc):
+    if "comfy" in metafunc.fixturenames:
+        everywhere = metafunc.definition.get_closest_marker("every_release")
+        metafunc.parametrize("release", list(workbench.RELEASES) if everywhere else [NEWEST])
+
+
+def pytest_collection_modifyitems(items):
+    """Starting a server or a pool takes longer than ten tests, so each starts once."""
+
+    def place(item):
+        if "comfy" not in item.fixturenames:
+            return (-1, 0)
+        workers = item.get_closest_marker("workers")
+        release = list(workbench.RELEASES).index(item.callspec.params["release"])
+        return (release, workers.args[0] if workers else 2)
+
+    items.sort(key=place)
+
+
+@pytest.fixture(scope="session")
+def library(tmp_path_factory):
+    return Library(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def servers(library, tmp_path_factory):
+    running = {}
+    with contextlib.ExitStack() as stack:
+
+        def server_for(release):
+            if release not in running:
+                stack.close()
+                running.clear()
+                base = tmp_path_factory.mktemp("base") / "mon dossier é"
+                running[release] = stack.enter_context(Comfy(release, base, library))
+            return running[release]
+
+        yield server_for
+
+
+@pytest.fixture
+def comfy(servers, release):
+    return servers(release)

@@ -1,0 +1,116 @@
+"""One node is swapped, and the picture stays: through a real server, on every ComfyUI release."""
+
+import psutil
+import pytest
+import torch
+
+from shardweave.sharding.tools.graph import Graph
+from shardweave.sharding.tools.server import JobFailed, relative_error
+from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus
+from support.scene import FLUX2, WAN, third_party
+
+pytestmark = pytest.mark.every_release
+
+both_families = pytest.mark.parametrize("scene", [FLUX2, WAN], ids=["flux2", "wan"])
+
+
+@pytest.mark.workers(0)
+def test_nothing_starts_before_the_first_job(comfy):
+    assert comfy.status() == {"workers": [], "last_call": None}
+    assert psutil.Process(comfy.process.pid).children() == []
+
+
+@pytest.mark.parametrize("cfg", [1.0, 3.0])
+@pytest.mark.parametrize("loras", [0, 1, 2])
+@pytest.mark.parametrize("layout", [ULYSSES, None], ids=["ulysses", "no_layout"])
+@both_families
+def test_the_latent_is_stocks(comfy, scene, layout, loras, cfg):
+    result = comfy.compare(scene.but(loras=loras, cfg=cfg), layout)
+    assert result.error <= BOUND
+    by_rows = layout is None and cfg > 1
+    assert result.degrees == ({"replicas": 2} if by_rows else {"ulysses": 2})
+    assert (result.call["attention_bytes"] == 0) == by_rows
+    assert result.call["gathered_bytes"] > 0
+
+
+@both_families
+def test_a_lora_moves_the_latent_and_its_removal_restores_it(comfy, scene):
+    base = comfy.ours(scene, ULYSSES).latent
+    pids, held = comfy.pids(), comfy.status()["workers"][0]["weight_bytes"]
+    one, two = (comfy.ours(scene.but(loras=count), ULYSSES).latent for count in (1, 2))
+    assert relative_error(one, base) > 100 * BOUND
+    assert relative_error(two, one) > 100 * BOUND
+    assert torch.equal(comfy.ours(scene, ULYSSES).latent, base)
+    assert comfy.pids() == pids
+    assert comfy.status()["workers"][0]["weight_bytes"] == held
+
+
+def test_two_loras_are_merged_once_for_all_steps_and_jobs(comfy):
+    comfy.ours(WAN, ULYSSES)
+    comfy.probe("count_merges")
+    comfy.ours(WAN.but(loras=2, steps=4), ULYSSES)
+    for merges in comfy.probe("count_merges"):
+        assert set(merges.values()) == {1}
+    comfy.ours(WAN.but(loras=2, seed=2), ULYSSES)
+    assert comfy.probe("count_merges") == [{}, {}]
+
+
+@pytest.mark.parametrize(
+    ("scene", "layout"),
+    [
+        pytest.param(FLUX2, ULYSSES, id="flux2"),
+        pytest.param(WAN, RING, id="wan"),
+        pytest.param(WAN.but(form="fp8_e5m2", weight_dtype="fp8_e5m2"), ULYSSES, id="plain"),
+        pytest.param(FLUX2, cpus(4), id="flux2_on_four", marks=pytest.mark.workers(4)),
+    ],
+)
+def test_sampling_works_where_nothing_can_move_fp8(comfy, scene, layout):
+    """The devices of the two best-known crashes: no FP8 collectives, and no FP8 copies."""
+    comfy.ours(scene, layout)
+    comfy.forget()
+    comfy.probe("guard")
+    try:
+        tripped = comfy.probe("trip_guard")
+        result = comfy.compare(scene.but(loras=1), layout)
+    finally:
+        counts = comfy.probe("unguard")
+    assert result.error <= BOUND
+    assert all(len(errors) == 3 for errors in tripped)
+    assert all(count["collectives"] > 10 and count["copies"] > 100 for count in counts)
+
+
+def test_one_corrupted_range_of_a_shard_changes_the_latent(comfy):
+    assert comfy.compare(WAN, UNSPLIT).identical
+    comfy.probe("corrupt_one_range")
+    try:
+        assert comfy.compare(WAN, UNSPLIT).error > BOUND
+    finally:
+        comfy.forget()
+
+
+def test_the_workers_hold_the_weights_and_comfyui_none(comfy):
+    comfy.ours(WAN, cpus(2, shard=1))
+    whole = comfy.status()["workers"][0]["weight_bytes"]
+    comfy.ours(WAN, ULYSSES)
+    workers = comfy.status()["workers"]
+    assert [(w["rank"], w["device"]) for w in workers] == [(0, "cpu"), (1, "cpu")]
+    assert all(psutil.Process(w["pid"]).name().startswith("ray::Actor") for w in workers)
+    gathered = comfy.status()["last_call"]["gathered_bytes"]  # each sent its half of the blocks
+    assert all(w["weight_bytes"] == pytest.approx(whole - gathered / 2, rel=0.01) for w in workers)
+    assert comfy.request("/host") == {"ray": False, "held": [0]}
+
+
+def test_stock_is_the_same_before_and_after_ours(comfy):
+    scene = FLUX2.but(loras=1)
+    before = comfy.run(comfy.add_stock(Graph(), scene, cached=False)).latent
+    comfy.ours(scene, ULYSSES)
+    assert torch.equal(comfy.run(comfy.add_stock(Graph(), scene, cached=False)).latent, before)
+
+
+def test_a_workers_exception_is_a_node_error_and_the_next_job_runs(comfy):
+    with pytest.raises(JobFailed) as failure:
+        comfy.ours(WAN.but(loras=1, rewire=third_party("fails_on_one_worker")), ULYSSES)
+    assert failure.value.details["node_type"] == "KSampler"
+    for part in ("Worker 1", "ValueError: a fault in the kernel", "Traceback", "faulty_attention"):
+        assert part in str(failure.value)
+    assert comfy.compare(WAN.but(loras=1), ULYSSES).error <= BOUND

@@ -1,0 +1,1 @@
+"""What the tests share: model files, scenes, and the nodes that a test ComfyUI gets."""

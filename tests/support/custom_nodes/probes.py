@@ -1,0 +1,180 @@
+"""Looks into, and tampers with, the workers of a test ComfyUI. `POST /probe/NAME` runs NAME."""
+
+import importlib
+import sys
+from collections import Counter
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+from aiohttp import web
+from server import PromptServer
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_COLLECTIVES = (
+    "all_gather", "all_gather_into_tensor", "all_gather_single", "all_to_all", "all_to_all_single",
+    "all_reduce", "broadcast", "scatter", "gather", "send", "recv", "batch_isend_irecv",
+)  # fmt: skip
+_MOVES = ("copy", "clone", "fill", "zero", "cat", "stack", "split", "chunk")
+
+
+def poison_foreign_rows(worker):
+    worker.foreign_rows = float("nan")
+
+
+def is_narrow(value):
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return plain and value.is_floating_point() and value.element_size() == 1
+
+
+class NoNarrowCopies(TorchDispatchMode):
+    """A device that can compute with FP8, and convert it, but not move it as it is."""
+
+    def __init__(self, counts):
+        super().__init__()
+        self.counts = counts
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
+            return NotImplemented  # a QuantizedTensor comes back with its plain tensors
+        result = func(*args, **(kwargs or {}))
+        if any(word in func.__name__ for word in _MOVES):
+            tensors = [t for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor)]
+            self.counts["copies"] += 1
+            if all(map(is_narrow, tensors)) and not in_stocks_arithmetic():
+                raise RuntimeError(f"{func} has no kernel for {tensors[0].dtype}")
+        return result
+
+
+def in_stocks_arithmetic():
+    """Stock's merge computes on a working copy of one layer, as it does without us."""
+    frame = sys._getframe()
+    while frame and frame.f_code.co_name != "patch_weight_to_device":
+        frame = frame.f_back
+    return frame is not None
+
+
+def guard(worker):
+    """From now on collectives take only uint8, and copies no narrow dtype."""
+    counts, handle = Counter(), worker.handle
+    originals = {name: getattr(dist, name) for name in _COLLECTIVES if hasattr(dist, name)}
+
+    def bytes_only(name):
+        def collective(*args, **kwargs):
+            for leaf in tree_leaves((args, kwargs)):
+                tensor = leaf.tensor if isinstance(leaf, dist.P2POp) else leaf
+                if isinstance(tensor, torch.Tensor) and tensor.dtype != torch.uint8:
+                    raise RuntimeError(f"{name} refuses {tensor.dtype}")
+            counts["collectives"] += 1
+            return originals[name](*args, **kwargs)
+
+        return collective
+
+    def guarded(*arguments):
+        with NoNarrowCopies(counts):
+            return handle(*arguments)
+
+    vars(dist).update({name: bytes_only(name) for name in originals})
+    worker.handle, worker.guard = guarded, (counts, originals)
+
+
+def trip_guard(worker):
+    """The errors that the guards give for the ways in which F1 and F2 fail."""
+    fp8, errors = torch.ones(4).to(torch.float8_e4m3fn), []
+    for attempt in (
+        lambda: dist.broadcast(fp8, 0),
+        lambda: torch._foreach_copy_([torch.empty_like(fp8)], [fp8]),
+        lambda: torch.cat([fp8, fp8]),
+    ):
+        try:
+            attempt()
+        except RuntimeError as error:
+            errors.append(str(error))
+    return errors
+
+
+def unguard(worker):
+    counts, originals = worker.guard
+    vars(dist).update(originals)
+    del worker.handle, worker.guard
+    return dict(counts)
+
+
+def corrupt_one_range(worker):
+    """Flips the signs of 4 KiB in the second worker's range of one block."""
+    if worker.mesh.rank == 1:
+        data = worker.models[max(worker.models)].shards["blocks.1"].data
+        data[len(data) // 2 :][:4096] ^= 0x80
+
+
+def count_merges(worker):
+    """Stock merges, by key, since this was last called."""
+    import comfy.model_patcher
+
+    patcher = comfy.model_patcher.ModelPatcher
+    if not hasattr(worker, "merges"):
+        worker.merges, merge = Counter(), patcher.patch_weight_to_device
+
+        def counted(self, key, *args, **kwargs):
+            worker.merges[key] += 1
+            return merge(self, key, *args, **kwargs)
+
+        patcher.patch_weight_to_device = counted
+    counts = dict(worker.merges)
+    worker.merges.clear()
+    return counts
+
+
+def tried_kernels(worker):
+    kernels = importlib.import_module("shardweave.sharding.parallel.kernels")
+    return kernels.partial_kernel.cache_info().currsize
+
+
+def on_workers(function):
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    try:
+        return pool().call("inspect", cloudpickle.dumps(function))
+    finally:
+        cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
+
+
+def pool():
+    return importlib.import_module("shardweave.sharding.cluster.pool").POOL
+
+
+def poison_every_pool(prompt):
+    """In all tests, a worker sees NaN in the other workers' rows."""
+    if "ensure" not in vars(pool()):
+        ensure = pool().ensure
+
+        def ensure_poisoned(*arguments):
+            before = pool().workers
+            ensure(*arguments)
+            if pool().workers is not before:
+                on_workers(poison_foreign_rows)
+
+        pool().ensure = ensure_poisoned
+    return prompt
+
+
+@PromptServer.instance.routes.post("/probe/{name}")
+async def probe(request):
+    return web.json_response(on_workers(globals()[request.match_info["name"]]))
+
+
+@PromptServer.instance.routes.get("/host")
+async def host(_):
+    """What this process has imported, and the bytes of each of our models that it holds."""
+    import comfy.model_management
+
+    held = [
+        sum(p.nbytes for p in patcher.model.parameters() if type(p).__name__ != "Absent")
+        for patcher in comfy.model_management.loaded_models()
+        if type(patcher).__name__ == "ShardedPatcher"
+    ]
+    return web.json_response({"ray": "ray" in sys.modules, "held": held})
+
+
+PromptServer.instance.add_on_prompt_handler(poison_every_pool)
+NODE_CLASS_MAPPINGS = {}

@@ -1,0 +1,259 @@
+"""Nodes that patch a model in the ways that other packs do. ComfyUI loads this file by path."""
+
+import json
+import sys
+import threading
+import types
+
+import comfy.ldm.modules.attention
+import comfy.model_patcher
+import comfy.ops
+import comfy.patcher_extension
+import comfy.samplers
+import nodes
+import torch
+
+PATCHES = {}
+
+
+def patch(function):
+    PATCHES[function.__name__] = function
+
+
+def set_override(model, override):
+    model.model_options["transformer_options"]["optimized_attention_override"] = override
+
+
+def blur(tokens):
+    """Mixes each token with its neighbour, and so shows any that are missing or out of order."""
+    return 0.7 * tokens + 0.3 * tokens.roll(1, -2)
+
+
+@patch
+def sage(model):
+    """Like SageAttention, it centres the keys over the whole sequence and rounds them."""
+
+    def attention_sage(func, q, k, v, *args, **kwargs):
+        k = k - k.mean(-2, keepdim=True)
+        kernel = comfy.ldm.modules.attention.attention_pytorch.__wrapped__
+        return kernel(q, k + 0.2 * torch.sin(3 * k), v, *args, **kwargs)
+
+    set_override(model, attention_sage)
+
+
+@patch
+def attention_by_position(model):
+    set_override(model, lambda func, q, k, v, *a, **kw: func(q * ramp(q), k, blur(v), *a, **kw))
+
+
+def ramp(tokens):
+    return torch.linspace(0.5, 1.5, tokens.shape[-2]).unsqueeze(-1)
+
+
+@patch
+def block_forward(model):
+    block = model.get_model_object("diffusion_model.blocks.1")
+
+    def forward(self, x, *args, **kwargs):
+        return blur(type(self).forward(self, x, *args, **kwargs))
+
+    model.add_object_patch("diffusion_model.blocks.1.forward", types.MethodType(forward, block))
+
+
+@patch
+def layer_in_every_block(model):
+    for index, block in enumerate(model.get_model_object("diffusion_model.blocks")):
+        path = f"diffusion_model.blocks.{index}.ffn.forward"
+        model.add_object_patch(path, lambda x, ffn=block.ffn: blur(type(ffn).forward(ffn, x)))
+
+
+@patch
+def text_on_the_host(model):
+    """As third-party NAG does, it embeds a prompt with the model's own layer in this process."""
+    comfy.model_management.load_models_gpu([model.parent])
+    text = model.model.diffusion_model.text_embedding(torch.ones(1, 1, 4096))
+
+    def replace(args, extra):
+        return extra["original_block"]({**args, "txt": args["txt"] + text})
+
+    model.set_model_patch_replace(replace, "dit", "double_block", 0)
+
+
+@patch
+def between_blocks(model):
+    def replace(args, extra):
+        out = extra["original_block"](args)
+        return {**out, "img": blur(out["img"])}
+
+    model.set_model_patch_replace(replace, "dit", "double_block", 1)
+
+
+@patch
+def block_twice(model):
+    """Runs an earlier block again, which sends the gathers round once more."""
+    network = model.get_model_object("diffusion_model")
+
+    def replace(args, extra):
+        x = extra["original_block"](args)["img"]
+        return {"img": network.blocks[0](x, args["vec"], args["pe"], args["txt"])}
+
+    model.set_model_patch_replace(replace, "dit", "double_block", 2)
+
+
+@patch
+def noise_and_state(model):
+    """Draws from the global generator, and counts its calls."""
+    calls = []
+
+    def replace(args, extra):
+        calls.append(None)
+        img = args["img"] + 0.1 * len(calls) * torch.randn_like(args["img"])
+        return extra["original_block"]({**args, "img": img})
+
+    model.set_model_patch_replace(replace, "dit", "double_block", 0)
+
+
+@patch
+def swapped_forward_orig(model):
+    network = model.get_model_object("diffusion_model")
+
+    def forward_orig(self, x, *args, **kwargs):
+        return type(self).forward_orig(self, x * 0.9, *args, **kwargs)
+
+    model.add_object_patch("diffusion_model.forward_orig", types.MethodType(forward_orig, network))
+
+
+@patch
+def weight_function(model):
+    model.add_weight_wrapper("diffusion_model.blocks.0.ffn.0.weight", lambda weight: weight * 0.5)
+
+
+@patch
+def teacache(model):
+    """Swaps `forward_orig` for the length of each call, behind the patcher's back."""
+    network = model.get_model_object("diffusion_model")
+
+    def teacache_forward(self, *args, **kwargs):
+        return type(self).forward_orig(self, *args, **kwargs)
+
+    def wrapper(apply_model, args):
+        network.forward_orig = types.MethodType(teacache_forward, network)
+        try:
+            return apply_model(args["input"], args["timestep"], **args["c"])
+        finally:
+            del network.forward_orig
+
+    model.set_model_unet_function_wrapper(wrapper)
+
+
+@patch
+def torch_hook(model):
+    block = model.get_model_object("diffusion_model.blocks.0")
+
+    def halve_block(module, args, output):
+        return output / 2
+
+    def wrapper(apply_model, args):
+        with block.register_forward_hook(halve_block):
+            return apply_model(args["input"], args["timestep"], **args["c"])
+
+    model.set_model_unet_function_wrapper(wrapper)
+
+
+@patch
+def unpicklable(model):
+    lock = threading.Lock()
+
+    def locked_attention(func, *args, **kwargs):
+        with lock:
+            return func(*args, **kwargs)
+
+    set_override(model, locked_attention)
+
+
+@patch
+def reads_a_weight(model):
+    model.get_model_object("diffusion_model.blocks.0.ffn.0.bias").sum()
+
+
+@patch
+def replaces_a_weight(model):
+    model.add_object_patch("diffusion_model.blocks.0.modulation", torch.zeros(1, 6, 256))
+
+
+@patch
+def copies_to_a_device(model):
+    """What MultiGPU CFG Split and Select Model Device do where there is a second GPU."""
+    model.deepclone_multigpu(new_load_device=torch.device("cpu"))
+
+
+@patch
+def fails_on_one_worker(model):
+    def faulty_attention(func, *args, **kwargs):
+        if torch.distributed.get_rank() == 1:
+            raise ValueError("a fault in the kernel")
+        return func(*args, **kwargs)
+
+    set_override(model, faulty_attention)
+
+
+class Node:
+    FUNCTION = "run"
+    INPUTS = ()
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {name: (kind, {}) for name, kind in cls.INPUTS}}
+
+
+class ThirdPartyPatch(Node):
+    INPUTS = (("model", "MODEL"), ("patch", "STRING"))
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model, patch):
+        model = model.clone()
+        PATCHES[patch](model)
+        return (model,)
+
+
+class ThirdPartySampler(Node):
+    RETURN_TYPES = ("SAMPLER",)
+
+    def run(self):
+        def sample(model, x, sigmas, extra_args, **_):
+            for sigma, after in zip(sigmas, sigmas[1:], strict=False):  # noqa: RUF007
+                denoised = model(x, sigma.expand(len(x)), **extra_args)
+                x = torch.lerp(denoised, x, (after / sigma) ** 2)
+            return x
+
+        return (comfy.samplers.KSAMPLER(sample),)
+
+
+class PromptList(Node):
+    INPUTS = (("first", "CONDITIONING"), ("second", "CONDITIONING"))
+    RETURN_TYPES = ("CONDITIONING",)
+    OUTPUT_IS_LIST = (True,)
+
+    def run(self, first, second):
+        return ([first, second],)
+
+
+class RandomModelPatch(Node):
+    """Stock's loader builds these models only at their real widths."""
+
+    INPUTS = (("kind", "STRING"), ("config", "STRING"))
+    RETURN_TYPES = ("MODEL_PATCH",)
+
+    def run(self, kind, config):
+        module, _, name = kind.rpartition(".")
+        module = sys.modules[module or nodes.NODE_CLASS_MAPPINGS["ModelPatchLoader"].__module__]
+        model = getattr(module, name)(**json.loads(config), operations=comfy.ops.manual_cast)
+        generator = torch.Generator().manual_seed(0)
+        for weight in model.parameters():
+            noise = torch.randn(weight.shape, generator=generator)
+            weight.data = noise / (weight.numel() // len(weight)) ** 0.5
+        cpu = torch.device("cpu")
+        return (comfy.model_patcher.ModelPatcher(model, cpu, cpu),)
+
+
+NODE_CLASS_MAPPINGS = {kind.__name__: kind for kind in Node.__subclasses__()}

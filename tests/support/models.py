@@ -1,0 +1,97 @@
+"""Small models of every variant, with random weights. Each file is written on first use."""
+
+import torch
+
+from shardweave.sharding.tools import synthetic
+from shardweave.sharding.tools.synthetic import flux2, wan
+
+_FLUX1 = {
+    "in_channels": 16, "out_channels": 16, "patch_size": 2, "vec_in_dim": 768, "mlp_ratio": 4.0,
+    "axes_dim": [16, 56, 56], "txt_ids_dims": [],
+    "global_modulation": False, "mlp_silu_act": False, "qkv_bias": True, "ops_bias": True,
+}  # fmt: skip
+_I2V = {"model_type": "i2v", "in_dim": 36}
+
+SHAPES = {
+    "flux2": lambda: flux2(256, 2, 2),
+    "klein": lambda: flux2(384, 1, 2, guidance_embed=False),
+    "flux1": lambda: flux2(256, 2, 2, **_FLUX1),
+    "flux1_fill": lambda: flux2(256, 1, 1, **{**_FLUX1, "in_channels": 96}),
+    "flux1_controlnet": lambda: flux2(
+        256, 1, 1, **_FLUX1, kind="comfy.ldm.flux.controlnet.ControlNetFlux"
+    ),
+    "wan": lambda: wan(256, 4),
+    "wan_1_head": lambda: wan(128, 2),
+    "wan_6_heads": lambda: wan(768, 1, ffn_dim=256),
+    "wan_i2v": lambda: wan(256, 2, **_I2V),
+    "wan_i2v_640": lambda: wan(640, 2, **_I2V, ffn_dim=256),
+    "wan_flf": lambda: wan(256, 2, **_I2V, flf_pos_embed_token_number=514),
+    "wan22_i2v": lambda: wan(256, 2, in_dim=36),
+    "wan22_5b": lambda: wan(256, 2, in_dim=48, out_dim=48),
+    "wan_fun": lambda: wan(256, 2, model_type="i2v", in_dim=48, in_dim_ref_conv=16),
+    "wan_camera": lambda: wan(128, 2, "model.CameraWanModel", in_dim=32),
+    "wan_vace": lambda: wan(256, 4, "model.VaceWanModel", vace_layers=2, vace_in_dim=96),
+    "wan_s2v": lambda: wan(128, 5, "model.WanModel_S2V"),
+    "wan_humo": lambda: wan(256, 2, "model.HumoWanModel"),
+    "wan_animate": lambda: wan(128, 5, "model_animate.AnimateWanModel", in_dim=36),
+    "wan_scail": lambda: wan(256, 2, "model.SCAILWanModel"),
+    "wan_scail2": lambda: wan(256, 2, "model.SCAIL2WanModel"),
+}
+
+
+class Library:
+    """Methods return the name by which ComfyUI's loaders know a file."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        for kind in ("diffusion_models", "loras", "controlnet", "vae"):
+            (folder / kind).mkdir()
+
+    def path(self, name, kind="diffusion_models"):
+        return self.folder / kind / name
+
+    def checkpoint(self, model, form, seed=0, kind="diffusion_models"):
+        def write(path):
+            synthetic.write_checkpoint(path, SHAPES[model](), form, seed)
+
+        return self._once(kind, f"{model}-{form}-{seed}", write)
+
+    def lora(self, model, seed, only="", gain=0.3):
+        """On every matrix whose key holds `only`."""
+
+        def write(path):
+            shapes = {key: shape for key, shape in SHAPES[model]().items() if only in key}
+            synthetic.write_lora(path, shapes, seed, gain)
+
+        return self._once("loras", f"{model}-{seed}-{only}-{gain}", write)
+
+    def control_lora(self):
+        """As FLUX.1's Canny and Depth LoRAs do, it widens the input layer to take an image."""
+
+        def write(path):
+            generator = torch.Generator().manual_seed(0)
+            layer = "diffusion_model.img_in"
+            tensors = {
+                f"{layer}.lora_down.weight": synthetic.random_weight("", (4, 128), generator),
+                f"{layer}.lora_up.weight": synthetic.random_weight("", (256, 4), generator),
+                f"{layer}.reshape_weight": torch.tensor([256, 128]),
+            }
+            synthetic.save(path, tensors)
+
+        return self._once("loras", "flux1-control", write)
+
+    def wan_vae(self):
+        def write(path):
+            from comfy.ldm.wan.vae import WanVAE
+
+            vae = WanVAE(dim=8, z_dim=16, temperal_downsample=[False, True, True])
+            shapes = {key: tuple(value.shape) for key, value in vae.state_dict().items()}
+            synthetic.write_checkpoint(path, shapes, "fp32")
+
+        return self._once("vae", "wan", write)
+
+    def _once(self, kind, stem, write):
+        path = self.path(f"{stem}.safetensors", kind)
+        if not path.exists():
+            write(path)
+        return path.name
