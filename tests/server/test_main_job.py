@@ -114,3 +114,12 @@ def test_a_workers_exception_is_a_node_error_and_the_next_job_runs(comfy):
     for part in ("Worker 1", "ValueError: a fault in the kernel", "Traceback", "faulty_attention"):
         assert part in str(failure.value)
     assert comfy.compare(WAN.but(loras=1), ULYSSES).error <= BOUND
+
+
+def test_the_pool_listens_and_connects_on_loopback_alone(comfy):
+    comfy.ours(WAN, ULYSSES)
+    processes = psutil.Process(comfy.process.pid).children(recursive=True)
+    sockets = [found for process in processes for found in process.net_connections("inet")]
+    assert any(found.status == psutil.CONN_LISTEN for found in sockets)
+    hosts = {end.ip for found in sockets for end in (found.laddr, found.raddr) if end}
+    assert hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

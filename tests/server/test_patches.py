@@ -1,0 +1,80 @@
+"""A patch from another pack is honoured, in a slower way if need be, or refused by name."""
+
+import pytest
+
+from shardweave.sharding.tools.server import JobFailed, relative_error
+from support.comfy import BOUND, RING, ULYSSES
+from support.scene import FLUX2, WAN, third_party
+
+_GATHERS = "gathered after every block"
+_SPLIT = {"ulysses": 2}
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize(
+    ("patch", "scene", "degrees", "note"),
+    [
+        ("sage", FLUX2, _SPLIT, None),
+        ("attention_by_position", WAN, _SPLIT, None),
+        ("attention_by_position", FLUX2, _SPLIT, None),
+        ("weight_function", WAN.but(form="bf16"), _SPLIT, None),
+        ("between_blocks", FLUX2, _SPLIT, _GATHERS),
+        ("text_on_the_host", WAN.but(loras=1), _SPLIT, _GATHERS),
+        ("block_twice", WAN, _SPLIT, _GATHERS),
+        ("noise_and_state", WAN, _SPLIT, _GATHERS),
+        ("swapped_forward_orig", WAN, _SPLIT, _GATHERS),
+        ("block_forward", WAN, _SPLIT, "1 patched block(s) run unsplit"),
+        ("layer_in_every_block", WAN, {}, "one worker computes its calls"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and " " not in value else "",
+)
+def test_a_patch_is_honoured(comfy, patch, scene, degrees, note):
+    comfy.forget()
+    result = comfy.compare(scene.but(rewire=third_party(patch)), ULYSSES)
+    assert result.error <= BOUND
+    assert result.degrees == degrees
+    notes = [line for line in result.job.log.splitlines() if "Shardweave: " in line]
+    assert [note in line for line in notes] == ([True] if note else [])
+    plain = comfy.compare(scene, ULYSSES)
+    assert plain.error <= BOUND  # it is gone again
+    assert relative_error(result.stock, plain.stock) > 10 * BOUND
+
+
+def test_an_attention_override_under_ring_sees_the_whole_sequence(comfy):
+    result = comfy.compare(WAN.but(rewire=third_party("sage")), RING)
+    assert result.error <= BOUND
+    assert "attention_sage needs the whole sequence" in result.job.log
+
+
+def test_a_sampler_from_a_file_loaded_by_path_works(comfy):
+    def custom(wires):
+        add = wires.graph.add
+        sigmas = add("BasicScheduler", model=wires.model, scheduler="simple", steps=2, denoise=1.0)
+        inputs = {"positive": wires.positive, "negative": wires.negative, "cfg": 2.0}
+        inputs |= {"add_noise": True, "noise_seed": 1, "latent_image": wires.latent}
+        sampler = add("ThirdPartySampler")
+        return add("SamplerCustom", model=wires.model, sampler=sampler, sigmas=sigmas, **inputs)
+
+    assert comfy.compare(WAN.but(rewire=custom), ULYSSES).error <= BOUND
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize(
+    ("patch", "names"),
+    [
+        ("teacache", r"diffusion_model\.forward_orig.*teacache_forward.*third_party"),
+        ("torch_hook", r"hook on diffusion_model\.blocks\.0.*halve_block"),
+        ("unpicklable", r"locked_attention.*cannot be sent to the workers"),
+        ("reads_a_weight", r"used the weight blocks\.0\.ffn\.0\.bias directly"),
+        ("replaces_a_weight", r"object patch on diffusion_model\.blocks\.0\.modulation"),
+        ("copies_to_a_device", r"MultiGPU CFG Split or Select Model Device"),
+    ],
+    ids=lambda value: value if value.isidentifier() else "",
+)
+def test_a_patch_is_refused_by_name_and_the_workers_stay(comfy, patch, names):
+    comfy.ours(WAN, ULYSSES)
+    pids = comfy.pids()
+    with pytest.raises(JobFailed, match=names):
+        comfy.ours(WAN.but(rewire=third_party(patch)), ULYSSES)
+    assert comfy.compare(WAN, ULYSSES).error <= BOUND
+    assert comfy.pids() == pids

@@ -1,0 +1,108 @@
+"""Each job of the parallel sampler equals stock KSampler on that seed and prompt."""
+
+import pytest
+import torch
+
+from shardweave.sharding.tools.graph import Graph, randn
+from shardweave.sharding.tools.server import JobFailed, relative_error
+from support.comfy import BOUND, UNSPLIT, cpus
+from support.scene import FLUX2, WAN, third_party
+
+SMALL = WAN.but(latent=(1, 16, 1, 6, 10), steps=3)
+
+
+def parallel(scene, count, prompts=1):
+    def rewire(wires):
+        if scene.rewire:
+            scene.rewire(wires)
+        if prompts == 2:
+            wires.positive = wires.graph.add(
+                "PromptList", first=wires.positive, second=second_prompt(wires)
+            )
+        return wires.sample("ShardweaveSampler", count=count)
+
+    return scene.but(rewire=rewire)
+
+
+def second_prompt(wires):
+    return wires.value([[randn(1, 5, 4096), {}]])
+
+
+def use_second_prompt(wires):
+    wires.positive = second_prompt(wires)
+
+
+def stock_jobs(comfy, scenes, count):
+    graph = Graph()
+    for scene in scenes:
+        for seed in range(1, count + 1):
+            comfy.add_stock(graph, scene.but(seed=seed))
+    return comfy.run(graph).latents
+
+
+def assert_jobs_match(latent, expected):
+    for got, wanted in zip(latent.split(len(expected[0])), expected, strict=True):
+        assert relative_error(got, wanted) <= BOUND
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize(
+    "sampler", ["euler", "euler_ancestral", "dpmpp_2m_sde", "dpmpp_sde", "dpm_adaptive", "ddpm"]
+)
+def test_three_seeds_on_two_replicas(comfy, sampler):
+    scene = SMALL.but(sampler_name=sampler, denoise=0.6)
+    expected = stock_jobs(comfy, [scene], 3)
+    assert_jobs_match(comfy.ours(parallel(scene, 3), UNSPLIT).latent, expected)
+
+
+def test_two_jobs_run_side_by_side_with_progress_and_previews(comfy):
+    job = comfy.ours(parallel(SMALL, 2), None)
+    call = comfy.status()["last_call"]
+    assert (call["replicas"], call["attention_bytes"]) == (2, 0)
+    reports = [e["data"] for e in job.events if isinstance(e, dict) and e["type"] == "progress"]
+    steps = [report["value"] for report in reports if report["max"] == 6]
+    assert steps == sorted(steps)
+    assert set(steps) >= {1, 2, 3, 4, 5, 6}
+    assert sum(isinstance(event, bytes) for event in job.events) >= 6
+
+
+def test_each_prompt_of_a_list_gets_each_seed(comfy):
+    scene = SMALL.but(cfg=3.0, loras=1)
+    expected = stock_jobs(comfy, [scene, scene.but(rewire=use_second_prompt)], 2)
+    assert_jobs_match(comfy.ours(parallel(scene, 2, prompts=2), None).latent, expected)
+
+
+def test_a_job_may_be_a_masked_batch(comfy):
+    mask = {"noise_mask": {"rand": (1, 1, 9, 7)}}
+    scene = FLUX2.but(latent=(2, 128, 9, 7), latent_extras=mask)
+    assert_jobs_match(comfy.ours(parallel(scene, 2), None).latent, stock_jobs(comfy, [scene], 2))
+
+
+@pytest.mark.workers(4)
+@pytest.mark.parametrize("layout", [cpus(4, replicas=2, shard=2), cpus(4)], ids=["hsdp", "auto"])
+def test_five_seeds_on_four_workers(comfy, layout):
+    scene = SMALL.but(sampler_name="euler_ancestral")
+    assert_jobs_match(comfy.ours(parallel(scene, 5), layout).latent, stock_jobs(comfy, [scene], 5))
+
+
+def test_a_stock_model_runs_the_jobs_in_turn(comfy):
+    expected = stock_jobs(comfy, [SMALL], 3)
+    assert torch.equal(comfy.stock(parallel(SMALL, 3)), torch.cat(expected))
+
+
+def test_jobs_under_a_patch_with_state_run_in_turn_and_the_log_says_so(comfy):
+    def easycache(wires):
+        settings = {"reuse_threshold": 2.0, "start_percent": 0.0, "end_percent": 1.0}
+        wires.patch("EasyCache", **settings, verbose=False)
+
+    scene = SMALL.but(rewire=easycache, steps=6)
+    expected = stock_jobs(comfy, [scene], 2)
+    job = comfy.ours(parallel(scene, 2), None)
+    assert_jobs_match(job.latent, expected)
+    assert job.log.count("jobs run in turn") == 1
+
+
+def test_a_failing_job_ends_the_others_and_the_next_run_works(comfy):
+    with pytest.raises(JobFailed, match="teacache_forward"):
+        comfy.ours(parallel(SMALL.but(rewire=third_party("teacache")), 2), None)
+    assert_jobs_match(comfy.ours(parallel(SMALL, 2), None).latent, stock_jobs(comfy, [SMALL], 2))

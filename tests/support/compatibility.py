@@ -1,0 +1,189 @@
+"""What becomes of each stock node that takes and gives a `MODEL`.
+
+Every node that works is sampled against the stock loader. `docs/compatibility.md` holds `table()`.
+"""
+
+import json
+from dataclasses import dataclass, field
+
+from shardweave.sharding.tools.graph import randn
+
+from .scene import FLUX1, FLUX2, WAN
+from .variants import VARIANTS, rand, references
+
+GATHERS = "gathers the tokens after every block"
+ONE_WORKER = "one worker computes, on sharded weights"
+WHOLE_COPY = "as the second model, or when saved, ComfyUI loads a whole copy"
+EAGER = "the workers do not compile"
+NO_EFFECT = "has no effect on these models, as with the stock loader"
+
+_CFG = WAN.but(cfg=3.0)
+
+
+@dataclass(frozen=True)
+class Use:
+    """`inputs` are those that differ from the node's defaults. A function is given the `Wires`."""
+
+    scene: object = WAN
+    inputs: dict = field(default_factory=dict)
+    cost: str = ""
+
+
+def use(scene=WAN, cost="", **inputs):
+    return Use(scene, inputs, cost)
+
+
+def _lora(wires):
+    return wires.library.lora(wires.scene.model, 0)
+
+
+def _trained_lora(wires):
+    layer = "diffusion_model.blocks.0.ffn.0"
+    down, up = randn(1, 256), randn(1024, 1)
+    return wires.value({f"{layer}.lora_down.weight": down, f"{layer}.lora_up.weight": up})
+
+
+def _other(wires):
+    return wires.graph.stock(wires.library.checkpoint(wires.scene.model, wires.scene.form, 1))
+
+
+def _value(spec):
+    return lambda wires: wires.value(spec)
+
+
+def _model_patch(kind, **config):
+    return lambda wires: wires.graph.add("RandomModelPatch", kind=kind, config=json.dumps(config))
+
+
+def _vae(wires):
+    return wires.graph.add("VAELoader", vae_name=wires.library.wan_vae())
+
+
+_BF16 = WAN.but(form="bf16")
+_LORA = {"lora_name": _lora, "clip": _value(None)}
+_SKIP = {"double_layers": "1", "single_layers": "0", "start_percent": 0.0, "end_percent": 1.0}
+_CACHE = {"reuse_threshold": 2.0, "start_percent": 0.0, "end_percent": 1.0}
+_LONG = WAN.but(latent=(1, 16, 7, 6, 10))
+
+WORKS = {
+    "LoraLoader": use(**_LORA),
+    "LoraLoaderModelOnly": use(lora_name=_lora),
+    "LoraLoaderBypass": use(**_LORA),
+    "LoraLoaderBypassModelOnly": use(FLUX2, lora_name=_lora),
+    "LoraModelLoader": use(lora=_trained_lora, strength_model=0.02),
+    "ModelSamplingSD3": use(),
+    "ModelSamplingAuraFlow": use(),
+    "ModelSamplingFlux": use(FLUX2),
+    "ModelNoiseScale": use(noise_scale=1.5),
+    "ModelComputeDtype": use(dtype="fp32"),
+    "CFGOverride": use(_CFG, cfg=2.0),
+    "CFGNorm": use(_CFG),
+    "CFGZeroStar": use(_CFG),
+    "RescaleCFG": use(_CFG),
+    "RenormCFG": use(_CFG, cfg_trunc=0.9),
+    "APG": use(_CFG),
+    "TCFG": use(_CFG),
+    "FreSca": use(_CFG),
+    "Mahiro": use(_CFG),
+    "PerpNeg": use(_CFG, empty_conditioning=_value([[randn(*WAN.prompt), {}]])),
+    "LatentApplyOperationCFG": use(
+        _CFG, operation=lambda w: w.graph.add("LatentOperationTonemapReinhard", multiplier=1.0)
+    ),
+    "VideoLinearCFGGuidance": use(FLUX1.but(cfg=3.0, latent=(2, 16, 6, 10))),
+    "VideoTriangleCFGGuidance": use(FLUX1.but(cfg=3.0, latent=(2, 16, 6, 10))),
+    "Epsilon Scaling": use(scaling_factor=1.2),
+    "TemporalScoreRescaling": use(tsr_k=0.5),
+    "DifferentialDiffusion": use(VARIANTS["FLUX.2 inpainting mask"]),
+    "SkipLayerGuidanceDiT": use(FLUX1.but(cfg=3.0), GATHERS, **_SKIP),
+    "SkipLayerGuidanceDiTSimple": use(_CFG, GATHERS, **_SKIP),
+    "SkipLayerGuidanceSD3": use(_CFG, GATHERS, layers="1", start_percent=0.0, end_percent=1.0),
+    "EasyCache": use(_CFG.but(steps=6), **_CACHE),
+    "LazyCache": use(WAN.but(steps=6), **_CACHE),
+    "ContextWindowsManual": use(_LONG, context_length=4, context_overlap=1, dim=2),
+    "WanContextWindowsManual": use(_LONG, context_length=13, context_overlap=4),
+    "ScaleROPE": use(scale_x=2.0, scale_t=0.5),
+    "NAGuidance": use(FLUX1),
+    "FluxKVCache": use(references().but(steps=3), ONE_WORKER),
+    "USOStyleReference": use(
+        FLUX1,
+        model_patch=_model_patch(
+            "SigLIPMultiFeatProjModel", siglip_token_nums=9, siglip_token_dims=32, hidden_size=256
+        ),
+        clip_vision_output=_value(
+            {
+                "object": {
+                    "all_hidden_states": randn(1, 20, 9, 32),
+                    "penultimate_hidden_states": randn(1, 9, 32),
+                }
+            }
+        ),
+    ),
+    "WanUni3CControlnetApply": use(
+        VARIANTS["Wan 2.1 I2V"],
+        GATHERS,
+        model_patch=_model_patch(
+            "comfy.ldm.wan.uni3c.WanUni3CControlnet",
+            **dict.fromkeys(("conv_out_dim", "time_embed_dim", "out_proj_dim"), 256),
+            **{"dim": 128, "ffn_dim": 128, "num_heads": 2, "num_layers": 2, "mid_channels": 8},
+        ),
+        vae=_vae,
+        render_video=_value(rand(9, 144, 112, 3)),
+    ),
+    "WanInfiniteTalkToVideo": use(
+        VARIANTS["Wan 2.1 I2V"].but(model="wan_i2v_640"),
+        ONE_WORKER,
+        mode="single_speaker",
+        model_patch=_model_patch(
+            "MultiTalkModelPatch", in_dim=640, intermediate_dim=8, out_dim=16, num_layers=2
+        ),
+        positive=lambda wires: wires.positive,
+        negative=lambda wires: wires.negative,
+        vae=_vae,
+        start_image=_value(rand(1, 144, 112, 3)),
+        audio_encoder_output_1=_value({"encoded_audio_all_layers": [randn(1, 30, 768)] * 13}),
+        **{"width": 112, "height": 144, "length": 9},
+    ),
+    "ModelMergeSimple": use(_BF16, WHOLE_COPY, model2=_other, ratio=0.7),
+    "ModelMergeBlocks": use(_BF16, WHOLE_COPY, model2=_other, input=0.7),
+    "ModelMergeAdd": use(_BF16, WHOLE_COPY, model2=_other),
+    "ModelMergeSubtract": use(_BF16, WHOLE_COPY, model2=_other),
+    "ModelMergeFlux1": use(FLUX1, WHOLE_COPY, model2=_other, **{"double_blocks.1.": 0.5}),
+    "ModelMergeWAN2_1": use(WAN, WHOLE_COPY, model2=_other, **{"blocks.1.": 0.5}),
+    "TorchCompileModel": use(cost=EAGER),
+    "UNetTemporalAttentionMultiply": use(cost=NO_EFFECT, self_structural=1.5),
+    "wanBlockSwap": use(cost=NO_EFFECT),
+}
+
+REFUSED = {
+    "MultiGPU_WorkUnits": "it copies the model to other GPUs: use `replicas` on the layout",
+    "SelectModelDevice": "it moves the model to another GPU: use `devices` on the layout",
+}
+
+NOT_FOR_THESE_MODELS = {
+    "UNets": """
+        FreeU FreeU_V2 HyperTile HypernetworkLoader PatchModelAddDownscale TomePatchModel
+        PerturbedAttentionGuidance SelfAttentionGuidance SUPIRApply UNetCrossAttentionMultiply
+        UNetSelfAttentionMultiply ModelSamplingDiscrete ModelSamplingContinuousEDM
+        ModelSamplingContinuousV ModelSamplingStableCascade ModelMergeSD1 ModelMergeSD2
+        ModelMergeSDXL
+        """.split(),
+    "other families": """
+        AnimaLLLiteApply ARVideoI2V ChromaRadianceOptions HiDreamO1PatchSeamSmoothing
+        LTXVContextWindows LTXVReferenceAudio MiniMaxH3SigmaShift ModelSamplingLTXV
+        QwenImageDiffsynthControlnet TripoSplatSamplingPreview ZImageFunControlnet
+        ModelMergeAuraflow ModelMergeCosmos7B ModelMergeCosmos14B ModelMergeCosmosPredict2_2B
+        ModelMergeCosmosPredict2_14B ModelMergeKrea2 ModelMergeLTXV ModelMergeMochiPreview
+        ModelMergeQwenImage ModelMergeSD3_2B ModelMergeSD35_Large
+        """.split(),
+}
+
+
+def table():
+    costs = {}
+    for name, entry in WORKS.items():
+        costs.setdefault(entry.cost, []).append(name)
+    rows = [(f"Works: {cost}" if cost else "Works", names) for cost, names in costs.items()]
+    rows += [(f"Refused, since {reason}", [name]) for name, reason in REFUSED.items()]
+    rows += [(f"Not for these models: made for {k}", v) for k, v in NOT_FOR_THESE_MODELS.items()]
+    lines = [f"| {verdict} | {', '.join(f'`{n}`' for n in sorted(v))} |" for verdict, v in rows]
+    return "\n".join(["| Verdict | Nodes |", "|---|---|", *lines])

@@ -1,0 +1,80 @@
+"""Weights are cut into byte ranges, and come back bit for bit."""
+
+import random
+
+import pytest
+import torch
+
+from shardweave.sharding.checkpoint.dtypes import NARROW
+from shardweave.sharding.errors import PatchError
+from shardweave.sharding.parallel.gather import Gatherer
+from shardweave.sharding.parallel.shards import ALIGNMENT, Shard
+from shardweave.sharding.parallel.views import as_bytes, from_bytes
+from shardweave.sharding.parallel.weights import Part, Weight, slots_of
+from support.ranks import run_on_workers
+
+CPU = torch.device("cpu")
+DTYPES = [getattr(torch, name) for name in (*sorted(NARROW), "bfloat16", "float32", "int8")]
+SHAPES = [(7, 333), (2, 1500), (), (1,), (0, 4)]
+
+
+def random_block(seed):
+    """A module with its slots cleared, and the weights that belong in them."""
+    generator, module = torch.Generator().manual_seed(seed), torch.nn.Module()
+    for number, (dtype, shape) in enumerate((d, s) for d in DTYPES for s in SHAPES):
+        size = torch.Size(shape).numel() * dtype.itemsize
+        data = torch.randint(256, [size], dtype=torch.uint8, generator=generator)
+        parameter = torch.nn.Parameter(from_bytes(data, dtype, shape), requires_grad=False)
+        parameter.label = number
+        module.register_parameter(f"w{number}", parameter)
+    weights = {slot: Weight.of(slot.get()) for slot in slots_of(module).values()}
+    for slot in weights:
+        slot.clear()
+    return module, weights
+
+
+def blocks_in_any_order(mesh):
+    group = mesh.shard_group(mesh.workers)
+    blocks = [random_block(seed)[1] for seed in range(5)]
+    gatherer = Gatherer([Shard(weights, group.rank, group.size, CPU) for weights in blocks], group)
+    rng, checked = random.Random(mesh.rank), 0
+    for _ in range(12):
+        with gatherer.forward():
+            for index in rng.choices(range(5), k=rng.choice([0, 3, 7])):
+                gatherer.use(index)
+                for number, (slot, weight) in enumerate(blocks[index].items()):
+                    got, wanted = slot.get(), weight.parts[0].source
+                    assert (got.dtype, got.shape, got.label) == (wanted.dtype, wanted.shape, number)
+                    assert torch.equal(as_bytes(got), as_bytes(wanted))
+                checked += 1
+    return checked > 0
+
+
+def test_workers_may_skip_repeat_or_use_no_blocks(tmp_path):
+    assert run_on_workers(blocks_in_any_order, 3, tmp_path) == ["True"] * 3
+
+
+@pytest.mark.parametrize("workers", [2, 3, 8])
+def test_each_worker_reads_only_its_own_range(monkeypatch, workers):
+    _, weights = random_block(0)
+    reads, read = [], Part.read
+
+    def traced(part, start, into):
+        reads[-1] += into.numel()
+        read(part, start, into)
+
+    monkeypatch.setattr(Part, "read", traced)
+    for rank in range(workers):
+        reads.append(0)
+        shard = Shard(weights, rank, workers, CPU)
+        assert reads[-1] <= shard.data.numel() == shard.whole_bytes // workers
+        assert shard.data.numel() % ALIGNMENT == 0
+    assert sum(reads) == sum(weight.nbytes for weight in weights.values())
+
+
+def test_a_weight_that_is_elsewhere_raises_when_used():
+    layer = torch.nn.Linear(4, 3)
+    slots_of(layer)["weight"].clear()
+    assert layer.state_dict()["weight"].shape == (3, 4)
+    with pytest.raises(PatchError, match="used the weight weight directly"):
+        layer(torch.ones(4))
