@@ -16,7 +16,7 @@ from ..checkpoint.header import stamp
 from ..cluster.pool import POOL
 from ..errors import PatchError
 from ..layout import Layout
-from ..model.merge import WeightPatches
+from ..model.merge import WeightPatches, stock_merges
 from ..model.skeleton import PREFIX, Skeleton
 from ..protocol import ModelFile
 from .remote import RemoteModel
@@ -123,7 +123,15 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
         state = (self.patches_uuid, [(hook.hook_ref, hook.strength) for hook in hooks])
         if self.remote.residence.state != state:
             hooked = self.get_combined_hook_patches(self.current_hooks)
-            fixed = {key: patches[:] for key, patches in self.patches.items()}
+            skeleton = self.remote.skeleton
+            fixed = {
+                k: patches[:] for k, patches in self.patches.items() if stock_merges(skeleton, k)
+            }
+            if unused := sorted(self.patches.keys() - fixed.keys()):
+                self.remote.say_once(
+                    f"the patches on {len(unused)} weight(s), such as {unused[0]}, have no effect, "
+                    "since the stock loader does not apply them either."
+                )
             self.remote.residence.store(WeightPatches(fixed, hooked), state, progress)
 
     def partially_unload(self, *_: Any, **__: Any) -> int:

@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ..parallel.views import from_bytes
+from ..checkpoint.dtypes import is_narrow
+from ..parallel.views import as_bytes, from_bytes
 from ..parallel.weights import Part
 
 _aten = torch.ops.aten
@@ -66,7 +67,8 @@ class DeferredCopies(TorchDispatchMode):
                 return self._owe(torch.empty(source.shape, dtype=dtype), source)
         for leaf in tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor) and (owed := self._owed.pop(_address(leaf), None)):
-                owed[0].copy_(owed[1])
+                target, source = owed
+                Part(source, target.dtype).read(0, as_bytes(target))
         return func(*args, **kwargs)
 
     def _source(self, tensor: Any) -> Tensor | None:
@@ -88,4 +90,5 @@ def _address(tensor: Tensor) -> int:
 
 def _deferrable(tensor: Tensor) -> bool:
     whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-    return whole and tensor.device.type == "cpu" and tensor.numel() > _SMALL
+    smallest = 0 if is_narrow(tensor.dtype) else _SMALL
+    return whole and tensor.device.type == "cpu" and tensor.numel() > smallest

@@ -32,6 +32,15 @@ class WeightPatches:
         )
 
 
+def stock_merges(skeleton: Skeleton, name: str) -> bool:
+    """Stock's loader patches only the parameters of modules with none below them. So it passes
+    over Wan's `modulation`, for one, though it accepts a patch for it."""
+    slot = skeleton.slots.get(name.removeprefix(PREFIX))
+    if slot is None or not slot.is_parameter:
+        return False
+    return not any(True for child in slot.module.children() for _ in child.parameters())
+
+
 def merged(skeleton: Skeleton, key: str, patches: WeightPatches, device: torch.device) -> Weight:
     """The weight as stock has it when fully loaded on `device`, whose generator rounds it."""
     pristine, slot, name = skeleton.weights[key], skeleton.slots[key], PREFIX + key

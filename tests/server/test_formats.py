@@ -108,3 +108,23 @@ def test_a_bad_file_is_named_and_the_workers_stay(comfy, library):
         with pytest.raises(JobFailed, match=f"{name} {cause}"):
             comfy.ours(WAN.but(model=name), UNSPLIT)
     assert comfy.pids() == pids
+
+
+@pytest.mark.every_release
+def test_a_lora_of_differences_reaches_the_weights_that_it_does_in_stock(comfy, library):
+    """Distilled Wan LoRAs change biases and norms too. Stock passes over `modulation`."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"ffn.0.diff_b": [1024], "norm3.diff": [256], "modulation.diff": [1, 6, 256]}
+    tensors = {
+        f"diffusion_model.blocks.1.{key}": torch.randn(shape, generator=generator)
+        for key, shape in shapes.items()
+    }
+    name = synthetic.save(library.path("differences.safetensors", "loras"), tensors).name
+
+    def lora(wires):
+        wires.model = wires.graph.lora(wires.model, name)
+
+    result = comfy.compare(WAN.but(rewire=lora), UNSPLIT)
+    assert result.identical
+    assert not torch.equal(result.stock, comfy.stock(WAN))
+    assert "diffusion_model.blocks.1.modulation, have no effect" in result.job.log

@@ -45,7 +45,6 @@ def assert_jobs_match(latent, expected):
         assert relative_error(got, wanted) <= BOUND
 
 
-@pytest.mark.every_release
 @pytest.mark.parametrize(
     "sampler", ["euler", "euler_ancestral", "dpmpp_2m_sde", "dpmpp_sde", "dpm_adaptive", "ddpm"]
 )
@@ -55,6 +54,7 @@ def test_three_seeds_on_two_replicas(comfy, sampler):
     assert_jobs_match(comfy.ours(parallel(scene, 3), UNSPLIT).latent, expected)
 
 
+@pytest.mark.every_release
 def test_two_jobs_run_side_by_side_with_progress_and_previews(comfy):
     job = comfy.ours(parallel(SMALL, 2), None)
     call = comfy.status()["last_call"]
@@ -66,6 +66,7 @@ def test_two_jobs_run_side_by_side_with_progress_and_previews(comfy):
     assert sum(isinstance(event, bytes) for event in job.events) >= 6
 
 
+@pytest.mark.every_release
 def test_each_prompt_of_a_list_gets_each_seed(comfy):
     scene = SMALL.but(cfg=3.0, loras=1)
     expected = stock_jobs(comfy, [scene, scene.but(rewire=use_second_prompt)], 2)

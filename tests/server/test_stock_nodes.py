@@ -83,7 +83,9 @@ def test_the_kv_cache_starts_empty_in_each_run(comfy):
 def test_our_model_can_be_merged_into_a_stock_one(comfy, library):
     def merge(wires):
         other = wires.graph.stock(library.checkpoint("wan", "bf16", 1))
-        wires.model = wires.graph.add("ModelMergeSimple", model1=other, model2=wires.model, ratio=0.5)
+        wires.model = wires.graph.add(
+            "ModelMergeSimple", model1=other, model2=wires.model, ratio=0.5
+        )
 
     assert comfy.compare(WAN.but(form="bf16", loras=1, rewire=merge), ULYSSES).identical
 

@@ -80,10 +80,10 @@ WORKS = {
     "CFGNorm": use(_CFG),
     "CFGZeroStar": use(_CFG),
     "RescaleCFG": use(_CFG),
-    "RenormCFG": use(_CFG, cfg_trunc=0.9),
+    "RenormCFG": use(FLUX1.but(cfg=3.0)),
     "APG": use(_CFG),
     "TCFG": use(_CFG),
-    "FreSca": use(_CFG),
+    "FreSca": use(_CFG, freq_cutoff=2),
     "Mahiro": use(_CFG),
     "PerpNeg": use(_CFG, empty_conditioning=_value([[randn(*WAN.prompt), {}]])),
     "LatentApplyOperationCFG": use(
@@ -147,8 +147,10 @@ WORKS = {
     "ModelMergeBlocks": use(_BF16, WHOLE_COPY, model2=_other, input=0.7),
     "ModelMergeAdd": use(_BF16, WHOLE_COPY, model2=_other),
     "ModelMergeSubtract": use(_BF16, WHOLE_COPY, model2=_other),
-    "ModelMergeFlux1": use(FLUX1, WHOLE_COPY, model2=_other, **{"double_blocks.1.": 0.5}),
-    "ModelMergeWAN2_1": use(WAN, WHOLE_COPY, model2=_other, **{"blocks.1.": 0.5}),
+    "ModelMergeFlux1": use(
+        FLUX1.but(form="bf16"), WHOLE_COPY, model2=_other, **{"double_blocks.1.": 0.5}
+    ),
+    "ModelMergeWAN2_1": use(_BF16, WHOLE_COPY, model2=_other, **{"blocks.1.": 0.5}),
     "TorchCompileModel": use(cost=EAGER),
     "UNetTemporalAttentionMultiply": use(cost=NO_EFFECT, self_structural=1.5),
     "wanBlockSwap": use(cost=NO_EFFECT),

@@ -60,7 +60,9 @@ MASKED = FLUX2.but(
 VARIANTS = {
     "FLUX.2 Klein": FLUX2.but(model="klein"),
     "FLUX.2 references": references(),
-    **{f"FLUX.2 references by {m}": references(m) for m in ("offset", "uxo", "index_timestep_zero")},
+    **{f"FLUX.2 references by {m}": references(m) for m in ("offset", "uxo")},
+    # Stock cannot batch this method on a model that takes a guidance value.
+    "FLUX.2 references at timestep zero": references("index_timestep_zero").but(model="klein"),
     "FLUX.2 attention mask": MASKED,
     "FLUX.2 inpainting mask": FLUX2.but(latent_extras={"noise_mask": rand(1, 1, 9, 7)}),
     "FLUX.1": FLUX1,

@@ -66,7 +66,9 @@ def test_every_plan_uses_all_workers_and_keeps_the_given_numbers():
     for workers, heads, rows in itertools.product(range(1, 9), (1, 6, 40), range(1, 6)):
         for choice in layout(workers).choices():
             for kept in itertools.product((0, 1), repeat=3):
-                given = {k: v * on for (k, v), on in zip(choice._asdict().items(), kept, strict=True)}
+                given = {
+                    k: v * on for (k, v), on in zip(choice._asdict().items(), kept, strict=True)
+                }
                 plan = plan_round(layout(workers, **given), heads, [rows])
                 assert plan.degrees.replicas * plan.degrees.tokens == workers
                 assert all(v in (0, getattr(plan.degrees, k)) for k, v in given.items())

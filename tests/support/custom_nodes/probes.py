@@ -1,5 +1,6 @@
 """Looks into, and tampers with, the workers of a test ComfyUI. `POST /probe/NAME` runs NAME."""
 
+import gc
 import importlib
 import sys
 from collections import Counter
@@ -146,6 +147,7 @@ def pool():
 def poison_every_pool(prompt):
     """In all tests, a worker sees NaN in the other workers' rows."""
     if "ensure" not in vars(pool()):
+        gc.freeze()  # ComfyUI collects after every job, which takes longer than most of ours
         ensure = pool().ensure
 
         def ensure_poisoned(*arguments):

@@ -178,7 +178,8 @@ def reads_a_weight(model):
 
 @patch
 def replaces_a_weight(model):
-    model.add_object_patch("diffusion_model.blocks.0.modulation", torch.zeros(1, 6, 256))
+    zeros = torch.nn.Parameter(torch.zeros(1, 6, 256))
+    model.add_object_patch("diffusion_model.blocks.0.modulation", zeros)
 
 
 @patch
