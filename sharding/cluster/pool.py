@@ -22,6 +22,8 @@ from .privacy import HOME_VARIABLES
 
 log = logging.getLogger("shardweave")
 
+_HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
+
 
 @dataclass
 class WorkerStatus:
@@ -68,6 +70,9 @@ class Pool:
             began = time.perf_counter()
             self._link = self._link or BrokerLink()
             restored = {name: os.environ.get(name) for name in (*HOME_VARIABLES, "OMP_NUM_THREADS")}
+            if devices[0] == "cpu":
+                # Page faults on fresh activations take a fifth of a CPU worker's time without it.
+                restored[_HUGE_PAGES] = os.environ.get(_HUGE_PAGES, "1")
             self._ask("start", len(devices), restored)
             store = str(self._link.folder / f"store-{uuid.uuid4().hex}")
             pids = self._call(devices, "boot", (devices, store, launch))

@@ -12,6 +12,7 @@ import torch
 
 from ..parallel.mesh import Mesh
 from ..protocol import Launch
+from . import heap
 
 if TYPE_CHECKING:
     from .worker import Worker
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 
 def boot(rank: int, devices: tuple[str, ...], store_path: str, launch: Launch) -> Worker:
     device = torch.device(devices[rank])
-    if device.type != "cpu":
+    if device.type == "cpu":
+        heap.keep_tensors_apart()
+    else:
         # Importing comfy.model_management touches the current GPU, so ours must be that by then.
         torch.get_device_module(device).set_device(device)
     if "OMP_NUM_THREADS" not in os.environ:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import pickle
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +14,7 @@ from ..model import wire
 from ..model.torch_state import apply_flags
 from ..parallel.mesh import Mesh
 from ..protocol import Forward, ModelFile, Outcome, Stored
+from . import heap
 from .attention import try_kernels
 from .model import ShardedModel
 
@@ -72,12 +71,6 @@ class Worker:
     def _stored(self, shapes: dict[str, tuple[int, ...]], tidy: bool) -> Stored:
         if tidy:
             comfy.model_management.soft_empty_cache()
-            _trim_heap()
+            heap.trim()
         held = sum(model.weight_bytes for model in self.models.values())
         return Stored(held, int(comfy.model_management.get_free_memory(self.device)), shapes)
-
-
-def _trim_heap() -> None:
-    """glibc keeps freed memory for the process unless it is told to give it back."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
