@@ -38,7 +38,7 @@ def test_every_model_node_has_a_verdict(comfy):
         if "MODEL" in node["output"] and any(v[0] == "MODEL" for v in inputs_of(node).values())
         if not node["python_module"].startswith("custom_nodes")
     }
-    others = [name for names in compatibility.NOT_FOR_THESE_MODELS.values() for name in names]
+    others = " ".join(compatibility.NOT_FOR_THESE_MODELS.values()).split()
     listed = [*WORKS, *compatibility.REFUSED, *others]
     assert len(listed) == len(set(listed))
     assert found == set(listed) & set(comfy.nodes)
@@ -98,11 +98,18 @@ def test_sampler_custom_advanced_works_with_a_guider(comfy, guider):
             "BasicGuider": {"conditioning": yes},
             "CFGGuider": {"positive": yes, "negative": no, "cfg": 3.0},
             "DualCFGGuider": {
-                **{"cond1": yes, "cond2": no, "negative": no, "style": "regular"},
-                **{"cfg_conds": 3.0, "cfg_cond2_negative": 2.0},
+                "cond1": yes,
+                "cond2": no,
+                "negative": no,
+                "style": "regular",
+                "cfg_conds": 3.0,
+                "cfg_cond2_negative": 2.0,
             },
             "PerpNegGuider": {
-                **{"positive": yes, "negative": no, "cfg": 3.0, "neg_scale": 1.0},
+                "positive": yes,
+                "negative": no,
+                "cfg": 3.0,
+                "neg_scale": 1.0,
                 "empty_conditioning": add("ConditioningZeroOut", conditioning=no),
             },
         }[guider]
@@ -130,7 +137,9 @@ def hook_lora(strengths):
         hooks = add("CreateHookLoraModelOnly", lora_name=name, strength_model=1.0)
         wires.positive = add(
             "ConditioningSetProperties",
-            **{"cond_NEW": wires.positive, "strength": 1.0, "set_cond_area": "default"},
+            cond_NEW=wires.positive,
+            strength=1.0,
+            set_cond_area="default",
             hooks=add("SetHookKeyframes", hooks=hooks, hook_kf=frame),
         )
 

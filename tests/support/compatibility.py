@@ -124,7 +124,11 @@ WORKS = {
         model_patch=_model_patch(
             "comfy.ldm.wan.uni3c.WanUni3CControlnet",
             **dict.fromkeys(("conv_out_dim", "time_embed_dim", "out_proj_dim"), 256),
-            **{"dim": 128, "ffn_dim": 128, "num_heads": 2, "num_layers": 2, "mid_channels": 8},
+            dim=128,
+            ffn_dim=128,
+            num_heads=2,
+            num_layers=2,
+            mid_channels=8,
         ),
         vae=_vae,
         render_video=_value(rand(9, 144, 112, 3)),
@@ -141,7 +145,9 @@ WORKS = {
         vae=_vae,
         start_image=_value(rand(1, 144, 112, 3)),
         audio_encoder_output_1=_value({"encoded_audio_all_layers": [randn(1, 30, 768)] * 13}),
-        **{"width": 112, "height": 144, "length": 9},
+        width=112,
+        height=144,
+        length=9,
     ),
     "ModelMergeSimple": use(_BF16, WHOLE_COPY, model2=_other, ratio=0.7),
     "ModelMergeBlocks": use(_BF16, WHOLE_COPY, model2=_other, input=0.7),
@@ -168,7 +174,7 @@ NOT_FOR_THESE_MODELS = {
         UNetSelfAttentionMultiply ModelSamplingDiscrete ModelSamplingContinuousEDM
         ModelSamplingContinuousV ModelSamplingStableCascade ModelMergeSD1 ModelMergeSD2
         ModelMergeSDXL
-        """.split(),
+        """,
     "other families": """
         AnimaLLLiteApply ARVideoI2V ChromaRadianceOptions HiDreamO1PatchSeamSmoothing
         LTXVContextWindows LTXVReferenceAudio MiniMaxH3SigmaShift ModelSamplingLTXV
@@ -176,7 +182,7 @@ NOT_FOR_THESE_MODELS = {
         ModelMergeAuraflow ModelMergeCosmos7B ModelMergeCosmos14B ModelMergeCosmosPredict2_2B
         ModelMergeCosmosPredict2_14B ModelMergeKrea2 ModelMergeLTXV ModelMergeMochiPreview
         ModelMergeQwenImage ModelMergeSD3_2B ModelMergeSD35_Large
-        """.split(),
+        """,
 }
 
 
@@ -186,6 +192,8 @@ def table():
         costs.setdefault(entry.cost, []).append(name)
     rows = [(f"Works: {cost}" if cost else "Works", names) for cost, names in costs.items()]
     rows += [(f"Refused, since {reason}", [name]) for name, reason in REFUSED.items()]
-    rows += [(f"Not for these models: made for {k}", v) for k, v in NOT_FOR_THESE_MODELS.items()]
+    rows += [
+        (f"Not for these models: made for {k}", v.split()) for k, v in NOT_FOR_THESE_MODELS.items()
+    ]
     lines = [f"| {verdict} | {', '.join(f'`{n}`' for n in sorted(v))} |" for verdict, v in rows]
     return "\n".join(["| Verdict | Nodes |", "|---|---|", *lines])

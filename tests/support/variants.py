@@ -28,10 +28,13 @@ def controlnet(wires):
     name = wires.library.checkpoint("flux1_controlnet", "fp32", kind="controlnet")
     applied = wires.graph.add(
         "ControlNetApplyAdvanced",
-        **{"positive": wires.positive, "negative": wires.negative},
+        positive=wires.positive,
+        negative=wires.negative,
         control_net=wires.graph.add("ControlNetLoader", control_net_name=name),
         image=wires.value(rand(1, 144, 112, 3)),
-        **{"strength": 0.8, "start_percent": 0.0, "end_percent": 1.0},
+        strength=0.8,
+        start_percent=0.0,
+        end_percent=1.0,
     )
     wires.positive, wires.negative = applied, [applied[0], 1]
 
