@@ -19,6 +19,10 @@ class CheckpointError(ShardweaveError):
     """The model file cannot be loaded."""
 
 
+class FormatError(ShardweaveError):
+    """A tensor's format does not allow that cut or join."""
+
+
 class PatchError(ShardweaveError):
     """A patch on the model cannot be honoured on the workers."""
 
@@ -29,3 +33,7 @@ class PlanError(ShardweaveError):
 
 class WorkerError(ShardweaveError):
     """A worker raised or died. The message carries its traceback, where there is one."""
+
+
+class WorkerMemoryError(WorkerError):
+    """A worker ran out of memory."""

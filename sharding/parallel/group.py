@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,11 +19,14 @@ class Pending:
 
     works: Sequence[Any] = ()
     buffers: Sequence[Tensor] = field(default=(), repr=False)  # alive until the transfer ends
+    then: Callable[[], None] | None = None
 
     def wait(self) -> None:
         for work in self.works:
             work.wait()
-        self.works = self.buffers = ()
+        if self.then:
+            self.then()
+        self.works, self.buffers, self.then = (), (), None
 
 
 class Group:
@@ -31,7 +34,7 @@ class Group:
 
     def __init__(self, handle: dist.ProcessGroup | None, device: torch.device) -> None:
         """A `handle` of None makes a group of this worker alone."""
-        self._handle = handle
+        self.handle = handle
         self.device = device
         self.rank = 0 if handle is None else handle.rank()
         self.size = 1 if handle is None else handle.size()
@@ -45,7 +48,7 @@ class Group:
         self.sent += own.numel() * (self.size - 1)
         # torch 2.14 deprecates the old name in favour of one that 2.12 lacks.
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        return Pending([gather(whole, own, group=self._handle, async_op=True)], [whole, own])
+        return Pending([gather(whole, own, group=self.handle, async_op=True)], [whole, own])
 
     def all_to_all(self, outgoing: Tensor, sends: Sequence[int], receives: Sequence[int]) -> Tensor:
         """`sends` and `receives` count elements for each worker. The result is flat."""
@@ -59,7 +62,7 @@ class Group:
             as_bytes(outgoing),
             [count * width for count in receives],
             [count * width for count in sends],
-            group=self._handle,
+            group=self.handle,
         )
         return incoming
 
@@ -70,8 +73,8 @@ class Group:
         after, before = (self.rank + 1) % self.size, (self.rank - 1) % self.size
         # Batched, since NCCL deadlocks when every worker posts a lone send first.
         operations = [
-            dist.P2POp(dist.isend, outgoing, group=self._handle, group_peer=after),
-            dist.P2POp(dist.irecv, incoming, group=self._handle, group_peer=before),
+            dist.P2POp(dist.isend, outgoing, group=self.handle, group_peer=after),
+            dist.P2POp(dist.irecv, incoming, group=self.handle, group_peer=before),
         ]
         return Pending(dist.batch_isend_irecv(operations), [outgoing, incoming])
 

@@ -11,6 +11,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+ALIGNMENT = 1024
+"""In a buffer, every tensor starts at a multiple of this, as FP8 kernels need."""
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """The tensor's bytes, flat and in row-major order: a view where it is contiguous."""
