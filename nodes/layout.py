@@ -38,7 +38,8 @@ class ShardweaveLayout(io.ComfyNode):  # type: ignore[misc]
                     "offload",
                     options=list(OFFLOAD_MODES),
                     default="auto",
-                    tooltip="Where the shards rest. auto and off keep them on the devices.",
+                    tooltip="cpu keeps the blocks in RAM and streams them in. auto does so only "
+                    "for those that do not fit.",
                 ),
             ],
             outputs=[LayoutType.Output(display_name="layout")],

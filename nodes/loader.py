@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
-import folder_paths
 from comfy_api.latest import io
 
-from ..sharding.checkpoint.header import stamp
 from ..sharding.cluster.link import require_ray
 from ..sharding.host import machine
 from ..sharding.layout import Layout
+from . import files
 from .layout import LayoutType
-
-_FOLDER = "diffusion_models"
-
-
-def _model_names() -> list[str]:
-    names = set(folder_paths.get_filename_list(_FOLDER))
-    for folder in filter(os.path.isdir, folder_paths.get_folder_paths(_FOLDER)):
-        files, _ = folder_paths.recursive_search(folder, excluded_dir_names=[".git"])
-        names.update(folder_paths.filter_files_extensions(files, [".gguf"]))
-    return sorted(names)
 
 
 class ShardweaveLoader(io.ComfyNode):  # type: ignore[misc]
@@ -34,7 +22,7 @@ class ShardweaveLoader(io.ComfyNode):  # type: ignore[misc]
             category="shardweave",
             description="Loads a diffusion model on several GPUs, in place of the stock loader.",
             inputs=[
-                io.Combo.Input("unet_name", options=_model_names(), tooltip="The model file."),
+                files.model_input(),
                 io.Combo.Input(
                     "weight_dtype",
                     options=["default", "fp8_e4m3fn", "fp8_e4m3fn_fast", "fp8_e5m2"],
@@ -48,9 +36,7 @@ class ShardweaveLoader(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def fingerprint_inputs(cls, unet_name: str | None = None, **_: Any) -> str:
-        """A file that is replaced under the same name is loaded again."""
-        path = unet_name and folder_paths.get_full_path(_FOLDER, unet_name)
-        return str(path and stamp(path))
+        return files.fingerprint(unet_name)
 
     @classmethod
     def execute(
@@ -60,7 +46,7 @@ class ShardweaveLoader(io.ComfyNode):  # type: ignore[misc]
         require_ray()
         from ..sharding.host.patcher import load_model
 
-        path = os.path.abspath(folder_paths.get_full_path_or_raise(_FOLDER, unet_name))
+        path = files.model_path(unet_name)
         return io.NodeOutput(
             load_model(path, weight_dtype, layout or Layout(machine.devices("auto")))
         )

@@ -49,8 +49,6 @@ class Layout:
                 raise LayoutError(f"{name}={getattr(self, name)} is negative. Use 0 for automatic.")
         if self.offload not in OFFLOAD_MODES:
             raise LayoutError(f"offload={self.offload!r} is not one of {', '.join(OFFLOAD_MODES)}.")
-        if self.offload == "cpu":
-            raise LayoutError("offload=cpu is not supported yet. Use offload=off or auto.")
         if not self.choices():
             raise LayoutError(self._why_no_choice())
         if self.shard and self.workers % self.shard:

@@ -33,6 +33,8 @@ class Stored:
     """What a worker holds after loading."""
 
     weight_bytes: int
+    offloaded_bytes: int
+    """The part of them that rests in RAM."""
     free_bytes: int
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """Weights whose shape a patch changed."""

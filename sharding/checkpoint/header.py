@@ -1,50 +1,52 @@
-"""Reads and checks the header of a safetensors file, with the standard library alone."""
+"""What a model file's header says, whatever its container, and how a bad file is refused."""
 
 from __future__ import annotations
 
-import json
 import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ..errors import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000
-"""The limit of the safetensors format itself."""
+"""The limit of the safetensors format itself, which we apply to GGUF too."""
 
-_DTYPES = {
-    "F64": ("float64", 8),
-    "F32": ("float32", 4),
-    "F16": ("float16", 2),
-    "BF16": ("bfloat16", 2),
-    "F8_E4M3": ("float8_e4m3fn", 1),
-    "F8_E5M2": ("float8_e5m2", 1),
-    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1),
-    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1),
-    "F8_E8M0": ("float8_e8m0fnu", 1),
-    "C64": ("complex64", 8),
-    "BOOL": ("bool", 1),
-    **{f"I{bits}": (f"int{bits}", bits // 8) for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": (f"uint{bits}", bits // 8) for bits in (8, 16, 32, 64)},
-}
+_MOST_ELEMENTS = 1 << 48
 
 
 @dataclass(frozen=True)
 class Entry:
     dtype: str
-    """torch's name, without the `torch.`"""
+    """torch's name without the `torch.`, or GGUF's for one of its block formats."""
     shape: tuple[int, ...]
     start: int
     """From the start of the file."""
     nbytes: int
 
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
 
 @dataclass(frozen=True)
 class Header:
+    path: str
+    container: str
     tensors: dict[str, Entry]
     metadata: dict[str, str]
+
+    def __post_init__(self) -> None:
+        end = 0
+        for name, entry in sorted(self.tensors.items(), key=lambda item: item[1].start):
+            if math.prod(filter(None, entry.shape)) > _MOST_ELEMENTS:
+                refuse(self.path, f"has a damaged header ({name!r:.80} has an absurd shape)")
+            if entry.nbytes and entry.start < end:
+                refuse(self.path, f"has a damaged header ({name!r:.80} overlaps another tensor)")
+            end = max(end, entry.start + entry.nbytes)
+        if end > (size := os.path.getsize(self.path)):
+            refuse(self.path, f"is cut off: it has {size:,} of {end:,} bytes")
 
 
 def stamp(path: str) -> tuple[int, int, int]:
@@ -57,34 +59,9 @@ def refuse(path: str, cause: str, remedy: str = "Download it again.") -> NoRetur
     raise CheckpointError(f"{Path(path).name} {cause}. {remedy}")
 
 
-def read_header(path: str) -> Header:
-    size = os.path.getsize(path)
-    with open(path, "rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if size < 8 or length > MAX_HEADER_BYTES:
-            refuse(path, "is not a safetensors file")
-        if 8 + length > size:
-            refuse(path, "is cut off inside its header")
-        text = file.read(length)
-    try:
-        table = json.loads(text)
-        metadata = dict(table.pop("__metadata__", None) or {})
-        tensors = {name: _entry(name, fields, 8 + length) for name, fields in table.items()}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        refuse(path, f"has a damaged header ({error})")
-    end = max((entry.start + entry.nbytes for entry in tensors.values()), default=0)
+def check_header_end(path: str, end: int, size: int) -> None:
+    if end > MAX_HEADER_BYTES:
+        cause = f"claims a header of {end:,} bytes, over the limit of {MAX_HEADER_BYTES:,}"
+        refuse(path, cause, "It is damaged, or not a model file. Download it again.")
     if end > size:
-        refuse(path, f"is cut off: it has {size:,} of {end:,} bytes")
-    return Header(tensors, metadata)
-
-
-def _entry(name: str, fields: dict[str, Any], base: int) -> Entry:
-    if fields["dtype"] not in _DTYPES:
-        raise ValueError(f"{name} has the unknown dtype {fields['dtype']}")
-    dtype, width = _DTYPES[fields["dtype"]]
-    shape, (start, stop) = tuple(fields["shape"]), fields["data_offsets"]
-    if not all(type(number) is int and number >= 0 for number in (*shape, start, stop)):
-        raise ValueError(f"{name} has a shape or offset that is not a whole number")
-    if stop - start != math.prod(shape) * width:
-        raise ValueError(f"the size of {name} does not match its shape")
-    return Entry(dtype, shape, base + start, stop - start)
+        refuse(path, "is cut off inside its header")

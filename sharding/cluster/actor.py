@@ -5,9 +5,13 @@ from __future__ import annotations
 import logging
 import os
 import pickle
+import re
 import traceback
 from dataclasses import dataclass
 from typing import Any
+
+_OUT_OF_MEMORY = re.compile(r"MemoryError|out.of.(device.)?memory|can't allocate memory", re.I)
+"""By their words, since torch's CPU allocator, NCCL and XPU raise plain errors."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,7 @@ class Reply:
     """Pickled, so that the broker needs none of its classes."""
     failure: str = ""
     """A traceback, or what is known of the worker's death."""
+    out_of_memory: bool = False
     warnings: tuple[str, ...] = ()
     """What ComfyUI's code logged meanwhile, such as a LoRA that does not fit its layer."""
 
@@ -51,6 +56,7 @@ class Actor:
                 self._worker = boot(self._rank, *arguments)
                 return Reply(pickle.dumps(os.getpid()))
             value = pickle.dumps(self._worker.handle(method, arguments))
-        except Exception:
-            return Reply(failure=traceback.format_exc())
+        except Exception as error:
+            full = bool(_OUT_OF_MEMORY.search(f"{type(error).__name__}: {error}"))
+            return Reply(failure=traceback.format_exc(), out_of_memory=full)
         return Reply(value, warnings=tuple(self._warnings.messages))

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from ..errors import WorkerError
+from ..errors import WorkerError, WorkerMemoryError
 from ..protocol import Launch
 from .actor import Reply
 from .link import BrokerLink
@@ -31,6 +31,7 @@ class WorkerStatus:
     pid: int
     device: str
     weight_bytes: int = 0
+    offloaded_bytes: int = 0
     free_bytes: int = 0
 
 
@@ -107,7 +108,7 @@ class Pool:
                 # Its groups are now out of step, and using them again can give wrong numbers.
                 self.stop()
                 cause = reply.failure.strip().splitlines()[-1]
-                raise WorkerError(
+                raise (WorkerMemoryError if reply.out_of_memory else WorkerError)(
                     f"Worker {rank} ({devices[rank]}) failed: {cause}\n"
                     f"The next job starts new workers.\n\n{reply.failure}"
                 )

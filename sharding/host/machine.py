@@ -7,8 +7,10 @@ import re
 from pathlib import Path
 
 import comfy.cli_args
+import psutil
 import torch
 
+from ..checkpoint.report import Device
 from ..errors import SetupError
 from ..layout import parse_devices
 from ..protocol import Launch
@@ -31,6 +33,14 @@ def gpus() -> list[str]:
         if module.is_available():
             return [f"{kind}:{index}" for index in range(module.device_count())]
     return []
+
+
+def memories() -> list[Device]:
+    """Of the devices that `auto` takes."""
+    if comfy.cli_args.args.cpu or not gpus():
+        return [Device("RAM", psutil.virtual_memory().total)]
+    cards = [torch.get_device_module(torch.device(n)).get_device_properties(n) for n in gpus()]
+    return [Device(card.name, card.total_memory) for card in cards]
 
 
 def devices(text: str) -> tuple[str, ...]:

@@ -57,11 +57,19 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
     # Memory, as ComfyUI's manager sees it: that of the worker on its own device.
 
     def model_size(self) -> int:
-        shares_device = str(self.remote.device) in self.remote.layout.devices
-        return self.remote.residence.worker_bytes if shares_device else 0
+        return self.remote.residence.preferred.sampling_bytes if self._shares_device else 0
 
     def loaded_size(self) -> int:
-        return self.model_size() if self.remote.residence.loaded else 0
+        residence = self.remote.residence
+        return residence.placement.resting_bytes if self._shares_device and residence.loaded else 0
+
+    def partially_unload(self, _: Any, memory_to_free: float = 0, *__: Any, **___: Any) -> int:
+        """Where this frees too little, ComfyUI unloads the whole model."""
+        return self.remote.residence.give_up(memory_to_free)
+
+    @property
+    def _shares_device(self) -> bool:
+        return str(self.remote.device) in self.remote.layout.devices
 
     def get_free_memory(self, device: torch.device) -> float:
         """Decides whether prompts are batched. Workers each hold a share of the activations."""
@@ -134,9 +142,6 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
                 )
             self.remote.residence.store(WeightPatches(fixed, hooked), state, progress)
 
-    def partially_unload(self, *_: Any, **__: Any) -> int:
-        return 0  # all or nothing: ComfyUI then unloads the whole model
-
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
         if unpatch_weights:
             self.remote.residence.unload()
@@ -166,8 +171,13 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
         return self._stock_twin().state_dict_for_saving(*args, **kwargs)
 
     def _stock_twin(self) -> Any:
-        self.remote.say_once("a node reads this model's weights, so ComfyUI loads a whole copy.")
         skeleton = self.remote.skeleton
+        if skeleton.mapped.container == "gguf":
+            raise PatchError(
+                "A node that merges or saves models needs whole weights, which ComfyUI cannot "
+                "read from a GGUF file. Use a safetensors file with that node."
+            )
+        self.remote.say_once("a node reads this model's weights, so ComfyUI loads a whole copy.")
         twin = comfy.sd.load_diffusion_model(skeleton.file.path, dict(skeleton.options))
         twin.patches = {key: patches[:] for key, patches in self.patches.items()}
         return twin

@@ -16,6 +16,7 @@ from typing import Any
 import comfy.model_management
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..cluster.pool import POOL, CallStatus
 from ..errors import PatchError, ShardweaveError
@@ -82,9 +83,8 @@ class RemoteModel:
             self._outbox = None  # these workers have seen none of it
 
     def end_run(self) -> None:
-        if self._outbox is not None:
-            self._outbox = None
-            self.residence.rest()
+        self._outbox = None
+        self.residence.rest()
 
     def run(self, requests: Sequence[Request]) -> list[Tensor]:
         """Runs calls side by side. Only a lone call may have patches that make demands."""
@@ -94,6 +94,7 @@ class RemoteModel:
         plan = plan_round(self.layout, self._heads, together, demands.tokens)
         dealt = zip(requests, plan.parts, strict=True)
         calls = [part for request, parts in dealt for part in deal(request.call, parts)]
+        self.residence.reserve(max(map(self._activation_bytes, calls)) / plan.degrees.tokens)
         outcomes = self._send(calls, plan, demands)
 
         split = any(outcome.split for outcome in outcomes)
@@ -139,6 +140,15 @@ class RemoteModel:
         take_over = submit.get()
         return take_over(request) if take_over else self.run([request])[0]
 
+    def _activation_bytes(self, call: Call) -> float:
+        """ComfyUI's own estimate, with the inputs that it counts, such as references."""
+        model = self.skeleton.model
+        shapes = {
+            name: [t.shape for t in tree_leaves(call.arguments.get(name)) if isinstance(t, Tensor)]
+            for name in model.memory_usage_factor_conds
+        }
+        return float(model.memory_required(call.arguments["x"].shape, shapes))
+
     def _patcher(self) -> Any:
         patcher = self.skeleton.model.current_patcher or self.active()
         if patcher is None:
@@ -156,7 +166,7 @@ class RemoteModel:
             packed, parcel = self._outbox.pack(calls)
             number = self.residence.number
             request = Forward(number, plan.degrees, packed, parcel, demands.reach, read_flags())
-            return POOL.call("forward", request)
+            return self.residence.call("forward", request)
         except BaseException:
             self.end_run()
             raise

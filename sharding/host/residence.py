@@ -1,29 +1,44 @@
-"""Keeps the workers' copy of one model loaded, and its weights in step with its patches."""
+"""Keeps the workers' copy of one model loaded, in the room that there is, and in step with its
+patches."""
 
 from __future__ import annotations
 
 import itertools
+import logging
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import comfy.model_management
 import torch
 
 from ..checkpoint.dtypes import dtype_name
 from ..cluster.pool import POOL
-from ..errors import LayoutError
+from ..errors import LayoutError, WorkerMemoryError
 from ..layout import Layout
 from ..model import wire
 from ..model.merge import WeightPatches
 from ..model.skeleton import Skeleton
+from ..placement import Placement
 from ..protocol import OUTSIDE, Stored
 from . import machine
 from .layers import HostLayers
 from .objects import node_code_by_value
 
+log = logging.getLogger("shardweave")
+
+_MERGE_BYTES = 12
+"""For each element of the layer being merged: about three copies in fp32."""
+
 _numbers = itertools.count()
 _abandoned: list[int] = []
+_residences: weakref.WeakSet[Residence] = weakref.WeakSet()
+
+
+class OutOfMemory(WorkerMemoryError, torch.OutOfMemoryError):
+    """ComfyUI knows this error by torch's class, and then unloads its models."""
 
 
 class Residence:
@@ -35,17 +50,24 @@ class Residence:
         self._stored: dict[str, WeightPatches] = {}
         self.state: object = None
         """The caller's token for the patches that were stored last, in full."""
-        blocks = [skeleton.unit_bytes(path) for path in skeleton.blocks]
-        buffers = 2 * max(blocks) if layout.shard_size > 1 else 0
-        self.worker_bytes = (
-            sum(blocks) // layout.shard_size + buffers + skeleton.unit_bytes(OUTSIDE)
-        )
-        """What each worker needs for weights while it samples."""
+        blocks = tuple(skeleton.unit_bytes(path) for path in skeleton.blocks)
+        everything = Placement(blocks, skeleton.unit_bytes(OUTSIDE), layout.shard_size)
+        self.placement = self.preferred = next(everything.ladder(layout.offload))
+        self._reserved: float | None = None
+        """During a sampling run, the room that has been made for activations."""
+        self._last_use = 0.0
+        _residences.add(self)
         weakref.finalize(self, _abandon, self.number).atexit = False
 
     @property
     def loaded(self) -> bool:
         return self._generation == POOL.generation
+
+    def call(self, method: str, *arguments: object) -> list[Any]:
+        try:
+            return POOL.call(method, *arguments)
+        except WorkerMemoryError as error:
+            raise OutOfMemory(f"A worker ran out of memory. {self._advice()}\n\n{error}") from None
 
     def open(self) -> bool:
         """Starts the workers and has them build the model, if need be. Returns whether so."""
@@ -53,8 +75,9 @@ class Residence:
         if self.loaded:
             return False
         _unload_abandoned()
-        dtypes = POOL.call("open", self.number, self._skeleton.file, self._layout.shard_size)
+        dtypes = self.call("open", self.number, self._skeleton.file, self._layout.shard_size)
         self._generation, self._stored, self.state = POOL.generation, {}, None
+        self.placement, self._reserved = self.preferred, None
         if len(set(dtypes)) > 1:
             self.unload()
             found = ", ".join(
@@ -76,44 +99,93 @@ class Residence:
     ) -> None:
         """Loads, or merges again, each block whose patches are not the ones that it holds."""
         wanted = {unit: patches.only(keys) for unit, keys in self._skeleton.units.items()}
-        todo = [u for u in wanted if u not in self._stored or not _same(wanted[u], self._stored[u])]
+        todo = [u for u in wanted if u not in self._stored or not wanted[u].same(self._stored[u])]
         self.state = None
+        if todo and self._reserved is None:
+            largest = max(
+                torch.Size(w.recipe.shape).numel() for w in self._skeleton.weights.values()
+            )
+            self._fit(_MERGE_BYTES * largest if patches.fixed or patches.hooked else 0)
+        offloaded = self._offloaded_paths()
         with node_code_by_value():
             for done, unit in enumerate(todo, 1):
                 data = wire.dumps(wanted[unit], self._device)
-                stored = _record(POOL.call("store", self.number, unit, data, done == len(todo)))
+                arguments = (self.number, unit, data, unit in offloaded, done == len(todo))
+                stored = _record(self.call("store", *arguments))
                 self._stored[unit] = wanted[unit]
                 if unit == OUTSIDE:
                     self._layers.reset(wanted[unit], stored.shapes)
                 progress(done, len(todo))
         self.state = state
 
+    def reserve(self, activations: float) -> None:
+        """Makes room for a call. Until `rest`, no other model evicts this one."""
+        if self._reserved is None or activations > self._reserved:
+            self._fit(activations)
+            self._reserved = activations
+
     def rest(self) -> None:
         with POOL.lock:
-            if self.loaded:
-                _record(POOL.call("rest", self.number))
+            running, self._reserved = self._reserved is not None, None
+            if running and self.loaded:
+                _record(self.call("rest", self.number))
+
+    def give_up(self, size: float) -> int:
+        """Frees at least `size` on each device by offloading. Returns 0 if it cannot."""
+        before = self.placement.resting_bytes
+        for rung in self.placement.ladder(self._layout.offload) if self.loaded else ():
+            if before - rung.resting_bytes >= size:
+                self._place(rung)
+                return before - rung.resting_bytes
+        return 0
 
     def unload(self) -> None:
         with POOL.lock:
             if self.loaded:
                 self._generation = None
-                _record(POOL.call("unload", [self.number]))
+                _record(self.call("unload", [self.number]))
         self._stored = {}
         self._layers.reset(WeightPatches(), {})
 
+    def _fit(self, working: float) -> None:
+        """ComfyUI makes room on its own device only. On all, idle models go first, the one unused
+        for longest leading. Only then are blocks offloaded."""
+        memory = comfy.model_management
+        memory.soft_empty_cache()  # what this process has cached is not free for a worker
+        working = max(working + memory.extra_reserved_memory(), memory.minimum_inference_memory())
+        self._last_use = time.monotonic()
+        idle = [r for r in _residences if r is not self and r.loaded and r._reserved is None]
+        idle.sort(key=lambda other: -other._last_use)
+        while True:
+            room = min(self.call("room", self.number)) - working
+            if room >= self.preferred.sampling_bytes or not idle:
+                break
+            idle.pop().unload()
+        self._place(self.preferred.within(room, self._layout.offload))
 
-def _same(one: WeightPatches, other: WeightPatches) -> bool:
-    def identity(table: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        # A patch is (strength, contents, the model's strength, offset, function).
-        return {key: [(p[0], id(p[1]), *p[2:]) for p in table[key]] for key in table}
+    def _place(self, placement: Placement) -> None:
+        if placement != self.placement:
+            self.placement = placement
+            _record(self.call("place", self.number, self._offloaded_paths()))
+            counts = (len(placement.offloaded), len(placement.blocks))
+            log.info("Shardweave: %d of %d blocks do not fit, and rest in RAM.", *counts)
 
-    pairs = ((one.fixed, other.fixed), (one.hooked, other.hooked))
-    return all(identity(a) == identity(b) for a, b in pairs)
+    def _offloaded_paths(self) -> set[str]:
+        return {p for i, p in enumerate(self._skeleton.blocks) if i in self.placement.offloaded}
+
+    def _advice(self) -> str:
+        layout = self._layout
+        changes = ["offload=cpu"] * (layout.offload != "cpu")
+        changes += ["shard=0"] * (layout.shard_size < layout.workers)
+        changes += ["replicas=1"] * (layout.workers > 1 and layout.replicas != 1)
+        on_layout = f"Set {' or '.join(changes)} on a Shardweave Layout node. " * bool(changes)
+        return f"{on_layout}Fewer pixels, frames or images at once need less, too."
 
 
 def _record(replies: list[Stored]) -> Stored:
     for worker, stored in zip(POOL.workers, replies, strict=True):
-        worker.weight_bytes, worker.free_bytes = stored.weight_bytes, stored.free_bytes
+        worker.weight_bytes, worker.offloaded_bytes = stored.weight_bytes, stored.offloaded_bytes
+        worker.free_bytes = stored.free_bytes
     return replies[0]
 
 

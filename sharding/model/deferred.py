@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..checkpoint.dtypes import is_narrow
+from ..parallel.encoded import Encoded
 from ..parallel.views import as_bytes, from_bytes
 from ..parallel.weights import Part
 
@@ -45,7 +46,7 @@ class DeferredCopies(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
+        if any(kind not in (Tensor, torch.nn.Parameter, Encoded) for kind in types):
             return NotImplemented  # a QuantizedTensor comes back to us with its plain tensors
         if func is _aten.detach.default:
             return func(*args, **kwargs)
@@ -68,11 +69,14 @@ class DeferredCopies(TorchDispatchMode):
         for leaf in tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor) and (owed := self._owed.pop(_address(leaf), None)):
                 target, source = owed
+                source = source.decode() if isinstance(source, Encoded) else source
                 Part(source, target.dtype).read(0, as_bytes(target))
         return func(*args, **kwargs)
 
     def _source(self, tensor: Any) -> Tensor | None:
         """The mapped tensor that `tensor` is, or is an unmade copy of."""
+        if isinstance(tensor, Encoded):
+            return tensor
         if not isinstance(tensor, Tensor) or not _deferrable(tensor):
             return None
         source = self.part(tensor).source
@@ -85,7 +89,7 @@ class DeferredCopies(TorchDispatchMode):
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return (tensor.payload if isinstance(tensor, Encoded) else tensor).untyped_storage().data_ptr()
 
 
 def _deferrable(tensor: Tensor) -> bool:

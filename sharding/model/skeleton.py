@@ -8,13 +8,15 @@ from typing import Any
 import comfy.sd
 import torch
 
-from ..checkpoint.dtypes import is_narrow
+from ..checkpoint.dtypes import is_narrow, stored_dtype
+from ..checkpoint.families import family_of
 from ..checkpoint.header import refuse, stamp
-from ..checkpoint.mapped import MappedFile
+from ..parallel.encoded import Encoded, Encoding
 from ..parallel.weights import Weight, slots_of, take_apart
 from ..plans import PLANS, plan_for
 from ..protocol import OUTSIDE, ModelFile
 from .deferred import DeferredCopies
+from .mapped import MappedFile
 
 PREFIX = "diffusion_model."
 """What ComfyUI's patch keys have in front of ours."""
@@ -67,23 +69,31 @@ class Skeleton:
         return sum(self.weights[key].nbytes for key in self.units[unit])
 
     def _build(self) -> None:
-        options = {**self.options, "offload_device": torch.device("cpu")}
-        tensors = self.mapped.tensors
         with torch.inference_mode(False), torch.no_grad():
-            with DeferredCopies(tensors.values()) as deferred:
-                patcher = comfy.sd.load_diffusion_model_state_dict(
-                    dict(tensors), options, self.mapped.metadata, disable_dynamic=True
-                )
-            if patcher is None:
-                cause = "is not a diffusion model that ComfyUI knows"
-                refuse(self.file.path, cause, "Pick another file, or update ComfyUI.")
-            self.model = patcher.model
+            with DeferredCopies(self.mapped.tensors.values()) as deferred:
+                self.model = self._load()
             self.slots = slots_of(self.model.diffusion_model)
             self.weights: dict[str, Weight] = {}
             for key, slot in self.slots.items():
                 recipe, inner = take_apart(slot.get())
-                self.weights[key] = Weight(recipe, tuple(map(deferred.part, inner)))
+                self.weights[key] = _as_stored(Weight(recipe, tuple(map(deferred.part, inner))))
                 slot.clear()
+
+    def _load(self) -> Any:
+        path, tensors = self.file.path, self.mapped.tensors
+        options = {**self.options, "offload_device": torch.device("cpu")}
+        cause = "is not a diffusion model that ComfyUI knows"
+        try:
+            if patcher := comfy.sd.load_diffusion_model_state_dict(
+                dict(tensors), options, self.mapped.metadata, disable_dynamic=True
+            ):
+                return patcher.model
+        except (RuntimeError, LookupError, ValueError, TypeError, AttributeError) as error:
+            cause = f"does not fit the model that ComfyUI takes it for ({error!r:.400})"
+        if (family := family_of(tensors)) and family.home:
+            cause = f"is a {family.name}, not a diffusion model"
+            refuse(path, cause, f"It belongs in {family.home}.")
+        refuse(path, cause, "Pick another file, or update ComfyUI.")
 
     def _widened_dtype(self) -> torch.dtype | None:
         """The file's main dtype, if it is narrow and the model would not keep it."""
@@ -95,3 +105,16 @@ class Skeleton:
                 sizes[part.source.dtype] += part.source.numel()
         [(dtype, _)] = sizes.most_common(1)
         return dtype if is_narrow(dtype) and not is_narrow(self.model.get_dtype()) else None
+
+
+def _as_stored(weight: Weight) -> Weight:
+    """Where stock would widen a weight for good, ours stays as it is, and is widened for each use.
+    The parts of a quantized weight are left to its own format."""
+    source, wanted = weight.parts[0].source, weight.parts[0].dtype
+    if isinstance(source, Encoded):
+        encoded = source.but(dtype=wanted)
+    elif weight.recipe.subclass is None and stored_dtype(source.dtype, wanted) != wanted:
+        encoded = Encoded(source, source.shape, Encoding(wanted))
+    else:
+        return weight
+    return Weight.of(encoded).keeping(weight.recipe.attributes)

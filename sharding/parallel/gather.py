@@ -1,4 +1,4 @@
-"""Gathers sharded blocks into two buffers: one block computes while the next arrives.
+"""Gathers sharded or offloaded blocks into two buffers: one block computes while the next arrives.
 
 Note [Laps]: a gather needs every worker of the shard group, but they may run different rows, skip
 blocks or be idle. So a forward is a *lap*, in which each worker gathers every block in the plan's
@@ -10,14 +10,21 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from .group import Group, Pending
+import torch
+
+from .group import Pending
 from .shards import Shard
 from .views import empty_bytes
 
 
 class Gatherer:
-    def __init__(self, shards: Sequence[Shard], group: Group) -> None:
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        # Offloaded blocks may be shared more widely than the rest. Groups nest, so the widest
+        # holds every worker that must keep step.
+        group = max((shard.group for shard in shards), key=lambda group: group.size)
         self._shards, self._group = shards, group
+        self._places = {shard: index for index, shard in enumerate(shards)}
+        self._stream = torch.get_device_module(group.device).Stream()
         self._buffers = [
             empty_bytes(max((s.whole_bytes for s in shards[parity::2]), default=0), group.device)
             for parity in (0, 1)
@@ -45,14 +52,15 @@ class Gatherer:
             self._start_lap()
             self._finish_lap()
 
-    def use(self, index: int) -> None:
+    def use(self, shard: Shard) -> None:
         """Makes a block's weights whole, until another block is used."""
+        index = self._places[shard]
         if index < self._at:
             self._finish_lap()
             self._group.any(True)
             self._start_lap()
         self._advance_to(index)
-        self._shards[index].bind()
+        shard.bind()
 
     def _start_lap(self) -> None:
         self._at = -1
@@ -75,4 +83,4 @@ class Gatherer:
         if index < len(self._shards):
             shard = self._shards[index]
             whole = self._buffers[index % 2][: shard.whole_bytes]
-            self._pending = self._group.all_gather(whole, shard.data)
+            self._pending = shard.fetch(whole, self._stream)

@@ -3,40 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .views import from_bytes
+from .group import Group, Pending
+from .pinned import pinned_bytes
+from .views import aligned, empty_bytes, from_bytes
 from .weights import Slot, Weight
-
-ALIGNMENT = 1024
-"""Every tensor and every worker's range starts at a multiple of this, as FP8 kernels need."""
 
 
 class Shard:
-    """This worker's range of one block, and the way from the whole buffer back to its weights."""
+    """This worker's range of one block, and the way from the whole buffer back to its weights.
 
-    def __init__(
-        self, weights: Mapping[Slot, Weight], rank: int, size: int, device: torch.device
-    ) -> None:
-        padded = sum(_round_up(part.nbytes) for w in weights.values() for part in w.parts)
-        share = _round_up(-(-padded // size))
-        self.whole_bytes = share * size
-        self.data = torch.zeros(share, dtype=torch.uint8, device=device)
+    An `offloaded` range rests in pinned RAM. A block that is whole on the device is bound for good.
+    """
+
+    def __init__(self, weights: Mapping[Slot, Weight], group: Group, offloaded: bool) -> None:
+        self._bytes = sum(aligned(part.nbytes) for w in weights.values() for part in w.parts)
         self._entries = []
         self._views: list[tuple[Slot, Tensor]] = []
-
-        offset, low = 0, rank * share
+        low, high = self._allocate(group, offloaded)
+        offset = 0
         for slot, weight in weights.items():
             spans = []
             for part in weight.parts:
-                start, stop = max(offset, low), min(offset + part.nbytes, low + share)
+                start, stop = max(offset, low), min(offset + part.nbytes, high)
                 if start < stop:
                     part.read(start - offset, self.data[start - low : stop - low])
                 spans.append((slice(offset, offset + part.nbytes), part.dtype, part.source.shape))
-                offset += _round_up(part.nbytes)
+                offset += aligned(part.nbytes)
             self._entries.append((slot, weight.recipe, spans))
+        self._bind_if_whole()
+
+    @property
+    def whole_bytes(self) -> int:
+        return self.data.numel() * self.group.size
+
+    @property
+    def travels(self) -> bool:
+        return self.offloaded or self.group.size > 1
+
+    def fetch(self, whole: Tensor, stream: Any) -> Pending:
+        """Starts to fill `whole`. An offloaded range comes in on `stream`, beside the compute."""
+        if not self.offloaded:
+            return self.group.all_gather(whole, self.data)
+        streams = torch.get_device_module(whole.device)
+        own = whole.view(self.group.size, -1)[self.group.rank]
+        stream.wait_stream(streams.current_stream())  # for the kernels that still read `whole`
+        with streams.stream(stream):
+            own.copy_(self.data, non_blocking=True)
+            pending = self.group.all_gather(whole, own) if self.group.size > 1 else Pending()
+        pending.then = lambda: streams.current_stream().wait_stream(stream)
+        return pending
+
+    def move(self, group: Group, offloaded: bool) -> None:
+        """To or from RAM, merged as it is. Where the group changes, all workers must call this."""
+        self.detach()
+        old, same_range = self.data, group is self.group
+        if not same_range and self.group.size > 1:
+            old = empty_bytes(self.whole_bytes, group.device)
+            self.group.all_gather(old, self.data.to(group.device)).wait()
+        low, high = self._allocate(group, offloaded)
+        own = old if same_range else old[low:high]
+        self.data[: len(own)].copy_(own)
+        self._bind_if_whole()
 
     def attach(self, whole: Tensor) -> None:
         """Builds the weights as views of `whole`, once, so that `bind` costs next to nothing."""
@@ -57,6 +89,14 @@ class Shard:
         for slot, _ in self._views:
             slot.clear()
 
+    def _allocate(self, group: Group, offloaded: bool) -> tuple[int, int]:
+        """Returns this worker's range."""
+        share = aligned(-(-self._bytes // group.size))
+        self.group, self.offloaded = group, offloaded
+        self.data = (pinned_bytes if offloaded else empty_bytes)(share, group.device).zero_()
+        return group.rank * share, (group.rank + 1) * share
 
-def _round_up(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    def _bind_if_whole(self) -> None:
+        if not self.travels:
+            self.attach(self.data)
+            self.bind()

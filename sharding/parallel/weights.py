@@ -95,6 +95,15 @@ class Weight:
     def load(self, device: torch.device) -> Tensor:
         return self.recipe.build([part.load(device) for part in self.parts])
 
+    def view(self) -> Tensor:
+        """The tensor that `of` took apart."""
+        return self.recipe.build([part.source for part in self.parts])
+
+    def keeping(self, attributes: dict[str, Any]) -> Weight:
+        """With the attributes of the parameter that it replaces."""
+        joined = {**attributes, **self.recipe.attributes}
+        return replace(self, recipe=replace(self.recipe, attributes=joined))
+
 
 class Absent(Tensor):
     """Stands in for a weight that is elsewhere. It has the shape and dtype, and raises if it is

@@ -3,71 +3,88 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Container
 from typing import Any
 
 import comfy.model_patcher
 
 from ..model import wire
 from ..model.call import Call, shared_objects
-from ..model.merge import WeightPatches, merged
+from ..model.merge import WeightPatches
 from ..model.skeleton import Skeleton
 from ..model.torch_state import apply_generators, read_generators
 from ..parallel.gather import Gatherer
 from ..parallel.group import Group
-from ..parallel.mesh import TokenGroups
+from ..parallel.mesh import Mesh, TokenGroups
 from ..parallel.shards import Shard
 from ..protocol import OUTSIDE, Forward, ModelFile, Outcome
 from .inbox import Inbox
+from .merging import merged_in_group
 from .patching import patched
+from .scales import share_scales
 from .split import TokenSplitter
 
 
 class ShardedModel:
-    def __init__(self, file: ModelFile, group: Group) -> None:
+    def __init__(self, file: ModelFile, mesh: Mesh, shard: int) -> None:
         self.skeleton = Skeleton(file)
         self.shards: dict[str, Shard] = {}
         self.gatherer: Gatherer | None = None
-        self._group, self._device = group, group.device
+        self._mesh, self._group, self._device = mesh, mesh.shard_group(shard), mesh.device
         self.skeleton.model.device = self._device
         self._patcher = comfy.model_patcher.ModelPatcher(
             self.skeleton.model, self._device, self._device, size=1
         )
         self._shared = shared_objects(self.skeleton, self._patcher)
         self._inbox = Inbox(self._device, self._shared)
-        for index, path in enumerate(self.skeleton.blocks):
+        for path in self.skeleton.blocks:
             # For the whole block, not by layer: ComfyUI reads some weights without calling theirs.
             block = self.skeleton.network.get_submodule(path)
-            block.register_forward_pre_hook(lambda *_, index=index: self._use(index))
+            block.register_forward_pre_hook(lambda *_, path=path: self._use(path))
         self._splitter = TokenSplitter(self.skeleton)
+        share_scales(self.skeleton.network, self._device, self._splitter.sharing_tokens)
+
+    def held_bytes(self, offloaded: bool) -> int:
+        return sum(
+            len(shard.data) for shard in self.shards.values() if shard.offloaded == offloaded
+        )
 
     @property
-    def weight_bytes(self) -> int:
-        return sum(shard.data.numel() for shard in self.shards.values())
+    def device_bytes(self) -> int:
+        return self.held_bytes(False) + (self.gatherer.buffer_bytes if self.gatherer else 0)
 
-    def store(self, unit: str, patches: WeightPatches) -> dict[str, tuple[int, ...]]:
+    def store(
+        self, unit: str, patches: WeightPatches, offloaded: bool
+    ) -> dict[str, tuple[int, ...]]:
         """Returns the shapes that the patches changed."""
         self._release_buffers()
         if unit in self.shards:
             self.shards.pop(unit).detach()
-        skeleton = self.skeleton
-        weights = {k: merged(skeleton, k, patches, self._device) for k in skeleton.units[unit]}
-        rank, size = (0, 1) if unit == OUTSIDE else (self._group.rank, self._group.size)
+        skeleton, group = self.skeleton, self._sharing(offloaded)
+        weights = merged_in_group(skeleton, skeleton.units[unit], patches, group)
         placed = {skeleton.slots[key]: weight for key, weight in weights.items()}
-        shard = self.shards[unit] = Shard(placed, rank, size, self._device)
-        if size == 1:
-            shard.attach(shard.data)
-            shard.bind()
+        group = self._mesh.shard_group(1) if unit == OUTSIDE else group
+        self.shards[unit] = Shard(placed, group, offloaded)
         skeleton.mapped.forget_pages()
         shapes = {key: weight.recipe.shape for key, weight in weights.items()}
         return {
             k: shape for k, shape in shapes.items() if shape != skeleton.weights[k].recipe.shape
         }
 
+    def place(self, offloaded: Container[str]) -> None:
+        self._release_buffers()
+        for path in self.skeleton.blocks:
+            shard = self.shards.get(path)
+            if shard and shard.offloaded != (path in offloaded):
+                shard.move(self._sharing(path in offloaded), path in offloaded)
+
     def forward(self, request: Forward, replica: int, groups: TokenGroups, fill: float) -> Outcome:
         self._inbox.receive(request.parcel)
-        if self.gatherer is None and self._group.size > 1:
-            self.gatherer = Gatherer([self.shards[p] for p in self.skeleton.blocks], self._group)
-        attention, gathered = groups.sent, self._group.sent
+        travelling = [self.shards[p] for p in self.skeleton.blocks if self.shards[p].travels]
+        if self.gatherer is None and travelling:
+            self.gatherer = Gatherer(travelling)
+        sharing = {shard.group for shard in travelling}
+        attention, gathered = groups.sent, sum(group.sent for group in sharing)
         result, split = b"", False
         with self.gatherer.forward() if self.gatherer else contextlib.nullcontext():
             if replica < len(request.calls):  # an idle replica only serves its weights
@@ -76,7 +93,8 @@ class ShardedModel:
                 split = run.split
         if replica < len(request.calls) and groups.tokens.rank == 0:
             result = wire.dumps(answer, self._device)
-        return Outcome(result, split, groups.sent - attention, self._group.sent - gathered)
+        gathered = sum(group.sent for group in sharing) - gathered
+        return Outcome(result, split, groups.sent - attention, gathered)
 
     def rest(self) -> None:
         self._release_buffers()
@@ -93,9 +111,13 @@ class ShardedModel:
             output = self.skeleton.network(x, timestep, **dict(named))
         return output, read_generators(self._device) if call.generators else None
 
-    def _use(self, index: int) -> None:
-        if self.gatherer:
-            self.gatherer.use(index)
+    def _sharing(self, offloaded: bool) -> Group:
+        """All workers share an offloaded block, whatever `shard` is: they share the RAM too."""
+        return self._mesh.shard_group(self._mesh.workers) if offloaded else self._group
+
+    def _use(self, path: str) -> None:
+        if self.gatherer and self.shards[path].travels:
+            self.gatherer.use(self.shards[path])
 
     def _release_buffers(self) -> None:
         if self.gatherer:

@@ -22,6 +22,7 @@ import torch
 
 from ..errors import PlanError
 from ..model.skeleton import Skeleton
+from ..parallel.group import Group
 from ..parallel.mesh import TokenGroups
 from ..parallel.partition import Partition
 from ..parallel.rules import Streams
@@ -68,6 +69,10 @@ class TokenSplitter:
             raise PlanError(
                 f"The forward ended without {self._final.path}, which joins the tokens."
             )
+
+    def sharing_tokens(self) -> Group | None:
+        """The workers among which the tokens are split at this moment."""
+        return self._run.groups.tokens if self._run and self._run.streams else None
 
     def expect(self, arguments: dict[str, Any]) -> None:
         """Notes the patches that the host has vouched for."""

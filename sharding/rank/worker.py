@@ -38,14 +38,27 @@ class Worker:
 
     def open(self, model: int, file: ModelFile, shard: int) -> tuple[Any, Any]:
         """Builds a model without weights. Returns the dtypes that stock picks for this device."""
-        self.models[model] = ShardedModel(file, self.mesh.shard_group(shard))
+        self.models[model] = ShardedModel(file, self.mesh, shard)
         base = self.models[model].skeleton.model
         return base.get_dtype(), base.manual_cast_dtype
 
-    def store(self, model: int, unit: str, patches: bytes, last: bool) -> Stored:
+    def store(self, model: int, unit: str, patches: bytes, offloaded: bool, last: bool) -> Stored:
         """Reads one block's range from the file, merging patches if there are any."""
-        shapes = self.models[model].store(unit, wire.loads(patches, self.device))
+        shapes = self.models[model].store(unit, wire.loads(patches, self.device), offloaded)
         return self._stored(shapes, tidy=last)
+
+    def place(self, model: int, offloaded: set[str]) -> Stored:
+        """Moves blocks between the device and RAM, so that these are the ones in RAM."""
+        self.models[model].place(offloaded)
+        return self._stored({}, tidy=True)
+
+    def room(self, model: int) -> int:
+        """What a model could have on this device, counting what it has."""
+        return self.free_bytes() + self.models[model].device_bytes
+
+    def free_bytes(self) -> int:
+        sharing = self.mesh.workers if self.device.type == "cpu" else 1
+        return int(comfy.model_management.get_free_memory(self.device)) // sharing
 
     def forward(self, request: Forward) -> Outcome:
         apply_flags(request.torch_flags)
@@ -72,5 +85,6 @@ class Worker:
         if tidy:
             comfy.model_management.soft_empty_cache()
             heap.trim()
-        held = sum(model.weight_bytes for model in self.models.values())
-        return Stored(held, int(comfy.model_management.get_free_memory(self.device)), shapes)
+        models = self.models.values()
+        kept, offloaded = (sum(m.held_bytes(where) for m in models) for where in (False, True))
+        return Stored(kept + offloaded, offloaded, self.free_bytes(), shapes)

@@ -5,15 +5,20 @@ from __future__ import annotations
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from ..checkpoint.header import read_header
+from ..checkpoint.containers import read_header
+from ..checkpoint.report import unit_bytes
+from . import synthetic
+from .graph import Graph
 from .server import Server
 from .speed import Case
+
+SMALL = Case("", "wan.safetensors", None, (1, 16, 1, 8, 8), (1, 16, 4096))
 
 
 @dataclass(frozen=True)
@@ -21,13 +26,29 @@ class Memory:
     """In bytes. For the workers, the largest of them."""
 
     file: int
-    allowance: int
-    """A worker's share of the blocks, two gather buffers, and the layers outside the blocks."""
     weights: int
     worker_growth: int
     worker_peak: int
     host_growth: int
     host_peak: int
+    seconds: float
+
+
+def write_large(models: Path, blocks: int) -> Path:
+    """A Wan in scaled FP8 with the blocks of the 1.3B model, of 44 MiB each."""
+    file = models / "diffusion_models" / f"wan_{blocks}_blocks.safetensors"
+    if not file.exists():
+        synthetic.write_checkpoint(file, synthetic.wan(1536, blocks, ffn_dim=8960), "scaled")
+    return file
+
+
+def stored_units(file: Path) -> tuple[list[int], int]:
+    """Each block's bytes and the other layers', with bf16 in the fp32 that stock gives it here."""
+    header = read_header(str(file))
+    for key, entry in header.tensors.items():
+        if entry.dtype == "bfloat16":
+            header.tensors[key] = replace(entry, nbytes=2 * entry.nbytes)
+    return unit_bytes(header)
 
 
 def private_bytes(pid: int) -> int:
@@ -39,41 +60,40 @@ def private_bytes(pid: int) -> int:
     return int(process.memory_full_info().uss)
 
 
-def measure(server: Server, small: Case, large: Case, file: Path, layout: dict[str, Any]) -> Memory:
-    """`small` warms the processes up first, so that imports are not counted."""
-    server.run(small.graph(layout))
+def unload(server: Server) -> list[int]:
+    """Presses "Unload models". Returns the pids of ComfyUI and the workers."""
     server.request("/free", {"unload_models": True, "free_memory": True})
     deadline = time.monotonic() + 60
-    while (
-        any(w["weight_bytes"] for w in server.status()["workers"]) and time.monotonic() < deadline
-    ):
-        time.sleep(0.1)
-    pids = [server.process.pid, *(worker["pid"] for worker in server.status()["workers"])]
+    while any(w["weight_bytes"] for w in server.status()["workers"]):
+        if time.monotonic() > deadline:
+            raise TimeoutError("The workers still hold weights after Unload models.")
+        time.sleep(0.05)
+    return [server.process.pid, *(worker["pid"] for worker in server.status()["workers"])]
+
+
+def measure(server: Server, file: Path, layout: dict[str, Any], sample: bool = True) -> Memory:
+    """A small model warms the processes up first, so that imports are not counted."""
+    server.run(SMALL.graph(layout))
+    pids = unload(server)
+    if sample:
+        graph = replace(SMALL, checkpoint=file.name).graph(layout)
+    else:
+        graph = Graph()
+        graph.add("LoadOnly", model=graph.sharded(file.name, layout))
     before = peaks = [private_bytes(pid) for pid in pids]
     with ThreadPoolExecutor(1) as background:
-        job = background.submit(server.run, large.graph(layout))
+        job = background.submit(server.run, graph)
         while not job.done():
             peaks = [max(peak, private_bytes(pid)) for peak, pid in zip(peaks, pids, strict=True)]
             time.sleep(0.005)
-        job.result()
     growth = [private_bytes(pid) - start for pid, start in zip(pids, before, strict=True)]
-    peaks = [peak - start for peak, start in zip(peaks, before, strict=True)]
+    peaks = [max(peak - start, end) for peak, start, end in zip(peaks, before, growth, strict=True)]
     return Memory(
         file=file.stat().st_size,
-        allowance=_allowance(file, len(pids) - 1),
         weights=max(worker["weight_bytes"] for worker in server.status()["workers"]),
         worker_growth=max(growth[1:]),
         worker_peak=max(peaks[1:]),
         host_growth=growth[0],
         host_peak=peaks[0],
+        seconds=job.result().seconds,
     )
-
-
-def _allowance(file: Path, workers: int) -> int:
-    """From the header of a Wan file, with standard floats in the fp32 that stock gives them."""
-    units: dict[str, int] = {}
-    for key, entry in read_header(str(file)).tensors.items():
-        unit = key.split(".")[1] if key.startswith("blocks.") else ""
-        units[unit] = units.get(unit, 0) + entry.nbytes * (2 if entry.dtype == "bfloat16" else 1)
-    outside = units.pop("")
-    return sum(units.values()) // workers + 2 * max(units.values()) + outside

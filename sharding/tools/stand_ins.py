@@ -9,6 +9,7 @@ import json
 from types import SimpleNamespace
 from typing import Any
 
+import comfy.model_management
 import torch
 
 
@@ -41,4 +42,21 @@ class RandomValue:
         return (build(json.loads(spec), torch.Generator().manual_seed(seed)),)
 
 
-NODE_CLASS_MAPPINGS = {"RandomValue": RandomValue}
+class LoadOnly:
+    """Loads a model as a sampler would, and computes nothing."""
+
+    RETURN_TYPES = ()
+    FUNCTION = "load"
+    CATEGORY = "shardweave/stand-ins"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": ("MODEL", {})}}
+
+    def load(self, model: Any) -> tuple[()]:
+        comfy.model_management.load_models_gpu([model])
+        return ()
+
+
+NODE_CLASS_MAPPINGS = {"RandomValue": RandomValue, "LoadOnly": LoadOnly}

@@ -1,5 +1,6 @@
 """Sharding alone changes no bit, whatever the file's format."""
 
+import itertools
 import os
 import shutil
 
@@ -9,21 +10,90 @@ from safetensors.torch import load_file
 
 from shardweave.sharding.tools import synthetic
 from shardweave.sharding.tools.graph import Graph
-from shardweave.sharding.tools.server import JobFailed
-from support.comfy import UNSPLIT, cpus
+from shardweave.sharding.tools.server import relative_error
+from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
+from support.quantized import QUANTIZED
 from support.scene import FLUX2, WAN
+from support.variants import VARIANTS
 
-FORMS = ("bf16", "fp16", "fp8_e4m3fn", "fp8_e5m2", *synthetic.SCALED_FORMATS)
+FP8_AND_WIDER = ("bf16", "fp16", "fp8_e4m3fn", "fp8_e5m2", *synthetic.SCALED_FORMATS)
+FORMS = (*FP8_AND_WIDER, *QUANTIZED, "gguf")
+SPLIT_BOUNDS = {"int8": 2e-2, "int8_convrot": 2e-2, "w4a4": 1e-1, "gguf": 5e-3}
+"""Where they are not the usual one. With quantized activations, a rounding can flip."""
+
+
+def with_adapters(wires):
+    wires.model = wires.graph.lora(wires.model, wires.library.adapters(wires.scene.model))
+
+
+def errors_of(comfy, form, layout, families=(FLUX2, WAN)):
+    """For each family, without and with LoRA, LoKr, LoHa and DoRA."""
+    graph = Graph()
+    for family, rewire in itertools.product(families, (None, with_adapters)):
+        oracle = scene = family.but(form=form, rewire=rewire, steps=1)
+        if form.startswith("fp8"):  # stock widens a plain FP8 file unless it is told its type
+            oracle = scene.but(weight_dtype=form)
+        if form == "gguf":
+            oracle = scene.but(form="gguf_decoded")
+        comfy.add_ours(comfy.add_stock(graph, oracle), scene, layout)
+    job = comfy.run(graph)
+    stock, ours = job.latents[::2], job.latents[1::2]
+    assert all(relative_error(*stock[at : at + 2]) > 0.1 for at in range(0, len(stock), 2))
+    assert "not loaded" not in job.log
+    assert "ERROR" not in job.log
+    return [*map(relative_error, ours, stock)]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_sharding_a_format_changes_no_bit(comfy, form):
+    assert errors_of(comfy, form, UNSPLIT) == [0, 0, 0, 0]
 
 
 @pytest.mark.every_release
-@pytest.mark.parametrize("loras", [0, 1])
+@pytest.mark.parametrize("form", [*FP8_AND_WIDER, "nvfp4", "gguf"])
+def test_a_format_works_with_ulysses_on_every_release(comfy, form):
+    errors = errors_of(comfy, form, ULYSSES, [WAN])
+    assert all(error <= SPLIT_BOUNDS.get(form, BOUND) for error in errors)
+
+
+@pytest.mark.workers(3)
 @pytest.mark.parametrize("form", FORMS)
-def test_each_format_is_bit_identical(comfy, form, loras):
-    scene = (FLUX2 if "mixed" in form else WAN).but(form=form, loras=loras)
-    # Stock widens a plain FP8 file unless it is told its type.
-    oracle = scene.but(weight_dtype=form) if form.startswith("fp8") else scene
-    assert comfy.compare(scene, UNSPLIT, oracle).identical
+def test_a_format_works_with_the_tokens_split_three_ways(comfy, form):
+    errors = errors_of(comfy, form, cpus(3))
+    assert all(error <= SPLIT_BOUNDS.get(form, BOUND) for error in errors)
+
+
+def test_a_lora_on_one_fused_layer_of_an_int8_model(comfy, library):
+    def lora(wires):
+        wires.model = wires.graph.lora(wires.model, library.lora("flux2", 0, "blocks.1.linear1"))
+
+    result = comfy.compare(FLUX2.but(form="int8", rewire=lora), UNSPLIT)
+    assert result.identical
+    assert relative_error(result.stock, comfy.stock(FLUX2.but(form="int8"))) > 100 * BOUND
+
+
+def test_a_control_lora_widens_the_input_layer_of_a_gguf_model(comfy):
+    scene = VARIANTS["FLUX.1 control LoRA"]
+    assert comfy.compare(scene.but(form="gguf"), UNSPLIT, scene.but(form="gguf_decoded")).identical
+
+
+@pytest.mark.parametrize("loras", [0, 1])
+def test_fp8_tensors_stay_fp8_in_a_block_that_is_mostly_wider(comfy, library, loras):
+    tensors = load_file(library.path(library.checkpoint("wan", "bf16")))
+    narrow = [key for key in tensors if key.endswith("ffn.0.weight")]
+    tensors |= {key: tensors[key].to(torch.float8_e4m3fn) for key in narrow}
+    tensors |= {key: tensors[key].float() for key in tensors if "norm" in key}
+    name = synthetic.save(library.path(f"three-dtypes-{loras}.safetensors"), tensors).name
+
+    def lora(wires):
+        if loras:
+            wires.model = wires.graph.lora(wires.model, library.lora("wan", 0))
+
+    result = comfy.compare(WAN.but(model=name, rewire=lora), UNSPLIT)
+    assert result.identical
+    if not loras:
+        sizes = [t.numel() * (1 if k in narrow else 4) for k, t in tensors.items() if "blocks" in k]
+        assert result.call["gathered_bytes"] == pytest.approx(sum(sizes), rel=0.005)
 
 
 @pytest.mark.parametrize("form", ["fp8_e4m3fn", "scaled", "mixed"])
@@ -78,36 +148,6 @@ def test_a_file_replaced_under_its_name_gives_the_new_weights(comfy, library):
         os.replace(shutil.copy(library.path(source), library.path("incoming")), target)
         result = comfy.compare(WAN.but(model=target.name), UNSPLIT, WAN.but(model=source))
         assert result.identical
-
-
-def test_two_chained_models_each_keep_their_own_weights(comfy, library):
-    """As Wan 2.2's two experts are used."""
-    names = [library.checkpoint("wan", "scaled", seed) for seed in (0, 1)]
-    for seed in (1, 2):
-        graph = Graph()
-        for load in (graph.stock, lambda name, graph=graph: graph.sharded(name, UNSPLIT)):
-            prompt, latent = graph.prompt(WAN.prompt, 1), graph.latent(WAN.latent)
-            for name, denoise in zip(names, (1.0, 0.5), strict=True):
-                model = graph.lora(load(name), library.lora("wan", 0), denoise)
-                inputs = {"positive": prompt, "negative": prompt, "latent_image": latent}
-                latent = graph.sample(model=model, seed=seed, denoise=denoise, **inputs)
-            graph.save(latent)
-        assert torch.equal(*comfy.run(graph).latents)
-
-
-def test_a_bad_file_is_named_and_the_workers_stay(comfy, library):
-    comfy.ours(WAN, UNSPLIT)
-    pids = comfy.pids()
-    whole = library.path(library.checkpoint("wan", "scaled")).read_bytes()
-    lora = library.path(library.lora("wan", 0), "loras").read_bytes()
-    for name, data, cause in (
-        ("cut.safetensors", whole[: len(whole) // 2], "is cut off"),
-        ("lora.safetensors", lora, "is not a diffusion model"),
-    ):
-        library.path(name).write_bytes(data)
-        with pytest.raises(JobFailed, match=f"{name} {cause}"):
-            comfy.ours(WAN.but(model=name), UNSPLIT)
-    assert comfy.pids() == pids
 
 
 @pytest.mark.every_release

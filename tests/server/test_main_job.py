@@ -7,6 +7,7 @@ import torch
 from shardweave.sharding.tools.graph import Graph
 from shardweave.sharding.tools.server import JobFailed, relative_error
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus
+from support.models import SHAPES
 from support.scene import FLUX2, WAN, third_party
 
 pytestmark = pytest.mark.every_release
@@ -49,8 +50,11 @@ def test_two_loras_are_merged_once_for_all_steps_and_jobs(comfy):
     comfy.ours(WAN, ULYSSES)
     comfy.probe("count_merges")
     comfy.ours(WAN.but(loras=2, steps=4), ULYSSES)
-    for merges in comfy.probe("count_merges"):
-        assert set(merges.values()) == {1}
+    first, second = comfy.probe("count_merges")
+    assert {*first.values(), *second.values()} == {1}
+    assert not first.keys() & second.keys()  # and by one worker of the shard group
+    assert len(first) + len(second) == sum(len(shape) == 2 for shape in SHAPES["wan"]().values())
+    assert min(len(first), len(second)) > len(first | second) / 3
     comfy.ours(WAN.but(loras=2, seed=2), ULYSSES)
     assert comfy.probe("count_merges") == [{}, {}]
 
@@ -97,7 +101,8 @@ def test_the_workers_hold_the_weights_and_comfyui_none(comfy):
     assert all(psutil.Process(w["pid"]).name().startswith("ray::Actor") for w in workers)
     gathered = comfy.status()["last_call"]["gathered_bytes"]  # each sent its half of the blocks
     assert all(w["weight_bytes"] == pytest.approx(whole - gathered / 2, rel=0.01) for w in workers)
-    assert comfy.request("/host") == {"ray": False, "held": [0]}
+    host = comfy.request("/host")
+    assert (host["ray"], host["held"]) == (False, [0])
 
 
 def test_stock_is_the_same_before_and_after_ours(comfy):

@@ -79,6 +79,7 @@ def test_the_nodes_keep_their_inputs_in_order(comfy):
         "ShardweaveLoader": ["unet_name", "weight_dtype", "layout"],
         "ShardweaveLayout": ["devices", "ulysses", "ring", "replicas", "shard", "offload"],
         "ShardweaveSampler": [*stock, "count"],
+        "ShardweaveInspector": ["unet_name"],
     }
     for name, inputs in contract.items():
         order = comfy.nodes[name]["input_order"]

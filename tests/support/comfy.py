@@ -84,9 +84,9 @@ class Comfy(Server):
         model = graph.sharded(self._file(scene), layout, scene.weight_dtype)
         return graph.save(scene.sample(graph, self.library, model, cached=False))
 
-    def probe(self, name):
+    def probe(self, name, **arguments):
         """Runs a function of `custom_nodes/probes.py` on each worker."""
-        return self.request(f"/probe/{name}", {})
+        return self.request(f"/probe/{name}", arguments)
 
     def pids(self):
         return [worker["pid"] for worker in self.status()["workers"]]

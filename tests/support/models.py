@@ -2,8 +2,12 @@
 
 import torch
 
+from shardweave.sharding.parallel import ggml
 from shardweave.sharding.tools import synthetic
 from shardweave.sharding.tools.synthetic import flux2, wan
+from shardweave.sharding.tools.synthetic_gguf import decoded, write_gguf
+
+from .quantized import QUANTIZED, write_quantized
 
 _FLUX1 = {
     "in_channels": 16, "out_channels": 16, "patch_size": 2, "vec_in_dim": 768, "mlp_ratio": 4.0,
@@ -52,9 +56,17 @@ class Library:
 
     def checkpoint(self, model, form, seed=0, kind="diffusion_models"):
         def write(path):
-            synthetic.write_checkpoint(path, SHAPES[model](), form, seed)
+            if form == "gguf":
+                write_gguf(path, SHAPES[model](), [*ggml.FORMATS, "F16", "BF16"])
+            elif form == "gguf_decoded":
+                source = self.path(self.checkpoint(model, "gguf"))
+                synthetic.save(path, decoded(source, SHAPES[model]()))
+            elif form in QUANTIZED:
+                write_quantized(path, SHAPES[model](), form)
+            else:
+                synthetic.write_checkpoint(path, SHAPES[model](), form, seed)
 
-        return self._once(kind, f"{model}-{form}-{seed}", write)
+        return self._once(kind, f"{model}-{form}-{seed}", write, "gguf" if form == "gguf" else None)
 
     def lora(self, model, seed, only="", gain=0.3):
         """On every matrix whose key holds `only`."""
@@ -64,6 +76,29 @@ class Library:
             synthetic.write_lora(path, shapes, seed, gain)
 
         return self._once("loras", f"{model}-{seed}-{only}-{gain}", write)
+
+    def adapters(self, model):
+        """One file in which the blocks' matrices take LoRA, LoKr, LoHa and DoRA in turn."""
+
+        def write(path):
+            generator, tensors = torch.Generator().manual_seed(0), {}
+            shapes = [(k, s) for k, s in SHAPES[model]().items() if len(s) == 2 and "blocks." in k]
+            for number, (key, (rows, columns)) in enumerate(shapes):
+                up, down = (rows, 4), (4, columns)
+                lora = {"lora_up.weight": up, "lora_down.weight": down}
+                parts = [
+                    lora,
+                    {"lokr_w1": (4, 4), "lokr_w2": (rows // 4, columns // 4)},
+                    {"hada_w1_a": up, "hada_w1_b": down, "hada_w2_a": up, "hada_w2_b": down},
+                    {**lora, "dora_scale": (rows, 1)},
+                ][number % 4]
+                for part, shape in parts.items():
+                    noise = synthetic.random_weight("", shape, generator) * 0.5
+                    name = f"diffusion_model.{key.removesuffix('weight')}{part}"
+                    tensors[name] = 1 + 0.2 * noise if part == "dora_scale" else noise
+            synthetic.save(path, tensors)
+
+        return self._once("loras", f"{model}-adapters", write)
 
     def control_lora(self):
         """As FLUX.1's Canny and Depth LoRAs do, it widens the input layer to take an image."""
@@ -90,8 +125,8 @@ class Library:
 
         return self._once("vae", "wan", write)
 
-    def _once(self, kind, stem, write):
-        path = self.path(f"{stem}.safetensors", kind)
+    def _once(self, kind, stem, write, suffix=None):
+        path = self.path(f"{stem}.{suffix or 'safetensors'}", kind)
         if not path.exists():
             write(path)
         return path.name

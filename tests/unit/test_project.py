@@ -15,18 +15,18 @@ from shardweave.sharding.plans import PLANS
 from shardweave.sharding.tools.workbench import ROOT, requirements
 from support import compatibility
 
-_BASE = {"errors", "layout", "planner", "protocol", "plans"}
+_BASE = {"errors", "layout", "planner", "placement", "protocol", "plans"}
 _COMFYUI = {"comfy", "comfyui_version", "folder_paths", "nodes"}
 _MODEL = {*_BASE, "checkpoint", "parallel", "torch", "comfy", "cloudpickle"}
 MAY_IMPORT = {
     **dict.fromkeys(_BASE, _BASE),
-    "checkpoint": {"errors", "torch"},
+    "checkpoint": {"errors", "placement", "gguf", "numpy"},
     "parallel": {*_BASE, "torch"},
     "model": _MODEL,
     "rank": {*_MODEL, "model", "psutil"},
     "cluster": {*_BASE, "rank", "ray", "psutil"},
-    "host": {*_MODEL, *_COMFYUI, "model", "cluster"},
-    "tools": {"errors", "checkpoint", "torch", "safetensors", "aiohttp", "psutil"},
+    "host": {*_MODEL, *_COMFYUI, "model", "cluster", "psutil"},
+    "tools": {*_MODEL, "safetensors", "aiohttp", "psutil", "gguf", "numpy"},
 }
 SOURCES = [path for path in (ROOT / "sharding").rglob("*.py") if path.stat().st_size > 200]
 

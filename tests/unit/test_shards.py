@@ -1,6 +1,7 @@
 """Weights are cut into byte ranges, and come back bit for bit."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,8 +9,8 @@ import torch
 from shardweave.sharding.checkpoint.dtypes import NARROW
 from shardweave.sharding.errors import PatchError
 from shardweave.sharding.parallel.gather import Gatherer
-from shardweave.sharding.parallel.shards import ALIGNMENT, Shard
-from shardweave.sharding.parallel.views import as_bytes, from_bytes
+from shardweave.sharding.parallel.shards import Shard
+from shardweave.sharding.parallel.views import ALIGNMENT, as_bytes, from_bytes
 from shardweave.sharding.parallel.weights import Part, Weight, slots_of
 from support.ranks import run_on_workers
 
@@ -34,24 +35,38 @@ def random_block(seed):
 
 
 def blocks_in_any_order(mesh):
-    group = mesh.shard_group(mesh.workers)
-    blocks = [random_block(seed)[1] for seed in range(5)]
-    gatherer = Gatherer([Shard(weights, group.rank, group.size, CPU) for weights in blocks], group)
-    rng, checked = random.Random(mesh.rank), 0
-    for _ in range(12):
-        with gatherer.forward():
-            for index in rng.choices(range(5), k=rng.choice([0, 3, 7])):
-                gatherer.use(index)
-                for number, (slot, weight) in enumerate(blocks[index].items()):
-                    got, wanted = slot.get(), weight.parts[0].source
-                    assert (got.dtype, got.shape, got.label) == (wanted.dtype, wanted.shape, number)
-                    assert torch.equal(as_bytes(got), as_bytes(wanted))
-                checked += 1
+    """Between forwards, blocks move to RAM, where all workers share them, and back."""
+    everyone, checked, moves = mesh.shard_group(mesh.workers), 0, random.Random(0)
+    for size in (n for n in range(1, mesh.workers + 1) if mesh.workers % n == 0):
+        group, rng = mesh.shard_group(size), random.Random(mesh.rank)
+        blocks = [random_block(seed)[1] for seed in range(5)]
+        shards = [Shard(weights, group, offloaded=False) for weights in blocks]
+        for _ in range(10):
+            for shard in moves.sample(shards, 3):
+                shard.move(group if shard.offloaded else everyone, not shard.offloaded)
+            if not (travelling := [shard for shard in shards if shard.travels]):
+                continue
+            gatherer = Gatherer(travelling)
+            with gatherer.forward():
+                for index in rng.choices(range(5), k=rng.choice([0, 3, 7])):
+                    if shards[index].travels:
+                        gatherer.use(shards[index])
+                    assert_whole(blocks[index])
+                    checked += 1
+            gatherer.close()
     return checked > 0
 
 
-def test_workers_may_skip_repeat_or_use_no_blocks(tmp_path):
-    assert run_on_workers(blocks_in_any_order, 3, tmp_path) == ["True"] * 3
+def assert_whole(weights):
+    for number, (slot, weight) in enumerate(weights.items()):
+        got, wanted = slot.get(), weight.parts[0].source
+        assert (got.dtype, got.shape, got.label) == (wanted.dtype, wanted.shape, number)
+        assert torch.equal(as_bytes(got), as_bytes(wanted))
+
+
+@pytest.mark.parametrize("workers", [3, 4])
+def test_workers_may_skip_repeat_or_use_no_blocks(workers, tmp_path):
+    assert run_on_workers(blocks_in_any_order, workers, tmp_path) == ["True"] * workers
 
 
 @pytest.mark.parametrize("workers", [2, 3, 8])
@@ -66,7 +81,7 @@ def test_each_worker_reads_only_its_own_range(monkeypatch, workers):
     monkeypatch.setattr(Part, "read", traced)
     for rank in range(workers):
         reads.append(0)
-        shard = Shard(weights, rank, workers, CPU)
+        shard = Shard(weights, SimpleNamespace(rank=rank, size=workers, device=CPU), False)
         assert reads[-1] <= shard.data.numel() == shard.whole_bytes // workers
         assert shard.data.numel() % ALIGNMENT == 0
     assert sum(reads) == sum(weight.nbytes for weight in weights.values())

@@ -1,5 +1,6 @@
 """Looks into, and tampers with, the workers of a test ComfyUI. `POST /probe/NAME` runs NAME."""
 
+import functools
 import gc
 import importlib
 import sys
@@ -127,6 +128,27 @@ def count_merges(worker):
     return counts
 
 
+def limit_memory(worker, room):
+    """As on a GPU that has `room` bytes for weights, or with None, as it really is."""
+    import comfy.model_management
+
+    def free_bytes():
+        held = sum(model.device_bytes for model in worker.models.values())
+        return int(comfy.model_management.minimum_inference_memory()) + room - held
+
+    vars(worker).pop("free_bytes", None)
+    if room is not None:
+        worker.free_bytes = free_bytes
+
+
+def holdings(worker):
+    """The models that are loaded, and the bytes of all live tensors."""
+    gc.collect()
+    tensors = [o for o in gc.get_objects() if type(o) in (torch.Tensor, torch.nn.Parameter)]
+    storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+    return {"models": sorted(worker.models), "tensor_bytes": sum(storages.values())}
+
+
 def tried_kernels(worker):
     kernels = importlib.import_module("shardweave.sharding.parallel.kernels")
     return kernels.partial_kernel.cache_info().currsize
@@ -162,7 +184,26 @@ def poison_every_pool(prompt):
 
 @PromptServer.instance.routes.post("/probe/{name}")
 async def probe(request):
-    return web.json_response(on_workers(globals()[request.match_info["name"]]))
+    function = functools.partial(globals()[request.match_info["name"]], **await request.json())
+    return web.json_response(on_workers(function))
+
+
+@PromptServer.instance.routes.post("/make_room")
+async def make_room(request):
+    """What ComfyUI does on a GPU before it loads a VAE or a text encoder."""
+    import comfy.model_management as memory
+
+    cpu, real = torch.device("cpu"), memory.get_free_memory
+
+    def free(device=None, torch_free_too=False):
+        return (0, 0) if torch_free_too else 0
+
+    memory.get_free_memory = free
+    try:
+        memory.free_memory((await request.json())["bytes"], cpu)
+    finally:
+        memory.get_free_memory = real
+    return web.json_response(None)
 
 
 @PromptServer.instance.routes.get("/host")
@@ -170,12 +211,16 @@ async def host(_):
     """What this process has imported, and the bytes of each of our models that it holds."""
     import comfy.model_management
 
+    sizes = [
+        [patcher.loaded_size(), patcher.model_size()]
+        for patcher in comfy.model_management.loaded_models()
+    ]
     held = [
         sum(p.nbytes for p in patcher.model.parameters() if type(p).__name__ != "Absent")
         for patcher in comfy.model_management.loaded_models()
         if type(patcher).__name__ == "ShardedPatcher"
     ]
-    return web.json_response({"ray": "ray" in sys.modules, "held": held})
+    return web.json_response({"ray": "ray" in sys.modules, "held": held, "sizes": sizes})
 
 
 PromptServer.instance.add_on_prompt_handler(poison_every_pool)

@@ -198,6 +198,11 @@ def fails_on_one_worker(model):
     set_override(model, faulty_attention)
 
 
+@patch
+def runs_out_of_memory(model):
+    set_override(model, lambda *args, **kwargs: torch.empty(1 << 60, dtype=torch.uint8))
+
+
 class Node:
     FUNCTION = "run"
     INPUTS = ()

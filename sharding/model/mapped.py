@@ -5,31 +5,35 @@ from __future__ import annotations
 import mmap
 import pickle
 import warnings
-from pathlib import Path
 
 import torch
+from comfy.quant_ops import QUANT_ALGOS
 from torch import Tensor
 
-from .header import Entry, read_header, refuse
+from ..checkpoint.containers import container_of, read_header
+from ..checkpoint.families import model_prefix
+from ..checkpoint.header import Entry, Header, refuse
+from ..checkpoint.quantization import missing_scales, quantized_layers
+from ..parallel import ggml
+from ..parallel.encoded import Encoded, Encoding
 
 
 class MappedFile:
     def __init__(self, path: str) -> None:
         self.metadata: dict[str, str] = {}
+        self.container = container_of(path)
         self._map: mmap.mmap | None = None
-        suffix = Path(path).suffix.lower()
-        if suffix == ".gguf":
-            refuse(path, "is a GGUF file, which is not supported yet", "Use a safetensors file.")
-        if suffix not in (".safetensors", ".sft"):
+        if self.container == "torch":
             self.tensors = _map_pickled(path)
             return
         header = read_header(path)
+        _check_formats(header)
         self.metadata = header.metadata
         # Read-only, unlike the safetensors package's mapping: a writable one counts against the
         # system's commit limit in every worker, and is refused for a file larger than RAM.
         with open(path, "rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.inference_mode(False):
             warnings.filterwarnings("ignore", "The given buffer is not writable")
             self.tensors = {name: _view(self._map, e) for name, e in header.tensors.items()}
 
@@ -39,12 +43,30 @@ class MappedFile:
             self._map.madvise(mmap.MADV_DONTNEED)
 
 
+def _check_formats(header: Header) -> None:
+    for dtype in sorted({entry.dtype for entry in header.tensors.values()}):
+        if dtype not in ggml.FORMATS and not hasattr(torch, dtype):
+            remedy = f"Use another variant. The GGUF formats that load: {', '.join(ggml.FORMATS)}."
+            refuse(header.path, f"holds {dtype} tensors, which cannot be decoded", remedy)
+    prefix = model_prefix(header.tensors)
+    layers = {k: layer for k, layer in quantized_layers(header).items() if k.startswith(prefix)}
+    if unknown := sorted({layer.format for layer in layers.values()} - set(QUANT_ALGOS)):
+        cause = f"uses the quantization {unknown[0]!r:.80}, which this ComfyUI does not know"
+        refuse(header.path, cause, f"Update ComfyUI, or use one of: {', '.join(QUANT_ALGOS)}.")
+    if missing := missing_scales(header, layers):
+        cause = f"lacks {len(missing)} scale(s) of its quantized layers, such as {missing[0]}"
+        refuse(header.path, cause, "It was converted wrongly. Use another file.")
+
+
 def _view(data: mmap.mmap, entry: Entry) -> Tensor:
-    dtype = getattr(torch, entry.dtype)
     if entry.nbytes == 0:
-        return torch.empty(entry.shape, dtype=dtype)
+        return torch.empty(entry.shape, dtype=getattr(torch, entry.dtype, None))
     flat = torch.frombuffer(data, dtype=torch.uint8, count=entry.nbytes, offset=entry.start)
-    return flat.view(dtype).view(entry.shape)
+    if entry.dtype in ggml.FORMATS:
+        return Encoded(flat, entry.shape, Encoding(torch.float32, entry.dtype))
+    # The last size is left open, since torch counts FP4 in pairs.
+    shape = (*entry.shape[:-1], -1) if entry.shape else ()
+    return flat.view(getattr(torch, entry.dtype)).view(shape)
 
 
 def _map_pickled(path: str) -> dict[str, Tensor]:

@@ -1,0 +1,147 @@
+"""The inspector's findings about one file, as plain data that is also its JSON form."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..placement import Placement
+from .containers import read_header
+from .dtypes import NARROW
+from .families import family_of, model_prefix
+from .header import Entry, Header
+from .quantization import Layer, missing_scales, odd_scales, quantized_layers
+
+_BLOCK = re.compile(r"(?:.*?\.)??\w*(?:blocks?|layers|blk|injector)\.\d+(?=\.)")
+_TWO_TO_A_BYTE = ("nvfp4", "convrot_w4a4")
+_WORKERS = (1, 2, 4, 8)
+
+
+@dataclass(frozen=True)
+class Amount:
+    tensors: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class WorkerMemory:
+    workers: int
+    weight_bytes: int
+    sampling_bytes: int
+    """With the two gather buffers. Activations come on top."""
+
+
+@dataclass(frozen=True)
+class Report:
+    file: str
+    container: str
+    bytes: int
+    family: str | None
+    is_diffusion_model: bool
+    dtypes: dict[str, Amount]
+    formats: dict[str, Amount]
+    """Quantized weights, with their scales' bytes."""
+    missing_scales: list[str]
+    odd_scales: dict[str, str]
+    hazards: dict[str, str]
+    """What a plain collective or cast does to each dtype that it breaks."""
+    widening_bytes: int
+    """What widening those weights to bfloat16 would add."""
+    memory: list[WorkerMemory]
+    devices: list[Device]
+    fits: bool | None
+    """Whether `sampling_bytes` fit when all of `devices` share the weights. None if unknown."""
+
+
+def inspect_file(path: str, devices: Sequence[Device]) -> Report:
+    header = read_header(path)
+    layers, family = quantized_layers(header), family_of(header.tensors)
+    formats = _formats(header, layers)
+    memory = [_memory(header, workers) for workers in _WORKERS]
+    needed = _memory(header, len(devices) or 1).sampling_bytes
+    return Report(
+        file=Path(path).name,
+        container=header.container,
+        bytes=os.path.getsize(path),
+        family=family.name if family else None,
+        is_diffusion_model=bool(family and not family.home),
+        dtypes=_tally((entry.dtype, entry.nbytes) for entry in header.tensors.values()),
+        formats=_tally(formats.values()),
+        missing_scales=missing_scales(header, layers),
+        odd_scales=odd_scales(header, layers),
+        hazards={
+            entry.dtype: hazard
+            for key, entry in header.tensors.items()
+            if (hazard := _hazard(entry, key in formats))
+        },
+        widening_bytes=_widening(header, layers, formats),
+        memory=memory,
+        devices=list(devices),
+        fits=needed <= min(device.bytes for device in devices) if devices else None,
+    )
+
+
+def _tally(items: Iterable[tuple[str, int]]) -> dict[str, Amount]:
+    counts, sizes = Counter[str](), Counter[str]()
+    for name, size in items:
+        counts[name] += 1
+        sizes[name] += size
+    return {name: Amount(counts[name], size) for name, size in sizes.most_common()}
+
+
+def _formats(header: Header, layers: dict[str, Layer]) -> dict[str, tuple[str, int]]:
+    """Each quantized weight's format, and its bytes with its scales."""
+    tensors = header.tensors
+    formats = {key: (e.dtype, e.nbytes) for key, e in tensors.items() if e.dtype.isupper()}
+    for name, layer in layers.items():
+        keys = (f"{name}.weight", *layer.scales)
+        if keys[0] in tensors:
+            formats[keys[0]] = (layer.format, sum(tensors[k].nbytes for k in keys if k in tensors))
+    return formats
+
+
+def _hazard(entry: Entry, quantized: bool) -> str:
+    if entry.dtype in NARROW:
+        return "NCCL before sm90 and gloo refuse it, and a cast of all floats widens it or raises"
+    if quantized:
+        return (
+            "its values mean nothing without their scales, which a plain collective leaves behind"
+        )
+    return ""
+
+
+def _widening(header: Header, layers: dict[str, Layer], formats: dict[str, tuple[str, int]]) -> int:
+    scales = {key for layer in layers.values() for key in layer.scales}
+    added = 0
+    for key, entry in header.tensors.items():
+        if key in formats or (entry.dtype in NARROW and key not in scales):
+            kind, size = formats.get(key, ("", entry.nbytes))
+            added += 2 * (2 * entry.nbytes if kind in _TWO_TO_A_BYTE else entry.elements) - size
+    return added
+
+
+def unit_bytes(header: Header) -> tuple[list[int], int]:
+    """The bytes of each of the model's blocks, found by their names, and of the rest of it."""
+    prefix, units = model_prefix(header.tensors), Counter[str]()
+    for key, entry in header.tensors.items():
+        if key.startswith(prefix):
+            block = _BLOCK.match(key[:500])
+            units[block[0] if block else ""] += entry.nbytes
+    outside = units.pop("", 0)
+    return list(units.values()), outside
+
+
+def _memory(header: Header, workers: int) -> WorkerMemory:
+    blocks, outside = unit_bytes(header)
+    placement = Placement(tuple(blocks), outside, workers)
+    return WorkerMemory(workers, placement.resting_bytes, placement.sampling_bytes)

@@ -1,0 +1,65 @@
+"""Keeps the scale of quantized activations the same on all workers that share the tokens.
+
+A layer with no stored input scale may take one from its input's largest value, as NVFP4 does. On
+a worker that is the largest of its own rows only. So the input gets one more row, which holds the
+largest of all workers', and that row is dropped from the output. No format needs code for this.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
+from torch import Tensor
+
+from ..parallel.group import Group
+
+
+def share_scales(
+    network: torch.nn.Module, device: torch.device, splitting: Callable[[], Group | None]
+) -> None:
+    """`splitting` gives the workers that share the tokens, while they are split."""
+    for layer in network.modules():
+        if _quantizes_with_no_scale(layer) and _scale_spans_rows(layer.layout_type, device):
+            _hook(layer, splitting)
+
+
+def _quantizes_with_no_scale(layer: Any) -> bool:
+    # The conditions in the forward of ComfyUI's mixed-precision Linear.
+    return bool(
+        hasattr(layer, "in_features")
+        and getattr(layer, "layout_type", None)
+        and not layer._full_precision_mm
+        and QUANT_ALGOS[layer.quant_format].get("quantize_input", True)
+        and getattr(layer, "input_scale", None) is None
+    )
+
+
+@functools.cache
+def _scale_spans_rows(layout: str, device: torch.device) -> bool:
+    rows = torch.randn(32, 256, generator=torch.Generator().manual_seed(0)).to(device).bfloat16()
+    louder = torch.cat([rows[:-1], rows[-1:] * 37])
+    one, other = (QuantizedTensor.from_float(x, layout, scale=None) for x in (rows, louder))
+    return not torch.equal(one.dequantize()[0], other.dequantize()[0])
+
+
+def _hook(layer: torch.nn.Module, splitting: Callable[[], Group | None]) -> None:
+    shapes: list[torch.Size] = []
+
+    def lengthen(_: Any, args: Any) -> Any:
+        if (group := splitting()) is None:
+            return None
+        rows = args[0].flatten(0, -2)
+        peaks = rows.new_empty(group.size)
+        group.all_gather(peaks, rows.abs().amax()).wait()
+        shapes.append(args[0].shape[:-1])
+        return torch.cat([rows, peaks.amax().expand(1, rows.shape[1])]), *args[1:]
+
+    def shorten(_: Any, __: Any, output: Tensor) -> Tensor | None:
+        return torch.unflatten(output[:-1], 0, shapes.pop()) if shapes else None
+
+    layer.register_forward_pre_hook(lengthen)
+    layer.register_forward_hook(shorten)

@@ -1,0 +1,81 @@
+"""The benchmark's part on weights: by worker count, by file size, and over many runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.containers import read_header
+from ..checkpoint.report import unit_bytes
+from . import memory, synthetic
+from .memory import SMALL
+from .server import Server
+from .synthetic_gguf import write_gguf
+
+_MIB = 1 << 20
+_RUNS = 50
+
+
+def run(server: Server, models: Path, say: Callable[[str], None]) -> None:
+    """On CPU workers, whose weights are in memory that the system can tell us of."""
+    files = {blocks: memory.write_large(models, blocks) for blocks in (6, 22, 68)}
+    say("\nLoading a Wan in scaled FP8. In MiB, for the worker that has the most.")
+    titles = (
+        "workers",
+        "file",
+        "weights",
+        "expected",
+        "growth",
+        "peak above",
+        "2 blocks",
+        "seconds",
+    )
+    say("".join(f"{title:>11}" for title in titles))
+    for workers, blocks in ((4, 22), (1, 22), (2, 6), (2, 22), (2, 68)):
+        result = memory.measure(server, files[blocks], _layout(workers), sample=False)
+        sizes, outside = memory.stored_units(files[blocks])
+        row = (result.file, result.weights, sum(sizes) // workers + outside, result.worker_growth)
+        above = result.worker_peak - result.worker_growth
+        cells = "".join(f"{size / _MIB:11,.1f}" for size in (*row, above, 2 * max(sizes)))
+        say(f"{workers:11}{cells}{result.seconds:11.1f}")
+    _fp8_against_bf16(server, models, say)
+    _leaks(server, models, say)
+
+
+def _layout(workers: int) -> dict[str, Any]:
+    return {"devices": ",".join(["cpu"] * workers)}
+
+
+def _fp8_against_bf16(server: Server, models: Path, say: Callable[[str], None]) -> None:
+    server.run(SMALL.graph(_layout(2), steps=1))
+    # In one forward each of the two workers sends the other its half of every block.
+    held = server.status()["last_call"]["gathered_bytes"]
+    header = read_header(str(models / "diffusion_models" / SMALL.checkpoint))
+    wide = sum(2 * e.elements for key, e in header.tensors.items() if key.startswith("blocks."))
+    blocks = len(unit_bytes(header)[0])
+    say(f"\nOn the workers, {blocks} blocks in FP8 take {held / wide:.3f} of their bytes in bf16.")
+
+
+def _leaks(server: Server, models: Path, say: Callable[[str], None]) -> None:
+    shapes = synthetic.wan(512, 4)
+    write_gguf(models / "diffusion_models" / "wan.gguf", shapes, ["Q8_0", "Q4_K"])
+    synthetic.write_lora(models / "loras" / "other.safetensors", shapes, seed=2)
+    names, loras = (
+        (SMALL.checkpoint, "wan.gguf"),
+        (None, "wan_lora.safetensors", "other.safetensors"),
+    )
+    cases = [replace(SMALL, checkpoint=name, lora=lora) for name in names for lora in loras]
+
+    def after(runs: int) -> list[int]:
+        for number in range(runs):
+            server.run(cases[number % len(cases)].graph(_layout(2), steps=1))
+        return [memory.private_bytes(pid) for pid in memory.unload(server)]
+
+    before = after(2 * len(cases))
+    host, *workers = (end - start for end, start in zip(after(_RUNS), before, strict=True))
+    say(
+        f"After {_RUNS} runs of FP8 and GGUF with changing LoRAs, and unloading, a worker has "
+        f"grown by {max(workers) / _MIB:.1f} MiB and ComfyUI by {host / _MIB:.1f} MiB."
+    )

@@ -1,0 +1,132 @@
+"""Files load as people have them, and a bad one is named before any worker is touched."""
+
+import json
+import struct
+
+import gguf
+import pytest
+import torch
+from safetensors.torch import load_file, save
+
+from shardweave.sharding.tools import synthetic
+from shardweave.sharding.tools.graph import Graph
+from shardweave.sharding.tools.server import JobFailed
+from support.comfy import UNSPLIT
+from support.scene import WAN
+
+
+def prefixed(tensors):
+    return {f"model.diffusion_model.{key}": tensor for key, tensor in tensors.items()}
+
+
+def test_files_load_as_people_have_them(comfy, library):
+    source = library.path(library.checkpoint("wan", "scaled"))
+    tensors = load_file(source)
+    others = {"vae.decoder.conv1.weight": torch.ones(9), "text_encoders.t5.shared": torch.ones(9)}
+    synthetic.save(library.path("prefixed.safetensors"), prefixed(tensors))
+    synthetic.save(library.path("all in one.safetensors"), {**prefixed(tensors), **others})
+    synthetic.save(library.path("видео/万 2.1/Wan.SafeTensors"), tensors)
+    library.path("link.sft").symlink_to(source)
+    torch.save(tensors, library.path("pickled.pt"))
+    # The library is an extra model path. This is ComfyUI's own folder.
+    synthetic.save(comfy.base / "models/unet/own.safetensors", tensors)
+    names = ["prefixed.safetensors", "all in one.safetensors", "видео/万 2.1/Wan.SafeTensors"]
+    graph = comfy.add_stock(Graph(), WAN.but(steps=1))
+    for name in (*names, "link.sft", "pickled.pt", "own.safetensors"):
+        comfy.add_ours(graph, WAN.but(model=name, steps=1), UNSPLIT)
+    stock, *ours = comfy.run(graph).latents
+    assert [torch.equal(latent, stock) for latent in ours] == [True] * 6
+
+
+def test_a_gguf_file_is_listed_in_a_subfolder_in_any_case(comfy, library):
+    library.path("Quants").mkdir()
+    library.path("Quants/Wan.GGUF").symlink_to(library.path(library.checkpoint("wan", "gguf")))
+    scene = WAN.but(model="Quants/Wan.GGUF")
+    assert comfy.compare(scene, UNSPLIT, WAN.but(form="gguf_decoded")).identical
+
+
+def bad_files(library):
+    def read(name, kind="diffusion_models"):
+        return library.path(name, kind).read_bytes()
+
+    def changed(change):
+        tensors = load_file(library.path(library.checkpoint("wan", "mixed_inline")))
+        change(tensors)
+        return save(tensors)
+
+    whole, packed = (
+        read(library.checkpoint("wan", "scaled")),
+        read(library.checkpoint("wan", "gguf")),
+    )
+    [tensor] = [
+        t
+        for t in gguf.GGUFReader(library.path(library.checkpoint("wan", "gguf"))).tensors
+        if t.tensor_type.name == "Q4_0"
+    ][:1]
+    at = tensor.field.offset + sum(part.nbytes for part in tensor.field.parts[:4])
+    future = torch.tensor(list(json.dumps({"format": "fp3"}).encode()), dtype=torch.uint8)
+    return {
+        "cut.safetensors": (whole[:99999], "is cut off: it has 99,999 of .* Download it again"),
+        "cut.gguf": (packed[:99999], "is cut off: it has 99,999 of .* Download it again"),
+        "stub.safetensors": (whole[:99], "is cut off inside its header. Download"),
+        "empty.safetensors": (b"", "is empty. Download"),
+        "zeros.gguf": (bytes(4096), "begins with zeros.* Download"),
+        "lfs.safetensors": (
+            b"version https://git-lfs.github.com/spec/v1\n",
+            "is a Git LFS.*lfs pull",
+        ),
+        "page.gguf": (b"\n<!DOCTYPE html><html>", "is a saved web page.*link to the file"),
+        "denied.safetensors": (b"Entry not found", "holds text.*Entry not found"),
+        "absurd.safetensors": (struct.pack("<Q", 1 << 62) + b"{}", "claims.*limit of 100,000,000"),
+        "lora.safetensors": (read(library.lora("wan", 0), "loras"), "is a LoRA.*models/loras"),
+        "vae.safetensors": (read(library.wan_vae(), "vae"), "is a VAE.*models/vae"),
+        "umt5.safetensors": (
+            save({"encoder.block.0.layer.0.SelfAttention.q.weight": torch.ones(2, 2)}),
+            "is a text encoder.*models/text_encoders",
+        ),
+        "other.safetensors": (save({"x": torch.ones(1)}), "is not a diffusion model.*Pick another"),
+        "future.safetensors": (
+            changed(lambda tensors: tensors.update({"blocks.0.ffn.0.comfy_quant": future})),
+            "uses the quantization 'fp3'.*Update ComfyUI",
+        ),
+        "iq4.gguf": (
+            packed[:at] + struct.pack("<I", gguf.GGMLQuantizationType.IQ4_NL) + packed[at + 4 :],
+            "holds IQ4_NL tensors.*Q8_0",
+        ),
+        "unscaled.safetensors": (
+            changed(lambda tensors: tensors.pop("blocks.0.ffn.0.weight_scale")),
+            r"lacks 1 scale.*blocks\.0\.ffn\.0\.weight_scale",
+        ),
+        "misshapen.safetensors": (
+            changed(lambda tensors: tensors.update({"blocks.0.modulation": torch.ones(3)})),
+            r"does not fit the model.*blocks\.0\.modulation",
+        ),
+    }
+
+
+@pytest.mark.every_release
+def test_a_bad_file_is_named_and_a_loaded_model_stays_usable(comfy, library):
+    before, pids = comfy.ours(WAN, UNSPLIT).latent, comfy.pids()
+    models = [held["models"] for held in comfy.probe("holdings")]
+    for name, (data, cause) in bad_files(library).items():
+        library.path(name).write_bytes(data)
+        graph = Graph()
+        for model in (library.checkpoint("wan", "scaled"), name):
+            graph.add("LoadOnly", model=graph.sharded(model, UNSPLIT))
+        with pytest.raises(JobFailed, match=f"^{name} {cause}") as failure:
+            comfy.run(graph)
+        assert failure.value.details["node_type"] == "ShardweaveLoader"
+    assert torch.equal(comfy.ours(WAN, UNSPLIT).latent, before)
+    assert (comfy.pids(), [held["models"] for held in comfy.probe("holdings")]) == (pids, models)
+
+
+@pytest.mark.every_release
+@pytest.mark.workers(0)
+def test_the_inspector_node_reports_and_starts_nothing(comfy, library):
+    graph = Graph()
+    graph.add("ShardweaveInspector", unet_name=library.checkpoint("flux2", "mixed"))
+    events = comfy.run(graph).events
+    [[report]] = [e["data"]["output"]["text"] for e in events if e["type"] == "executed"]
+    for part in ("**FLUX.2**", "`float8_e4m3fn`", "`bfloat16`", "**fit** this machine"):
+        assert part in report
+    assert comfy.pids() == []

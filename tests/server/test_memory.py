@@ -1,0 +1,146 @@
+"""Models share the pool, offload what does not fit, and give their memory back."""
+
+import contextlib
+
+import pytest
+import torch
+
+from shardweave.sharding.tools import memory
+from shardweave.sharding.tools.graph import Graph
+from shardweave.sharding.tools.server import JobFailed
+from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
+from support.scene import WAN, third_party
+
+SMALL = WAN.but(latent=(1, 16, 1, 6, 10))
+BLOCK = 16 * 256**2
+"""The bytes of its matrices in one block."""
+
+
+@contextlib.contextmanager
+def room_for(comfy, models):
+    """Workers whose devices hold that many of the small Wan, while it samples."""
+    comfy.forget()
+    comfy.ours(SMALL, UNSPLIT)
+    [[_, size]] = comfy.request("/host")["sizes"]
+    memory.unload(comfy)
+    comfy.probe("limit_memory", room=int(models * size))
+    try:
+        yield
+    finally:
+        comfy.probe("limit_memory", room=None)
+
+
+def held(comfy, what="weight_bytes"):
+    return [worker[what] for worker in comfy.status()["workers"]]
+
+
+def two_experts(comfy, library, seed):
+    """As Wan 2.2 chains its two models, each with a LoRA."""
+    graph = Graph()
+    for load in (graph.stock, lambda name: graph.sharded(name, UNSPLIT)):
+        prompt, latent = graph.prompt(SMALL.prompt, 1), graph.latent(SMALL.latent)
+        for expert, denoise in enumerate((1.0, 0.5)):
+            model = load(library.checkpoint("wan", "scaled", expert))
+            model = graph.lora(model, library.lora("wan", expert))
+            inputs = {"positive": prompt, "negative": prompt, "latent_image": latent}
+            latent = graph.sample(model=model, seed=seed, denoise=denoise, **inputs)
+        graph.save(latent)
+    assert torch.equal(*comfy.run(graph).latents)
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize(("room", "kept"), [(2.1, 2), (1.1, 1)])
+def test_two_experts_stay_loaded_if_they_fit_and_swap_if_not(comfy, library, room, kept):
+    with room_for(comfy, room):
+        pids = comfy.pids()
+        two_experts(comfy, library, seed=1)
+        comfy.probe("count_merges")
+        two_experts(comfy, library, seed=2)
+        assert any(comfy.probe("count_merges")) == (kept == 1)
+        assert [len(worker["models"]) for worker in comfy.probe("holdings")] == [kept] * 2
+        assert (comfy.pids(), held(comfy, "offloaded_bytes")) == (pids, [0, 0])
+
+
+@pytest.mark.parametrize(
+    ("workers", "shard"),
+    [
+        pytest.param(workers, shard, marks=pytest.mark.workers(workers))
+        for workers, shard in ((1, 1), (2, 1), (2, 2), (4, 2))
+    ],
+)
+def test_offloaded_blocks_give_stocks_latent_from_one_copy_in_ram(comfy, workers, shard):
+    comfy.forget()
+    result = comfy.compare(WAN.but(loras=1, cfg=3.0), cpus(workers, shard=shard, offload="cpu"))
+    assert result.error <= BOUND
+    blocks, outside = memory.stored_units(
+        comfy.library.path(comfy.library.checkpoint("wan", "scaled"))
+    )
+    assert sum(held(comfy, "offloaded_bytes")) == pytest.approx(sum(blocks), rel=0.02)
+    on_device = held(comfy)[0] - held(comfy, "offloaded_bytes")[0]
+    assert on_device == pytest.approx(outside, rel=0.02)
+
+
+@pytest.mark.parametrize(("shard", "room", "blocks"), [(2, 0.95, 1), (1, 0.99, 3)])
+def test_auto_offloads_only_what_does_not_fit_and_takes_it_back(comfy, shard, room, blocks):
+    scene, layout = SMALL.but(loras=1), cpus(2, replicas=2, shard=shard)
+    with room_for(comfy, room):
+        result = comfy.compare(scene, layout)
+        assert result.identical
+        assert f"{blocks} of 4 blocks do not fit" in result.job.log
+        assert held(comfy, "offloaded_bytes")[0] == pytest.approx(blocks * BLOCK / 2, rel=0.1)
+    comfy.probe("count_merges")
+    assert comfy.compare(scene, layout).identical
+    assert (held(comfy, "offloaded_bytes"), comfy.probe("count_merges")) == ([0, 0], [{}, {}])
+
+
+def test_offload_off_offloads_nothing(comfy):
+    with room_for(comfy, 0.5):
+        assert comfy.compare(SMALL, {**UNSPLIT, "offload": "off"}).identical
+        assert held(comfy, "offloaded_bytes") == [0, 0]
+
+
+@pytest.mark.every_release
+def test_comfyui_evicts_as_much_of_the_model_as_it_needs(comfy):
+    comfy.forget()
+    before = comfy.ours(SMALL, UNSPLIT).latent
+    [[loaded, _]], [weights, _] = comfy.request("/host")["sizes"], held(comfy)
+    assert loaded == pytest.approx(weights, rel=0.02)
+
+    comfy.request("/make_room", {"bytes": loaded // 4})
+    [[left, _]], [offloaded, _] = comfy.request("/host")["sizes"], held(comfy, "offloaded_bytes")
+    assert loaded // 4 <= offloaded < loaded // 2
+    assert left == pytest.approx(loaded - offloaded, rel=0.02)
+    assert torch.equal(comfy.ours(SMALL, UNSPLIT).latent, before)
+    assert held(comfy, "offloaded_bytes") == [0, 0]
+
+    comfy.request("/make_room", {"bytes": 2 * loaded})
+    assert held(comfy) == [0, 0]
+    assert torch.equal(comfy.ours(SMALL, UNSPLIT).latent, before)
+
+
+def test_changing_models_and_loras_leaves_no_tensor_behind(comfy):
+    comfy.ours(SMALL, ULYSSES)
+    pids, before = memory.unload(comfy), comfy.probe("holdings")
+    latents = {}
+    for form, loras in [(form, n) for form in ("scaled", "gguf", "nvfp4") for n in (0, 2, 0)]:
+        latent = comfy.ours(SMALL.but(form=form, loras=loras, steps=1), ULYSSES).latent
+        assert torch.equal(latents.setdefault((form, loras), latent), latent)
+    assert memory.unload(comfy) == pids
+    assert comfy.probe("holdings") == before
+    assert before[0]["models"] == []
+
+
+def test_loading_and_merging_show_progress(comfy):
+    comfy.forget()
+    for loras in (0, 1):
+        events = comfy.ours(SMALL.but(loras=loras), ULYSSES).events
+        reports = [e["data"] for e in events if isinstance(e, dict) and e["type"] == "progress"]
+        units = [report["value"] for report in reports if report["max"] == 5]
+        assert (units[0], units[-1]) == (1, 5)
+
+
+def test_a_worker_that_runs_out_of_memory_says_what_to_change(comfy):
+    with pytest.raises(JobFailed, match=r"ran out of memory\. Set offload=cpu") as failure:
+        comfy.ours(SMALL.but(rewire=third_party("runs_out_of_memory")), ULYSSES)
+    assert "This error means you ran out of memory" in str(failure.value)  # ComfyUI's own words
+    assert comfy.compare(SMALL, ULYSSES).error <= BOUND
