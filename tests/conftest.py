@@ -22,8 +22,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("release", list(workbench.RELEASES) if everywhere else [NEWEST])
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Starting a server or a pool takes longer than ten tests, so each starts once."""
+    """Starting a server or a pool takes longer than ten tests, so each starts once.
+
+    A job leaves a core idle half of the time, so a full run has two lanes of about equal length.
+    """
 
     def place(item):
         if "comfy" not in item.fixturenames:
@@ -33,6 +37,8 @@ def pytest_collection_modifyitems(items):
         return (release, workers.args[0] if workers else 2)
 
     items.sort(key=place)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("usual" if place(item) == (0, 2) else "other"))
 
 
 @pytest.fixture(scope="session")

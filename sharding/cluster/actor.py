@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import pickle
@@ -51,6 +52,7 @@ class Actor:
         try:
             method, arguments = pickle.loads(request)
             if self._worker is None:
+                gc.disable()  # a fifth of the imports' time; the worker turns it on again
                 from ..rank.boot import boot  # torch loads only now, in the restored environment
 
                 self._worker = boot(self._rank, *arguments)

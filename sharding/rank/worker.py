@@ -29,6 +29,7 @@ class Worker:
         """What fills the other workers' rows between blocks. Tests make it NaN."""
         try_kernels(self.device)
         gc.freeze()  # or each unloading would walk all that torch and ComfyUI have imported
+        gc.enable()
 
     def handle(self, method: str, arguments: Sequence[Any]) -> Any:
         if self.device.type != "cpu":  # both this and inference mode belong to the thread
