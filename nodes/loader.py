@@ -7,6 +7,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..sharding.cluster.link import require_ray
+from ..sharding.errors import LayoutError
 from ..sharding.host import machine
 from ..sharding.layout import Layout
 from . import files
@@ -44,6 +45,8 @@ class ShardweaveLoader(io.ComfyNode):  # type: ignore[misc]
     ) -> io.NodeOutput:
         machine.check_versions()
         require_ray()
+        if not isinstance(layout, Layout | None):
+            raise LayoutError("layout must come from a Shardweave Layout node.")
         from ..sharding.host.patcher import load_model
 
         path = files.model_path(unet_name)

@@ -37,3 +37,7 @@ class WorkerError(ShardweaveError):
 
 class WorkerMemoryError(WorkerError):
     """A worker ran out of memory."""
+
+
+class WorkerStuckError(WorkerError):
+    """The workers live, but did not finish a request that has a time limit."""

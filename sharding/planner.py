@@ -26,13 +26,18 @@ class Round:
 
 
 def plan_round(
-    layout: Layout, heads: int, rows: Sequence[int], tokens: TokenSplit = TokenSplit.ANY
+    layout: Layout,
+    heads: int,
+    rows: Sequence[int],
+    tokens: TokenSplit = TokenSplit.ANY,
+    together: int = 0,
 ) -> Round:
     """Plans calls that run side by side. `rows` holds each one's batch size, or 1 where its
     rows must stay together. There are at most `most_replicas(layout)` calls.
 
     Rows are preferred to tokens, since they need no attention traffic, but only where they
-    divide evenly: the slowest replica sets the pace.
+    divide evenly: the slowest replica sets the pace. Ulysses stays within `together` neighbours,
+    which share a machine, since Ring copes better with a slow link.
     """
     calls = len(rows)
     counts = sorted({choice.replicas for choice in layout.choices() if choice.replicas >= calls})
@@ -48,7 +53,7 @@ def plan_round(
     elif layout.ring:
         ulysses = share // layout.ring
     else:
-        ulysses = layout.ulysses or math.gcd(heads, share)
+        ulysses = layout.ulysses or math.gcd(heads, share, together)
     return Round(Degrees(replicas, share // ulysses, ulysses), parts)
 
 

@@ -21,9 +21,21 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Meeting:
+    """Where the workers find each other: a file on one machine, or the first worker's socket."""
+
+    file: str = ""
+    host: str = ""
+    port: int = 0
+    listener: int | None = None
+    """For the first worker, that socket. Left to bind its own, torch listens on every interface."""
+
+
+@dataclass(frozen=True)
 class ModelFile:
     path: str
-    stamp: tuple[int, int, int]
+    stamp: tuple[int, int, int] | None
+    """None on a cluster, where each machine has a copy of its own."""
     weight_dtype: str
     """As in the stock loader."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 from dataclasses import dataclass
@@ -53,6 +54,18 @@ def stamp(path: str) -> tuple[int, int, int]:
     """Changes when the file is rewritten or replaced."""
     status = os.stat(path)
     return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def digest(path: str) -> str:
+    """The size, and a hash of 256 pieces from all over the file: reading it all takes minutes."""
+    if not os.path.isfile(path):
+        return "missing"
+    size, hashed = os.path.getsize(path), hashlib.sha256()
+    with open(path, "rb") as file:
+        for piece in range(256):
+            file.seek(size * piece // 256)
+            hashed.update(file.read(1 << 16))
+    return f"{size:,} bytes, {hashed.hexdigest()[:12]}"
 
 
 def refuse(path: str, cause: str, remedy: str = "Download it again.") -> NoReturn:

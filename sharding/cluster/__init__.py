@@ -1,1 +1,1 @@
-"""The pool of workers. Only `broker` imports Ray, and it runs in a process of its own."""
+"""The pool of workers. Only `broker`, `supervisor` and `joined` import Ray, never in ComfyUI."""

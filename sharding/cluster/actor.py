@@ -8,20 +8,41 @@ import os
 import pickle
 import re
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
-_OUT_OF_MEMORY = re.compile(r"MemoryError|out.of.(device.)?memory|can't allocate memory", re.I)
-"""By their words, since torch's CPU allocator, NCCL and XPU raise plain errors."""
+from ..brake import Brake, Cancelled, Position
+from ..protocol import Launch, Meeting
+from .sites import Site
+
+
+class Fault(IntEnum):
+    """When several workers fail, the lowest of these is the likeliest cause."""
+
+    DIED = 1
+    OUT_OF_MEMORY = 2
+    RAISED = 3
+    SILENT = 4
+    STUCK = 5
+    LOST_A_PEER = 6
+
+
+_BY_WORDS = {
+    # torch's CPU allocator, XPU, gloo and NCCL all raise plain errors.
+    Fault.OUT_OF_MEMORY: r"MemoryError|out.of.(device.)?memory|can't allocate memory",
+    Fault.LOST_A_PEER: r"(closed|reset) by peer|remote process exited",
+}
 
 
 @dataclass(frozen=True)
 class Reply:
-    value: bytes = b""
+    value: bytes = pickle.dumps(None)
     """Pickled, so that the broker needs none of its classes."""
-    failure: str = ""
-    """A traceback, or what is known of the worker's death."""
-    out_of_memory: bool = False
+    fault: Fault | None = None
+    details: str = ""
+    """A traceback, or what else is known of the fault."""
     warnings: tuple[str, ...] = ()
     """What ComfyUI's code logged meanwhile, such as a LoRA that does not fit its layer."""
 
@@ -36,29 +57,50 @@ class _Warnings(logging.Handler):
 
 
 class Actor:
-    def __init__(self, rank: int, restored: dict[str, str | None]) -> None:
-        """`restored` undoes what the broker and Ray changed in the environment for Ray's sake."""
-        for name, value in restored.items():
+    """`ping`, `hold` and `release` run on a second thread, which answers during a collective."""
+
+    def __init__(self, rank: int, environment: dict[str, str | None]) -> None:
+        """`environment` undoes what the broker and Ray changed for Ray's sake."""
+        for name, value in environment.items():
             os.environ.pop(name, None)
             if value is not None:
                 os.environ[name] = value
-        self._rank = rank
-        self._worker: Any = None
+        self._rank, self._brake = rank, Brake()
+        self._worker: Any = self
+        """What answers requests: until `boot`, the actor itself."""
         self._warnings = _Warnings()
         logging.getLogger().addHandler(self._warnings)
 
-    def handle(self, request: bytes) -> Reply:
+    def run(self, call: int, request: bytes) -> Reply:
         self._warnings.messages.clear()
+        self._brake.begin(call)
         try:
-            method, arguments = pickle.loads(request)
-            if self._worker is None:
-                gc.disable()  # a fifth of the imports' time; the worker turns it on again
-                from ..rank.boot import boot  # torch loads only now, in the restored environment
-
-                self._worker = boot(self._rank, *arguments)
-                return Reply(pickle.dumps(os.getpid()))
-            value = pickle.dumps(self._worker.handle(method, arguments))
+            value = pickle.dumps(self._worker.handle(*pickle.loads(request)))
+        except Cancelled:
+            return Reply()
         except Exception as error:
-            full = bool(_OUT_OF_MEMORY.search(f"{type(error).__name__}: {error}"))
-            return Reply(failure=traceback.format_exc(), out_of_memory=full)
+            words = f"{type(error).__name__}: {error}"
+            faults = (fault for fault, sign in _BY_WORDS.items() if re.search(sign, words, re.I))
+            return Reply(fault=next(faults, Fault.RAISED), details=traceback.format_exc())
         return Reply(value, warnings=tuple(self._warnings.messages))
+
+    def ping(self) -> None:
+        pass
+
+    def hold(self, call: int) -> Position:
+        return self._brake.hold(call)
+
+    def release(self, call: int, everyone: Sequence[Position]) -> None:
+        self._brake.release(call, everyone)
+
+    def handle(self, method: str, arguments: Sequence[Any]) -> Any:
+        return getattr(self, method)(*arguments)
+
+    def describe(self, comfyui: str) -> Site:
+        return Site(os.getpid())
+
+    def boot(self, devices: tuple[str, ...], meeting: Meeting, launch: Launch) -> None:
+        gc.disable()  # a fifth of the imports' time; the worker turns it on again
+        from ..rank.boot import boot  # torch loads only now, in the restored environment
+
+        self._worker = boot(self._rank, devices, meeting, launch, self._brake)

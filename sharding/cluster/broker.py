@@ -1,83 +1,82 @@
 """The broker: a child of ComfyUI's process, and the only Ray driver.
 
 Ray ends its driver when one of its daemons dies, and replaces signal handlers, so ComfyUI cannot
-be the driver. The broker is tied to it by a pipe, and shuts Ray down at end of file. That covers
-every way in which ComfyUI can go, a kill and a restart by `execv` included.
+be the driver. The broker is tied to it by a pipe, and ends all that it started at end of file.
+That covers every way in which ComfyUI can go, a kill and a restart by `execv` included.
 """
 
 from __future__ import annotations
 
+import itertools
 import os
 import queue
 import shutil
 import threading
+import traceback
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
+import psutil
 import ray
 
-from . import frames, privacy
+from ..errors import ShardweaveError
+from . import frames, joined, privacy, processes
 from .actor import Actor, Reply
+from .sites import cluster_address
+from .supervisor import CONTROL, Supervisor
 
 _OBJECT_STORE_BYTES = 1 << 30
-_POLL_SECONDS = 0.1
 
 
 class Broker:
-    def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
-        self._replies = replies
+    def __init__(self, folder: str, requests: IO[bytes]) -> None:
+        self._folder = folder
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._orphaned = threading.Event()
+        self._cancel = threading.Event()
+        self._calls = itertools.count()
         self._actors: list[Any] = []
+        self._reservation: Any = None
         threading.Thread(target=self._listen, args=[requests], daemon=True).start()
 
-    def serve(self) -> None:
-        while (message := self._inbox.get()) is not None:
-            command, *arguments = message
-            frames.write(self._replies, getattr(self, command)(*arguments))
+    def serve(self, replies: IO[bytes]) -> NoReturn:
+        try:
+            self._connect()
+            while True:
+                command, *arguments = self._inbox.get()
+                try:
+                    frames.write(replies, getattr(self, command)(*arguments))
+                except ShardweaveError as error:
+                    frames.write(replies, error)
+        except BaseException:
+            traceback.print_exc()
+        self._leave()
 
-    def start(self, count: int, restored: dict[str, str | None]) -> None:
-        remote = ray.remote(num_cpus=0)(Actor)
-        self._actors = [remote.remote(rank, restored) for rank in range(count)]
+    def gpus(self) -> int:
+        return int(ray.cluster_resources().get("GPU", 0))
+
+    def start(self, devices: tuple[str, ...], environment: dict[str, str | None]) -> None:
+        kind: Any = Actor
+        options: list[dict[str, Any]] = [{} for _ in devices]
+        if cluster_address():
+            kind, (self._reservation, options) = joined.ClusterActor, joined.reserve(devices)
+        remote = ray.remote(num_cpus=0, concurrency_groups={CONTROL: 1})(kind)  # type: ignore[call-overload]
+        self._actors = [remote.options(**o).remote(r, environment) for r, o in enumerate(options)]
 
     def stop(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
-        self._actors = []
+        if self._reservation:
+            ray.util.remove_placement_group(self._reservation)
+        self._actors, self._reservation = [], None
 
-    def call(self, request: bytes) -> dict[int, Reply]:
-        """Every worker's reply by rank, or the first failure alone: the others may be waiting
-        for that worker in a collective."""
-        shared: Any = ray.put(request) if len(request) > 1 << 16 else request
-        waiting = {actor.handle.remote(shared): rank for rank, actor in enumerate(self._actors)}
-        replies = {}
-        while waiting and not self._orphaned.is_set():
-            for done in ray.wait(list(waiting), timeout=_POLL_SECONDS)[0]:
-                rank = waiting.pop(done)
-                try:
-                    replies[rank] = ray.get(done)
-                except ray.exceptions.RayError as error:
-                    replies[rank] = Reply(failure=str(error))
-                if replies[rank].failure:
-                    return {rank: replies[rank]}
-        return replies
+    def call(self, request: bytes, silence: float, limit: float) -> dict[int, Reply]:
+        supervisor = Supervisor(self._actors, next(self._calls), request)
+        return supervisor.replies(silence, limit, self._cancel)
 
-    def _listen(self, requests: IO[bytes]) -> None:
-        try:
-            while True:
-                self._inbox.put(frames.read(requests))
-        except (EOFError, OSError):
-            self._orphaned.set()
-            self._inbox.put(None)
-
-
-def main(folder: str) -> None:
-    # The pipes move to private descriptors, which Ray's processes neither inherit nor print to.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    broker = Broker(requests, replies)
-    try:
+    def _connect(self) -> None:
+        if address := cluster_address():
+            joined.join(address, self._folder)
+            return
         privacy.check()
         ray.init(
             address="local",
@@ -86,15 +85,35 @@ def main(folder: str) -> None:
             include_dashboard=False,
             log_to_driver=False,
             object_store_memory=_object_store_bytes(),
-            _temp_dir=folder,
+            _temp_dir=os.path.join(self._folder, privacy.RAY_FOLDER),
         )
-        broker.serve()
-    except BrokenPipeError:
-        pass  # ComfyUI went in the middle of a call
-    finally:
-        broker.stop()
-        ray.shutdown()
-        shutil.rmtree(folder, ignore_errors=True)
+
+    def _listen(self, requests: IO[bytes]) -> None:
+        try:
+            while True:
+                if (message := frames.read(requests)) == frames.CANCEL:
+                    self._cancel.set()
+                else:
+                    self._cancel.clear()
+                    self._inbox.put(message)
+        except (EOFError, OSError):
+            self._leave()
+
+    def _leave(self) -> NoReturn:
+        """Without Ray's own shutdown, which hangs once a daemon is gone. An existing cluster frees
+        the actors and their devices when their driver exits."""
+        while children := [*filter(processes.running, psutil.Process().children(recursive=True))]:
+            processes.end(children)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        os._exit(0)
+
+
+def main(folder: str) -> None:
+    # The pipes move to private descriptors, which Ray's processes neither inherit nor print to.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    Broker(folder, requests).serve(replies)
 
 
 def _object_store_bytes() -> int:

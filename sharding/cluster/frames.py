@@ -5,6 +5,9 @@ from __future__ import annotations
 import pickle
 from typing import IO, Any
 
+CANCEL = "cancel"
+"""Sent while a call is running. All other messages are requests, each with one reply."""
+
 
 def write(pipe: IO[bytes], message: object) -> None:
     data = pickle.dumps(message, protocol=pickle.HIGHEST_PROTOCOL)

@@ -4,25 +4,33 @@ from __future__ import annotations
 
 import atexit
 import logging
+import math
 import os
 import pickle
 import threading
 import time
 import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import psutil
 
-from ..errors import WorkerError, WorkerMemoryError
-from ..protocol import Launch
-from .actor import Reply
+from ..errors import ShardweaveError, WorkerError, WorkerMemoryError, WorkerStuckError
+from ..protocol import Launch, Meeting
+from . import processes, sites
+from .actor import Fault, Reply
 from .link import BrokerLink
-from .privacy import HOME_VARIABLES
+from .privacy import HOME_VARIABLES, RAY_FOLDER
 
 log = logging.getLogger("shardweave")
 
 _HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
+_NO_PEER_ACCESS = "NCCL_P2P_DISABLE"
+_SPAWN_SECONDS, _BOOT_SECONDS, _SHAKE_SECONDS = 120, 600, 60
+_STOPPED = "Shardweave's workers have stopped. The next job starts new ones."
+_ERRORS = {Fault.OUT_OF_MEMORY: WorkerMemoryError, Fault.STUCK: WorkerStuckError}
 
 
 @dataclass
@@ -30,6 +38,8 @@ class WorkerStatus:
     rank: int
     pid: int
     device: str
+    host: str = ""
+    """Empty on the embedded pool."""
     weight_bytes: int = 0
     offloaded_bytes: int = 0
     free_bytes: int = 0
@@ -50,47 +60,83 @@ class Pool:
         self.last_call: CallStatus | None = None
         self.generation = 0
         """Grows whenever the workers stop, and with them all that they held."""
+        self.together = 0
+        """How many neighbouring workers are sure to be on one machine."""
+        self.silence = 30.0
+        """Seconds without an answer to a ping, after which a worker counts as frozen."""
         self.lock = threading.RLock()
         self._link: BrokerLink | None = None
+        self._devices: tuple[str, ...] = ()
         self._processes: list[psutil.Process] = []
+        self._starting: Future[None] | None = None
 
     def status(self) -> dict[str, Any]:
         """Safe from any thread at any time: it takes no lock and asks no worker."""
         last = self.last_call
         return {"workers": [*map(asdict, self.workers)], "last_call": last and asdict(last)}
 
-    def ensure(self, devices: tuple[str, ...], launch: Launch) -> None:
-        """Makes sure that there is one live worker on each of these devices, and no other."""
-        with self.lock:
-            if self._link and not self._link.alive:
-                self.close()
-            same = devices == tuple(worker.device for worker in self.workers)
-            if same and all(map(_running, self._processes)):
-                return
-            self.stop()
-            began = time.perf_counter()
-            self._link = self._link or BrokerLink()
-            restored = {name: os.environ.get(name) for name in (*HOME_VARIABLES, "OMP_NUM_THREADS")}
-            if devices[0] == "cpu":
-                # Page faults on fresh activations take a fifth of a CPU worker's time without it.
-                restored[_HUGE_PAGES] = os.environ.get(_HUGE_PAGES, "1")
-            self._ask("start", len(devices), restored)
-            store = str(self._link.folder / f"store-{uuid.uuid4().hex}")
-            pids = self._call(devices, "boot", (devices, store, launch))
-            self._processes = [psutil.Process(pid) for pid in pids]
-            self.workers = [WorkerStatus(r, pid, devices[r]) for r, pid in enumerate(pids)]
-            took = time.perf_counter() - began
-            log.info("Shardweave started workers on %s in %.1f s.", ", ".join(devices), took)
+    def ensure(
+        self, devices: tuple[str, ...], launch: Launch, interrupt: Callable[[], object] = bool
+    ) -> None:
+        """Makes sure that there is one live worker for each of these devices, and no other.
 
-    def call(self, method: str, *arguments: object) -> list[Any]:
-        """Runs a method of `rank.worker.Worker` on every worker. Returns the values by rank."""
+        `interrupt` may raise. The workers then go on starting, for the next job.
+        """
+        self._await_start(interrupt)
+        healthy = (
+            self._link and not self._link.broken and all(map(processes.running, self._processes))
+        )
+        if healthy and devices == self._devices:
+            return
+        self._starting = starting = Future[None]()
+
+        def start() -> None:
+            try:
+                with self.lock:
+                    starting.set_result(self._start(devices, launch))  # type: ignore[func-returns-value]
+            except BaseException as error:
+                starting.set_exception(error)
+
+        threading.Thread(target=start, daemon=True).start()
+        self._await_start(interrupt)
+        starting.result()
+
+    def cluster_gpus(self) -> int:
         with self.lock:
-            return self._call(tuple(worker.device for worker in self.workers), method, arguments)
+            self._connect()
+            return int(self._ask("gpus"))
+
+    def call(
+        self,
+        method: str,
+        *arguments: object,
+        cancelled: Callable[[], bool] = bool,
+        silence: float | None = None,
+        limit: float = math.inf,
+    ) -> list[Any]:
+        """Runs a method of `rank.worker.Worker` on every worker. Returns the values by rank, which
+        mean nothing once `cancelled`."""
+        with self.lock:
+            request = pickle.dumps((method, arguments), protocol=pickle.HIGHEST_PROTOCOL)
+            kills = processes.memory_kills()
+            replies: dict[int, Reply] = self._ask(
+                "call", request, silence or self.silence, limit, cancelled=cancelled
+            )
+            if not replies:
+                raise WorkerError(_STOPPED)
+            for rank, reply in replies.items():
+                if reply.fault:
+                    error = _ERRORS.get(reply.fault, WorkerError)(self._explain(rank, reply, kills))
+                    self.stop()  # its groups are out of step now, and could give wrong numbers
+                    raise error
+        for warning in dict.fromkeys(w for reply in replies.values() for w in reply.warnings):
+            log.warning("Shardweave worker: %s", warning)
+        return [pickle.loads(replies[rank].value) for rank in sorted(replies)]
 
     def stop(self) -> None:
         """Ends the workers, and returns once their memory is free. Ray stays for the next ones."""
         with self.lock:
-            if self._link and self._link.alive:
+            if self._link and not self._link.broken:
                 self._ask("stop")
             self._forget_workers()
 
@@ -100,48 +146,96 @@ class Pool:
             link.close()
         self._forget_workers()
 
-    def _call(self, devices: tuple[str, ...], method: str, arguments: object) -> list[Any]:
-        request = pickle.dumps((method, arguments), protocol=pickle.HIGHEST_PROTOCOL)
-        replies: dict[int, Reply] = self._ask("call", request)
-        for rank, reply in replies.items():
-            if reply.failure:
-                # Its groups are now out of step, and using them again can give wrong numbers.
-                self.stop()
-                cause = reply.failure.strip().splitlines()[-1]
-                raise (WorkerMemoryError if reply.out_of_memory else WorkerError)(
-                    f"Worker {rank} ({devices[rank]}) failed: {cause}\n"
-                    f"The next job starts new workers.\n\n{reply.failure}"
-                )
-        for warning in dict.fromkeys(w for reply in replies.values() for w in reply.warnings):
-            log.warning("Shardweave worker: %s", warning)
-        return [pickle.loads(replies[rank].value) for rank in range(len(devices))]
+    def _await_start(self, interrupt: Callable[[], object]) -> None:
+        while self._starting and wait([self._starting], timeout=0.05).not_done:
+            interrupt()
+        self._starting = None
 
-    def _ask(self, command: str, *arguments: object) -> Any:
-        assert self._link
+    def _connect(self) -> BrokerLink:
+        if self._link and self._link.broken:
+            self.close()
+        self._link = self._link or BrokerLink()
+        return self._link
+
+    def _start(self, devices: tuple[str, ...], launch: Launch) -> None:
+        began = time.perf_counter()
+        self._launch(devices, launch, {})
         try:
-            return self._link.ask(command, *arguments)
+            self._shake()
+        except WorkerStuckError:
+            if not devices[0].startswith("cuda") or os.environ.get(_NO_PEER_ACCESS):
+                raise
+            log.warning(
+                "Shardweave: the GPUs hang when they copy to each other directly, so the workers "
+                "start again with %s=1. Set that yourself to save the wait.",
+                _NO_PEER_ACCESS,
+            )
+            self._launch(devices, launch, {_NO_PEER_ACCESS: "1"})
+            self._shake()
+        self._devices, took = devices, time.perf_counter() - began
+        log.info("Shardweave started workers on %s in %.1f s.", ", ".join(devices), took)
+
+    def _launch(self, devices: tuple[str, ...], launch: Launch, more: dict[str, str]) -> None:
+        self.stop()
+        link = self._connect()
+        restored = ("OMP_NUM_THREADS", *(() if link.address else HOME_VARIABLES))
+        environment = {**{name: os.environ.get(name) for name in restored}, **more}
+        if devices[0] == "cpu":
+            # Page faults on fresh activations take a fifth of a CPU worker's time without it.
+            environment[_HUGE_PAGES] = os.environ.get(_HUGE_PAGES, "1")
+        self._ask("start", devices, environment)
+        link.note_processes()
+        found = self.call("describe", launch.comfyui, silence=_SPAWN_SECONDS)
+        link.note_processes()
+        meeting = Meeting(file=str(link.folder / f"store-{uuid.uuid4().hex}"))
+        if link.address:
+            kind, meeting = devices[0].partition(":")[0], Meeting("", found[0].host, found[0].port)
+            devices = tuple(kind if kind == "cpu" else f"{kind}:{site.gpu}" for site in found)
+            try:
+                sites.check_alike(found, launch.comfyui)
+            except ShardweaveError:
+                self.stop()
+                raise
+        else:
+            self._processes = [psutil.Process(site.pid) for site in found]
+        self.workers = [WorkerStatus(r, s.pid, devices[r], s.host) for r, s in enumerate(found)]
+        self.together = sites.together(found)
+        self.call("boot", devices, meeting, launch, limit=_BOOT_SECONDS)
+
+    def _shake(self) -> None:
+        """With broken peer access, a first collective hangs while the pings are still answered."""
+        rooms = self.call("shake", limit=_SHAKE_SECONDS)
+        for worker, free in zip(self.workers, rooms, strict=True):
+            worker.free_bytes = free
+
+    def _explain(self, rank: int, reply: Reply, earlier_memory_kills: int) -> str:
+        who, what = f"Worker {rank}", f"failed: {reply.details.strip().splitlines()[-1]}"
+        if worker := next(iter(self.workers[rank:]), None):
+            who += f" ({worker.device}{worker.host and ' on '}{worker.host}, pid {worker.pid})"
+        if reply.fault is Fault.DIED:
+            what = "died, or its machine is cut off"
+            if worker and self._link and not worker.host:
+                cause = processes.cause_of_death(
+                    worker.pid, self._link.folder / RAY_FOLDER, earlier_memory_kills
+                )
+                what = f"died: {cause}"
+        if reply.fault is Fault.SILENT:
+            what = f"is frozen or cut off: {reply.details}"
+        return f"{who} {what}\nThe next job starts new workers.\n\n{reply.details}"
+
+    def _ask(self, command: str, *arguments: object, cancelled: Callable[[], bool] = bool) -> Any:
+        if self._link is None:
+            raise WorkerError(_STOPPED)
+        try:
+            return self._link.ask(command, *arguments, cancelled=cancelled)
         except BaseException:
             self.close()  # a reply may still come, and would be taken for the next request's
             raise
 
     def _forget_workers(self) -> None:
-        processes, self._processes, self.workers = self._processes, [], []
+        ending, self._processes, self.workers, self._devices = self._processes, [], [], ()
         self.generation += 1
-        deadline = time.monotonic() + 30
-        for process in processes:
-            try:
-                process.kill()  # psutil checks that the pid is still the process that we recorded
-            except psutil.NoSuchProcess:
-                continue
-        while any(map(_running, processes)) and time.monotonic() < deadline:
-            time.sleep(0.02)
-
-
-def _running(process: psutil.Process) -> bool:
-    try:
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False
+        processes.end(ending)
 
 
 POOL = Pool()

@@ -19,7 +19,9 @@ from ..errors import SetupError
 HOME_VARIABLES = ("HOME", "USERPROFILE")
 
 _DESCRIPTION = "ray_bootstrap_config.yaml"
-_LONGEST_FOLDER = 43
+RAY_FOLDER = "r"
+"""Inside ours, since Ray opens the folder that it is given to all users."""
+_LONGEST_FOLDER = 43 - len(f"/{RAY_FOLDER}")
 """Ray puts Unix sockets below its folder, and their paths are limited to 107 bytes."""
 
 _GUARDS = {
@@ -57,6 +59,12 @@ def environment(folder: Path, inherited: Mapping[str, str]) -> dict[str, str]:
         loopback = "lo" if sys.platform == "linux" else "lo0"
         variables.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     return variables
+
+
+def cluster_environment(inherited: Mapping[str, str]) -> dict[str, str]:
+    """For a broker that joins a cluster, with the user's token. It starts no daemon, and the guard
+    keeps it from finding its own address by a route to a public name server."""
+    return {**inherited, **{name: _GUARDS[name] for name in _GUARDS if name != "RAY_AUTH_MODE"}}
 
 
 def check() -> None:

@@ -11,6 +11,8 @@ import psutil
 import torch
 
 from ..checkpoint.report import Device
+from ..cluster.pool import POOL
+from ..cluster.sites import cluster_address
 from ..errors import SetupError
 from ..layout import parse_devices
 from ..protocol import Launch
@@ -44,7 +46,12 @@ def memories() -> list[Device]:
 
 
 def devices(text: str) -> tuple[str, ...]:
-    return parse_devices(text, gpus(), comfy.cli_args.args.cpu)
+    """On a cluster its GPUs are numbered through, and only their count matters."""
+    known = gpus()
+    if cluster_address():
+        kind = known[0].partition(":")[0] if known else "cuda"
+        known = [f"{kind}:{index}" for index in range(POOL.cluster_gpus())]
+    return parse_devices(text, known, comfy.cli_args.args.cpu)
 
 
 def launch() -> Launch:

@@ -36,7 +36,7 @@ def slowdowns(
                 f"{demands.between_blocks} may look at all tokens, so they are gathered after "
                 f"every block{whole}."
             )
-        if plan.degrees != free.degrees:
+        if demands.whole_sequence and plan.degrees != free.degrees:
             yield (
                 f"{demands.whole_sequence} needs the whole sequence, so its calls use "
                 f"ulysses={plan.degrees.ulysses} in place of ring={free.degrees.ring}."

@@ -91,7 +91,7 @@ class RemoteModel:
         demands = requests[0].demands
         rows = [divisible_rows(request.call) for request in requests]
         together = [1] * len(rows) if demands.rows_together else rows
-        plan = plan_round(self.layout, self._heads, together, demands.tokens)
+        plan = plan_round(self.layout, self._heads, together, demands.tokens, POOL.together)
         dealt = zip(requests, plan.parts, strict=True)
         calls = [part for request, parts in dealt for part in deal(request.call, parts)]
         self.residence.reserve(max(map(self._activation_bytes, calls)) / plan.degrees.tokens)
@@ -166,7 +166,12 @@ class RemoteModel:
             packed, parcel = self._outbox.pack(calls)
             number = self.residence.number
             request = Forward(number, plan.degrees, packed, parcel, demands.reach, read_flags())
-            return self.residence.call("forward", request)
+            cancelled = comfy.model_management.processing_interrupted
+            outcomes = self.residence.call("forward", request, cancelled=cancelled)
+            if cancelled() or None in outcomes:
+                comfy.model_management.interrupt_current_processing(False)
+                raise comfy.model_management.InterruptProcessingException
+            return outcomes
         except BaseException:
             self.end_run()
             raise

@@ -3,27 +3,29 @@ patches."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import comfy.model_management
 import torch
 
-from ..checkpoint.dtypes import dtype_name
 from ..cluster.pool import POOL
-from ..errors import LayoutError, WorkerMemoryError
+from ..cluster.sites import cluster_address
+from ..errors import WorkerError, WorkerMemoryError
 from ..layout import Layout
 from ..model import wire
 from ..model.merge import WeightPatches
 from ..model.skeleton import Skeleton
 from ..placement import Placement
 from ..protocol import OUTSIDE, Stored
-from . import machine
+from . import agreement, machine
 from .layers import HostLayers
 from .objects import node_code_by_value
 
@@ -32,6 +34,7 @@ log = logging.getLogger("shardweave")
 _MERGE_BYTES = 12
 """For each element of the layer being merged: about three copies in fp32."""
 
+_end_if_cancelled = comfy.model_management.throw_exception_if_processing_interrupted
 _numbers = itertools.count()
 _abandoned: list[int] = []
 _residences: weakref.WeakSet[Residence] = weakref.WeakSet()
@@ -63,31 +66,33 @@ class Residence:
     def loaded(self) -> bool:
         return self._generation == POOL.generation
 
-    def call(self, method: str, *arguments: object) -> list[Any]:
+    def call(
+        self, method: str, *arguments: object, cancelled: Callable[[], bool] = bool
+    ) -> list[Any]:
         try:
-            return POOL.call(method, *arguments)
+            return POOL.call(method, *arguments, cancelled=cancelled)
         except WorkerMemoryError as error:
             raise OutOfMemory(f"A worker ran out of memory. {self._advice()}\n\n{error}") from None
 
     def open(self) -> bool:
         """Starts the workers and has them build the model, if need be. Returns whether so."""
-        POOL.ensure(self._layout.devices, machine.launch())
+        POOL.ensure(self._layout.devices, machine.launch(), _end_if_cancelled)
         if self.loaded:
             return False
         _unload_abandoned()
-        dtypes = self.call("open", self.number, self._skeleton.file, self._layout.shard_size)
+        file = self._skeleton.file
+        if cluster_address():
+            agreement.check_copies(file.path)
+            file = replace(file, stamp=None)
+            self._keep_shards_on_one_machine()
+        dtypes = self.call(
+            "open", self.number, file, self.preferred.shard, agreement.common_abilities()
+        )
         self._generation, self._stored, self.state = POOL.generation, {}, None
         self.placement, self._reserved = self.preferred, None
         if len(set(dtypes)) > 1:
             self.unload()
-            found = ", ".join(
-                f"{device}: {dtype_name(cast or dtype)}"
-                for device, (dtype, cast) in zip(self._layout.devices, dtypes, strict=True)
-            )
-            raise LayoutError(
-                f"ComfyUI picks different dtypes on these devices ({found}). Name devices of one "
-                "generation, or start ComfyUI with --fp16-unet or --bf16-unet."
-            )
+            agreement.refuse_dtypes(dtypes)
         # Inputs are cast here, and this process's device need not be among the workers'.
         dtype, cast = dtypes[0]
         if (cast or dtype) != self._skeleton.model.get_dtype_inference():
@@ -109,6 +114,7 @@ class Residence:
         offloaded = self._offloaded_paths()
         with node_code_by_value():
             for done, unit in enumerate(todo, 1):
+                _end_if_cancelled()
                 data = wire.dumps(wanted[unit], self._device)
                 arguments = (self.number, unit, data, unit in offloaded, done == len(todo))
                 stored = _record(self.call("store", *arguments))
@@ -125,27 +131,42 @@ class Residence:
             self._reserved = activations
 
     def rest(self) -> None:
-        with POOL.lock:
-            running, self._reserved = self._reserved is not None, None
-            if running and self.loaded:
-                _record(self.call("rest", self.number))
+        running, self._reserved = self._reserved is not None, None
+        if running:
+            self._tidy("rest", self.number)
 
     def give_up(self, size: float) -> int:
         """Frees at least `size` on each device by offloading. Returns 0 if it cannot."""
         before = self.placement.resting_bytes
         for rung in self.placement.ladder(self._layout.offload) if self.loaded else ():
             if before - rung.resting_bytes >= size:
-                self._place(rung)
-                return before - rung.resting_bytes
+                with contextlib.suppress(WorkerError):  # see _tidy
+                    self._place(rung)
+                    return before - rung.resting_bytes
+                break
         return 0
 
     def unload(self) -> None:
-        with POOL.lock:
-            if self.loaded:
-                self._generation = None
-                _record(self.call("unload", [self.number]))
+        self._tidy("unload", [self.number])
+        self._generation = None
         self._stored = {}
         self._layers.reset(WeightPatches(), {})
+
+    def _tidy(self, method: str, argument: object) -> None:
+        """ComfyUI asks for this outside of jobs too, where an error would end its worker thread.
+        Workers that fail here have let go of everything anyway."""
+        if self.loaded:  # without the lock first, which a pool that is starting holds
+            with POOL.lock, contextlib.suppress(WorkerError):
+                if self.loaded:
+                    _record(self.call(method, argument))
+
+    def _keep_shards_on_one_machine(self) -> None:
+        """If `shard` is left to us and the model then still fits."""
+        inside = replace(self.preferred, shard=POOL.together)
+        room = min(w.free_bytes + w.weight_bytes - w.offloaded_bytes for w in POOL.workers)
+        fits = inside.sampling_bytes <= room - comfy.model_management.minimum_inference_memory()
+        shard = self._layout.shard or (POOL.together if fits else self._layout.workers)
+        self.preferred = replace(self.preferred, shard=shard)
 
     def _fit(self, working: float) -> None:
         """ComfyUI makes room on its own device only. On all, idle models go first, the one unused
@@ -176,7 +197,7 @@ class Residence:
     def _advice(self) -> str:
         layout = self._layout
         changes = ["offload=cpu"] * (layout.offload != "cpu")
-        changes += ["shard=0"] * (layout.shard_size < layout.workers)
+        changes += [f"shard={layout.workers}"] * (self.preferred.shard < layout.workers)
         changes += ["replicas=1"] * (layout.workers > 1 and layout.replicas != 1)
         on_layout = f"Set {' or '.join(changes)} on a Shardweave Layout node. " * bool(changes)
         return f"{on_layout}Fewer pixels, frames or images at once need less, too."
@@ -196,7 +217,7 @@ def _abandon(number: int) -> None:
 
 
 def _unload_abandoned() -> None:
-    with POOL.lock:
+    with POOL.lock, contextlib.suppress(WorkerError):
         numbers = [_abandoned.pop() for _ in range(len(_abandoned))]
         if numbers and POOL.workers:
             _record(POOL.call("unload", numbers))

@@ -34,7 +34,7 @@ class Skeleton:
     """`model` is ComfyUI's `BaseModel` with all slots clear. `weights` says what belongs there."""
 
     def __init__(self, file: ModelFile) -> None:
-        if stamp(file.path) != file.stamp:
+        if file.stamp and stamp(file.path) != file.stamp:
             refuse(file.path, "changed on disk after it was opened", "Run the workflow again.")
         self.file = file
         self.mapped = MappedFile(file.path)

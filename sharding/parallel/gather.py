@@ -12,17 +12,19 @@ from contextlib import contextmanager
 
 import torch
 
+from ..brake import Brake, Cancelled
 from .group import Pending
 from .shards import Shard
 from .views import empty_bytes
 
 
 class Gatherer:
-    def __init__(self, shards: Sequence[Shard]) -> None:
+    def __init__(self, shards: Sequence[Shard], brake: Brake | None = None) -> None:
         # Offloaded blocks may be shared more widely than the rest. Groups nest, so the widest
         # holds every worker that must keep step.
         group = max((shard.group for shard in shards), key=lambda group: group.size)
         self._shards, self._group = shards, group
+        self._brake = brake or Brake()
         self._places = {shard: index for index, shard in enumerate(shards)}
         self._stream = torch.get_device_module(group.device).Stream()
         self._buffers = [
@@ -44,23 +46,39 @@ class Gatherer:
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        """Encloses one forward. After an exception the group is out of step, and unusable."""
-        self._start_lap()
-        yield
-        self._finish_lap()
-        while self._group.any(False):
+        """Encloses one forward. After an error the group is out of step, and unusable."""
+        try:
             self._start_lap()
-            self._finish_lap()
+            try:
+                yield
+            except Cancelled:
+                self._serve()  # as far as the furthest worker, where the brake raises again
+                raise
+            self._serve()
+        except Cancelled:
+            self._pending.wait()
+            raise
 
     def use(self, shard: Shard) -> None:
         """Makes a block's weights whole, until another block is used."""
         index = self._places[shard]
         if index < self._at:
             self._finish_lap()
-            self._group.any(True)
+            self._another_lap(True)
             self._start_lap()
         self._advance_to(index)
         shard.bind()
+
+    def _serve(self) -> None:
+        """Goes on gathering for the others, until none needs another lap."""
+        self._finish_lap()
+        while self._another_lap(False):
+            self._start_lap()
+            self._finish_lap()
+
+    def _another_lap(self, wanted: bool) -> bool:
+        self._brake.before_gather()
+        return self._group.any(wanted)
 
     def _start_lap(self) -> None:
         self._at = -1
@@ -81,6 +99,7 @@ class Gatherer:
         # This overwrites the block before the present one. That is safe on a GPU too: NCCL's and
         # XCCL's streams first wait for all kernels queued so far, which include that block's.
         if index < len(self._shards):
+            self._brake.before_gather()
             shard = self._shards[index]
             whole = self._buffers[index % 2][: shard.whole_bytes]
             self._pending = shard.fetch(whole, self._stream)

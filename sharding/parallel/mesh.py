@@ -8,14 +8,17 @@ nothing is in flight, connect it at once, and launch from a single thread in the
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..errors import SetupError
 from ..layout import Degrees
+from ..protocol import Meeting
 from .group import Group
 
 BACKENDS = {"cuda": "nccl", "xpu": "xccl", "cpu": "gloo"}
@@ -24,6 +27,9 @@ BACKENDS = {"cuda": "nccl", "xpu": "xccl", "cpu": "gloo"}
 _TIMEOUT = timedelta(hours=24)
 """A worker may wait in a collective for all of another's slow step. The default of NCCL's
 watchdog, 10 minutes, would end it."""
+
+JOIN_SECONDS = 120.0
+"""From the moment that a worker is ready, for all the others to be."""
 
 
 @dataclass(frozen=True)
@@ -42,16 +48,15 @@ class TokenGroups:
 class Mesh:
     """Every worker must call the same methods in the same order. See Note [One order]."""
 
-    def __init__(self, store_path: str, rank: int, workers: int, device: torch.device) -> None:
+    def __init__(
+        self, meeting: Meeting, rank: int, workers: int, device: torch.device, staged: bool = False
+    ) -> None:
+        """With `staged`, or where torch lacks the device's own back end, as on Windows, traffic
+        goes through the CPU over gloo."""
         backend = BACKENDS[device.type]
+        self.staged = staged or not dist.is_backend_available(backend)
         if workers > 1:
-            if not dist.is_backend_available(backend):
-                raise SetupError(
-                    f"{device.type} workers need {backend.upper()}, which torch "
-                    f"{torch.__version__} on this system lacks. Use Linux, or a build that has it."
-                )
-            # A file, because TCPStore listens on every interface.
-            store = dist.FileStore(store_path, workers)  # type: ignore[attr-defined]
+            backend, store = "gloo" if self.staged else backend, _meet(meeting, rank, workers)
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=workers, timeout=_TIMEOUT
             )
@@ -84,7 +89,7 @@ class Mesh:
         ]
         handle, _ = dist.new_subgroups_by_enumeration(members, timeout=_TIMEOUT)
         assert isinstance(handle, dist.ProcessGroup)
-        group = Group(handle, self.device)
+        group = Group(handle, self.device, self.staged)
         probe = torch.zeros(size, dtype=torch.uint8, device=self.device)
         group.any(False)
         if purpose == "ulysses":
@@ -93,3 +98,26 @@ class Mesh:
             group.pass_on(probe, torch.empty_like(probe)).wait()
         group.any(False)  # reads a result, and so waits for the device
         return group
+
+
+def _meet(meeting: Meeting, rank: int, workers: int) -> Any:
+    """Returns the store once all workers have come. torch would wait without naming any."""
+    stores: Any = dist
+    if meeting.file:
+        store = stores.FileStore(meeting.file, workers)
+    else:
+        store = stores.TCPStore(
+            *(meeting.host, meeting.port, workers, rank == 0, timedelta(seconds=JOIN_SECONDS)),
+            wait_for_workers=False,
+            master_listen_fd=meeting.listener,
+        )
+    store.set(f"here-{rank}", "1")
+    deadline = time.monotonic() + JOIN_SECONDS
+    while missing := [other for other in range(workers) if not store.check([f"here-{other}"])]:
+        if time.monotonic() > deadline:
+            raise SetupError(
+                f"Worker {', '.join(map(str, missing))} did not join the others within "
+                f"{JOIN_SECONDS:g} s. Check its device with `shardweave doctor`."
+            )
+        time.sleep(0.02)
+    return store

@@ -55,8 +55,7 @@ class Shard:
         with streams.stream(stream):
             own.copy_(self.data, non_blocking=True)
             pending = self.group.all_gather(whole, own) if self.group.size > 1 else Pending()
-        pending.then = lambda: streams.current_stream().wait_stream(stream)
-        return pending
+        return Pending([pending], then=lambda: streams.current_stream().wait_stream(stream))
 
     def move(self, group: Group, offloaded: bool) -> None:
         """To or from RAM, merged as it is. Where the group changes, all workers must call this."""

@@ -10,15 +10,18 @@ from typing import TYPE_CHECKING
 import psutil
 import torch
 
+from ..brake import Brake
 from ..parallel.mesh import Mesh
-from ..protocol import Launch
+from ..protocol import Launch, Meeting
 from . import heap
 
 if TYPE_CHECKING:
     from .worker import Worker
 
 
-def boot(rank: int, devices: tuple[str, ...], store_path: str, launch: Launch) -> Worker:
+def boot(
+    rank: int, devices: tuple[str, ...], meeting: Meeting, launch: Launch, brake: Brake
+) -> Worker:
     device = torch.device(devices[rank])
     if device.type == "cpu":
         heap.keep_tensors_apart()
@@ -35,7 +38,8 @@ def boot(rank: int, devices: tuple[str, ...], store_path: str, launch: Launch) -
     vars(args).update(pickle.loads(launch.flags), cpu=device.type == "cpu")
     from .worker import Worker
 
-    return Worker(Mesh(store_path, rank, len(devices), device))
+    staged = os.environ.get("SHARDWEAVE_STAGE_THROUGH_CPU", "0") not in ("", "0")
+    return Worker(Mesh(meeting, rank, len(devices), device, staged), brake)
 
 
 def _cores() -> int:

@@ -7,7 +7,9 @@ from collections.abc import Container
 from typing import Any
 
 import comfy.model_patcher
+import torch
 
+from ..brake import Brake
 from ..model import wire
 from ..model.call import Call, shared_objects
 from ..model.merge import WeightPatches
@@ -26,7 +28,10 @@ from .split import TokenSplitter
 
 
 class ShardedModel:
-    def __init__(self, file: ModelFile, mesh: Mesh, shard: int) -> None:
+    def __init__(self, file: ModelFile, mesh: Mesh, shard: int, brake: Brake) -> None:
+        self._brake, self._replica = brake, 0
+        self._started: Any = None
+        """On a GPU, an event at the start of the latest block."""
         self.skeleton = Skeleton(file)
         self.shards: dict[str, Shard] = {}
         self.gatherer: Gatherer | None = None
@@ -79,10 +84,11 @@ class ShardedModel:
                 shard.move(self._sharing(path in offloaded), path in offloaded)
 
     def forward(self, request: Forward, replica: int, groups: TokenGroups, fill: float) -> Outcome:
+        self._replica = replica
         self._inbox.receive(request.parcel)
         travelling = [self.shards[p] for p in self.skeleton.blocks if self.shards[p].travels]
         if self.gatherer is None and travelling:
-            self.gatherer = Gatherer(travelling)
+            self.gatherer = Gatherer(travelling, self._brake)
         sharing = {shard.group for shard in travelling}
         attention, gathered = groups.sent, sum(group.sent for group in sharing)
         result, split = b"", False
@@ -116,6 +122,12 @@ class ShardedModel:
         return self._mesh.shard_group(self._mesh.workers) if offloaded else self._group
 
     def _use(self, path: str) -> None:
+        if self._device.type != "cpu":
+            # Python stays within two blocks of the GPU, or a cancel would wait for a long queue.
+            if self._started is not None:
+                self._started.synchronize()
+            self._started = torch.get_device_module(self._device).current_stream().record_event()
+        self._brake.before_block(self._replica)
         if self.gatherer and self.shards[path].travels:
             self.gatherer.use(self.shards[path])
 

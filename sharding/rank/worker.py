@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import pickle
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import comfy.model_management
 import torch
 
+from ..brake import Brake
+from ..checkpoint.header import digest
 from ..model import wire
 from ..model.torch_state import apply_flags
 from ..parallel.mesh import Mesh
@@ -18,12 +22,14 @@ from . import heap
 from .attention import try_kernels
 from .model import ShardedModel
 
+_FAST_FORMATS = ("fp8", "nvfp4", "mxfp8")
+
 
 class Worker:
     """All workers get the same requests in the same order."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self.mesh, self.device = mesh, mesh.device
+    def __init__(self, mesh: Mesh, brake: Brake) -> None:
+        self.mesh, self.device, self._brake = mesh, mesh.device, brake
         self.models: dict[int, ShardedModel] = {}
         self.foreign_rows = 0.0
         """What fills the other workers' rows between blocks. Tests make it NaN."""
@@ -37,9 +43,29 @@ class Worker:
         with torch.inference_mode():
             return getattr(self, method)(*arguments)
 
-    def open(self, model: int, file: ModelFile, shard: int) -> tuple[Any, Any]:
-        """Builds a model without weights. Returns the dtypes that stock picks for this device."""
-        self.models[model] = ShardedModel(file, self.mesh, shard)
+    def shake(self) -> int:
+        """Connects to all other workers, and sends them something. Returns the free memory."""
+        self.mesh.shard_group(self.mesh.workers)
+        return self.free_bytes()
+
+    def abilities(self) -> list[str]:
+        """The narrow formats in which ComfyUI would multiply on this device."""
+        tests = {n: getattr(comfy.model_management, f"supports_{n}_compute") for n in _FAST_FORMATS}
+        return [name for name, supports in tests.items() if supports(self.device)]
+
+    def digest(self, path: str) -> str:
+        return digest(path)
+
+    def open(self, model: int, file: ModelFile, shard: int, able: list[str]) -> tuple[Any, Any]:
+        """Builds a model without weights, which uses only the `able` abilities. Returns the dtypes
+        that stock picks for this device."""
+        with contextlib.ExitStack() as stack:
+            for name in set(self.abilities()) - set(able):
+                target = f"supports_{name}_compute"
+                stack.enter_context(
+                    mock.patch.object(comfy.model_management, target, lambda *_: False)
+                )
+            self.models[model] = ShardedModel(file, self.mesh, shard, self._brake)
         base = self.models[model].skeleton.model
         return base.get_dtype(), base.manual_cast_dtype
 

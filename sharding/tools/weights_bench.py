@@ -21,7 +21,9 @@ _RUNS = 50
 def run(server: Server, models: Path, say: Callable[[str], None]) -> None:
     """On CPU workers, whose weights are in memory that the system can tell us of."""
     files = {blocks: memory.write_large(models, blocks) for blocks in (6, 22, 68)}
-    say("\nLoading a Wan in scaled FP8. In MiB, for the worker that has the most.")
+    say(
+        "\nLoading a Wan in scaled FP8: the median of three. In MiB, for the fullest worker."
+    )
     titles = (
         "workers",
         "file",
@@ -34,7 +36,8 @@ def run(server: Server, models: Path, say: Callable[[str], None]) -> None:
     )
     say("".join(f"{title:>11}" for title in titles))
     for workers, blocks in ((4, 22), (1, 22), (2, 6), (2, 22), (2, 68)):
-        result = memory.measure(server, files[blocks], _layout(workers), sample=False)
+        loads = [memory.measure(server, files[blocks], _layout(workers), False) for _ in range(3)]
+        result = sorted(loads, key=lambda load: load.seconds)[1]  # the first may wait for the disk
         sizes, outside = memory.stored_units(files[blocks])
         row = (result.file, result.weights, sum(sizes) // workers + outside, result.worker_growth)
         above = result.worker_peak - result.worker_growth

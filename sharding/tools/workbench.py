@@ -54,6 +54,12 @@ def comfyui(named: str | None = None, release: str = next(iter(RELEASES))) -> Pa
     return folder
 
 
+def surrounding_comfyui() -> str | None:
+    """The one in whose `custom_nodes` this pack is."""
+    inside = ROOT.parent.name == "custom_nodes" and (ROOT.parents[1] / "main.py").is_file()
+    return str(ROOT.parents[1]) if inside else None
+
+
 def python(comfy: Path, extras: Sequence[str] = ()) -> Path:
     """An interpreter that has the requirements of that ComfyUI and of the pack."""
     theirs = [line for line in requirements(comfy) if not _UNNEEDED.match(line)]

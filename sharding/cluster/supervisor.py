@@ -1,0 +1,104 @@
+"""Sees one request through on all workers: to their replies, a fault, or a cancellation."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+
+from .actor import Fault, Reply
+
+CONTROL = "control"
+"""The actors' second thread."""
+
+_POLL_SECONDS = 0.02
+_PING_SECONDS = 1.0
+_BLAME_SECONDS = 0.5
+_CANCEL_SECONDS = 60.0
+"""For workers to reach the end of a block. After that they are taken to be stuck, and restart."""
+
+
+class Supervisor:
+    def __init__(self, actors: Sequence[Any], call: int, request: bytes) -> None:
+        self._actors, self._call = actors, call
+        shared: Any = ray.put(request) if len(request) > 1 << 16 else request
+        self._waiting = {actor.run.remote(call, shared): rank for rank, actor in enumerate(actors)}
+        self._replies: dict[int, Reply] = {}
+        self._clock = 0.0
+        self._pings: dict[int, tuple[Any, float]] = {}
+        self._holds: list[Any] | None = None
+
+    def replies(self, silence: float, limit: float, cancel: threading.Event) -> dict[int, Reply]:
+        """Every worker's reply by rank, or one fault alone: the others may be waiting for that
+        worker in a collective. One may compute for `limit`, and ignore pings for `silence`."""
+        while self._waiting:
+            began = time.monotonic()
+            self._collect(_POLL_SECONDS)
+            self._clock += min(time.monotonic() - began, 1.0)  # a machine's sleep does not count
+            self._listen(silence)
+            if cancel.is_set():
+                limit = min(limit, self._clock + _CANCEL_SECONDS)
+                self._cancel()
+            if self._waiting and self._clock > limit:
+                ranks = sorted(self._waiting.values())
+                details = f"workers {ranks} have not finished after {math.floor(limit)} s"
+                self._replies[ranks[0]] = Reply(fault=Fault.STUCK, details=details)
+            if any(reply.fault for reply in self._replies.values()):
+                return self._blame()
+        return self._replies
+
+    def _collect(self, seconds: float) -> None:
+        for done in ray.wait(list(self._waiting), timeout=seconds)[0]:
+            rank = self._waiting.pop(done)
+            self._replies[rank] = _fetch(done)
+
+    def _listen(self, silence: float) -> None:
+        """Ray itself never notices a frozen worker."""
+        for rank, actor in enumerate(self._actors):
+            ping, sent = self._pings.get(rank, (None, 0.0))
+            if self._clock - sent < _PING_SECONDS:
+                continue
+            if ping is not None and not ray.wait([ping], timeout=0)[0]:
+                if self._clock - sent > silence:
+                    details = f"it has not answered for {silence:g} s"
+                    self._replies[rank] = Reply(fault=Fault.SILENT, details=details)
+            elif ping is not None and (death := _fetch(ping)):
+                self._replies[rank] = death
+            else:
+                self._pings[rank] = (_control(actor.ping), self._clock)
+
+    def _cancel(self) -> None:
+        """See Note [Two phases]."""
+        if self._holds is None:
+            self._holds = [_control(actor.hold, self._call) for actor in self._actors]
+        if self._holds and not ray.wait(self._holds, num_returns=len(self._holds), timeout=0)[1]:
+            everyone, self._holds = [*map(_fetch, self._holds)], []
+            if not any(isinstance(position, Reply) for position in everyone):
+                for actor in self._actors:
+                    _control(actor.release, self._call, everyone)
+
+    def _blame(self) -> dict[int, Reply]:
+        """A worker that only lost its peer may report before that peer's death is known."""
+        deadline = time.monotonic() + _BLAME_SECONDS
+        while self._waiting and time.monotonic() < deadline:
+            self._collect(_POLL_SECONDS)
+        faults = {rank: reply.fault for rank, reply in self._replies.items() if reply.fault}
+        rank = min(faults, key=faults.__getitem__)
+        return {rank: self._replies[rank]}
+
+
+def _control(method: Any, *arguments: Any) -> Any:
+    return method.options(concurrency_group=CONTROL).remote(*arguments)
+
+
+def _fetch(reference: Any) -> Any:
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayActorError as error:
+        return Reply(fault=Fault.DIED, details=str(error))
+    except ray.exceptions.RayError as error:
+        return Reply(fault=Fault.RAISED, details=str(error))
