@@ -19,10 +19,12 @@ synthetic.import_comfyui(workbench.comfyui())
 def pytest_generate_tests(metafunc):
     if "comfy" in metafunc.fixturenames:
         everywhere = metafunc.definition.get_closest_marker("every_release")
-        metafunc.parametrize("release", list(workbench.RELEASES) if everywhere else [NEWEST])
+        marks = [pytest.mark.thorough] if everywhere and everywhere.kwargs.get("thorough") else []
+        older = [pytest.param(r, marks=marks) for r in workbench.RELEASES if r != NEWEST]
+        metafunc.parametrize("release", [NEWEST, *older] if everywhere else [NEWEST])
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
     """Starting a server or a pool takes longer than ten tests, so each starts once.
 
@@ -38,7 +40,9 @@ def pytest_collection_modifyitems(items):
 
     items.sort(key=place)
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("usual" if place(item) == (0, 2) else "other"))
+        usual = place(item) == (0, 2) or item.path.parent.name == "unit"
+        item.add_marker(pytest.mark.xdist_group("usual" if usual else "other"))
+    return (yield)
 
 
 @pytest.fixture(scope="session")
@@ -52,7 +56,7 @@ def servers(library, tmp_path_factory):
     with contextlib.ExitStack() as stack:
 
         def server_for(release):
-            if release not in running:
+            if release not in running or running[release].process.poll() is not None:
                 stack.close()
                 running.clear()
                 base = tmp_path_factory.mktemp("base") / "mon dossier é"

@@ -20,7 +20,7 @@ def main(arguments):
     python = workbench.python(newest, workbench.requirements(ROOT / "tests"))
     if arguments == ["--lint"]:
         return lint(python)
-    arguments = arguments or ["--numprocesses=2", "--dist=loadgroup"]  # see conftest.py
+    arguments = arguments or ["--numprocesses=2", "--dist=loadgroup", "-m", "not thorough"]
     # Not `-m pytest`, which would put the pack's root on the path.
     return subprocess.call([python.with_name("pytest"), *arguments], cwd=ROOT)
 

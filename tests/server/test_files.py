@@ -104,7 +104,7 @@ def bad_files(library):
     }
 
 
-@pytest.mark.every_release
+@pytest.mark.every_release(thorough=True)
 def test_a_bad_file_is_named_and_a_loaded_model_stays_usable(comfy, library):
     before, pids = comfy.ours(WAN, UNSPLIT).latent, comfy.pids()
     models = [held["models"] for held in comfy.probe("holdings")]

@@ -18,6 +18,7 @@ from support.variants import VARIANTS
 
 FP8_AND_WIDER = ("bf16", "fp16", "fp8_e4m3fn", "fp8_e5m2", *synthetic.SCALED_FORMATS)
 FORMS = (*FP8_AND_WIDER, *QUANTIZED, "gguf")
+ONE_OF_EACH_KIND = ("fp8_e4m3fn", "mixed", "nvfp4", "int8_convrot", "w4a4", "gguf")
 SPLIT_BOUNDS = {"int8": 2e-2, "int8_convrot": 2e-2, "w4a4": 1e-1, "gguf": 5e-3}
 """Where they are not the usual one. With quantized activations, a rounding can flip."""
 
@@ -57,7 +58,10 @@ def test_a_format_works_with_ulysses_on_every_release(comfy, form):
 
 
 @pytest.mark.workers(3)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form",
+    [pytest.param(f, marks=() if f in ONE_OF_EACH_KIND else pytest.mark.thorough) for f in FORMS],
+)
 def test_a_format_works_with_the_tokens_split_three_ways(comfy, form):
     errors = errors_of(comfy, form, cpus(3))
     assert all(error <= SPLIT_BOUNDS.get(form, BOUND) for error in errors)

@@ -1,5 +1,7 @@
 """One node is swapped, and the picture stays: through a real server, on every ComfyUI release."""
 
+from pathlib import Path
+
 import psutil
 import pytest
 import torch
@@ -124,6 +126,7 @@ def test_a_workers_exception_is_a_node_error_and_the_next_job_runs(comfy):
 def test_the_pool_listens_and_connects_on_loopback_alone(comfy):
     comfy.ours(WAN, ULYSSES)
     processes = psutil.Process(comfy.process.pid).children(recursive=True)
+    assert Path(comfy.processes()[0].cwd()).stat().st_mode & 0o777 == 0o700
     sockets = [found for process in processes for found in process.net_connections("inet")]
     assert any(found.status == psutil.CONN_LISTEN for found in sockets)
     hosts = {end.ip for found in sockets for end in (found.laddr, found.raddr) if end}

@@ -48,7 +48,7 @@ def two_experts(comfy, library, seed):
     assert torch.equal(*comfy.run(graph).latents)
 
 
-@pytest.mark.every_release
+@pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize(("room", "kept"), [(2.1, 2), (1.1, 1)])
 def test_two_experts_stay_loaded_if_they_fit_and_swap_if_not(comfy, library, room, kept):
     with room_for(comfy, room):

@@ -10,7 +10,7 @@ _GATHERS = "gathered after every block"
 _SPLIT = {"ulysses": 2}
 
 
-@pytest.mark.every_release
+@pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize(
     ("patch", "scene", "degrees", "note"),
     [
@@ -58,7 +58,7 @@ def test_a_sampler_from_a_file_loaded_by_path_works(comfy):
     assert comfy.compare(WAN.but(rewire=custom), ULYSSES).error <= BOUND
 
 
-@pytest.mark.every_release
+@pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize(
     ("patch", "names"),
     [

@@ -66,7 +66,7 @@ def test_two_jobs_run_side_by_side_with_progress_and_previews(comfy):
     assert sum(isinstance(event, bytes) for event in job.events) >= 6
 
 
-@pytest.mark.every_release
+@pytest.mark.every_release(thorough=True)
 def test_each_prompt_of_a_list_gets_each_seed(comfy):
     scene = SMALL.but(cfg=3.0, loras=1)
     expected = stock_jobs(comfy, [scene, scene.but(rewire=use_second_prompt)], 2)

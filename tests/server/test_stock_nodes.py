@@ -146,7 +146,7 @@ def hook_lora(strengths):
     return rewire
 
 
-@pytest.mark.every_release
+@pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize("form", ["bf16", "fp8_e4m3fn"])
 def test_a_hook_scheduled_lora_follows_its_keyframes(comfy, form):
     dtype = "default" if form == "bf16" else form

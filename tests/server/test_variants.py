@@ -6,6 +6,13 @@ from shardweave.sharding.tools.server import relative_error
 from support.comfy import BOUND, RING, ULYSSES, cpus
 from support.variants import MASKED, VARIANTS
 
+_BATCHED_INPUTS = (
+    "FLUX.2 references",
+    "FLUX.1 ControlNet",
+    "Wan VACE",
+    "Wan 2.2 5B with a start frame",
+)
+
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_variant_is_stocks_under_ulysses_and_ring(comfy, name):
@@ -16,7 +23,10 @@ def test_a_variant_is_stocks_under_ulysses_and_ring(comfy, name):
 
 
 @pytest.mark.workers(4)
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=() if n in _BATCHED_INPUTS else pytest.mark.thorough) for n in VARIANTS],
+)
 def test_a_variant_is_stocks_with_cfg_on_two_replicas_of_two(comfy, name):
     result = comfy.compare(VARIANTS[name].but(cfg=3.0), cpus(4))
     assert result.error <= BOUND

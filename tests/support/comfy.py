@@ -1,17 +1,34 @@
 """The test server: a real ComfyUI that samples each scene with the stock loader and with ours."""
 
+import contextlib
 import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 
+from shardweave.sharding.cluster.processes import running
 from shardweave.sharding.tools import workbench
 from shardweave.sharding.tools.graph import Graph
 from shardweave.sharding.tools.server import Job, Server, relative_error
 
+from .scene import third_party
+
 BOUND = 1e-4
 """For any split of tokens or rows. With neither, results are bit-identical."""
+
+
+_BACKGROUND = ThreadPoolExecutor(2)
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"It did not happen within {seconds} s."
+        time.sleep(0.02)
 
 
 def cpus(count, **degrees):
@@ -47,14 +64,14 @@ class Comparison:
 
 
 class Comfy(Server):
-    def __init__(self, release, base, library):
+    def __init__(self, release, base, library, environment=(), comfyui=None):
         self.release, self.library = release, library
         super().__init__(
-            workbench.comfyui(release=release),
+            comfyui or workbench.comfyui(release=release),
             base,
             library.folder,
             ["--cpu", "--preview-method", "latent2rgb"],
-            {"OMP_NUM_THREADS": "1"},
+            {"OMP_NUM_THREADS": "1", **dict(environment)},
             list(Path(__file__).with_name("custom_nodes").glob("*.py")),
         )
 
@@ -83,6 +100,33 @@ class Comfy(Server):
     def add_ours(self, graph, scene, layout):
         model = graph.sharded(self._file(scene), layout, scene.weight_dtype)
         return graph.save(scene.sample(graph, self.library, model, cached=False))
+
+    def begin(self, scene, layout, patch="slow"):
+        """Returns a future of the job, once the workers are in the middle of that slow patch."""
+        marker = self.base / "running"
+        marker.unlink(missing_ok=True)
+        job = _BACKGROUND.submit(self.ours, scene.but(rewire=third_party(patch)), layout)
+        wait_until(lambda: marker.exists() or job.done(), 300)
+        return job
+
+    @contextlib.contextmanager
+    def setting(self, name, value):
+        before = self.request("/set", {"name": name, "value": value})
+        try:
+            yield
+        finally:
+            self.request("/set", {"name": name, "value": before})
+
+    def processes(self):
+        """The broker first."""
+        return [p for p in psutil.Process(self.process.pid).children(recursive=True) if running(p)]
+
+    def leaves_nothing_after(self, ending):
+        processes = self.processes()
+        folder = Path(processes[0].cwd())
+        assert folder.name.startswith("shardweave-")
+        ending()
+        wait_until(lambda: not any(map(running, processes)) and not folder.exists(), 10)
 
     def probe(self, name, **arguments):
         """Runs a function of `custom_nodes/probes.py` on each worker."""

@@ -11,16 +11,17 @@ import sys
 import torch
 
 from shardweave.sharding.parallel.mesh import Mesh
+from shardweave.sharding.protocol import Meeting
 
 torch.set_num_threads(1)  # a pool of OpenMP threads would not survive the fork
 
 
-def run_on_workers(function, workers, folder):
+def run_on_workers(function, workers, folder, staged=False):
     """`function` takes a `Mesh`. Returns each worker's result, as text."""
 
     def work(rank):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-        mesh = Mesh(str(folder / "store"), rank, workers, torch.device("cpu"))
+        mesh = Mesh(Meeting(str(folder / "store")), rank, workers, torch.device("cpu"), staged)
         with torch.inference_mode():
             (folder / str(rank)).write_text(str(function(mesh)))
         torch.distributed.barrier()

@@ -58,9 +58,11 @@ def random_cases(mesh):
     return seed + 1
 
 
-@pytest.mark.parametrize("workers", [2, 3, 6, 8])
-def test_split_attention_equals_unsplit(workers, tmp_path):
-    assert run_on_workers(random_cases, workers, tmp_path) == [str(CASES)] * workers
+@pytest.mark.parametrize(
+    ("workers", "staged"), [(2, False), (3, False), (4, True), (6, False), (8, False)]
+)
+def test_split_attention_equals_unsplit(workers, staged, tmp_path):
+    assert run_on_workers(random_cases, workers, tmp_path, staged) == [str(CASES)] * workers
 
 
 def ring_events(mesh):

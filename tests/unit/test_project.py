@@ -15,7 +15,7 @@ from shardweave.sharding.plans import PLANS
 from shardweave.sharding.tools.workbench import ROOT, requirements
 from support import compatibility
 
-_BASE = {"errors", "layout", "planner", "placement", "protocol", "plans"}
+_BASE = {"brake", "errors", "layout", "planner", "placement", "protocol", "plans"}
 _COMFYUI = {"comfy", "comfyui_version", "folder_paths", "nodes"}
 _MODEL = {*_BASE, "checkpoint", "parallel", "torch", "comfy", "cloudpickle"}
 MAY_IMPORT = {
@@ -26,7 +26,17 @@ MAY_IMPORT = {
     "rank": {*_MODEL, "model", "psutil"},
     "cluster": {*_BASE, "rank", "ray", "psutil"},
     "host": {*_MODEL, *_COMFYUI, "model", "cluster", "psutil"},
-    "tools": {*_MODEL, "safetensors", "aiohttp", "psutil", "gguf", "numpy"},
+    "tools": {
+        *_MODEL,
+        "safetensors",
+        "aiohttp",
+        "psutil",
+        "gguf",
+        "numpy",
+        "cluster",
+        "host",
+        "rank",
+    },
 }
 SOURCES = [path for path in (ROOT / "sharding").rglob("*.py") if path.stat().st_size > 200]
 
@@ -45,7 +55,7 @@ def test_imports_point_one_way():
     for path in SOURCES:
         part = path.relative_to(ROOT / "sharding").parts[0].removesuffix(".py")
         assert set(imports(path)) - set(sys.stdlib_module_names) <= MAY_IMPORT[part], path
-    assert [path.name for path in SOURCES if "ray" in imports(path)] == ["broker.py"]
+    assert {p.stem for p in SOURCES if "ray" in imports(p)} == {"broker", "joined", "supervisor"}
 
 
 def test_the_requirements_are_the_packages_and_leave_torch_alone():

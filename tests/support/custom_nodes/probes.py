@@ -1,8 +1,10 @@
 """Looks into, and tampers with, the workers of a test ComfyUI. `POST /probe/NAME` runs NAME."""
 
+import asyncio
 import functools
 import gc
 import importlib
+import os
 import sys
 from collections import Counter
 
@@ -149,6 +151,16 @@ def holdings(worker):
     return {"models": sorted(worker.models), "tensor_bytes": sum(storages.values())}
 
 
+def fp8_matmul(worker, ranks):
+    """As with --supports-fp8-compute on those workers. Returns how its newest model multiplies."""
+    import comfy.model_management
+
+    comfy.model_management.SUPPORT_FP8_OPS = worker.mesh.rank in ranks
+    if worker.models:
+        layer = worker.models[max(worker.models)].skeleton.network.blocks[0].ffn[0]
+        return not layer._full_precision_mm
+
+
 def tried_kernels(worker):
     kernels = importlib.import_module("shardweave.sharding.parallel.kernels")
     return kernels.partial_kernel.cache_info().currsize
@@ -170,13 +182,13 @@ def poison_every_pool(prompt):
     """In all tests, a worker sees NaN in the other workers' rows."""
     if "ensure" not in vars(pool()):
         gc.freeze()  # ComfyUI collects after every job, which takes longer than most of ours
-        ensure = pool().ensure
+        ensure, poisoned = pool().ensure, set()
 
         def ensure_poisoned(*arguments):
-            before = pool().workers
             ensure(*arguments)
-            if pool().workers is not before:
+            if pool().generation not in poisoned:
                 on_workers(poison_foreign_rows)
+                poisoned.add(pool().generation)
 
         pool().ensure = ensure_poisoned
     return prompt
@@ -203,6 +215,26 @@ async def make_room(request):
         memory.free_memory((await request.json())["bytes"], cpu)
     finally:
         memory.get_free_memory = real
+    return web.json_response(None)
+
+
+@PromptServer.instance.routes.post("/set")
+async def set_attribute(request):
+    """Sets `module:attribute.attribute` in this process, and answers with its old value."""
+    body = await request.json()
+    module, _, path = body["name"].partition(":")
+    *owners, name = path.split(".")
+    owner = functools.reduce(getattr, owners, importlib.import_module(module))
+    before = getattr(owner, name)
+    setattr(owner, name, body["value"])
+    return web.json_response(before)
+
+
+@PromptServer.instance.routes.post("/execv")
+async def execv(_):
+    """As ComfyUI-Manager restarts ComfyUI: the pid lives on, and no exit handler runs."""
+    command = [sys.executable, "-c", "import time; time.sleep(600)"]
+    asyncio.get_running_loop().call_later(0.1, os.execv, sys.executable, command)
     return web.json_response(None)
 
 

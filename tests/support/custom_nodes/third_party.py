@@ -3,13 +3,16 @@
 import json
 import sys
 import threading
+import time
 import types
+from pathlib import Path
 
 import comfy.ldm.modules.attention
 import comfy.model_patcher
 import comfy.ops
 import comfy.patcher_extension
 import comfy.samplers
+import folder_paths
 import nodes
 import torch
 
@@ -201,6 +204,52 @@ def fails_on_one_worker(model):
 @patch
 def runs_out_of_memory(model):
     set_override(model, lambda *args, **kwargs: torch.empty(1 << 60, dtype=torch.uint8))
+
+
+def pausing(model, seconds):
+    """Each attention takes that long, and first notes in a file that it has begun."""
+    marker = Path(folder_paths.base_path, "running")
+
+    def slow_attention(func, *args, **kwargs):
+        marker.touch()
+        time.sleep(seconds)
+        return func(*args, **kwargs)
+
+    set_override(model, slow_attention)
+
+
+@patch
+def slow(model):
+    pausing(model, 0.4)  # a Wan block attends twice
+
+
+@patch
+def slow_merge(model):
+    marker = Path(folder_paths.base_path, "running")
+
+    def slow_change(change):
+        marker.touch()
+        time.sleep(0.4)
+        return change
+
+    for index in range(4):
+        key = f"diffusion_model.blocks.{index}.ffn.2.bias"
+        model.add_patches({(key, None, slow_change): (torch.ones(256),)})
+
+
+@patch
+def one_long_call(model):
+    """Six seconds of compute in the first worker, while the other waits in a collective."""
+    done = []
+
+    def busy_attention(func, *args, **kwargs):
+        until = time.monotonic() + 6
+        while not done and torch.distributed.get_rank() == 0 and time.monotonic() < until:
+            torch.ones(1024, 1024) @ torch.ones(1024, 1024)
+        done.append(True)
+        return func(*args, **kwargs)
+
+    set_override(model, busy_attention)
 
 
 class Node:

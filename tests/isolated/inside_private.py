@@ -1,0 +1,33 @@
+"""The embedded pool on an awkward machine. `test_isolated.py` traces its connections."""
+
+import os
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+from shardweave.sharding.tools import workbench
+from support.comfy import BOUND, RING, ULYSSES, Comfy
+from support.scene import WAN
+
+
+def test_it_works_and_leaves_nothing(library, tmp_path):
+    assert "lo" in dict(socket.if_nameindex()).values()
+    assert not subprocess.check_output(["ip", "route"]).strip()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "shm", "/dev/shm"], check=True)
+    home, temporary = tmp_path / "home", tmp_path / ("t" * 150)
+    home.mkdir()
+    temporary.mkdir()
+    comfyui = shutil.copytree(workbench.comfyui(), tmp_path / "Mes données" / "Comfy UI")
+    variables = {"HOME": str(home), "TMPDIR": str(temporary), "SHARDWEAVE_STAGE_THROUGH_CPU": "1"}
+
+    with Comfy("0.30", tmp_path / "base", library, variables, comfyui) as comfy:
+        for layout in (ULYSSES, RING):
+            assert comfy.compare(WAN.but(latent=(1, 16, 1, 6, 10)), layout).error <= BOUND
+        broker = comfy.processes()[0]
+        assert Path(broker.cwd()).stat().st_mode & 0o777 == 0o700
+        assert broker.environ()["RAY_AUTH_MODE"] == "token"
+        assert len(broker.environ()["RAY_AUTH_TOKEN"]) == 64
+        comfy.leaves_nothing_after(lambda: comfy.request("/execv", {}))
+        assert comfy.process.poll() is None
+    assert (os.listdir(home), os.listdir("/dev/shm")) == ([], [])

@@ -1,0 +1,61 @@
+"""Runs each `inside_*.py` in a network and mount namespace of its own, which has only loopback."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from shardweave.sharding.cluster import privacy
+from shardweave.sharding.tools import workbench
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Namespaces are Linux's.")
+
+
+LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def addresses_used_by(name, folder, calls):
+    pytest_command = [Path(sys.executable).with_name("pytest"), "-x", f"--basetemp={folder}/inner"]
+    tracer = ["strace", "-f", "--seccomp-bpf", "-e", f"trace={calls}", "-o", folder / "trace"]
+    command = ["unshare", "-rnm", "sh", "-c", 'ip link set lo up && exec "$@"', "-", *tracer]
+    variables = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
+    done = subprocess.run(
+        [*command, *pytest_command, "--tb=short", Path(__file__).with_name(name)],
+        env={**variables, "SHARDWEAVE_CACHE": str(workbench.cache())},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    trace = (folder / "trace").read_text()
+    return set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace))
+
+
+def test_the_embedded_pool_uses_no_address_but_loopback(tmp_path):
+    folder = privacy.make_folder()
+    variables, description = privacy.environment(folder, {}), folder / "ray_bootstrap_config.yaml"
+    # First, that Ray will not ask the cloud metadata addresses which provider it runs on.
+    assert (variables["HOME"], variables["RAY_USAGE_STATS_ENABLED"]) == (str(folder), "0")
+    assert "type: local" in description.read_text()
+    description.unlink()
+    folder.rmdir()
+
+    found = addresses_used_by("inside_private.py", tmp_path, "connect,bind,sendto,sendmmsg")
+    assert {"127.0.0.1"} <= found <= LOOPBACK
+
+
+def test_a_cluster_of_two_machines(tmp_path):
+    found = addresses_used_by("inside_cluster.py", tmp_path, "connect") - LOOPBACK
+    assert {address.removeprefix("::ffff:") for address in found} == {"10.77.0.1", "10.77.0.2"}
+
+
+def test_the_doctor_passes_this_machine():
+    options = ["--comfyui", workbench.comfyui(), "--python", sys.executable, "--devices", "cpu,cpu"]
+    command = [sys.executable, workbench.ROOT, "doctor", *options]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"float8_e4m3fn +no / yes", done.stdout)
+    for part in ("ComfyUI 0.30", "GB/s", "ring=2: ", "offload=cpu: ", "All checks passed"):
+        assert part in done.stdout

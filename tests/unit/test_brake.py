@@ -1,0 +1,112 @@
+"""A forward can stop at any moment, and the groups can be used again."""
+
+import contextlib
+import pickle
+import random
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from shardweave.sharding.brake import Brake, Cancelled
+from shardweave.sharding.cluster import sites
+from shardweave.sharding.cluster.pool import Pool
+from shardweave.sharding.errors import SetupError, WorkerStuckError
+from shardweave.sharding.layout import Degrees, Layout
+from shardweave.sharding.parallel import mesh as mesh_module
+from shardweave.sharding.parallel.gather import Gatherer
+from shardweave.sharding.parallel.shards import Shard
+from shardweave.sharding.parallel.weights import Weight, slots_of
+from shardweave.sharding.planner import plan_round
+from shardweave.sharding.protocol import Meeting
+from support.ranks import run_on_workers
+
+
+def cancel_at_random_moments(mesh):
+    store, brake, stopped = dist.distributed_c10d._get_default_store(), Brake(), 0
+    replica, tokens = mesh.rank // 2, mesh.token_groups(Degrees(2, 1, 2)).ulysses
+    jitter = random.Random(mesh.rank)
+
+    def two_phases(call):
+        time.sleep(jitter.random() * 0.03)
+        store.set(f"{call}-{mesh.rank}", pickle.dumps(brake.hold(call)))
+        brake.release(call, [pickle.loads(store.get(f"{call}-{rank}")) for rank in range(4)])
+
+    for call in range(60):
+        layers = [torch.nn.Linear(4, 4) for _ in range(5)]
+        for number, layer in enumerate(layers):
+            layer.bias.data.fill_(10 * call + number)
+        group = mesh.shard_group([1, 2, 4][call % 3])
+        weights = [{s: Weight.of(s.get()) for s in slots_of(layer).values()} for layer in layers]
+        shards = [Shard(block, group, offloaded=True) for block in weights]
+        gatherer, rng = Gatherer(shards, brake), random.Random(2 * call + replica)
+        order = rng.choice([range(5), range(5), [], [0, 3, 1, 4]])
+        thread = threading.Thread(target=two_phases, args=[call])
+        thread.start()
+        brake.begin(call)
+        with contextlib.suppress(Cancelled):
+            stopped += 1
+            with gatherer.forward():
+                for index in order:
+                    brake.before_block(replica)
+                    gatherer.use(shards[index])
+                    time.sleep(jitter.random() * 0.004)
+                    mine = layers[index].bias.detach()
+                    assert (tokens.all_to_all(mine, [2, 2], [2, 2]) == 10 * call + index).all()
+            stopped -= 1
+        thread.join()
+        assert not group.any(False)
+    return stopped > 10
+
+
+def test_workers_stop_in_step_wherever_a_cancel_finds_them(tmp_path):
+    assert run_on_workers(cancel_at_random_moments, 4, tmp_path) == ["True"] * 4
+
+
+def test_a_worker_that_never_joins_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(mesh_module, "JOIN_SECONDS", 0.2)
+    file = str(tmp_path / "store")
+    (other := dist.FileStore(file, 3)).set("here-2", "1")
+    with pytest.raises(SetupError, match=r"Worker 1 did not join the others within 0\.2 s"):
+        mesh_module.Mesh(Meeting(file), 0, 3, torch.device("cpu"))
+    assert other.check(["here-0"])
+
+
+def test_gpus_that_hang_are_tried_again_without_peer_access(caplog):
+    launches = []
+
+    class BrokenPeerAccess(Pool):
+        def _launch(self, devices, launch, more):
+            launches.append(more)
+
+        def _shake(self):
+            if not launches[-1]:
+                raise WorkerStuckError
+
+    BrokenPeerAccess().ensure(("cuda:0", "cuda:1"), None)
+    assert launches == [{}, {"NCCL_P2P_DISABLE": "1"}]
+    assert "NCCL_P2P_DISABLE=1" in caplog.text
+
+
+@pytest.mark.parametrize("address", ["local", "auto", "ray://head:10001", "head"])
+def test_only_a_host_and_port_name_a_cluster(address, monkeypatch):
+    monkeypatch.setenv(sites.SETTING, address)
+    with pytest.raises(SetupError, match="HOST:PORT"):
+        sites.cluster_address()
+
+
+def test_ulysses_stays_inside_a_machine():
+    together = sites.together([sites.Site(0, host) for host in "aaaabbbb"])
+    assert plan_round(Layout(("cpu",) * 8), 40, [1], together=together).degrees == Degrees(1, 2, 4)
+
+
+def test_a_machine_with_another_torch_is_named(tmp_path):
+    ours = sites.software(str(tmp_path))
+    found = [
+        sites.Site(0, "a", software=ours),
+        sites.Site(0, "b", software={**ours, "torch": "2.8"}),
+    ]
+    with pytest.raises(SetupError, match=r"machine b has another torch \(2\.8\)"):
+        sites.check_alike(found, str(tmp_path))
