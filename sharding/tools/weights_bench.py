@@ -21,9 +21,7 @@ _RUNS = 50
 def run(server: Server, models: Path, say: Callable[[str], None]) -> None:
     """On CPU workers, whose weights are in memory that the system can tell us of."""
     files = {blocks: memory.write_large(models, blocks) for blocks in (6, 22, 68)}
-    say(
-        "\nLoading a Wan in scaled FP8: the median of three. In MiB, for the fullest worker."
-    )
+    say("\nLoading a Wan in scaled FP8: the median of three. In MiB, for the fullest worker.")
     titles = (
         "workers",
         "file",
