@@ -24,12 +24,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("release", [NEWEST, *older] if everywhere else [NEWEST])
 
 
-@pytest.hookimpl(wrapper=True)  # before xdist reads the groups
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
-    """Starting a server or a pool takes longer than ten tests, so each starts once.
-
-    A job leaves a core idle half of the time, so a full run has two lanes of about equal length.
-    """
+    """Starting a server or a pool takes longer than ten tests, so each starts once."""
 
     def place(item):
         if "comfy" not in item.fixturenames:
@@ -40,9 +37,8 @@ def pytest_collection_modifyitems(items):
 
     items.sort(key=place)
     for item in items:
-        usual = place(item) == (0, 2) or item.path.parent.name == "unit"
-        item.add_marker(pytest.mark.xdist_group("usual" if usual else "other"))
-    return (yield)
+        if place(item) == (0, 2) or item.path.parent.name == "unit":
+            item.add_marker(pytest.mark.first_lane)
 
 
 @pytest.fixture(scope="session")

@@ -20,9 +20,19 @@ def main(arguments):
     python = workbench.python(newest, workbench.requirements(ROOT / "tests"))
     if arguments == ["--lint"]:
         return lint(python)
-    arguments = arguments or ["--numprocesses=2", "--dist=loadgroup", "-m", "not thorough"]
-    # Not `-m pytest`, which would put the pack's root on the path.
-    return subprocess.call([python.with_name("pytest"), *arguments], cwd=ROOT)
+    pytest = python.with_name("pytest")  # `-m pytest` would put the pack's root on the path
+    return subprocess.call([pytest, *arguments], cwd=ROOT) if arguments else in_two_lanes(pytest)
+
+
+def in_two_lanes(pytest):
+    """A job leaves a core idle half of the time. The second lane's output comes at the end."""
+    with tempfile.TemporaryFile("w+") as output:
+        command = [pytest, "-m", "not thorough and not first_lane"]
+        with subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output) as second:
+            failed = subprocess.call([pytest, "-m", "not thorough and first_lane"], cwd=ROOT)
+        output.seek(0)
+        print(output.read(), end="")
+    return 1 if failed or second.returncode else 0
 
 
 def lint(python):

@@ -125,6 +125,7 @@ def test_left_to_us_ulysses_and_shards_do_not_cross_the_link(joined):
 
 def test_a_second_comfyui_with_ray_address_set_disturbs_nothing(cluster, joined, library, tmp_path):
     pids = joined.pids()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
     with Comfy("0.30", tmp_path, library, {"RAY_ADDRESS": cluster.address}) as other:
         assert other.compare(SCENE, cpus(1)).identical
         assert other.status()["workers"][0]["host"] == ""
