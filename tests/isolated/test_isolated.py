@@ -51,6 +51,7 @@ def test_a_cluster_of_two_machines(tmp_path):
     assert {address.removeprefix("::ffff:") for address in found} == {"10.77.0.1", "10.77.0.2"}
 
 
+@pytest.mark.thorough
 def test_the_doctor_passes_this_machine():
     options = ["--comfyui", workbench.comfyui(), "--python", sys.executable, "--devices", "cpu,cpu"]
     command = [sys.executable, workbench.ROOT, "doctor", *options]

@@ -28,7 +28,8 @@ LAYOUTS = [
 
 
 def on(workers, *values, **more):
-    return pytest.param(*values, marks=pytest.mark.workers(workers), **more)
+    marks = [pytest.mark.workers(workers), *[pytest.mark.thorough] * (workers == 8)]
+    return pytest.param(*values, marks=marks, **more)
 
 
 @pytest.mark.parametrize("scene", [FLUX2, WAN], ids=["flux2", "wan"])
