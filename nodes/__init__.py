@@ -5,6 +5,7 @@ from __future__ import annotations
 from comfy_api.latest import ComfyExtension, io
 
 from . import routes
+from .decoder import ShardweaveVAEDecode
 from .inspector import ShardweaveInspector
 from .layout import ShardweaveLayout
 from .loader import ShardweaveLoader
@@ -16,4 +17,10 @@ class Extension(ComfyExtension):  # type: ignore[misc]
         routes.register()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [ShardweaveLoader, ShardweaveLayout, ShardweaveSampler, ShardweaveInspector]
+        return [
+            ShardweaveLoader,
+            ShardweaveLayout,
+            ShardweaveSampler,
+            ShardweaveVAEDecode,
+            ShardweaveInspector,
+        ]

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from comfy_api.latest import io
 
+from ..sharding.errors import LayoutError
 from ..sharding.host import machine
-from ..sharding.layout import OFFLOAD_MODES, Layout
+from ..sharding.layout import ATTENTION_MODES, OFFLOAD_MODES, WIRE_MODES, Layout
 
 LayoutType = io.Custom("SHARDWEAVE_LAYOUT")
+
+
+def checked(layout: Any) -> Layout:
+    """What another node got as its optional layout."""
+    if not isinstance(layout, Layout | None):
+        raise LayoutError("layout must come from a Shardweave Layout node.")
+    return layout or Layout(machine.devices("auto"))
 
 
 def _degree(name: str, tooltip: str) -> io.Int.Input:
@@ -41,14 +51,38 @@ class ShardweaveLayout(io.ComfyNode):  # type: ignore[misc]
                     tooltip="cpu keeps the blocks in RAM and streams them in. auto does so only "
                     "for those that do not fit.",
                 ),
+                io.Combo.Input(
+                    "attention",
+                    options=list(ATTENTION_MODES),
+                    default="default",
+                    optional=True,
+                    tooltip="default is ComfyUI's own kernel. The others need the xfuser package.",
+                ),
+                io.Combo.Input(
+                    "wire",
+                    options=list(WIRE_MODES),
+                    default="exact",
+                    optional=True,
+                    tooltip="fp8 halves attention's traffic, and changes the picture slightly.",
+                ),
             ],
             outputs=[LayoutType.Output(display_name="layout")],
         )
 
     @classmethod
     def execute(
-        cls, devices: str, ulysses: int, ring: int, replicas: int, shard: int, offload: str
+        cls,
+        devices: str,
+        ulysses: int,
+        ring: int,
+        replicas: int,
+        shard: int,
+        offload: str,
+        attention: str = "default",
+        wire: str = "exact",
     ) -> io.NodeOutput:
         machine.check_versions()
-        layout = Layout(machine.devices(devices), ulysses, ring, replicas, shard, offload)
+        degrees = (ulysses, ring, replicas, shard)
+        layout = Layout(machine.devices(devices), *degrees, offload, attention, wire)
+        machine.require_kernel(attention)
         return io.NodeOutput(layout)

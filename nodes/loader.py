@@ -7,11 +7,10 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..sharding.cluster.link import require_ray
-from ..sharding.errors import LayoutError
 from ..sharding.host import machine
 from ..sharding.layout import Layout
 from . import files
-from .layout import LayoutType
+from .layout import LayoutType, checked
 
 
 class ShardweaveLoader(io.ComfyNode):  # type: ignore[misc]
@@ -45,11 +44,6 @@ class ShardweaveLoader(io.ComfyNode):  # type: ignore[misc]
     ) -> io.NodeOutput:
         machine.check_versions()
         require_ray()
-        if not isinstance(layout, Layout | None):
-            raise LayoutError("layout must come from a Shardweave Layout node.")
         from ..sharding.host.patcher import load_model
 
-        path = files.model_path(unet_name)
-        return io.NodeOutput(
-            load_model(path, weight_dtype, layout or Layout(machine.devices("auto")))
-        )
+        return io.NodeOutput(load_model(files.model_path(unet_name), weight_dtype, checked(layout)))

@@ -9,25 +9,9 @@ from comfy_api.latest import io
 
 from ..sharding.errors import ShardweaveError
 from ..sharding.host import machine
+from .stock import inputs_of
 
 _SEEDS = 2**64
-_KINDS = {
-    "MODEL": io.Model,
-    "INT": io.Int,
-    "FLOAT": io.Float,
-    "CONDITIONING": io.Conditioning,
-    "LATENT": io.Latent,
-}
-
-
-def _stock_inputs() -> list[io.Input]:
-    """KSampler's own, so that samplers which other packs add are listed too."""
-    return [
-        _KINDS[kind].Input(name, **settings)
-        if isinstance(kind, str)
-        else io.Combo.Input(name, options=list(kind), **settings)
-        for name, (kind, settings) in nodes.KSampler.INPUT_TYPES()["required"].items()
-    ]
 
 
 class ShardweaveSampler(io.ComfyNode):  # type: ignore[misc]
@@ -41,7 +25,7 @@ class ShardweaveSampler(io.ComfyNode):  # type: ignore[misc]
             display_name="KSampler (Shardweave)",
             category="shardweave",
             description="Samples several seeds, and each entry of a list of prompts, side by side.",
-            inputs=[*_stock_inputs(), count],
+            inputs=[*inputs_of(nodes.KSampler), count],
             outputs=[
                 io.Latent.Output(tooltip="Every job's latent in one batch, prompt by prompt.")
             ],

@@ -11,6 +11,19 @@ from typing import NamedTuple
 from .errors import LayoutError
 
 OFFLOAD_MODES = ("auto", "off", "cpu")
+WIRE_MODES = ("exact", "fp8")
+
+XFUSER_KERNELS = {
+    "xfuser_sdpa": ("SDPA", "torch"),
+    "xfuser_cudnn": ("CUDNN", "a CUDA build of torch"),
+    "xfuser_flash_2": ("FLASH", "flash-attn"),
+    "xfuser_flash_3": ("FLASH_3", "flash-attn-3"),
+    "xfuser_flash_4": ("FLASH_4", "flash-attn-4"),
+    "xfuser_sage": ("SAGE", "sageattention"),
+    "xfuser_aiter": ("AITER", "AMD's aiter"),
+}
+"""Each one's name in xfuser, and what it needs."""
+ATTENTION_MODES = ("default", *XFUSER_KERNELS)
 
 
 class Degrees(NamedTuple):
@@ -42,17 +55,21 @@ class Layout:
     replicas: int = 0
     shard: int = 0
     offload: str = "auto"
+    attention: str = "default"
+    wire: str = "exact"
 
     def __post_init__(self) -> None:
         for name in ("ulysses", "ring", "replicas", "shard"):
             if getattr(self, name) < 0:
                 raise LayoutError(f"{name}={getattr(self, name)} is negative. Use 0 for automatic.")
-        if self.offload not in OFFLOAD_MODES:
-            raise LayoutError(f"offload={self.offload!r} is not one of {', '.join(OFFLOAD_MODES)}.")
+        modes = {"offload": OFFLOAD_MODES, "attention": ATTENTION_MODES, "wire": WIRE_MODES}
+        for name, known in modes.items():
+            if (value := getattr(self, name)) not in known:
+                raise LayoutError(f"{name}={value!r} is not one of {', '.join(known)}.")
         if not self.choices():
             raise LayoutError(self._why_no_choice())
         if self.shard and self.workers % self.shard:
-            sizes = ", ".join(map(str, _divisors(self.workers)))
+            sizes = ", ".join(map(str, divisors(self.workers)))
             raise LayoutError(
                 f"shard={self.shard} does not divide the {self.workers} workers that devices "
                 f"names. These work: shard={sizes}."
@@ -64,7 +81,7 @@ class Layout:
 
     @property
     def shard_size(self) -> int:
-        """How many workers share one copy of the weights."""
+        """The most workers that may share one copy of the weights."""
         return self.shard or self.workers
 
     def choices(self) -> list[Degrees]:
@@ -115,13 +132,13 @@ def parse_devices(text: str, gpus: Sequence[str], cpu_mode: bool) -> tuple[str, 
     return devices
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
 def _groupings(workers: int) -> list[Degrees]:
     return [
         Degrees(replicas, ring, workers // replicas // ring)
-        for replicas in _divisors(workers)
-        for ring in _divisors(workers // replicas)
+        for replicas in divisors(workers)
+        for ring in divisors(workers // replicas)
     ]

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from .costs import Link
 from .layout import Degrees
+from .shares import Shares
 
 OUTSIDE = ""
 """In place of a block's path: the layers outside all blocks, which every worker holds whole."""
@@ -72,6 +74,8 @@ class Reach:
     """Every token must be valid after each block."""
     whole: frozenset[str] = frozenset()
     """Blocks that must see every token."""
+    patched: bool = False
+    """There is a patch's code on the workers, so the call cannot be run a second time."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +84,18 @@ class Forward:
 
     model: int
     degrees: Degrees
-    calls: list[bytes]
+    shares: Shares
+    calls: dict[int, bytes]
+    """By replica."""
+    alone: bool
+    """One worker computes, and holds all that it needs."""
     parcel: Parcel
     reach: Reach
     torch_flags: dict[str, Any]
+    attention: str
+    wire: str
+    order: tuple[str, ...]
+    """The blocks, as a forward is expected to run them."""
 
 
 @dataclass(frozen=True)
@@ -92,5 +104,31 @@ class Outcome:
     """From the first worker of each busy replica. Empty from the others."""
     split: bool
     """Whether the call's tokens were split after all."""
-    attention_bytes: int
-    gathered_bytes: int
+    misfit: str
+    """How the model did not behave as its plan says. There is then no result."""
+    order: tuple[str, ...]
+    """The blocks as they did run, where that was not as expected."""
+    spent: Spent
+
+
+@dataclass(frozen=True)
+class Spent:
+    """Seconds, and bytes sent to other workers."""
+
+    compute: float = 0
+    exchange: float = 0
+    weights: float = 0
+    attention_bytes: int = 0
+    token_bytes: int = 0
+    gathered_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a worker finds out about its device when the pool starts."""
+
+    name: str
+    total_bytes: int
+    free_bytes: int
+    speed: float
+    links: dict[int, Link]

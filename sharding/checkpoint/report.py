@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..costs import Sizes, width_of
 from ..placement import Placement
 from .containers import read_header
 from .dtypes import NARROW
@@ -141,7 +142,22 @@ def unit_bytes(header: Header) -> tuple[list[int], int]:
     return list(units.values()), outside
 
 
+def sizes_of(header: Header) -> Sizes:
+    """For the planner. The header does not say how many heads there are, so they are 128 wide."""
+    blocks, outside = unit_bytes(header)
+    prefix = model_prefix(header.tensors)
+    packed = {k for k, layer in quantized_layers(header).items() if layer.format in _TWO_TO_A_BYTE}
+    shapes = [
+        (entry.shape[0], entry.shape[1] * (2 if key.removesuffix(".weight") in packed else 1))
+        for key, entry in header.tensors.items()
+        if key.startswith(prefix) and key.endswith(".weight") and len(entry.shape) == 2
+        if _BLOCK.match(key[:500])
+    ]
+    width, parameters = width_of(shapes), sum(rows * columns for rows, columns in shapes)
+    return Sizes(tuple(blocks), outside, parameters, width, max(1, width // 128))
+
+
 def _memory(header: Header, workers: int) -> WorkerMemory:
     blocks, outside = unit_bytes(header)
     placement = Placement(tuple(blocks), outside, workers)
-    return WorkerMemory(workers, placement.resting_bytes, placement.sampling_bytes)
+    return WorkerMemory(workers, placement.resting_bytes(), placement.sampling_bytes())

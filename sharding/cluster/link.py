@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import itertools
 import os
 import queue
 import shutil
@@ -29,7 +30,7 @@ _ENTRY = (
     "from shardweave.sharding.cluster.broker import main; main(sys.argv[1])"
 )
 _VITAL = ("raylet", "gcs_server")
-_POLL_SECONDS = 0.02
+_POLL_SECONDS, _POLLS_A_CHECK = 0.05, 10
 _ANSWER_SECONDS = 90
 """For all but the workers' calls, which the broker itself watches."""
 
@@ -76,6 +77,7 @@ class BrokerLink:
     def ask(self, command: str, *arguments: object, cancelled: Callable[[], bool] = bool) -> Any:
         """Once `cancelled`, the broker is told, and still replies."""
         deadline, told = time.monotonic() + _ANSWER_SECONDS, False
+        polls = itertools.count(1)
         self._send((command, *arguments))
         while True:
             try:
@@ -83,7 +85,7 @@ class BrokerLink:
                 break
             except queue.Empty:
                 pass
-            if name := self.broken:
+            if next(polls) % _POLLS_A_CHECK == 0 and (name := self.broken):
                 raise self._failure(f"Ray's {name} process ended")
             if command != "call" and time.monotonic() > deadline:
                 raise self._failure(f"Ray did not answer within {_ANSWER_SECONDS} s")

@@ -12,17 +12,19 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import psutil
 
+from ..costs import Machine
 from ..errors import ShardweaveError, WorkerError, WorkerMemoryError, WorkerStuckError
 from ..protocol import Launch, Meeting
 from . import processes, sites
 from .actor import Fault, Reply
 from .link import BrokerLink
 from .privacy import HOME_VARIABLES, RAY_FOLDER
+from .status import CallStatus, RunStatus, WorkerStatus
 
 log = logging.getLogger("shardweave")
 
@@ -33,35 +35,17 @@ _STOPPED = "Shardweave's workers have stopped. The next job starts new ones."
 _ERRORS = {Fault.OUT_OF_MEMORY: WorkerMemoryError, Fault.STUCK: WorkerStuckError}
 
 
-@dataclass
-class WorkerStatus:
-    rank: int
-    pid: int
-    device: str
-    host: str = ""
-    """Empty on the embedded pool."""
-    weight_bytes: int = 0
-    offloaded_bytes: int = 0
-    free_bytes: int = 0
-
-
-@dataclass(frozen=True)
-class CallStatus:
-    ulysses: int
-    ring: int
-    replicas: int
-    attention_bytes: int
-    gathered_bytes: int
-
-
 class Pool:
     def __init__(self) -> None:
         self.workers: list[WorkerStatus] = []
         self.last_call: CallStatus | None = None
+        self.last_run: RunStatus | None = None
+        self.models: dict[int, dict[str, Any]] = {}
+        """What the status route says of each model that the workers hold."""
         self.generation = 0
         """Grows whenever the workers stop, and with them all that they held."""
-        self.together = 0
-        """How many neighbouring workers are sure to be on one machine."""
+        self.machine = Machine((), {}, 0)
+        """As measured when the workers started."""
         self.silence = 30.0
         """Seconds without an answer to a ping, after which a worker counts as frozen."""
         self.lock = threading.RLock()
@@ -72,8 +56,18 @@ class Pool:
 
     def status(self) -> dict[str, Any]:
         """Safe from any thread at any time: it takes no lock and asks no worker."""
-        last = self.last_call
-        return {"workers": [*map(asdict, self.workers)], "last_call": last and asdict(last)}
+        call, run = self.last_call, self.last_run
+        return {
+            "workers": [*map(asdict, self.workers)],
+            "last_call": call and asdict(call),
+            "last_run": run and asdict(run),
+            "models": list(self.models.copy().values()),
+        }
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """Those that the running workers were asked for."""
+        return self._devices
 
     def ensure(
         self, devices: tuple[str, ...], launch: Launch, interrupt: Callable[[], object] = bool
@@ -199,14 +193,15 @@ class Pool:
         else:
             self._processes = [psutil.Process(site.pid) for site in found]
         self.workers = [WorkerStatus(r, s.pid, devices[r], s.host) for r, s in enumerate(found)]
-        self.together = sites.together(found)
         self.call("boot", devices, meeting, launch, limit=_BOOT_SECONDS)
 
     def _shake(self) -> None:
         """With broken peer access, a first collective hangs while the pings are still answered."""
-        rooms = self.call("shake", limit=_SHAKE_SECONDS)
-        for worker, free in zip(self.workers, rooms, strict=True):
-            worker.free_bytes = free
+        surveys = self.call("survey", limit=_SHAKE_SECONDS)
+        for worker, found in zip(self.workers, surveys, strict=True):
+            worker.name, worker.total_bytes = found.name, found.total_bytes
+            worker.free_bytes = found.free_bytes
+        self.machine = sites.machine_of(surveys, [worker.host for worker in self.workers])
 
     def _explain(self, rank: int, reply: Reply, earlier_memory_kills: int) -> str:
         who, what = f"Worker {rank}", f"failed: {reply.details.strip().splitlines()[-1]}"
@@ -234,7 +229,7 @@ class Pool:
 
     def _forget_workers(self) -> None:
         ending, self._processes, self.workers, self._devices = self._processes, [], [], ()
-        self.generation += 1
+        self.generation, self.models = self.generation + 1, {}
         processes.end(ending)
 
 

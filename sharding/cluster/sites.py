@@ -11,8 +11,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 
+from ..costs import Link, Machine
 from ..errors import SetupError
+from ..protocol import Survey
 
 SETTING = "SHARDWEAVE_RAY_ADDRESS"
 """Never a node input: people run strangers' workflows."""
@@ -61,6 +64,14 @@ def check_alike(sites: Sequence[Site], comfyui: str) -> None:
                 )
 
 
-def together(sites: Sequence[Site]) -> int:
-    """The largest size of group whose neighbouring workers are always on one machine."""
-    return math.gcd(*Counter(site.host for site in sites).values())
+def machine_of(surveys: Sequence[Survey], hosts: Sequence[str]) -> Machine:
+    """Devices of one name count as equally fast, so that noise does not move the shares."""
+    speeds = (median(s.speed for s in surveys if s.name == own.name) for own in surveys)
+    links = {
+        size: Link(
+            min(survey.links[size].speed for survey in surveys),
+            max(survey.links[size].latency for survey in surveys),
+        )
+        for size in surveys[0].links
+    }
+    return Machine(tuple(speeds), links, together=math.gcd(*Counter(hosts).values()))

@@ -15,7 +15,7 @@ from .actor import Fault, Reply
 CONTROL = "control"
 """The actors' second thread."""
 
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.05
 _PING_SECONDS = 1.0
 _BLAME_SECONDS = 0.5
 _CANCEL_SECONDS = 60.0

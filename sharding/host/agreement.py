@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.header import digest, refuse
 from ..cluster.pool import POOL
-from ..errors import LayoutError
+from ..errors import LayoutError, SetupError
+from ..layout import XFUSER_KERNELS
 
 log = logging.getLogger("shardweave")
 
@@ -43,3 +44,11 @@ def refuse_dtypes(dtypes: Sequence[tuple[Any, Any]]) -> NoReturn:
         f"ComfyUI picks different dtypes on these devices ({found}). Name devices of one "
         "generation, or start ComfyUI with --fp16-unet or --bf16-unet."
     )
+
+
+def check_kernel(name: str, dtype: Any) -> None:
+    if name in XFUSER_KERNELS and (cause := max(POOL.call("why_no_kernel", name, dtype))):
+        raise SetupError(
+            f"attention={name} does not run {cause}. It needs {XFUSER_KERNELS[name][1]}, on a GPU "
+            "that it supports. Install that with ComfyUI's Python, or use attention=default."
+        )

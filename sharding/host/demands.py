@@ -7,20 +7,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..costs import TokenSplit
 from ..errors import PatchError
 from ..model.call import Call
 from ..model.skeleton import PREFIX, Skeleton
-from ..planner import TokenSplit
 from ..protocol import Reach
 from .objects import opaque_objects
 
 _BEFORE_BLOCKS = {"post_input"}
-_BETWEEN_BLOCKS = {"double_block"}
+_BETWEEN_BLOCKS = {"double_block", "noise_refiner"}
 
 _TOKEN_BY_TOKEN = {("nodes_nag", "nag_attention_output_patch")}
 """Stock patches inside blocks that treat each token by itself, as (module, function)."""
 _ROW_BY_ROW = {("bypass", "inject_all")}
 """Stock injections that treat each token of each row by itself."""
+_REPORTING_BACK = {("nodes_sag", "attn_and_record"): "Self-Attention Guidance"}
+"""Stock patches that leave something for their node to read in ComfyUI's process."""
 
 
 @dataclass
@@ -43,7 +45,7 @@ class Demands:
 
     @property
     def reach(self) -> Reach:
-        return Reach(bool(self.between_blocks), frozenset(self.whole))
+        return Reach(bool(self.between_blocks), frozenset(self.whole), bool(self.rows_together))
 
     def add(self, name: str, reason: str | None = None) -> None:
         """Any code on the workers may mix rows, as NAG mixes prompt and negative prompt."""
@@ -62,6 +64,11 @@ def demands_of(call: Call, skeleton: Skeleton) -> Demands:
         else:
             demands.add(name, "between_blocks" if kind in _BETWEEN_BLOCKS else "inside_blocks")
     for _, patch in _patches(options.get("patches_replace", {})):
+        if node := _REPORTING_BACK.get(_origin(patch)):
+            raise PatchError(
+                f"{node} reads attention maps in ComfyUI's process, but they are on the workers. "
+                "Use the stock loader with that node."
+            )
         demands.add(f"the block replacement {describe(patch)}", "between_blocks")
     if override := options.get("optimized_attention_override"):
         demands.add(f"the attention override {describe(override)}", "whole_sequence")
@@ -87,8 +94,9 @@ def _add_object_patch(demands: Demands, path: str, value: Any, skeleton: Skeleto
     demands.add(name, "between_blocks")
     if unit:
         demands.whole.add(unit)
-    if f"{key}.".startswith(f"{skeleton.plan.final.path}."):
-        demands.whole.add(skeleton.plan.final.path)
+    final = skeleton.plan and skeleton.plan.final
+    if final and f"{key}.".startswith(f"{final.path}."):
+        demands.whole.add(final.path)
     if demands.whole.issuperset(path for path, kind in skeleton.blocks.items() if kind.arguments):
         demands.add(name, "inside_blocks")
 

@@ -23,7 +23,9 @@ class HostLayers:
         self._patches = WeightPatches()
         self._keys: dict[torch.nn.Module, list[str]] = defaultdict(list)
         self._loaded: set[torch.nn.Module] = set()
-        for key in skeleton.units[OUTSIDE]:
+        # Nothing says that a model with no plan calls none of its blocks here.
+        self._all = skeleton.units[OUTSIDE] if skeleton.plan else list(skeleton.slots)
+        for key in self._all:
             self._keys[skeleton.slots[key].module].append(key)
         owner = weakref.ref(self)  # a cycle through the model would delay its unloading
 
@@ -39,7 +41,7 @@ class HostLayers:
         the input layer, and ComfyUI reads that to decide what to feed it."""
         self._patches = patches
         self._loaded.clear()
-        for key in self._skeleton.units[OUTSIDE]:
+        for key in self._all:
             recipe, slot = self._skeleton.weights[key].recipe, self._skeleton.slots[key]
             slot.reshape(shapes.get(key, recipe.shape), recipe.dtype)
             slot.clear()

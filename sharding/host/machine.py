@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.util
 import pickle
 import re
+import sys
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import comfy.cli_args
 import psutil
@@ -14,7 +18,7 @@ from ..checkpoint.report import Device
 from ..cluster.pool import POOL
 from ..cluster.sites import cluster_address
 from ..errors import SetupError
-from ..layout import parse_devices
+from ..layout import XFUSER_KERNELS, parse_devices
 from ..protocol import Launch
 
 OLDEST = {"torch": (2, 8), "ComfyUI": (0, 24)}
@@ -27,6 +31,14 @@ def check_versions() -> None:
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST[name]:
             needed = ".".join(map(str, OLDEST[name]))
             raise SetupError(f"Shardweave needs {name} {needed} or newer, but this is {version}.")
+
+
+def require_kernel(name: str) -> None:
+    if name in XFUSER_KERNELS and importlib.util.find_spec("xfuser") is None:
+        raise SetupError(
+            f"attention={name} needs xfuser, which is not installed. Run this, then restart "
+            f'ComfyUI: "{sys.executable}" -m pip install xfuser'
+        )
 
 
 def gpus() -> list[str]:
@@ -43,6 +55,14 @@ def memories() -> list[Device]:
         return [Device("RAM", psutil.virtual_memory().total)]
     cards = [torch.get_device_module(torch.device(n)).get_device_properties(n) for n in gpus()]
     return [Device(card.name, card.total_memory) for card in cards]
+
+
+def described() -> list[dict[str, Any]]:
+    """The devices that `auto` takes on this machine, for the layout node to list."""
+    names = ["cpu"] if comfy.cli_args.args.cpu or not gpus() else gpus()
+    return [
+        {"device": name, **asdict(found)} for name, found in zip(names, memories(), strict=True)
+    ]
 
 
 def devices(text: str) -> tuple[str, ...]:

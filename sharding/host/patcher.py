@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import comfy.model_management
 import comfy.model_patcher
 import comfy.sd
-import comfy.utils
 import torch
 from comfy.patcher_extension import CallbacksMP
 
@@ -18,6 +17,7 @@ from ..errors import PatchError
 from ..layout import Layout
 from ..model.merge import WeightPatches, stock_merges
 from ..model.skeleton import PREFIX, Skeleton
+from ..plans import plan_for
 from ..protocol import ModelFile
 from .remote import RemoteModel
 
@@ -27,7 +27,7 @@ _ENTRIES = (f"{PREFIX}forward", f"{PREFIX}_forward")
 
 def load_model(path: str, weight_dtype: str, layout: Layout) -> ShardedPatcher:
     """Reads the file's header and no more. Workers start when ComfyUI first loads the model."""
-    skeleton = Skeleton(ModelFile(path, stamp(path), weight_dtype))
+    skeleton = Skeleton(ModelFile(path, stamp(path), weight_dtype), plan_for)
     device = comfy.model_management.get_torch_device()
     patcher = ShardedPatcher(skeleton.model, device, torch.device("cpu"))
     patcher.remote = RemoteModel(skeleton, layout, device)
@@ -57,19 +57,27 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
     # Memory, as ComfyUI's manager sees it: that of the worker on its own device.
 
     def model_size(self) -> int:
-        return self.remote.residence.preferred.sampling_bytes if self._shares_device else 0
+        """The least that it needs there. Whole blocks take only room that is left over."""
+        if self._worker is None:
+            return 0
+        return max(self.remote.residence.smallest.sampling_bytes(), self.loaded_size())
 
     def loaded_size(self) -> int:
-        residence = self.remote.residence
-        return residence.placement.resting_bytes if self._shares_device and residence.loaded else 0
+        residence, worker = self.remote.residence, self._worker
+        if worker is None or not residence.loaded:
+            return 0
+        return residence.placement.resting_bytes(worker)
 
     def partially_unload(self, _: Any, memory_to_free: float = 0, *__: Any, **___: Any) -> int:
         """Where this frees too little, ComfyUI unloads the whole model."""
-        return self.remote.residence.give_up(memory_to_free)
+        before = self.loaded_size()
+        self.remote.residence.give_up({self._worker or 0: memory_to_free})
+        return before - self.loaded_size()
 
     @property
-    def _shares_device(self) -> bool:
-        return str(self.remote.device) in self.remote.layout.devices
+    def _worker(self) -> int | None:
+        devices, own = self.remote.layout.devices, str(self.remote.device)
+        return devices.index(own) if own in devices else None
 
     def get_free_memory(self, device: torch.device) -> float:
         """Decides whether prompts are batched. Workers each hold a share of the activations."""
@@ -115,16 +123,14 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
                 f"A node such as Select Model Device moved the model to {self.load_device}. "
                 "Choose its devices on a Shardweave Layout node instead."
             )
-        if "torch_compile_kwargs" in self.model_options:
-            self.remote.say_once("TorchCompileModel does not reach the workers: they run eagerly.")
         self.remote.active = weakref.ref(self)
         self.apply_hooks(self.forced_hooks, force_apply=True)
-        self.sync_weights(comfy.utils.ProgressBar(1).update_absolute)
+        self.sync_weights(show_progress=True)
         self.model.device = device_to
         for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
             callback(self, device_to, lowvram_model_memory, force_patch_weights, full_load)
 
-    def sync_weights(self, progress: Any = lambda *_: None) -> None:
+    def sync_weights(self, show_progress: bool = False) -> None:
         """Brings the workers' weights in line with this patcher's patches and active hooks."""
         self.remote.open()
         hooks = self.current_hooks.hooks if self.current_hooks else ()
@@ -140,7 +146,7 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
                     f"the patches on {len(unused)} weight(s), such as {unused[0]}, have no effect, "
                     "since the stock loader does not apply them either."
                 )
-            self.remote.residence.store(WeightPatches(fixed, hooked), state, progress)
+            self.remote.residence.store(WeightPatches(fixed, hooked), state, show_progress)
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
         if unpatch_weights:

@@ -1,12 +1,14 @@
 """Stands in for the diffusion model's `_forward`, and has the workers compute it.
 
-`_forward` and not `forward`, so that ComfyUI's wrappers (EasyCache, for one) still run here.
+`_forward` and not `forward`, so that ComfyUI's wrappers (EasyCache, for one) still run here. A
+model that has no `_forward` has no wrappers either.
 """
 
 from __future__ import annotations
 
 import inspect
 import logging
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -18,26 +20,31 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..cluster.pool import POOL, CallStatus
-from ..errors import PatchError, ShardweaveError
+from ..cluster.pool import POOL
+from ..cluster.status import CallStatus, RunStatus
+from ..costs import Round, TokenSplit
+from ..errors import PatchError, PlanError, ShardweaveError
 from ..layout import Layout
 from ..model import wire
 from ..model.call import Call, shared_objects
 from ..model.skeleton import PREFIX, Skeleton
 from ..model.torch_state import apply_generators, read_flags, read_generators
-from ..planner import Round, plan_round
 from ..protocol import Forward, Outcome
+from . import rows
 from .demands import Demands, demands_of
 from .notes import slowdowns
 from .outbox import Outbox
+from .pooling import call_pool
 from .residence import Residence
-from .rows import deal, divisible_rows
 from .tampering import Snapshot
+from .workload import work_of
 
 log = logging.getLogger("shardweave")
 
 _HOST_ONLY = ("wrappers", "callbacks", "easycache")
 """Entries of `transformer_options` that belong to code which has already run in this process."""
+_NO_SPLIT = "Its weights are sharded and its rows go to replicas, but its tokens are not split."
+_NOT_A_NUMBER = "the result holds NaN, as it would if tokens were mixed between blocks"
 
 
 @dataclass(frozen=True)
@@ -58,10 +65,15 @@ class RemoteModel:
         self.residence = Residence(skeleton, layout, device)
         self.active: Callable[[], Any] = lambda: None
         """The patcher that ComfyUI loaded last."""
-        self._heads: int = getattr(skeleton.network, skeleton.plan.heads)
-        self._parameters = list(inspect.signature(skeleton.network._forward).parameters)
+        entry = getattr(skeleton.network, skeleton.entry)
+        self._parameters = list(inspect.signature(entry).parameters)
+        self._order = tuple(skeleton.blocks)
         self._outbox: Outbox | None = None
+        self._spent = RunStatus()
+        self._planned = skeleton.plan is not None
+        """False for the rest of a run, once a call has not behaved as the plan says."""
         self._said: set[str] = set()
+        self._reasons: set[str] = set()
 
         method = weakref.WeakMethod(self._forward)  # a cycle would delay the model's unloading
 
@@ -70,8 +82,12 @@ class RemoteModel:
                 raise ShardweaveError("The MODEL that this diffusion model belonged to is gone.")
             return bound(*args, **kwargs)
 
-        skeleton.network._forward = torch.compiler.disable(forward)
+        setattr(skeleton.network, skeleton.entry, torch.compiler.disable(forward))
         self._snapshot = Snapshot(skeleton)
+        if skeleton.misfit:
+            self._say_misfit(skeleton.misfit)
+        elif not skeleton.plan and layout.workers > 1:
+            self.say_once(f"there is no plan for {type(skeleton.network).__name__}. {_NO_SPLIT}")
 
     def say_once(self, message: str) -> None:
         if message not in self._said:
@@ -83,36 +99,65 @@ class RemoteModel:
             self._outbox = None  # these workers have seen none of it
 
     def end_run(self) -> None:
-        self._outbox = None
+        if self._spent.calls:
+            POOL.last_run, self._spent = self._spent, RunStatus()
+            log.info("Shardweave: %s", POOL.last_run)
+        self._outbox, self._planned = None, self.skeleton.plan is not None
+        self._reasons.clear()
         self.residence.rest()
 
     def run(self, requests: Sequence[Request]) -> list[Tensor]:
         """Runs calls side by side. Only a lone call may have patches that make demands."""
-        demands = requests[0].demands
-        rows = [divisible_rows(request.call) for request in requests]
-        together = [1] * len(rows) if demands.rows_together else rows
-        plan = plan_round(self.layout, self._heads, together, demands.tokens, POOL.together)
-        dealt = zip(requests, plan.parts, strict=True)
-        calls = [part for request, parts in dealt for part in deal(request.call, parts)]
-        self.residence.reserve(max(map(self._activation_bytes, calls)) / plan.degrees.tokens)
-        outcomes = self._send(calls, plan, demands)
+        demands, calls = requests[0].demands, [request.call for request in requests]
+        allowed = demands.tokens if self._planned else TokenSplit.NONE
+        work = work_of(self.skeleton, calls, bool(demands.rows_together), allowed)
+        plan, reason = self.residence.reserve(work)
+        if reason not in self._reasons:
+            self._reasons.add(reason)
+            log.info("Shardweave: %s", reason)
+        dealt = zip(calls, plan.parts, strict=True)
+        outcomes = self._send([part for c, n in dealt for part in rows.deal(c, n)], plan, demands)
 
         split = any(outcome.split for outcome in outcomes)
+        results = (outcomes[plan.members(seat)[0]].result for seat in plan.seats)
+        answers = [wire.loads(result, self.device) for result in results if result]
+        misfit = max(outcome.misfit for outcome in outcomes)
+        if not misfit and split and not demands.rows_together and _has_nan(answers):
+            misfit = _NOT_A_NUMBER
+        if misfit:
+            return self._run_unsplit(requests, misfit)
+
         POOL.last_call = CallStatus(
             ulysses=plan.degrees.ulysses if split else 1,
             ring=plan.degrees.ring if split else 1,
-            replicas=len(calls),
-            attention_bytes=sum(outcome.attention_bytes for outcome in outcomes),
-            gathered_bytes=sum(outcome.gathered_bytes for outcome in outcomes),
+            replicas=len(plan.seats),
+            attention_bytes=sum(outcome.spent.attention_bytes for outcome in outcomes),
+            gathered_bytes=sum(outcome.spent.gathered_bytes for outcome in outcomes),
+            reason=reason,
         )
-        for note in slowdowns(self.layout, self._heads, rows, demands, plan, split):
+        for note in slowdowns(self.layout, work, demands, plan, split, self._planned):
             self.say_once(note)
-
-        answers = [wire.loads(o.result, self.device) for o in outcomes if o.result]
+        if order := max(outcome.order for outcome in outcomes):
+            self._order = tuple(dict.fromkeys((*order, *self._order)))
         if generators := answers[0][1]:
             apply_generators(generators, self.device)
         outputs = (output for output, _ in answers)
-        return [torch.cat([next(outputs) for _ in range(parts)]) for parts in plan.parts]
+        return [rows.join([next(outputs) for _ in range(parts)]) for parts in plan.parts]
+
+    def _run_unsplit(self, requests: Sequence[Request], misfit: str) -> list[Tensor]:
+        if patch := requests[0].demands.rows_together:  # it may have changed its state by now
+            self.end_run()
+            raise PlanError(
+                f"With {patch}, the model does not behave as its plan says: {misfit}. Use a "
+                "layout with ulysses=1 and ring=1."
+            )
+        self._say_misfit(misfit)
+        self._planned = False
+        return self.run(requests)
+
+    def _say_misfit(self, misfit: str) -> None:
+        name = type(self.skeleton.network).__name__
+        self.say_once(f"the plan for {name} does not fit this ComfyUI: {misfit}. {_NO_SPLIT}")
 
     def _forward(self, *args: Any, **kwargs: Any) -> Tensor:
         comfy.model_management.throw_exception_if_processing_interrupted()
@@ -130,6 +175,7 @@ class RemoteModel:
             patcher.injections,
             patcher.weight_wrapper_patches,
             patcher.force_cast_weights,
+            _compile_settings(patcher.model_options.get("torch_compile_kwargs")),
         )
         demands = demands_of(call, self.skeleton)
         if demands.rows_together:  # there is code on the workers, which may read these
@@ -139,15 +185,6 @@ class RemoteModel:
         request = Request(call, demands)
         take_over = submit.get()
         return take_over(request) if take_over else self.run([request])[0]
-
-    def _activation_bytes(self, call: Call) -> float:
-        """ComfyUI's own estimate, with the inputs that it counts, such as references."""
-        model = self.skeleton.model
-        shapes = {
-            name: [t.shape for t in tree_leaves(call.arguments.get(name)) if isinstance(t, Tensor)]
-            for name in model.memory_usage_factor_conds
-        }
-        return float(model.memory_required(call.arguments["x"].shape, shapes))
 
     def _patcher(self) -> Any:
         patcher = self.skeleton.model.current_patcher or self.active()
@@ -162,16 +199,38 @@ class RemoteModel:
             while patcher := patcher.parent:
                 names[id(patcher)] = "patcher"
             self._outbox = Outbox(self.device, names)
+        began, residence = time.perf_counter(), self.residence
         try:
             packed, parcel = self._outbox.pack(calls)
-            number = self.residence.number
-            request = Forward(number, plan.degrees, packed, parcel, demands.reach, read_flags())
-            cancelled = comfy.model_management.processing_interrupted
-            outcomes = self.residence.call("forward", request, cancelled=cancelled)
-            if cancelled() or None in outcomes:
-                comfy.model_management.interrupt_current_processing(False)
-                raise comfy.model_management.InterruptProcessingException
-            return outcomes
+            request = Forward(
+                *(residence.number, plan.degrees, plan.shares),
+                calls=dict(zip(plan.seats, packed, strict=True)),
+                alone=plan.is_alone(residence.placement),
+                parcel=parcel,
+                reach=demands.reach,
+                torch_flags=read_flags(),
+                attention=self.layout.attention,
+                wire=self.layout.wire,
+                order=self._order,
+            )
+            outcomes: list[Outcome] = call_pool("forward", request, advice=residence.advice)
         except BaseException:
             self.end_run()
             raise
+        crossed = (*packed, *parcel.tensors.values(), parcel.objects, *(o.result for o in outcomes))
+        spent = [outcome.spent for outcome in outcomes]
+        self._spent.add(spent, time.perf_counter() - began, sum(map(len, crossed)))
+        return outcomes
+
+
+def _has_nan(answers: Any) -> bool:
+    return any(leaf.isnan().any() for leaf in tree_leaves(answers) if isinstance(leaf, Tensor))
+
+
+def _compile_settings(stock: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Attention breaks the graph. And stock's filter on guards is left out: it would let a block
+    that was compiled without a patch run again as if there were none."""
+    if stock is None:
+        return None
+    options = {k: v for k, v in (stock.get("options") or {}).items() if k != "guard_filter_fn"}
+    return {**stock, "options": options or None, "fullgraph": False}

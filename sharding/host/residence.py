@@ -5,43 +5,43 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management
+import comfy.utils
 import torch
 
+from .. import planner
 from ..cluster.pool import POOL
 from ..cluster.sites import cluster_address
-from ..errors import WorkerError, WorkerMemoryError
+from ..costs import Round, Work
+from ..errors import WorkerError
 from ..layout import Layout
 from ..model import wire
 from ..model.merge import WeightPatches
 from ..model.skeleton import Skeleton
-from ..placement import Placement
+from ..placement import Home, Placement
 from ..protocol import OUTSIDE, Stored
-from . import agreement, machine
+from ..reasons import explain
+from . import agreement
 from .layers import HostLayers
 from .objects import node_code_by_value
-
-log = logging.getLogger("shardweave")
+from .pooling import call_pool, end_if_cancelled, start_pool
+from .progress import doing
+from .workload import sizes_of
 
 _MERGE_BYTES = 12
 """For each element of the layer being merged: about three copies in fp32."""
 
-_end_if_cancelled = comfy.model_management.throw_exception_if_processing_interrupted
 _numbers = itertools.count()
 _abandoned: list[int] = []
 _residences: weakref.WeakSet[Residence] = weakref.WeakSet()
-
-
-class OutOfMemory(WorkerMemoryError, torch.OutOfMemoryError):
-    """ComfyUI knows this error by torch's class, and then unloads its models."""
 
 
 class Residence:
@@ -51,13 +51,20 @@ class Residence:
         self._layers = HostLayers(skeleton, device)
         self._generation: int | None = None
         self._stored: dict[str, WeightPatches] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        """Of the layers outside the blocks, where a patch changed them."""
         self.state: object = None
         """The caller's token for the patches that were stored last, in full."""
-        blocks = tuple(skeleton.unit_bytes(path) for path in skeleton.blocks)
-        everything = Placement(blocks, skeleton.unit_bytes(OUTSIDE), layout.shard_size)
-        self.placement = self.preferred = next(everything.ladder(layout.offload))
-        self._reserved: float | None = None
-        """During a sampling run, the room that has been made for activations."""
+        self._sizes = sizes = sizes_of(skeleton, layout.wire)
+        sharded = Placement(sizes.blocks, sizes.outside, layout.shard_size)
+        self.smallest = sharded.with_offloaded(len(sizes.blocks) * (layout.offload == "cpu"))
+        """Without offloading more than the layout asks for."""
+        self.placement = self.smallest
+        self._work = Work(rows=(1,), tokens=4096)
+        """The latest, by which weights are placed before the next is known."""
+        self._running = False
+        self._rounds: dict[Work, tuple[Round, str]] = {}
+        """Those of this sampling run that were planned for the present placement."""
         self._last_use = 0.0
         _residences.add(self)
         weakref.finalize(self, _abandon, self.number).atexit = False
@@ -66,91 +73,104 @@ class Residence:
     def loaded(self) -> bool:
         return self._generation == POOL.generation
 
-    def call(
-        self, method: str, *arguments: object, cancelled: Callable[[], bool] = bool
-    ) -> list[Any]:
-        try:
-            return POOL.call(method, *arguments, cancelled=cancelled)
-        except WorkerMemoryError as error:
-            raise OutOfMemory(f"A worker ran out of memory. {self._advice()}\n\n{error}") from None
-
     def open(self) -> bool:
         """Starts the workers and has them build the model, if need be. Returns whether so."""
-        POOL.ensure(self._layout.devices, machine.launch(), _end_if_cancelled)
+        if self.loaded and self._running:  # in a run, the next call finds any fault
+            return False
+        start_pool(self._layout.devices)
         if self.loaded:
             return False
         _unload_abandoned()
-        file = self._skeleton.file
+        file, model = self._skeleton.file, self._skeleton.model
         if cluster_address():
             agreement.check_copies(file.path)
             file = replace(file, stamp=None)
-            self._keep_shards_on_one_machine()
-        dtypes = self.call(
-            "open", self.number, file, self.preferred.shard, agreement.common_abilities()
-        )
+        with node_code_by_value():
+            plan = wire.dumps(self._skeleton.plan, self._device)
+        dtypes = self._call("open", self.number, file, plan, agreement.common_abilities())
         self._generation, self._stored, self.state = POOL.generation, {}, None
-        self.placement, self._reserved = self.preferred, None
-        if len(set(dtypes)) > 1:
-            self.unload()
-            agreement.refuse_dtypes(dtypes)
+        self.placement, self._rounds, self._running = self.smallest, {}, False
+        dtype = dtypes[0][1] or dtypes[0][0]
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.unload)
+            if len(set(dtypes)) > 1:
+                agreement.refuse_dtypes(dtypes)
+            agreement.check_kernel(self._layout.attention, dtype)
+            on_error.pop_all()
         # Inputs are cast here, and this process's device need not be among the workers'.
-        dtype, cast = dtypes[0]
-        if (cast or dtype) != self._skeleton.model.get_dtype_inference():
-            self._skeleton.model.manual_cast_dtype = cast or dtype
+        if dtype != model.get_dtype_inference():
+            model.manual_cast_dtype = dtype
         return True
 
-    def store(
-        self, patches: WeightPatches, state: object, progress: Callable[[int, int], None]
-    ) -> None:
+    def store(self, patches: WeightPatches, state: object, show_progress: bool) -> None:
         """Loads, or merges again, each block whose patches are not the ones that it holds."""
         wanted = {unit: patches.only(keys) for unit, keys in self._skeleton.units.items()}
         todo = [u for u in wanted if u not in self._stored or not wanted[u].same(self._stored[u])]
-        self.state = None
-        if todo and self._reserved is None:
-            largest = max(
-                torch.Size(w.recipe.shape).numel() for w in self._skeleton.weights.values()
+        self.state, merging = None, bool(patches.fixed or patches.hooked)
+        if todo and not self._running:
+            shapes = (weight.recipe.shape for weight in self._skeleton.weights.values())
+            self._fit(
+                self._work, _MERGE_BYTES * merging * max(torch.Size(s).numel() for s in shapes)
             )
-            self._fit(_MERGE_BYTES * largest if patches.fixed or patches.hooked else 0)
-        offloaded = self._offloaded_paths()
-        with node_code_by_value():
+        homes = {OUTSIDE: Home(), **self._homes()}
+        bar = comfy.utils.ProgressBar(len(todo)) if show_progress else None
+        title = "Loading weights and merging LoRAs" if merging else "Loading weights"
+        with node_code_by_value(), doing(title) if todo and bar else contextlib.nullcontext():
             for done, unit in enumerate(todo, 1):
-                _end_if_cancelled()
-                data = wire.dumps(wanted[unit], self._device)
-                arguments = (self.number, unit, data, unit in offloaded, done == len(todo))
-                stored = _record(self.call("store", *arguments))
+                end_if_cancelled()
+                data, home = wire.dumps(wanted[unit], self._device), homes[unit]
+                mergers = max(home.shard, self._layout.shard or POOL.machine.together)
+                arguments = (self.number, unit, data, home, mergers, done == len(todo))
+                stored = _record(self._call("store", *arguments))
                 self._stored[unit] = wanted[unit]
                 if unit == OUTSIDE:
-                    self._layers.reset(wanted[unit], stored.shapes)
-                progress(done, len(todo))
+                    self._shapes = stored.shapes
+                if bar:
+                    bar.update_absolute(done)
+        self._layers.reset(patches, self._shapes)
         self.state = state
+        self._announce()
 
-    def reserve(self, activations: float) -> None:
-        """Makes room for a call. Until `rest`, no other model evicts this one."""
-        if self._reserved is None or activations > self._reserved:
-            self._fit(activations)
-            self._reserved = activations
+    def reserve(self, work: Work) -> tuple[Round, str]:
+        """Plans a round and makes room for it. Until `rest`, no other model evicts this one.
+        Returns the planner's reason too."""
+        if work not in self._rounds:
+            self._work, decision, self._running = work, self._fit(work), True
+            self._rounds[work] = decision.round, explain(decision, POOL.machine, self._layout, work)
+        return self._rounds[work]
 
     def rest(self) -> None:
-        running, self._reserved = self._reserved is not None, None
+        running, self._running, self._rounds = self._running, False, {}
         if running:
             self._tidy("rest", self.number)
 
-    def give_up(self, size: float) -> int:
-        """Frees at least `size` on each device by offloading. Returns 0 if it cannot."""
-        before = self.placement.resting_bytes
-        for rung in self.placement.ladder(self._layout.offload) if self.loaded else ():
-            if before - rung.resting_bytes >= size:
+    def give_up(self, sizes: Mapping[int, float]) -> bool:
+        """Frees that much on each of these workers, if sharding and then offloading can."""
+        before = self.placement
+        for rung in before.ladder(self._layout.offload) if self.loaded else ():
+            if all(before.resting_bytes(w) - rung.resting_bytes(w) >= n for w, n in sizes.items()):
                 with contextlib.suppress(WorkerError):  # see _tidy
                     self._place(rung)
-                    return before - rung.resting_bytes
+                    return True
                 break
-        return 0
+        return False
 
     def unload(self) -> None:
         self._tidy("unload", [self.number])
-        self._generation = None
-        self._stored = {}
+        self._generation, self._stored = None, {}
         self._layers.reset(WeightPatches(), {})
+        POOL.models.pop(self.number, None)
+
+    def advice(self) -> str:
+        layout = self._layout
+        changes = ["offload=cpu"] * (layout.offload != "cpu")
+        changes += [f"shard={layout.workers}"] * (1 < layout.workers != layout.shard)
+        changes += ["replicas=1"] * (layout.workers > 1 and layout.replicas != 1)
+        on_layout = f"Set {' or '.join(changes)} on a Shardweave Layout node. " * bool(changes)
+        return f"{on_layout}Fewer pixels, frames or images at once need less, too."
+
+    def _call(self, method: str, *arguments: object) -> list[Any]:
+        return call_pool(method, *arguments, advice=self.advice, cancellable=False)
 
     def _tidy(self, method: str, argument: object) -> None:
         """ComfyUI asks for this outside of jobs too, where an error would end its worker thread.
@@ -158,49 +178,68 @@ class Residence:
         if self.loaded:  # without the lock first, which a pool that is starting holds
             with POOL.lock, contextlib.suppress(WorkerError):
                 if self.loaded:
-                    _record(self.call(method, argument))
+                    _record(self._call(method, argument))
 
-    def _keep_shards_on_one_machine(self) -> None:
-        """If `shard` is left to us and the model then still fits."""
-        inside = replace(self.preferred, shard=POOL.together)
-        room = min(w.free_bytes + w.weight_bytes - w.offloaded_bytes for w in POOL.workers)
-        fits = inside.sampling_bytes <= room - comfy.model_management.minimum_inference_memory()
-        shard = self._layout.shard or (POOL.together if fits else self._layout.workers)
-        self.preferred = replace(self.preferred, shard=shard)
-
-    def _fit(self, working: float) -> None:
-        """ComfyUI makes room on its own device only. On all, idle models go first, the one unused
-        for longest leading. Only then are blocks offloaded."""
+    def _fit(self, work: Work, merging: float = 0) -> planner.Decision:
+        """ComfyUI makes room on its own device only. On all, idle models are sharded so that this
+        one's blocks can stay whole, and unloaded so that none need be offloaded."""
         memory = comfy.model_management
         memory.soft_empty_cache()  # what this process has cached is not free for a worker
-        working = max(working + memory.extra_reserved_memory(), memory.minimum_inference_memory())
+        aside = max(merging + memory.extra_reserved_memory(), memory.minimum_inference_memory())
         self._last_use = time.monotonic()
-        idle = [r for r in _residences if r is not self and r.loaded and r._reserved is None]
-        idle.sort(key=lambda other: -other._last_use)
+        present = self.placement if self._stored else None
         while True:
-            room = min(self.call("room", self.number)) - working
-            if room >= self.preferred.sampling_bytes or not idle:
-                break
-            idle.pop().unload()
-        self._place(self.preferred.within(room, self._layout.offload))
+            free = tuple(room - aside for room in self._call("room", self.number))
+            room = planner.Room(free, aside - memory.extra_reserved_memory())
+            situation = (POOL.machine, self._sizes, self._layout, work, room)
+            decision = planner.plan(*situation, present, settled=self._running)
+            placement, idle = decision.placement, [r for r in _idle() if r is not self]
+            short = decision.lacking or placement.offloaded > self.smallest.offloaded
+            spacious = [
+                other for other in idle if other.placement.whole and other.placement.shard > 1
+            ]
+            if spacious and (short or (placement.sharded and not self._layout.shard)):
+                spacious[0]._place(spacious[0].placement.with_whole(0))
+            elif idle and short:
+                idle[0].unload()
+            else:
+                self._place(placement)
+                return decision
 
     def _place(self, placement: Placement) -> None:
         if placement != self.placement:
-            self.placement = placement
-            _record(self.call("place", self.number, self._offloaded_paths()))
-            counts = (len(placement.offloaded), len(placement.blocks))
-            log.info("Shardweave: %d of %d blocks do not fit, and rest in RAM.", *counts)
+            self.placement, self._rounds = placement, {}
+            _record(self._call("place", self.number, self._homes()))
+            self._announce()
 
-    def _offloaded_paths(self) -> set[str]:
-        return {p for i, p in enumerate(self._skeleton.blocks) if i in self.placement.offloaded}
+    def _homes(self) -> dict[str, Home]:
+        homes = self.placement.homes(self._layout.workers)
+        return dict(zip(self._skeleton.blocks, homes, strict=True))
 
-    def _advice(self) -> str:
-        layout = self._layout
-        changes = ["offload=cpu"] * (layout.offload != "cpu")
-        changes += [f"shard={layout.workers}"] * (self.preferred.shard < layout.workers)
-        changes += ["replicas=1"] * (layout.workers > 1 and layout.replicas != 1)
-        on_layout = f"Set {' or '.join(changes)} on a Shardweave Layout node. " * bool(changes)
-        return f"{on_layout}Fewer pixels, frames or images at once need less, too."
+    def _announce(self) -> None:
+        placement = self.placement
+        sharded, offloaded = len(placement.sharded), len(placement.offloaded)
+        POOL.models[self.number] = {
+            "file": Path(self._skeleton.file.path).name,
+            "whole_blocks": len(placement.blocks) - sharded - offloaded,
+            "sharded_blocks": sharded,
+            "offloaded_blocks": offloaded,
+            "device_bytes": [*map(placement.resting_bytes, range(self._layout.workers))],
+        }
+
+
+def make_room(size: float) -> None:
+    """On every worker, for something other than a model, as far as idle models can give it."""
+    for residence in _idle():
+        lacking = {w: size - free for w, free in enumerate(POOL.call("free_bytes")) if free < size}
+        if lacking and not residence.give_up(lacking):
+            residence.unload()
+
+
+def _idle() -> list[Residence]:
+    """The one that has gone unused for longest comes first."""
+    idle = (other for other in _residences if other.loaded and not other._running)
+    return sorted(idle, key=lambda other: other._last_use)
 
 
 def _record(replies: list[Stored]) -> Stored:
@@ -219,5 +258,7 @@ def _abandon(number: int) -> None:
 def _unload_abandoned() -> None:
     with POOL.lock, contextlib.suppress(WorkerError):
         numbers = [_abandoned.pop() for _ in range(len(_abandoned))]
+        for number in numbers:
+            POOL.models.pop(number, None)
         if numbers and POOL.workers:
             _record(POOL.call("unload", numbers))

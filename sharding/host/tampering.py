@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Container
+from operator import is_
 from typing import Any, NoReturn
 
 import torch
@@ -43,7 +44,10 @@ class Snapshot:
             for name, before in zip(_TABLES, tables, strict=True):
                 if vars(module)[name] != before:
                     _check_table(path, name, vars(module)[name], before, patched)
-            for name, value in vars(module).items():
+            now = vars(module)
+            if len(now) == len(attributes) and all(map(is_, now.values(), attributes.values())):
+                continue
+            for name, value in now.items():
                 if attributes.get(name, self) is value or f"{path}.{name}" in patched:
                     continue
                 if not any(opaque_objects(value, path)):

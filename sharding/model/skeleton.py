@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import comfy.sd
@@ -13,10 +14,11 @@ from ..checkpoint.families import family_of
 from ..checkpoint.header import refuse, stamp
 from ..parallel.encoded import Encoded, Encoding
 from ..parallel.weights import Weight, slots_of, take_apart
-from ..plans import PLANS, plan_for
+from ..plans import Blocks, Plan
 from ..protocol import OUTSIDE, ModelFile
 from .deferred import DeferredCopies
 from .mapped import MappedFile
+from .structure import entry_of, find_blocks, misfit
 
 PREFIX = "diffusion_model."
 """What ComfyUI's patch keys have in front of ours."""
@@ -33,7 +35,7 @@ WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
 class Skeleton:
     """`model` is ComfyUI's `BaseModel` with all slots clear. `weights` says what belongs there."""
 
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: ModelFile, plan_for: Callable[[type], Plan | None]) -> None:
         if file.stamp and stamp(file.path) != file.stamp:
             refuse(file.path, "changed on disk after it was opened", "Run the workflow again.")
         self.file = file
@@ -46,13 +48,14 @@ class Skeleton:
             self._build()
 
         self.network = self.model.diffusion_model
+        self.entry = entry_of(self.network)
         plan = plan_for(type(self.network))
-        if plan is None:
-            families = ", ".join(known.family for known in PLANS)
-            cause = f"holds a {type(self.network).__name__} model, for which there is no plan"
-            refuse(file.path, cause, f"Use the stock loader. There are plans for: {families}.")
-        self.plan = plan
-        self.blocks = plan.schedule(self.network)
+        self.misfit = misfit(plan, self.network) if plan else ""
+        self.plan = None if self.misfit else plan
+        if self.plan:
+            self.blocks = self.plan.schedule(self.network)
+        else:
+            self.blocks = {path: Blocks(path) for path in find_blocks(self.network)}
         self.modules = dict(self.model.named_modules())
         self.units: dict[str, list[str]] = {OUTSIDE: [], **{path: [] for path in self.blocks}}
         """The keys of the weights in each block, and of those outside."""

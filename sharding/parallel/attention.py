@@ -1,20 +1,26 @@
-"""Self-attention over tokens that are split among workers: Ulysses, Ring, or both.
+"""Attention over tokens that are split among workers: Ulysses, Ring, or both.
 
 Ulysses trades tokens for heads: after one all-to-all, a worker has some heads of all its Ulysses
-group's tokens. Ring then brings the other groups' keys and values past them. On the way, tensors
-are token-major, so that what arrives from several workers is already joined.
+group's tokens. Ring then brings the other groups' keys and values past them. The heads go in
+stages, so that one travels while another is attended to. On the way, tensors are
+[tokens, batch, heads, width], so that what arrives from several workers is already joined.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .group import Group
+from ..costs import stages
+from ..plans.vocabulary import Band
+from ..shares import deal, evenly, heads_and_crews
+from .group import Pending
 from .mesh import TokenGroups
-from .partition import Partition, share
+from .partition import Partition
+from .trade import trade
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """(q, k, v, mask) to the output. Tensors are [batch, heads, tokens, width]."""
@@ -32,92 +38,190 @@ def split_attention(
     kernel: Kernel,
     *,
     partial: Partial | None = None,
-    mask: Tensor | None = None,
+    mask: Tensor | list[Band] | None = None,
     in_order: bool = False,
 ) -> Tensor:
-    """Attention for this worker's tokens, [batch, heads, tokens, width] in and out.
+    """Attention for this worker's tokens, [batch, heads, tokens, width] in and out. Keys and
+    values may have fewer heads, each serving a run of the queries'.
 
     Ring merges the results of `partial`. Without it, or with a mask, Ring sends the same bytes
     but collects them for one call of `kernel`. `mask` covers the whole sequence. `in_order`
     hands `kernel` the tokens in the model's order, for kernels that care.
     """
-    ulysses, ring = groups.ulysses, groups.ring
-    crews = [share(partition.workers, ring.size, index) for index in range(ring.size)]
-    counts = [partition.count(worker) for worker in crews[ring.rank]]
-    heads = [share(q.shape[1], ulysses.size, index) for index in range(ulysses.size)]
+    bands = [Band(0, partition.total, mask)] if isinstance(mask, Tensor) else mask
+    if in_order and not bands:
+        bands = [Band(0, partition.total, None)]
+    return _Exchange(q, k, v, partition, groups).run(kernel, partial, bands)
 
-    packed = _tokens_to_heads((q, k, v), counts, heads, ulysses)
-    q = packed[:, 0]
-    lengths = [sum(map(partition.count, crew)) for crew in crews]
-    passing = _round_the_ring(packed[:, 1:], lengths, ring)
-    if not heads[ulysses.rank]:  # more workers than heads; its whole ring has none either
-        out = q
-    elif ring.size > 1 and partial is not None and mask is None:
-        out = _merge(partial(*_for_kernel(q, kv)) for _, kv in passing).to(q.dtype)
-        out = out.permute(2, 0, 1, 3)
-    else:
+
+def attention_to_split_keys(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    partition: Partition,
+    groups: TokenGroups,
+    kernel: Kernel,
+    partial: Partial | None,
+) -> Tensor:
+    """For queries that every worker has whole. All get the same result, bit for bit."""
+    group = groups.tokens
+    if partial is None:
+        return kernel(q, *partition.gather(torch.stack([k, v]), group, dim=3), None)
+    out, lse = partial(q, k, v)
+    own = torch.cat([out.float(), lse.float().unsqueeze(-1)], -1)
+    parts = own.new_empty((group.size, *own.shape))
+    group.all_gather(parts, own).wait()
+    return _merge((part[..., :-1], part[..., -1]) for part in parts).to(q.dtype)
+
+
+@dataclass(frozen=True)
+class _Heads:
+    """Those that one worker attends to in one stage."""
+
+    queries: range
+    repeats: int
+
+    @property
+    def keys(self) -> range:
+        if not self.queries:
+            return range(0)
+        return range(self.queries.start // self.repeats, -(-self.queries.stop // self.repeats))
+
+    def for_kernel(self, kv: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and the values, with a head for each of the queries'."""
+        k, v = _by_head(kv).chunk(2, dim=1)
+        if self.repeats > 1:
+            first = self.queries.start - self.keys.start * self.repeats
+            own = slice(first, first + len(self.queries))
+            k, v = (tensor.repeat_interleave(self.repeats, 1)[:, own] for tensor in (k, v))
+        return k, v
+
+
+class _Exchange:
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, partition: Partition, groups: TokenGroups
+    ) -> None:
+        self._q, self._k, self._v = (_by_token(tensor) for tensor in (q, k, v))
+        self._partition, self._groups = partition, groups
+        self._crews = evenly(partition.workers, groups.ring.size)
+        self._counts = [partition.count(worker) for worker in self._crews[groups.ring.rank]]
+        batch, heads, _, width = q.shape
+        owned = deal(heads, heads_and_crews(partition.shares, groups.ulysses.size)[0])
+        head_bytes = partition.total / groups.ring.size * batch * width * q.element_size()
+        count = stages(min(map(len, owned)), head_bytes) if groups.ulysses.size > 1 else 1
+        self._stages = [
+            [_Heads(own[part.start : part.stop], heads // k.shape[1]) for own, part in stage]
+            for stage in zip(
+                *([(own, part) for part in evenly(len(own), count)] for own in owned), strict=True
+            )
+        ]
+
+    def run(self, kernel: Kernel, partial: Partial | None, bands: list[Band] | None) -> Tensor:
+        count, batch, heads, width = self._q.shape
+        result = self._q.new_empty((batch, count, heads, width))
+        arrivals, returns = [self._tokens_to_heads(stage) for stage in self._stages], []
+        for stage in self._stages:
+            packed, pending = arrivals.pop(0)
+            pending.wait()
+            out = self._attend(packed, stage[self._groups.ulysses.rank], kernel, partial, bands)
+            returns.append(self._heads_to_tokens(out, stage, result.transpose(0, 1)))
+        for pending in returns:
+            pending.wait()
+        return result.transpose(1, 2)
+
+    def _tokens_to_heads(self, stage: list[_Heads]) -> tuple[Tensor, Pending]:
+        """Along the heads, what arrives has the queries, then the keys, then the values."""
+
+        def parts(heads: _Heads) -> list[Tensor]:
+            pairs = ((self._q, heads.queries), (self._k, heads.keys), (self._v, heads.keys))
+            return [tensor[:, :, some.start : some.stop] for tensor, some in pairs]
+
+        group, (_, batch, _, width) = self._groups.ulysses, self._q.shape
+        own = parts(stage[group.rank])
+        size = sum(part.shape[2] for part in own)
+        packed = self._q.new_empty((sum(self._counts), batch, size, width))
+        places = packed.split(self._counts)
+        pending = trade(
+            group,
+            {rank: torch.cat(parts(stage[rank]), 2) for rank in group.others},
+            {rank: places[rank] for rank in group.others},
+            self._groups.fp8,
+        )
+        torch.cat(own, 2, out=places[group.rank])
+        return packed, pending
+
+    def _heads_to_tokens(self, out: Tensor, stage: list[_Heads], result: Tensor) -> Pending:
+        group, pieces = self._groups.ulysses, out.split(self._counts)
+        places = [result[:, :, heads.queries.start : heads.queries.stop] for heads in stage]
+        pending = trade(
+            group,
+            {rank: pieces[rank] for rank in group.others},
+            {rank: places[rank] for rank in group.others},
+            self._groups.fp8,
+        )
+        places[group.rank].copy_(pieces[group.rank])
+        return pending
+
+    def _attend(
+        self,
+        packed: Tensor,
+        heads: _Heads,
+        kernel: Kernel,
+        partial: Partial | None,
+        bands: list[Band] | None,
+    ) -> Tensor:
+        if not heads.queries:  # more workers than heads; its whole ring has none either
+            return packed
+        ring, q = self._groups.ring, _by_head(packed[:, :, : len(heads.queries)])
+        passing = self._round_the_ring(packed[:, :, len(heads.queries) :])
+        if ring.size > 1 and partial is not None and not bands:
+            out = _merge(partial(q, *heads.for_kernel(kv)) for _, kv in passing)
+            return _by_token(out.to(q.dtype))
         pieces = [kv for _, kv in sorted(passing, key=lambda piece: piece[0])]
         kv = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-        if mask is None and not in_order:
-            out = kernel(*_for_kernel(q, kv), None).permute(2, 0, 1, 3)
-        else:
-            rows, order = partition.indices(crews[ring.rank], q.device).sort()
-            kv = kv[partition.indices(range(partition.workers), q.device).argsort()]
-            mask = None if mask is None else _own_mask(mask, rows, heads[ulysses.rank])
-            out = kernel(*_for_kernel(q[order], kv), mask).permute(2, 0, 1, 3)[order.argsort()]
-    return _heads_to_tokens(out, counts, heads, ulysses)
+        if not bands:
+            return _by_token(kernel(q, *heads.for_kernel(kv), None))
 
+        partition, crew = self._partition, self._crews[ring.rank]
+        rows, order = partition.indices(crew, q.device).sort()
+        everyone = partition.indices(range(partition.workers), q.device)
+        q, keys_and_values = q[:, :, order], heads.for_kernel(kv[everyone.argsort()])
+        own = [r for worker in crew for r in partition.ranges(worker)]
+        outs = []
+        for band in bands:
+            # Counted from the ranges, since asking the tensor of rows would wait for the device.
+            first, last = (sum(len(r[: max(at - r.start, 0)]) for r in own) for at in band[:2])
+            if first < last:
+                mask = _own_mask(band, rows[first:last], heads.queries)
+                outs.append(kernel(q[:, :, first:last], *keys_and_values, mask))
+        return _by_token(torch.cat(outs, 2))[order.argsort()]
 
-def _tokens_to_heads(
-    qkv: tuple[Tensor, ...], counts: list[int], heads: list[range], group: Group
-) -> Tensor:
-    """Returns [tokens, 3, batch, own heads, width]."""
-    batch, _, count, width = qkv[0].shape
-    sends = [count * 3 * batch * len(some) * width for some in heads]
-    outgoing = qkv[0].new_empty(sum(sends))
-    for piece, some in zip(outgoing.split(sends), heads, strict=True):
-        places = piece.view(count, 3, batch, len(some), width).permute(1, 2, 3, 0, 4)
-        for place, tensor in zip(places, qkv, strict=True):
-            place.copy_(tensor[:, some.start : some.stop])
-    own = len(heads[group.rank])
-    incoming = group.all_to_all(outgoing, sends, [n * 3 * batch * own * width for n in counts])
-    return incoming.view(sum(counts), 3, batch, own, width)
-
-
-def _heads_to_tokens(out: Tensor, counts: list[int], heads: list[range], group: Group) -> Tensor:
-    """Takes [tokens, batch, own heads, width]."""
-    _, batch, own, width = out.shape
-    count = counts[group.rank]
-    receives = [count * batch * len(some) * width for some in heads]
-    incoming = group.all_to_all(out, [n * batch * own * width for n in counts], receives)
-    pieces = [
-        piece.view(count, batch, len(some), width).transpose(0, 1)
-        for piece, some in zip(incoming.split(receives), heads, strict=True)
-    ]
-    return torch.cat(pieces, dim=2).transpose(1, 2)
-
-
-def _round_the_ring(kv: Tensor, lengths: list[int], ring: Group) -> Iterator[tuple[int, Tensor]]:
-    """Yields each member's keys and values. The next ones travel while the caller works."""
-    owner = ring.rank
-    for _ in range(ring.size - 1):
-        before = (owner - 1) % ring.size
-        incoming = kv.new_empty((lengths[before], *kv.shape[1:]))
-        pending = ring.pass_on(kv, incoming)
+    def _round_the_ring(self, kv: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Yields each member's keys and values. The next ones travel while the caller works."""
+        ring = self._groups.ring
+        owner, after, before = ring.rank, (ring.rank + 1) % ring.size, (ring.rank - 1) % ring.size
+        for _ in range(ring.size - 1):
+            coming = (owner - 1) % ring.size
+            length = sum(map(self._partition.count, self._crews[coming]))
+            incoming = kv.new_empty((length, *kv.shape[1:]))
+            pending = trade(ring, {after: kv}, {before: incoming}, self._groups.fp8)
+            yield owner, kv
+            pending.wait()
+            owner, kv = coming, incoming
         yield owner, kv
-        pending.wait()
-        owner, kv = before, incoming
-    yield owner, kv
 
 
-def _for_kernel(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    k, v = kv.permute(1, 2, 3, 0, 4)
-    return q.permute(1, 2, 0, 3), k, v
+def _by_token(tensor: Tensor) -> Tensor:
+    return tensor.permute(2, 0, 1, 3)
 
 
-def _merge(parts: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
+def _by_head(tensor: Tensor) -> Tensor:
+    return tensor.permute(1, 2, 0, 3)
+
+
+def _merge(parts: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
     """Joins attention over disjoint keys, in at least fp32."""
-    out, lse = next(parts)
+    out, lse = next(parts := iter(parts))
     out = out.to(torch.promote_types(out.dtype, torch.float32))
     for part, part_lse in parts:
         weight = torch.sigmoid(part_lse - lse).unsqueeze(-1)
@@ -126,8 +230,11 @@ def _merge(parts: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
     return out
 
 
-def _own_mask(mask: Tensor, rows: Tensor, heads: range) -> Tensor:
+def _own_mask(band: Band, rows: Tensor, heads: range) -> Tensor | None:
     """Dimensions of size 1 broadcast, and stay."""
+    mask: Tensor | None = band.mask
+    if mask is None:
+        return None
     if mask.ndim == 4 and mask.shape[1] > 1:
         mask = mask[:, heads.start : heads.stop]
-    return mask if mask.shape[-2] in (1, len(rows)) else mask.index_select(-2, rows)
+    return mask if mask.shape[-2] in (1, len(rows)) else mask.index_select(-2, rows - band.start)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,77 +21,82 @@ class Pending:
     works: Sequence[Any] = ()
     buffers: Sequence[Tensor] = field(default=(), repr=False)  # alive until the transfer ends
     then: Callable[[], Any] = bool
+    timed: AbstractContextManager[Any] = field(default_factory=nullcontext)
 
     def wait(self) -> None:
-        for work in self.works:
-            work.wait()
-        self.then()
-        self.works, self.buffers, self.then = (), (), bool
+        with self.timed:
+            for work in self.works:
+                work.wait()
+            self.then()
+        self.works, self.buffers, self.then, self.timed = (), (), bool, nullcontext()
 
 
 class Group:
     """Tensors that receive must be contiguous. `sent` counts the bytes sent to other workers."""
 
     def __init__(
-        self, handle: dist.ProcessGroup | None, device: torch.device, staged: bool = False
+        self,
+        handle: dist.ProcessGroup | None,
+        device: torch.device,
+        staged: bool = False,
+        timed: AbstractContextManager[Any] | None = None,
     ) -> None:
         """A `handle` of None makes a group of this worker alone. `staged` traffic goes through
-        buffers in RAM, for a back end that cannot reach the device."""
+        buffers in RAM, for a back end that cannot reach the device. `timed` encloses each wait."""
         self.handle, self.device, self._staged = handle, device, staged
         self.rank = 0 if handle is None else handle.rank()
         self.size = 1 if handle is None else handle.size()
+        self.others = [rank for rank in range(self.size) if rank != self.rank]
+        self.timed = timed or nullcontext()
         self.sent = 0
 
-    def all_gather(self, whole: Tensor, own: Tensor) -> Pending:
-        whole, own = as_bytes(whole), as_bytes(own)
-        if self.size == 1:
-            whole.copy_(own)
-            return Pending()
-        self.sent += own.numel() * (self.size - 1)
-        # torch 2.14 deprecates the old name in favour of one that 2.12 lacks.
-        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        own, whole, land = self._stage(own, whole)
-        return Pending([gather(whole, own, group=self.handle, async_op=True)], [whole, own], land)
+    def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> Pending:
+        """Sends to some workers and receives from some, by rank. Both sides know the sizes."""
+        sends = {rank: as_bytes(tensor) for rank, tensor in outgoing.items() if tensor.numel()}
+        places = {rank: as_bytes(tensor) for rank, tensor in incoming.items() if tensor.numel()}
+        self.sent += sum(map(len, sends.values()))
+        receives = places
+        if self._staged:
+            sends = {rank: data.to("cpu", copy=True) for rank, data in sends.items()}
+            receives = {rank: torch.empty_like(data, device="cpu") for rank, data in places.items()}
 
-    def all_to_all(self, outgoing: Tensor, sends: Sequence[int], receives: Sequence[int]) -> Tensor:
-        """`sends` and `receives` count elements for each worker. The result is flat."""
-        if self.size == 1:
-            return outgoing.reshape(-1)
-        width = outgoing.element_size()
-        incoming = outgoing.new_empty(sum(receives))
-        self.sent += (sum(sends) - sends[self.rank]) * width
-        source, target, land = self._stage(as_bytes(outgoing), as_bytes(incoming))
-        dist.all_to_all_single(
-            target,
-            source,
-            [count * width for count in receives],
-            [count * width for count in sends],
-            group=self.handle,
-        )
-        land()
-        return incoming
+        def land() -> None:
+            for rank, place in places.items() if self._staged else ():
+                place.copy_(receives[rank])
 
-    def pass_on(self, outgoing: Tensor, incoming: Tensor) -> Pending:
-        """Sends to the next worker of the ring, and receives from the one before."""
-        outgoing, incoming, land = self._stage(as_bytes(outgoing), as_bytes(incoming))
-        self.sent += outgoing.numel()
-        after, before = (self.rank + 1) % self.size, (self.rank - 1) % self.size
         # Batched, since NCCL deadlocks when every worker posts a lone send first.
         operations = [
-            dist.P2POp(dist.isend, outgoing, group=self.handle, group_peer=after),
-            dist.P2POp(dist.irecv, incoming, group=self.handle, group_peer=before),
+            dist.P2POp(operation, data, group=self.handle, group_peer=rank)
+            for operation, table in ((dist.irecv, receives), (dist.isend, sends))
+            for rank, data in table.items()
         ]
-        return Pending(dist.batch_isend_irecv(operations), [outgoing, incoming], land)
+        with self.timed:
+            works = dist.batch_isend_irecv(operations) if operations else []
+        return Pending(works, [*sends.values(), *places.values()], land, self.timed)
+
+    def all_gather(self, whole: Tensor, own: Tensor, sizes: Sequence[int] = ()) -> Pending:
+        """`sizes` are each worker's bytes, where they differ. `own` may be in its place already."""
+        whole, own = as_bytes(whole), as_bytes(own)
+        sizes = list(sizes) or [len(own)] * self.size
+        if self.size > 1 and len(set(sizes)) == 1 and dist.get_backend(self.handle) != "gloo":
+            self.sent += len(own) * (self.size - 1)
+            # torch 2.14 deprecates the old name in favour of one that 2.12 lacks.
+            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+            work = gather(whole, own, group=self.handle, async_op=True)
+            return Pending([work], [whole, own], timed=self.timed)
+        # gloo's own gather copies everything twice more, and no back end's takes uneven sizes.
+        places = whole.split(sizes)
+        pending = self.exchange(
+            dict.fromkeys(self.others, own), {rank: places[rank] for rank in self.others}
+        )
+        if places[self.rank].data_ptr() != own.data_ptr():
+            places[self.rank].copy_(own)
+        return pending
 
     def any(self, flag: bool) -> bool:
         """Whether any worker's flag is set. Blocks until all have answered."""
+        if self.size == 1:
+            return flag
         flags = torch.empty(self.size, dtype=torch.uint8, device=self.device)
         self.all_gather(flags, flags.new_full([1], flag)).wait()
         return bool(flags.any())
-
-    def _stage(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Callable[[], Any]]:
-        """What the back end is to read and write, and what to do once it has."""
-        if not self._staged:
-            return source, target, bool
-        buffer = torch.empty_like(target, device="cpu")
-        return source.to("cpu", copy=True), buffer, lambda: target.copy_(buffer)

@@ -55,11 +55,11 @@ def is_right(kernel: PartialKernel, device: torch.device, dtype: torch.dtype, wi
     expected = (scores.softmax(-1) @ v, scores.logsumexp(-1))
     q, k, v = packed.to(device).permute(1, 2, 3, 0, 4)
     try:
-        results = kernel(q[:, :, :37], k, v, None)
-    except (RuntimeError, AttributeError):  # the op is missing, or refuses this device or dtype
+        results = [result.cpu().double() for result in kernel(q[:, :, :37], k, v, None)]
+    except (RuntimeError, AttributeError):  # the op or a result is missing, or the op refuses
         return False
     tolerance = max(8 * torch.finfo(dtype).eps, 1e-4)
     return all(
-        got.shape == want.shape and torch.allclose(got.cpu().double(), want, atol=tolerance)
+        got.shape == want.shape and torch.allclose(got, want, atol=tolerance)
         for got, want in zip(results, expected, strict=True)
     )

@@ -19,7 +19,9 @@ import torch.distributed as dist
 from ..errors import SetupError
 from ..layout import Degrees
 from ..protocol import Meeting
+from ..shares import Shares, of_group
 from .group import Group
+from .stopwatch import Stopwatch
 
 BACKENDS = {"cuda": "nccl", "xpu": "xccl", "cpu": "gloo"}
 """ROCm builds of torch call their GPUs `cuda`, and RCCL `nccl`."""
@@ -39,10 +41,9 @@ class TokenGroups:
     tokens: Group
     ring: Group
     ulysses: Group
-
-    @property
-    def sent(self) -> int:
-        return self.tokens.sent + self.ring.sent + self.ulysses.sent
+    shares: Shares
+    fp8: bool = False
+    """Whether Ulysses and Ring round what they send."""
 
 
 class Mesh:
@@ -61,26 +62,35 @@ class Mesh:
                 backend, store=store, rank=rank, world_size=workers, timeout=_TIMEOUT
             )
         self.rank, self.workers, self.device = rank, workers, device
+        self.exchanging, self.gathering = Stopwatch(device), Stopwatch(device)
         self._groups: dict[tuple[str, int, int], Group] = {}
 
     def shard_group(self, size: int) -> Group:
         return self._group("shard", size, 1)
 
-    def token_groups(self, degrees: Degrees) -> TokenGroups:
+    def token_groups(self, degrees: Degrees, shares: Shares = (), fp8: bool = False) -> TokenGroups:
         return TokenGroups(
             self._group("tokens", degrees.tokens, 1),
             self._group("ring", degrees.ring, degrees.ulysses),
             self._group("ulysses", degrees.ulysses, 1),
+            of_group(shares, self.rank, degrees.tokens),
+            fp8,
         )
+
+    def sent(self, *purposes: str) -> int:
+        """By this worker, since it started."""
+        return sum(group.sent for key, group in self._groups.items() if key[0] in purposes)
 
     def _group(self, purpose: str, size: int, stride: int) -> Group:
         """This worker's group, when all are dealt into groups of `size` ranks, `stride` apart."""
         key = (purpose, size, stride)
         if key not in self._groups:
-            self._groups[key] = self._form(*key) if size > 1 else Group(None, self.device)
+            handle = self._form(size, stride) if size > 1 else None
+            timed = self.gathering if purpose == "shard" else self.exchanging
+            self._groups[key] = _connected(Group(handle, self.device, self.staged, timed))
         return self._groups[key]
 
-    def _form(self, purpose: str, size: int, stride: int) -> Group:
+    def _form(self, size: int, stride: int) -> dist.ProcessGroup:
         span = size * stride
         members = [
             list(range(first, first + span, stride))
@@ -89,15 +99,17 @@ class Mesh:
         ]
         handle, _ = dist.new_subgroups_by_enumeration(members, timeout=_TIMEOUT)
         assert isinstance(handle, dist.ProcessGroup)
-        group = Group(handle, self.device, self.staged)
-        probe = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        group.any(False)
-        if purpose == "ulysses":
-            group.all_to_all(probe, [1] * size, [1] * size)
-        if purpose == "ring":
-            group.pass_on(probe, torch.empty_like(probe)).wait()
-        group.any(False)  # reads a result, and so waits for the device
-        return group
+        return handle
+
+
+def _connected(group: Group) -> Group:
+    """NCCL connects two workers when they first trade. See Note [One order]."""
+    group.any(False)
+    outgoing, incoming = torch.zeros(2, group.size, dtype=torch.uint8, device=group.device)
+    pairs = ({rank: bytes_[rank] for rank in group.others} for bytes_ in (outgoing, incoming))
+    group.exchange(*pairs).wait()
+    group.any(False)  # reads a result, and so waits for the device
+    return group
 
 
 def _meet(meeting: Meeting, rank: int, workers: int) -> Any:

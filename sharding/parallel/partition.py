@@ -2,36 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from ..shares import Shares, deal
 from .group import Group
 
 
-def share(total: int, parts: int, index: int) -> range:
-    """The `index`th of `parts` nearly equal ranges."""
-    return range(total * index // parts, total * (index + 1) // parts)
-
-
-@dataclass(frozen=True)
 class Partition:
     """Streams of tokens, joined in order, each dealt over the workers by itself."""
 
-    lengths: tuple[int, ...]
-    workers: int
+    def __init__(self, lengths: tuple[int, ...], shares: Shares) -> None:
+        self.total, self.shares, self.workers = sum(lengths), shares, len(shares)
+        streams = [
+            [range(start + r.start, start + r.stop) for r in deal(length, shares)]
+            for start, length in zip(accumulate(lengths, initial=0), lengths, strict=False)
+        ]
+        self._ranges = [list(own) for own in zip(*streams, strict=True)]
 
     @property
-    def total(self) -> int:
-        return sum(self.lengths)
+    def reaches_everyone(self) -> bool:
+        """Whether every worker has some of every stream."""
+        return all(map(all, self._ranges))
 
     def ranges(self, worker: int) -> list[range]:
         """The worker's tokens in the joined sequence, one range for each stream."""
-        shares = (share(length, self.workers, worker) for length in self.lengths)
-        starts = accumulate(self.lengths, initial=0)
-        return [range(at + r.start, at + r.stop) for at, r in zip(starts, shares, strict=False)]
+        return self._ranges[worker]
 
     def count(self, worker: int) -> int:
         return sum(map(len, self.ranges(worker)))
@@ -47,21 +45,18 @@ class Partition:
 
     def spread(self, local: Tensor, worker: int, fill: float, dim: int = 1) -> Tensor:
         """The full shape, with `fill` in the other workers' rows."""
-        whole = local.new_full((*local.shape[:dim], self.total, *local.shape[dim + 1 :]), fill)
+        whole = local.new_full(_resized(local, dim, self.total), fill)
         self._put(whole, local, worker, dim)
         return whole
 
-    def gather(self, local: Tensor, group: Group) -> Tensor:
-        """Every worker's rows along dimension 1, in their places."""
-        batch, rest = local.shape[0], local.shape[2:]
-        room = max(map(self.count, range(self.workers)))
-        own = local.new_empty((batch, room, *rest))
-        own[:, : local.shape[1]] = local
-        pieces = own.new_empty((self.workers, *own.shape))
-        group.all_gather(pieces, own).wait()
-        whole = local.new_empty((batch, self.total, *rest))
-        for worker, piece in enumerate(pieces):
-            self._put(whole, piece, worker, 1)
+    def gather(self, local: Tensor, group: Group, dim: int = 1) -> Tensor:
+        """Every worker's rows, in their places."""
+        local = local.contiguous()
+        pieces = {r: local.new_empty(_resized(local, dim, self.count(r))) for r in group.others}
+        group.exchange(dict.fromkeys(group.others, local), pieces).wait()
+        whole = local.new_empty(_resized(local, dim, self.total))
+        for worker, piece in {**pieces, group.rank: local}.items():
+            self._put(whole, piece, worker, dim)
         return whole
 
     def _put(self, whole: Tensor, local: Tensor, worker: int, dim: int) -> None:
@@ -69,3 +64,7 @@ class Partition:
         for r in self.ranges(worker):
             whole.narrow(dim, r.start, len(r)).copy_(local.narrow(dim, at, len(r)))
             at += len(r)
+
+
+def _resized(tensor: Tensor, dim: int, size: int) -> tuple[int, ...]:
+    return (*tensor.shape[:dim], size, *tensor.shape[dim + 1 :])

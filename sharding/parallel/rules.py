@@ -4,82 +4,143 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import PlanError
-from ..plans.vocabulary import Frames, Positions, Rule, Tokens
+from ..plans.vocabulary import Custom, Frames, Mask, Positions, Rule, Tokens
+from ..shares import Shares
 from .partition import Partition
+
+
+@dataclass(frozen=True)
+class Own:
+    """One worker's tokens of some streams. A `Custom` rule is given this."""
+
+    partition: Partition
+    worker: int
+
+    def take(self, tensor: Tensor, dim: int = 1) -> Tensor:
+        """Of a tensor with one entry for each token along `dim`."""
+        if tensor.shape[dim] != self.partition.total:
+            raise PlanError(f"it has {tensor.shape[dim]} tokens, not {self.partition.total}")
+        return self.partition.take(tensor, self.worker, dim)
+
+    def run(self, frames: int) -> int:
+        """A model repeats each frame's entry over an equal run of the tokens that it is given.
+        This is the longest run that neither crosses a frame's edge nor overshoots a range."""
+        edges = (edge for r in self.partition.ranges(self.worker) for edge in (r.start, r.stop))
+        return math.gcd(-(-self.partition.total // frames), *edges)
+
+    def frames(self, tensor: Tensor) -> Tensor:
+        """Of a tensor with one entry along dimension 1 for each frame: one for each `run`."""
+        step, frame = self.run(tensor.shape[1]), -(-self.partition.total // tensor.shape[1])
+        ranges = self.partition.ranges(self.worker)
+        starts = [torch.arange(r.start, r.stop, step, device=tensor.device) for r in ranges]
+        return tensor.index_select(1, torch.cat(starts) // frame)
+
+    def position(self, offset: int | None) -> int | None:
+        ranges = self.partition.ranges(self.worker)
+        return offset and sum(len(r[: max(offset - r.start, 0)]) for r in ranges)
 
 
 class Streams:
     """The token streams seen so far, and one worker's share of them."""
 
-    def __init__(self, worker: int, workers: int) -> None:
-        self._worker, self._workers = worker, workers
-        self._lengths: dict[str, int] = {}
+    def __init__(self, worker: int, shares: Shares) -> None:
+        self._worker, self._shares = worker, shares
+        self._grids: dict[str, tuple[int, ...]] = {}
+        self._partitions: dict[str, Partition] = {}
 
     @property
-    def shortest(self) -> int:
-        return min(self._lengths.values())
+    def reach_everyone(self) -> bool:
+        return all(self.partition(name).reaches_everyone for name in self._grids)
 
     def learn(self, rules: Mapping[str, Rule], values: Mapping[str, Any]) -> None:
         """Takes the lengths of new streams from the arguments. Joined streams whose parts were
         never seen apart count as one."""
         for name, rule in rules.items():
-            value = values.get(name)
+            value = _get(values, name)
             if isinstance(rule, Tokens) and value is not None and not self._names(rule.streams):
-                self._lengths[rule.streams] = value.shape[rule.dim]
+                self._grids[rule.streams] = tuple(value.shape[rule.dim :][: rule.grid])
 
     def partition(self, streams: str) -> Partition:
-        names = self._names(streams)
-        if not names:
-            raise PlanError(f"No argument gave the length of the token stream {streams!r}.")
-        return Partition(tuple(self._lengths[name] for name in names), self._workers)
+        if streams not in self._partitions:
+            if not (names := self._names(streams)):
+                raise PlanError(f"no argument gave the length of the token stream {streams!r}")
+            lengths = tuple(math.prod(self._grids[name]) for name in names)
+            self._partitions[streams] = Partition(lengths, self._shares)
+        return self._partitions[streams]
 
     def cut(self, rules: Mapping[str, Rule], values: Mapping[str, Any]) -> dict[str, Any]:
-        """The local form of each value that has a rule."""
-        return {
-            name: self._cut(name, rule, values[name])
-            for name, rule in rules.items()
-            if values.get(name) is not None
-        }
+        """`values`, with the local form of each that has a rule."""
+        local = dict(values)
+        for name, rule in rules.items():
+            if (value := _get(values, name)) is not None:
+                try:
+                    value = self._cut(rule, value)
+                except PlanError as error:
+                    raise PlanError(f"the argument {name} breaks its rule: {error}") from None
+                argument, _, index = name.partition(".")
+                if index:
+                    parts = local[argument]
+                    value = type(parts)([*parts[: int(index)], value, *parts[int(index) + 1 :]])
+                local[argument] = value
+        return local
+
+    def mask(self, rules: Mapping[str, Rule], values: Mapping[str, Any]) -> Any:
+        """Self-attention's mask over the whole sequence, where a rule takes it out of the block."""
+        for name, rule in rules.items():
+            if isinstance(rule, Mask) and values.get(name) is not None:
+                return rule.whole(values[name], self.partition(rule.streams).total)
+        return None
+
+    def shaped(self, rule: Tokens, flat: Tensor) -> Tensor:
+        """All tokens, in the grid that they came in."""
+        grid = self._grids[rule.streams] if rule.grid > 1 else (-1,)
+        return torch.unflatten(flat, rule.dim, grid)
 
     def _names(self, streams: str) -> list[str]:
         for names in (streams.split("+"), [streams]):
-            if all(name in self._lengths for name in names):
+            if all(name in self._grids for name in names):
                 return names
         return []
 
-    def _cut(self, name: str, rule: Rule, value: Any) -> Any:
-        partition = self.partition(rule.streams)
-        ranges = partition.ranges(self._worker)
+    def _cut(self, rule: Rule, value: Any) -> Any:
+        own = Own(self.partition(rule.streams), self._worker)
+        if isinstance(rule, Mask):
+            return None
+        if isinstance(rule, Custom):
+            return rule.cut(value, own)
         if isinstance(rule, Positions):
-            return _local_positions(value, ranges)
+            return _local_positions(value, own)
+        if not isinstance(value, Tensor):
+            raise PlanError(f"it is a {type(value).__name__}, not a tensor")
         if isinstance(rule, Frames):
-            per_frame = value.ndim == rule.ndim and value.shape[1] > 1
-            return _local_frames(value, ranges, partition.total) if per_frame else value
-        if value.shape[rule.dim] != partition.total:
-            raise PlanError(
-                f"The argument {name} has {value.shape[rule.dim]} tokens, but {rule.streams} has "
-                f"{partition.total}. Use a layout with ulysses=1 and ring=1 for this model."
-            )
-        return partition.take(value, self._worker, rule.dim)
+            return own.frames(value) if value.ndim == rule.ndim and value.shape[1] > 1 else value
+        local = own.take(flattened(rule, value), rule.dim)
+        if rule.grid == 1:
+            return local
+        run = own.run(value.shape[rule.dim])
+        return torch.unflatten(local, rule.dim, (-1, *[1] * (rule.grid - 2), run))
 
 
-def _local_positions(value: Any, ranges: list[range]) -> Any:
+def flattened(rule: Tokens, tensor: Tensor) -> Tensor:
+    return tensor.flatten(rule.dim, rule.dim + rule.grid - 1)
+
+
+def _get(values: Mapping[str, Any], name: str) -> Any:
+    argument, _, index = name.partition(".")
+    value = values.get(argument)
+    return value[int(index)] if index and value is not None else value
+
+
+def _local_positions(value: Any, own: Own) -> Any:
+    if isinstance(value, int):
+        return own.position(value)
     if not value or not isinstance(value[0], int):
-        return [_local_positions(span, ranges) for span in value]
-    ends = (sum(min(max(at - r.start, 0), len(r)) for r in ranges) for at in value[:2])
-    return type(value)([*ends, *value[2:]])
-
-
-def _local_frames(value: Tensor, ranges: list[range], total: int) -> Tensor:
-    # The model repeats each entry over an equal run of the tokens that it is given. So pick the
-    # longest run that neither crosses a frame's edge nor overshoots a range.
-    run = -(-total // value.shape[1])
-    step = math.gcd(run, *(edge for r in ranges for edge in (r.start, r.stop)))
-    starts = [torch.arange(r.start, r.stop, step, device=value.device) for r in ranges]
-    return value.index_select(1, torch.cat(starts) // run)
+        return [_local_positions(span, own) for span in value]
+    return type(value)([*map(own.position, value[:2]), *value[2:]])

@@ -1,4 +1,4 @@
-"""A block's weights as one byte buffer, of which each worker keeps an equal range."""
+"""A block's weights as one byte buffer, of which each worker keeps a range."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..shares import Shares, deal
 from .group import Group, Pending
 from .pinned import pinned_bytes
-from .views import aligned, empty_bytes, from_bytes
+from .views import ALIGNMENT, aligned, empty_bytes, from_bytes
 from .weights import Slot, Weight
 
 
@@ -20,11 +21,14 @@ class Shard:
     An `offloaded` range rests in pinned RAM. A block that is whole on the device is bound for good.
     """
 
-    def __init__(self, weights: Mapping[Slot, Weight], group: Group, offloaded: bool) -> None:
+    def __init__(
+        self, weights: Mapping[Slot, Weight], group: Group, offloaded: bool, shares: Shares = ()
+    ) -> None:
+        """`shares` are those of the group's workers, where they are not equal."""
         self._bytes = sum(aligned(part.nbytes) for w in weights.values() for part in w.parts)
         self._entries = []
         self._views: list[tuple[Slot, Tensor]] = []
-        low, high = self._allocate(group, offloaded)
+        low, high = self._allocate(group, offloaded, shares)
         offset = 0
         for slot, weight in weights.items():
             spans = []
@@ -39,7 +43,7 @@ class Shard:
 
     @property
     def whole_bytes(self) -> int:
-        return self.data.numel() * self.group.size
+        return sum(self._sizes)
 
     @property
     def travels(self) -> bool:
@@ -48,26 +52,34 @@ class Shard:
     def fetch(self, whole: Tensor, stream: Any) -> Pending:
         """Starts to fill `whole`. An offloaded range comes in on `stream`, beside the compute."""
         if not self.offloaded:
-            return self.group.all_gather(whole, self.data)
+            return self.group.all_gather(whole, self.data, self._sizes)
         streams = torch.get_device_module(whole.device)
         own = whole.view(self.group.size, -1)[self.group.rank]
         stream.wait_stream(streams.current_stream())  # for the kernels that still read `whole`
         with streams.stream(stream):
             own.copy_(self.data, non_blocking=True)
             pending = self.group.all_gather(whole, own) if self.group.size > 1 else Pending()
-        return Pending([pending], then=lambda: streams.current_stream().wait_stream(stream))
+        return Pending(
+            [pending], (), lambda: streams.current_stream().wait_stream(stream), self.group.timed
+        )
 
-    def move(self, group: Group, offloaded: bool) -> None:
-        """To or from RAM, merged as it is. Where the group changes, all workers must call this."""
+    def move(self, group: Group, offloaded: bool, shares: Shares = ()) -> None:
+        """Merged as it is. Where the ranges change, all workers must call this."""
         self.detach()
-        old, same_range = self.data, group is self.group
+        old, same_range = self.data, (group, shares) == (self.group, self._shares)
         if not same_range and self.group.size > 1:
             old = empty_bytes(self.whole_bytes, group.device)
-            self.group.all_gather(old, self.data.to(group.device)).wait()
-        low, high = self._allocate(group, offloaded)
+            self.group.all_gather(old, self.data.to(group.device), self._sizes).wait()
+        low, high = self._allocate(group, offloaded, shares)
         own = old if same_range else old[low:high]
         self.data[: len(own)].copy_(own)
         self._bind_if_whole()
+
+    def bind_own(self) -> None:
+        """For a worker whose range is the whole block."""
+        if not self._views:
+            self.attach(self.data)
+            self.bind()
 
     def attach(self, whole: Tensor) -> None:
         """Builds the weights as views of `whole`, once, so that `bind` costs next to nothing."""
@@ -88,14 +100,17 @@ class Shard:
         for slot, _ in self._views:
             slot.clear()
 
-    def _allocate(self, group: Group, offloaded: bool) -> tuple[int, int]:
-        """Returns this worker's range."""
-        share = aligned(-(-self._bytes // group.size))
-        self.group, self.offloaded = group, offloaded
-        self.data = (pinned_bytes if offloaded else empty_bytes)(share, group.device).zero_()
-        return group.rank * share, (group.rank + 1) * share
+    def _allocate(self, group: Group, offloaded: bool, shares: Shares) -> tuple[int, int]:
+        """Returns this worker's range. Equal ones are padded to one size, for NCCL's gather."""
+        self.group, self.offloaded, self._shares = group, offloaded, shares
+        if len(set(shares)) > 1:
+            self._sizes = [ALIGNMENT * len(r) for r in deal(self._bytes // ALIGNMENT, shares)]
+        else:
+            self._sizes = [aligned(-(-self._bytes // group.size))] * group.size
+        low, size = sum(self._sizes[: group.rank]), self._sizes[group.rank]
+        self.data = (pinned_bytes if offloaded else empty_bytes)(size, group.device)
+        return low, low + size
 
     def _bind_if_whole(self) -> None:
         if not self.travels:
-            self.attach(self.data)
-            self.bind()
+            self.bind_own()

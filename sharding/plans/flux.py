@@ -2,7 +2,7 @@
 
 from .vocabulary import Blocks, Plan, Positions, Stage, Tokens
 
-_DOUBLE = Blocks(
+DOUBLE = Blocks(
     "double_blocks",
     {
         "img": Tokens("img"),
@@ -12,10 +12,11 @@ _DOUBLE = Blocks(
         "modulation_dims_txt": Positions("txt"),
     },
     returns=("img", "txt"),
+    whole="vec attn_mask",
     attention="",
     sequence="txt+img",
 )
-_SINGLE = Blocks(
+SINGLE = Blocks(
     "single_blocks",
     {
         "x": Tokens("txt+img"),
@@ -23,12 +24,15 @@ _SINGLE = Blocks(
         "modulation_dims": Positions("txt+img"),
     },
     returns=("txt+img",),
+    whole="vec attn_mask",
     options={"img_slice": Positions("txt+img")},
     attention="",
     sequence="txt+img",
 )
-_FINAL = Stage(
-    "final_layer", {"x": Tokens("img"), "modulation_dims": Positions("img")}, returns=("img",)
+FINAL = Stage(
+    "final_layer", {"x": Tokens("img"), "modulation_dims": Positions("img")}, ("img",), whole="vec"
 )
 
-PLANS = (Plan("FLUX", ("comfy.ldm.flux.model.Flux",), (_DOUBLE, _SINGLE), _FINAL),)
+PLANS = (
+    Plan("FLUX", ("comfy.ldm.flux.model.Flux",), (DOUBLE, SINGLE), FINAL, embedders=("txt_in",)),
+)

@@ -8,6 +8,7 @@ _BLOCKS = Blocks(
     "blocks",
     {"x": Tokens("video"), "freqs": Tokens("video"), "e": Frames("video", ndim=4)},
     returns=("video",),
+    whole="context context_img_len audio",
     attention="self_attn",
     sequence="video",
 )
@@ -31,7 +32,8 @@ _FACE = Blocks(
 
 
 def _plan(family: str, classes: str, *blocks: Blocks) -> Plan:
-    return Plan(family, tuple(f"comfy.ldm.wan.{name}" for name in classes.split()), blocks, _HEAD)
+    names = tuple(f"comfy.ldm.wan.{name}" for name in classes.split())
+    return Plan(family, names, blocks, _HEAD, embedders=("text_embedding",))
 
 
 PLANS = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -20,22 +19,16 @@ if TYPE_CHECKING:
 
 DTYPES = ("float32", "bfloat16", "float16", *sorted(NARROW))
 COLLECTIVES = ("all_gather", "broadcast", "scatter", "all_to_all", "send")
-_LINK_BYTES = 32 << 20
 
 
 def machine(worker: Worker) -> dict[str, Any]:
-    device, name, peers = worker.device, "CPU", None
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
-        name = module.get_device_name(device)
-        if hasattr(module, "can_device_access_peer"):
-            others = set(range(module.device_count())) - {device.index}
-            peers = sorted(n for n in others if module.can_device_access_peer(device.index, n))
+    device, peers = worker.device, None
+    module = torch.get_device_module(device)
+    if hasattr(module, "can_device_access_peer"):
+        others = set(range(module.device_count())) - {device.index}
+        peers = sorted(n for n in others if module.can_device_access_peer(device.index, n))
     return {
-        "name": name,
-        "free": worker.free_bytes(),
         "peers": peers,
-        "link": _link_speed(worker),
         "abilities": worker.abilities(),
         "ring": partial_kernel(device, torch.float16, 128) is not None,
     }
@@ -52,19 +45,6 @@ def try_collectives(worker: Worker, plain: bool) -> dict[tuple[str, str], bool]:
                 right = False
             results[dtype, name] = right
     return results
-
-
-def _link_speed(worker: Worker) -> float | None:
-    """Bytes received in a second, in a gather among all workers."""
-    group = worker.mesh.shard_group(worker.mesh.workers)
-    whole = empty_bytes(_LINK_BYTES * group.size, group.device).zero_()
-    own, times = whole[:_LINK_BYTES].clone(), []
-    for _ in range(4):
-        began = time.perf_counter()
-        group.all_gather(whole, own).wait()
-        whole[0].item()  # waits for the device
-        times.append(time.perf_counter() - began)
-    return _LINK_BYTES * (group.size - 1) / min(times) if group.size > 1 else None
 
 
 def _carries(worker: Worker, name: str, dtype: torch.dtype, run: Callable[..., Any]) -> bool:

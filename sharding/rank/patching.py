@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,9 +13,12 @@ from ..model.call import Call
 
 
 @contextmanager
-def patched(patcher: Any, call: Call) -> Iterator[None]:
+def patched(patcher: Any, call: Call, compiled: Mapping[Any, Any]) -> Iterator[None]:
+    """`compiled` has a `forward` for some blocks."""
     model = patcher.model
     with ExitStack() as undo:
+        for block, forward in compiled.items():
+            _set(undo, block, "forward", forward)
         for path, value in call.objects.items():
             _set(undo, model, path, value)
         for key, functions in call.weight_functions.items():

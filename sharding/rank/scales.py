@@ -62,4 +62,4 @@ def _hook(layer: torch.nn.Module, splitting: Callable[[], Group | None]) -> None
         return torch.unflatten(output[:-1], 0, shapes.pop()) if shapes else None
 
     layer.register_forward_pre_hook(lengthen)
-    layer.register_forward_hook(shorten)
+    layer.register_forward_hook(shorten, prepend=True)  # inside those that split the layer

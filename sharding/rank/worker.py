@@ -14,13 +14,17 @@ import torch
 
 from ..brake import Brake
 from ..checkpoint.header import digest
-from ..model import wire
+from ..model import vae, wire
+from ..model.skeleton import Skeleton
 from ..model.torch_state import apply_flags
 from ..parallel.mesh import Mesh
-from ..protocol import Forward, ModelFile, Outcome, Stored
-from . import heap
+from ..parallel.stopwatch import Stopwatch
+from ..placement import Home
+from ..protocol import Forward, ModelFile, Outcome, Spent, Stored, Survey
+from . import heap, survey, xfuser
 from .attention import try_kernels
 from .model import ShardedModel
+from .tiles import TileDecoder
 
 _FAST_FORMATS = ("fp8", "nvfp4", "mxfp8")
 
@@ -31,8 +35,9 @@ class Worker:
     def __init__(self, mesh: Mesh, brake: Brake) -> None:
         self.mesh, self.device, self._brake = mesh, mesh.device, brake
         self.models: dict[int, ShardedModel] = {}
-        self.foreign_rows = 0.0
-        """What fills the other workers' rows between blocks. Tests make it NaN."""
+        self.foreign_rows: float | None = None
+        """What fills the other workers' rows between blocks. Tests make it NaN in every call."""
+        self._decoder: TileDecoder | None = None
         try_kernels(self.device)
         gc.freeze()  # or each unloading would walk all that torch and ComfyUI have imported
         gc.enable()
@@ -43,10 +48,13 @@ class Worker:
         with torch.inference_mode():
             return getattr(self, method)(*arguments)
 
-    def shake(self) -> int:
-        """Connects to all other workers, and sends them something. Returns the free memory."""
-        self.mesh.shard_group(self.mesh.workers)
-        return self.free_bytes()
+    def survey(self) -> Survey:
+        """Connects to all other workers, and measures the links and the device."""
+        links, speed, name = survey.links(self.mesh), survey.speed(self.device), "CPU"
+        if self.device.type != "cpu":
+            name = torch.get_device_module(self.device).get_device_name(self.device)
+        total = int(comfy.model_management.get_total_memory(self.device)) // self._sharing
+        return Survey(name, total, self._stored({}, tidy=True).free_bytes, speed, links)
 
     def abilities(self) -> list[str]:
         """The narrow formats in which ComfyUI would multiply on this device."""
@@ -56,7 +64,10 @@ class Worker:
     def digest(self, path: str) -> str:
         return digest(path)
 
-    def open(self, model: int, file: ModelFile, shard: int, able: list[str]) -> tuple[Any, Any]:
+    def why_no_kernel(self, name: str, dtype: torch.dtype) -> str:
+        return xfuser.why_not(name, self.device, dtype)
+
+    def open(self, model: int, file: ModelFile, plan: bytes, able: list[str]) -> tuple[Any, Any]:
         """Builds a model without weights, which uses only the `able` abilities. Returns the dtypes
         that stock picks for this device."""
         with contextlib.ExitStack() as stack:
@@ -65,18 +76,19 @@ class Worker:
                 stack.enter_context(
                     mock.patch.object(comfy.model_management, target, lambda *_: False)
                 )
-            self.models[model] = ShardedModel(file, self.mesh, shard, self._brake)
-        base = self.models[model].skeleton.model
-        return base.get_dtype(), base.manual_cast_dtype
+            skeleton = Skeleton(file, lambda _: pickle.loads(plan))
+        self.models[model] = ShardedModel(skeleton, self.mesh, self._brake)
+        return skeleton.model.get_dtype(), skeleton.model.manual_cast_dtype
 
-    def store(self, model: int, unit: str, patches: bytes, offloaded: bool, last: bool) -> Stored:
+    def store(
+        self, model: int, unit: str, patches: bytes, home: Home, mergers: int, last: bool
+    ) -> Stored:
         """Reads one block's range from the file, merging patches if there are any."""
-        shapes = self.models[model].store(unit, wire.loads(patches, self.device), offloaded)
+        shapes = self.models[model].store(unit, wire.loads(patches, self.device), home, mergers)
         return self._stored(shapes, tidy=last)
 
-    def place(self, model: int, offloaded: set[str]) -> Stored:
-        """Moves blocks between the device and RAM, so that these are the ones in RAM."""
-        self.models[model].place(offloaded)
+    def place(self, model: int, homes: dict[str, Home]) -> Stored:
+        self.models[model].place(homes)
         return self._stored({}, tidy=True)
 
     def room(self, model: int) -> int:
@@ -84,14 +96,39 @@ class Worker:
         return self.free_bytes() + self.models[model].device_bytes
 
     def free_bytes(self) -> int:
-        sharing = self.mesh.workers if self.device.type == "cpu" else 1
-        return int(comfy.model_management.get_free_memory(self.device)) // sharing
+        return int(comfy.model_management.get_free_memory(self.device)) // self._sharing
 
     def forward(self, request: Forward) -> Outcome:
         apply_flags(request.torch_flags)
-        groups = self.mesh.token_groups(request.degrees)
-        replica = self.mesh.rank // request.degrees.tokens
-        return self.models[request.model].forward(request, replica, groups, self.foreign_rows)
+        mesh, whole = self.mesh, Stopwatch(self.device)
+        groups = mesh.token_groups(request.degrees, request.shares, request.wire == "fp8")
+        mesh.exchanging.take(), mesh.gathering.take()
+        before = self._sent()
+        with whole:
+            computed = self.models[request.model].forward(request, groups, self.foreign_rows)
+        exchange, weights = mesh.exchanging.take(), mesh.gathering.take()
+        sent = (now - then for now, then in zip(self._sent(), before, strict=True))
+        return Outcome(
+            *computed, Spent(whole.take() - exchange - weights, exchange, weights, *sent)
+        )
+
+    def open_vae(self, recipe: bytes, dtype: torch.dtype) -> str:
+        """Returns its digest."""
+        model = vae.build(pickle.loads(recipe), dtype)
+        digest = vae.digest(model, dtype)
+        self._decoder = TileDecoder(model, self.device, self._brake, self.mesh.rank)
+        return digest
+
+    def decode(self, tiles: list[bytes], torch_flags: dict[str, Any]) -> bytes:
+        """`tiles` has each worker's list of them."""
+        assert self._decoder
+        apply_flags(torch_flags)
+        decoded = self._decoder.decode(wire.loads(tiles[self.mesh.rank], self.device))
+        return wire.dumps(decoded, torch.device("meta"))
+
+    def close_vae(self) -> None:
+        self._decoder = None
+        self._stored({}, tidy=True)
 
     def rest(self, model: int) -> Stored:
         """Ends a sampling run: only the weights stay, and the VAE gets the room."""
@@ -107,6 +144,14 @@ class Worker:
     def inspect(self, function: bytes) -> Any:
         """Runs a pickled function on this worker, for diagnosis and tests."""
         return pickle.loads(function)(self)
+
+    @property
+    def _sharing(self) -> int:
+        """How many workers share this one's memory."""
+        return self.mesh.workers if self.device.type == "cpu" else 1
+
+    def _sent(self) -> tuple[int, int, int]:
+        return self.mesh.sent("ulysses", "ring"), self.mesh.sent("tokens"), self.mesh.sent("shard")
 
     def _stored(self, shapes: dict[str, tuple[int, ...]], tidy: bool) -> Stored:
         if tidy:

@@ -73,18 +73,21 @@ def _on_workers(function: Callable[..., Any], **arguments: Any) -> list[Any]:
 
 def _workers(devices: tuple[str, ...], launch: Launch) -> None:
     POOL.ensure(devices, launch)
+    speeds = {size: link.speed for size, link in POOL.machine.links.items()}
+    for size, speed in speeds.items():
+        say(f"Link in groups of {size}: {speed / 1e9:.1f} GB/s")
+    if devices[0] != "cpu" and min(speeds.values(), default=_SLOW_LINK) < _SLOW_LINK:
+        say("That is slow. Check the PCIe slots, and leave the degrees to the planner.")
     for worker, found in zip(POOL.workers, _on_workers(diagnosis.machine), strict=True):
         peers = "does not apply" if found["peers"] is None else found["peers"] or "none"
-        link = f"{found['link'] / 1e9:.1f} GB/s" if found["link"] else "none"
         say(
-            f"{worker.rank}: {worker.device} {found['name']}, "
-            f"{found['free'] / 2**30:.1f} GiB free, peer access: {peers}, link: {link}, "
+            f"{worker.rank}: {worker.device} {worker.name}, "
+            f"{POOL.machine.speeds[worker.rank] / 1e12:.3g} TFLOPS, "
+            f"{worker.free_bytes / 2**30:.1f} GiB free, peer access: {peers}, "
             f"matmul in: {', '.join(found['abilities']) or 'standard floats only'}"
         )
         if not found["ring"]:
             say("   No attention kernel gives a right log-sum-exp here. Prefer ulysses to ring.")
-        if worker.device != "cpu" and (found["link"] or _SLOW_LINK) < _SLOW_LINK:
-            say("   That link is slow. Check the PCIe slot, and prefer replicas and a small shard.")
 
 
 def _collectives() -> None:

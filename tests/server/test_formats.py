@@ -63,7 +63,7 @@ def test_a_format_works_with_ulysses_on_every_release(comfy, form):
     [pytest.param(f, marks=() if f in ONE_OF_EACH_KIND else pytest.mark.thorough) for f in FORMS],
 )
 def test_a_format_works_with_the_tokens_split_three_ways(comfy, form):
-    errors = errors_of(comfy, form, cpus(3))
+    errors = errors_of(comfy, form, cpus(3, shard=3))
     assert all(error <= SPLIT_BOUNDS.get(form, BOUND) for error in errors)
 
 
@@ -140,7 +140,7 @@ def test_a_lora_below_one_fp8_step_rounds_as_in_stock(comfy, library, workers):
     def lora(wires):
         wires.model = wires.graph.lora(wires.model, library.lora("wan", 0, "ffn.0", gain=0.005))
 
-    result = comfy.compare(WAN.but(rewire=lora), cpus(workers, replicas=workers))
+    result = comfy.compare(WAN.but(rewire=lora), cpus(workers, replicas=workers, shard=workers))
     assert result.identical
     assert not torch.equal(result.stock, comfy.stock(WAN))
 

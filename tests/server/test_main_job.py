@@ -19,7 +19,7 @@ both_families = pytest.mark.parametrize("scene", [FLUX2, WAN], ids=["flux2", "wa
 
 @pytest.mark.workers(0)
 def test_nothing_starts_before_the_first_job(comfy):
-    assert comfy.status() == {"workers": [], "last_call": None}
+    assert comfy.status() == {"workers": [], "last_call": None, "last_run": None, "models": []}
     assert psutil.Process(comfy.process.pid).children() == []
 
 
@@ -33,7 +33,7 @@ def test_the_latent_is_stocks(comfy, scene, layout, loras, cfg):
     by_rows = layout is None and cfg > 1
     assert result.degrees == ({"replicas": 2} if by_rows else {"ulysses": 2})
     assert (result.call["attention_bytes"] == 0) == by_rows
-    assert result.call["gathered_bytes"] > 0
+    assert (result.call["gathered_bytes"] > 0) == (layout is not None)  # or they fit whole
 
 
 @both_families
@@ -67,7 +67,7 @@ def test_two_loras_are_merged_once_for_all_steps_and_jobs(comfy):
         pytest.param(FLUX2, ULYSSES, id="flux2"),
         pytest.param(WAN, RING, id="wan"),
         pytest.param(WAN.but(form="fp8_e5m2", weight_dtype="fp8_e5m2"), ULYSSES, id="plain"),
-        pytest.param(FLUX2, cpus(4), id="flux2_on_four", marks=pytest.mark.workers(4)),
+        pytest.param(FLUX2, cpus(4, shard=4), id="flux2_on_four", marks=pytest.mark.workers(4)),
     ],
 )
 def test_sampling_works_where_nothing_can_move_fp8(comfy, scene, layout):

@@ -1,15 +1,19 @@
 """Split attention equals unsplit attention, for seeded random sizes, masks and layouts."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from shardweave.sharding.layout import Layout
+from shardweave.sharding import costs
+from shardweave.sharding.layout import Degrees, Layout, divisors
 from shardweave.sharding.parallel import kernels
-from shardweave.sharding.parallel.attention import split_attention
+from shardweave.sharding.parallel.attention import attention_to_split_keys, split_attention
 from shardweave.sharding.parallel.partition import Partition
+from shardweave.sharding.parallel.trade import narrow, widen
+from shardweave.sharding.plans import Band
 from support.ranks import run_on_workers
 
 CASES = 120
@@ -35,26 +39,40 @@ def random_cases(mesh):
         rng = random.Random(seed)
         torch.manual_seed(seed)
         degrees = choices[seed % len(choices)]
-        groups = mesh.token_groups(degrees)
-        lengths = tuple(rng.randint(degrees.tokens, 30) for _ in range(rng.randint(1, 3)))
-        partition, worker = Partition(lengths, degrees.tokens), groups.tokens.rank
+        shares = tuple(rng.randint(1, 3) if seed % 3 == 0 else 1 for _ in range(mesh.workers))
+        groups = mesh.token_groups(degrees, shares)
+        lengths = tuple(rng.randint(sum(shares), 30) for _ in range(rng.randint(1, 3)))
+        partition, worker = Partition(lengths, groups.shares), groups.tokens.rank
+        costs._STAGE_BYTES = rng.choice([1, 1 << 20])
         batch, heads, width = rng.randint(1, 3), rng.randint(1, 9), rng.choice([8, 32])
         qkv = torch.randn(3, batch, heads, partition.total, width) * rng.choice([1, 3])
-        mask = random_mask(rng, batch, heads, partition.total)
+        repeats = rng.choice([1, *divisors(heads)])
+        qkv[1:] = qkv[1:, :, ::repeats].repeat_interleave(repeats, 2)
+        q, k, v = (partition.take(tensor, worker, 2) for tensor in qkv)
+        mask = given = random_mask(rng, batch, heads, partition.total)
+        if mask is not None and mask.shape[-2] > 1 and rng.random() < 0.5:
+            edges = pairwise(
+                [0, *sorted(rng.choices(range(partition.total), k=2)), partition.total]
+            )
+            given = [Band(start, stop, mask[..., start:stop, :]) for start, stop in edges]
         kernel = kernels.partial_kernel(CPU, torch.float32, width)
         partial = rng.choice([None, lambda q, k, v, kernel=kernel: kernel(q, k, v, None)])
 
         got = split_attention(
-            *(partition.take(tensor, worker, 2) for tensor in qkv),
-            *(partition, groups, attend),
+            *(q, k[:, ::repeats], v[:, ::repeats], partition, groups, attend),
             partial=partial,
-            mask=mask,
+            mask=given,
             in_order=rng.random() < 0.2,
         )
         wanted = partition.take(attend(*qkv, mask), worker, 2)
         assert got.shape == wanted.shape
         error = (got - wanted).norm() / wanted.norm()
         assert error < 2e-6, f"seed {seed}, {degrees}: {error}"
+
+        few = qkv[0, :, :, :3]
+        got = attention_to_split_keys(few, k, v, partition, groups, attend, partial)
+        wanted = attend(few, *qkv[1:])
+        assert (got - wanted).norm() / wanted.norm() < 2e-6, f"seed {seed}, {degrees}"
     return seed + 1
 
 
@@ -65,29 +83,50 @@ def test_split_attention_equals_unsplit(workers, staged, tmp_path):
     assert run_on_workers(random_cases, workers, tmp_path, staged) == [str(CASES)] * workers
 
 
-def ring_events(mesh):
-    groups = mesh.token_groups(Layout(("cpu",) * 3, ring=3).choices()[0])
-    events, pass_on = [], groups.ring.pass_on
+def events_of(mesh, degrees, name):
+    groups, events, costs._STAGE_BYTES = mesh.token_groups(degrees), [], 1
+    exchange = getattr(groups, name).exchange
 
     def traced(*tensors):
         events.append("send")
-        pending = pass_on(*tensors)
+        pending = exchange(*tensors)
         wait = pending.wait
         pending.wait = lambda: (events.append("wait"), wait())
         return pending
 
-    def partial(q, k, v):
+    def partial(q, k, v, *_):
         events.append("attend")
         return kernels.partial_kernel(CPU, torch.float32, 8)(q, k, v, None)
 
-    groups.ring.pass_on = traced
-    split_attention(*torch.randn(3, 1, 2, 4, 8), Partition((12,), 3), groups, None, partial=partial)
-    return ",".join(events)
+    getattr(groups, name).exchange = traced
+    partition, qkv = Partition((12,), groups.shares), torch.randn(3, 1, 6, 4, 8)
+    split_attention(*qkv, partition, groups, lambda *a: partial(*a)[0], partial=partial)
+    return " ".join(events)
 
 
-def test_ring_attends_while_the_next_keys_travel(tmp_path):
-    expected = "send,attend,wait,send,attend,wait,attend"
-    assert run_on_workers(ring_events, 3, tmp_path) == [expected] * 3
+@pytest.mark.parametrize(
+    ("degrees", "name", "expected"),
+    [
+        (Degrees(1, 3, 1), "ring", "send attend wait send attend wait attend"),
+        (Degrees(1, 1, 3), "ulysses", "send send wait attend send wait attend send wait wait"),
+    ],
+)
+def test_attention_runs_while_the_next_part_travels(degrees, name, expected, tmp_path):
+    found = run_on_workers(lambda mesh: events_of(mesh, degrees, name), 3, tmp_path)
+    assert found == [expected] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fp8_on_the_wire_is_within_half_a_step_of_each_vector(dtype):
+    generator = torch.Generator().manual_seed(0)
+    tensor = torch.randn(5, 2, 3, 128, generator=generator) * torch.logspace(-6, 4, 3)[:, None]
+    tensor[0] = 0
+    tensor = tensor.to(dtype).transpose(0, 1)
+    data = narrow(tensor)
+    assert (data.dtype, data.shape) == (torch.uint8, (2, 5, 3, 132))
+    step = tensor.abs().float().maximum(tensor.abs().amax(-1, keepdim=True) * 2**-14) / 16
+    assert ((widen(data) - tensor).abs() <= step * 1.001).all()
+    assert torch.equal(narrow(widen(data))[..., :128], data[..., :128])  # as Ring passes it on
 
 
 @pytest.mark.parametrize(

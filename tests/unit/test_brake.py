@@ -14,12 +14,11 @@ from shardweave.sharding.brake import Brake, Cancelled
 from shardweave.sharding.cluster import sites
 from shardweave.sharding.cluster.pool import Pool
 from shardweave.sharding.errors import SetupError, WorkerStuckError
-from shardweave.sharding.layout import Degrees, Layout
+from shardweave.sharding.layout import Degrees
 from shardweave.sharding.parallel import mesh as mesh_module
 from shardweave.sharding.parallel.gather import Gatherer
 from shardweave.sharding.parallel.shards import Shard
 from shardweave.sharding.parallel.weights import Weight, slots_of
-from shardweave.sharding.planner import plan_round
 from shardweave.sharding.protocol import Meeting
 from support.ranks import run_on_workers
 
@@ -54,7 +53,9 @@ def cancel_at_random_moments(mesh):
                     gatherer.use(shards[index])
                     time.sleep(jitter.random() * 0.004)
                     mine = layers[index].bias.detach()
-                    assert (tokens.all_to_all(mine, [2, 2], [2, 2]) == 10 * call + index).all()
+                    both = mine.new_empty(8)
+                    tokens.all_gather(both, mine).wait()
+                    assert (both == 10 * call + index).all()
             stopped -= 1
         thread.join()
         assert not group.any(False)
@@ -95,11 +96,6 @@ def test_only_a_host_and_port_name_a_cluster(address, monkeypatch):
     monkeypatch.setenv(sites.SETTING, address)
     with pytest.raises(SetupError, match="HOST:PORT"):
         sites.cluster_address()
-
-
-def test_ulysses_stays_inside_a_machine():
-    together = sites.together([sites.Site(0, host) for host in "aaaabbbb"])
-    assert plan_round(Layout(("cpu",) * 8), 40, [1], together=together).degrees == Degrees(1, 2, 4)
 
 
 def test_a_machine_with_another_torch_is_named(tmp_path):

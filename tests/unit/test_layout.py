@@ -1,12 +1,9 @@
-"""Devices and degrees are read as people write them, and planned for each call."""
-
-import itertools
+"""Devices and degrees are read as people write them."""
 
 import pytest
 
 from shardweave.sharding.errors import LayoutError
-from shardweave.sharding.layout import Degrees, Layout, parse_devices
-from shardweave.sharding.planner import TokenSplit, plan_round
+from shardweave.sharding.layout import Layout, parse_devices
 
 GPUS = ["cuda:0", "cuda:1", "cuda:2"]
 
@@ -46,34 +43,3 @@ def test_bad_devices_get_a_list_of_the_real_ones(text, cause):
 def test_an_impossible_layout_lists_those_that_work(degrees, message):
     with pytest.raises(LayoutError, match=message):
         layout(4, **degrees)
-
-
-@pytest.mark.parametrize(
-    ("workers", "heads", "rows", "expected"),
-    [
-        (2, 48, 1, Degrees(1, 1, 2)),
-        (2, 48, 2, Degrees(2, 1, 1)),
-        (4, 48, 2, Degrees(2, 1, 2)),
-        (3, 40, 2, Degrees(1, 3, 1)),
-        (8, 12, 1, Degrees(1, 2, 4)),
-    ],
-)
-def test_rows_come_first_then_ulysses_then_ring(workers, heads, rows, expected):
-    assert plan_round(layout(workers), heads, [rows]).degrees == expected
-
-
-def test_every_plan_uses_all_workers_and_keeps_the_given_numbers():
-    for workers, heads, rows in itertools.product(range(1, 9), (1, 6, 40), range(1, 6)):
-        for choice in layout(workers).choices():
-            for kept in itertools.product((0, 1), repeat=3):
-                given = {
-                    k: v * on for (k, v), on in zip(choice._asdict().items(), kept, strict=True)
-                }
-                plan = plan_round(layout(workers, **given), heads, [rows])
-                assert plan.degrees.replicas * plan.degrees.tokens == workers
-                assert all(v in (0, getattr(plan.degrees, k)) for k, v in given.items())
-                assert 1 <= plan.parts[0] <= min(rows, plan.degrees.replicas)
-
-
-def test_a_patch_can_forbid_the_token_split():
-    assert plan_round(layout(4, ulysses=4), 8, [1], TokenSplit.NONE).degrees.tokens == 1

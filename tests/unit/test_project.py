@@ -15,12 +15,15 @@ from shardweave.sharding.plans import PLANS
 from shardweave.sharding.tools.workbench import ROOT, requirements
 from support import compatibility
 
-_BASE = {"brake", "errors", "layout", "planner", "placement", "protocol", "plans"}
-_COMFYUI = {"comfy", "comfyui_version", "folder_paths", "nodes"}
+_BASE = {
+    "brake", "costs", "described", "errors", "layout", "placement", "planner", "plans", "protocol",
+    "reasons", "shares",
+}  # fmt: skip
+_COMFYUI = {"comfy", "comfy_execution", "comfyui_version", "folder_paths", "nodes"}
 _MODEL = {*_BASE, "checkpoint", "parallel", "torch", "comfy", "cloudpickle"}
 MAY_IMPORT = {
     **dict.fromkeys(_BASE, _BASE),
-    "checkpoint": {"errors", "placement", "gguf", "numpy"},
+    "checkpoint": {"costs", "errors", "placement", "gguf", "numpy"},
     "parallel": {*_BASE, "torch"},
     "model": _MODEL,
     "rank": {*_MODEL, "model", "psutil"},
@@ -48,7 +51,8 @@ def imports(path):
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and (not node.level or node.level > len(inside)):
-            yield node.module.partition(".")[0]
+            names = [node.module] if node.module else [alias.name for alias in node.names]
+            yield from (name.partition(".")[0] for name in names)
 
 
 def test_imports_point_one_way():
@@ -73,8 +77,9 @@ def test_the_docs_hold_the_compatibility_table():
 def test_a_plan_names_classes_that_comfyui_has(plan):
     for name in plan.classes:
         module, _, kind = name.rpartition(".")
-        forward = getattr(importlib.import_module(module), kind)._forward
-        assert list(inspect.signature(forward).parameters)[1:3] == ["x", "timestep"]
+        kind = getattr(importlib.import_module(module), kind)
+        _, x, timestep, *_ = inspect.signature(getattr(kind, "_forward", kind.forward)).parameters
+        assert (x, timestep.removesuffix("s")) == ("x", "timestep")
 
 
 def test_the_loaders_weight_dtypes_are_stocks():

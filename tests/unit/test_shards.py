@@ -35,15 +35,18 @@ def random_block(seed):
 
 
 def blocks_in_any_order(mesh):
-    """Between forwards, blocks move to RAM, where all workers share them, and back."""
+    """Between forwards, blocks go to RAM, get unequal shares, or become whole."""
     everyone, checked, moves = mesh.shard_group(mesh.workers), 0, random.Random(0)
+    alone = mesh.shard_group(1)
     for size in (n for n in range(1, mesh.workers + 1) if mesh.workers % n == 0):
         group, rng = mesh.shard_group(size), random.Random(mesh.rank)
         blocks = [random_block(seed)[1] for seed in range(5)]
         shards = [Shard(weights, group, offloaded=False) for weights in blocks]
         for _ in range(10):
             for shard in moves.sample(shards, 3):
-                shard.move(group if shard.offloaded else everyone, not shard.offloaded)
+                shares = (1, *moves.choices([0, 1, 5], k=size - 1))
+                homes = [(everyone, True), (group, False), (group, False, shares), (alone, False)]
+                shard.move(*moves.choice(homes))
             if not (travelling := [shard for shard in shards if shard.travels]):
                 continue
             gatherer = Gatherer(travelling)

@@ -1,9 +1,11 @@
 """Looks into, and tampers with, the workers of a test ComfyUI. `POST /probe/NAME` runs NAME."""
 
 import asyncio
+import dataclasses
 import functools
 import gc
 import importlib
+import json
 import os
 import sys
 from collections import Counter
@@ -139,6 +141,7 @@ def limit_memory(worker, room):
         return int(comfy.model_management.minimum_inference_memory()) + room - held
 
     vars(worker).pop("free_bytes", None)
+    room = room[worker.mesh.rank] if isinstance(room, list) else room
     if room is not None:
         worker.free_bytes = free_bytes
 
@@ -161,6 +164,10 @@ def fp8_matmul(worker, ranks):
         return not layer._full_precision_mm
 
 
+def compiled_graphs(worker):
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 def tried_kernels(worker):
     kernels = importlib.import_module("shardweave.sharding.parallel.kernels")
     return kernels.partial_kernel.cache_info().currsize
@@ -178,8 +185,47 @@ def pool():
     return importlib.import_module("shardweave.sharding.cluster.pool").POOL
 
 
+def know_small_models(_=None):
+    """ComfyUI detects some families at their real widths only. Our small files name theirs."""
+    import comfy.model_detection as detection
+    import comfy.supported_models
+
+    detect, match = detection.detect_unet_config, detection.model_config_from_unet_config
+
+    def detect_small(state, prefix, metadata=None):
+        small = (metadata or {}).get("small_model")
+        return json.loads(small) if small else detect(state, prefix, metadata=metadata)
+
+    def match_small(config, *args, **kwargs):
+        if family := config.pop("family", None):
+            return getattr(comfy.supported_models, family)(config)
+        return match(config, *args, **kwargs)
+
+    detection.detect_unet_config, detection.model_config_from_unet_config = (
+        detect_small,
+        match_small,
+    )
+
+
+def describe_machine(workers):
+    costs = importlib.import_module("shardweave.sharding.costs")
+    found = workers.machine
+    assert min([*found.speeds, *(link.speed for link in found.links.values())]) > 0
+    links = dict.fromkeys(found.links, costs.Link(1e10, 1e-6))
+    if not os.environ.get("MEASURED_MACHINE"):
+        workers.machine = costs.Machine((3e10,) * len(found.speeds), links, found.together)
+
+
+@PromptServer.instance.routes.post("/speeds")
+async def speeds(request):
+    """As if the workers' devices were that fast."""
+    pool().machine = dataclasses.replace(pool().machine, speeds=tuple(await request.json()))
+    return web.json_response(None)
+
+
 def poison_every_pool(prompt):
-    """In all tests, a worker sees NaN in the other workers' rows."""
+    """In all tests, a worker sees NaN in the other workers' rows, and knows the small models.
+    The planner is told of an idle machine, since the measurements of a busy one are noise."""
     if "ensure" not in vars(pool()):
         gc.freeze()  # ComfyUI collects after every job, which takes longer than most of ours
         ensure, poisoned = pool().ensure, set()
@@ -188,6 +234,8 @@ def poison_every_pool(prompt):
             ensure(*arguments)
             if pool().generation not in poisoned:
                 on_workers(poison_foreign_rows)
+                on_workers(know_small_models)
+                describe_machine(pool())
                 poisoned.add(pool().generation)
 
         pool().ensure = ensure_poisoned
@@ -255,5 +303,6 @@ async def host(_):
     return web.json_response({"ray": "ray" in sys.modules, "held": held, "sizes": sizes})
 
 
+know_small_models()
 PromptServer.instance.add_on_prompt_handler(poison_every_pool)
 NODE_CLASS_MAPPINGS = {}

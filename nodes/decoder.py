@@ -1,0 +1,49 @@
+"""Shardweave VAE Decode: takes the place of VAE Decode (Tiled)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import nodes  # ComfyUI's
+from comfy_api.latest import io
+
+from ..sharding.cluster.link import require_ray
+from ..sharding.cluster.pool import POOL
+from ..sharding.host import machine
+from ..sharding.layout import Layout
+from .layout import LayoutType, checked
+from .stock import inputs_of
+
+_TOOLTIPS = {
+    "samples": "The latent to decode.",
+    "vae": "From a stock loader.",
+    "tile_size": "A tile's side in pixels. Smaller tiles need less memory, and spread more evenly.",
+    "overlap": "Pixels over which neighbouring tiles are blended.",
+}
+
+
+class ShardweaveVAEDecode(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        layout = LayoutType.Input(
+            "layout", optional=True, tooltip="Without one, the running workers, or every GPU."
+        )
+        return io.Schema(
+            node_id="ShardweaveVAEDecode",
+            display_name="VAE Decode (Shardweave)",
+            category="shardweave",
+            description="Decodes as VAE Decode (Tiled) does, with the tiles spread over the GPUs.",
+            inputs=[*inputs_of(nodes.VAEDecodeTiled, _TOOLTIPS), layout],
+            outputs=[io.Image.Output(tooltip="The same as VAE Decode (Tiled) gives.")],
+        )
+
+    @classmethod
+    def execute(
+        cls, samples: dict[str, Any], vae: Any, layout: Layout | None = None, **settings: int
+    ) -> io.NodeOutput:
+        machine.check_versions()
+        require_ray()
+        from ..sharding.host.decoding import decode
+
+        devices = checked(layout).devices if layout or not POOL.devices else POOL.devices
+        return io.NodeOutput(decode(vae, samples, settings, devices))

@@ -1,0 +1,160 @@
+"""Predicts how long a round of model calls takes. It is meant to rank layouts, not to time them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from .layout import Degrees
+from .placement import Placement
+from .shares import Shares, deal, heads_and_crews
+
+_RAM_SPEED = 12e9
+"""Bytes a second from pinned RAM to a device."""
+_UNSPLIT_TOKENS = 128
+"""Reading and widening a block's weights costs each worker about as much as this many tokens."""
+_MERGING = 0.05
+"""What Ring's merging, and its shorter kernels, add to attention."""
+_CONTENTION = 0.05
+"""The part of a hidden transfer that still takes time from the compute beside it."""
+_STAGE_BYTES, _MOST_STAGES = 1 << 20, 4
+
+
+@dataclass(frozen=True)
+class Link:
+    speed: float
+    """Bytes a second into each worker, while all of them trade."""
+    latency: float = 30e-6
+
+
+@dataclass(frozen=True)
+class Machine:
+    speeds: tuple[float, ...]
+    """Each worker's matrix multiplication, in operations a second."""
+    links: Mapping[int, Link]
+    """Within groups of that many neighbouring workers, for each size above 1 that divides them."""
+    together: int
+    """How many neighbouring workers are sure to be on one host."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    blocks: tuple[int, ...]
+    outside: int
+    parameters: int
+    """Of the blocks."""
+    width: int
+    heads: int
+    item: int = 2
+    """Bytes for each activation that is sent."""
+
+
+def width_of(shapes: Iterable[Sequence[int]]) -> int:
+    """From the shapes of the blocks' weights: most matrices lead to the width or away from it."""
+    sides = Counter(min(shape) for shape in shapes if len(shape) == 2)
+    return max(sides, key=lambda side: sides[side] * side, default=1)
+
+
+class TokenSplit(Enum):
+    """What a call's model and patches allow for its tokens."""
+
+    ANY = "any"
+    ULYSSES = "ulysses"  # the attention kernel must see the whole sequence
+    NONE = "none"
+
+
+@dataclass(frozen=True)
+class Work:
+    """Calls that run side by side."""
+
+    rows: tuple[int, ...]
+    """Into how many parts each one's batch can be cut."""
+    tokens: int
+    batch: int = 1
+    """The rows in each such part."""
+    split: TokenSplit = TokenSplit.ANY
+    row_bytes: float = 0
+    """The activations of one part."""
+
+
+@dataclass(frozen=True)
+class Round:
+    degrees: Degrees
+    parts: tuple[int, ...]
+    """For each call, the number of replicas that share its rows."""
+    seats: tuple[int, ...]
+    """The replica that takes each part. The others are idle."""
+    shares: Shares
+    """Each worker's, of its replica's tokens."""
+
+    def members(self, seat: int) -> range:
+        return range(seat * self.degrees.tokens, (seat + 1) * self.degrees.tokens)
+
+    def rows(self, work: Work) -> int:
+        """Of the busiest replica."""
+        return max(math.ceil(n / parts) for n, parts in zip(work.rows, self.parts, strict=True))
+
+    def is_alone(self, placement: Placement) -> bool:
+        """Whether one worker computes, and needs nothing of the others."""
+        return len(self.seats) == self.degrees.tokens == 1 and placement.holds_all(self.seats[0])
+
+
+def stages(heads: int, head_bytes: float) -> int:
+    """In how many groups Ulysses sends a worker's heads, so that one travels while it attends to
+    another. Small messages go at once."""
+    return max(1, min(heads, _MOST_STAGES, int(heads * head_bytes // _STAGE_BYTES)))
+
+
+def gathering_seconds(machine: Machine, placement: Placement) -> float:
+    """For the weights that one forward gathers or streams in."""
+    workers, seconds = len(machine.speeds), 0.0
+    if placement.sharded:
+        link, size = machine.links[placement.shard], placement.size_of(placement.sharded)
+        fractions = [placement.fraction(worker) for worker in range(workers)]
+        busiest = max(1 - min(fractions), max(fractions) * (placement.shard - 1))
+        seconds += size * busiest / link.speed + len(placement.sharded) * link.latency
+    own = placement.size_of(placement.offloaded) / workers
+    others = own * (workers - 1) / machine.links[workers].speed if workers > 1 else 0
+    return seconds + own / _RAM_SPEED + others
+
+
+def seconds(machine: Machine, sizes: Sizes, work: Work, plan: Round, placement: Placement) -> float:
+    gathering = 0 if plan.is_alone(placement) else gathering_seconds(machine, placement)
+    replicas = (_replica(machine, sizes, work, plan, seat) for seat in plan.seats)
+    # Gathers hide behind the rest, but share the link with attention.
+    slowest = max(max(busy, trading + gathering) for busy, trading in replicas)
+    return slowest + _CONTENTION * gathering
+
+
+def _replica(
+    machine: Machine, sizes: Sizes, work: Work, plan: Round, seat: int
+) -> tuple[float, float]:
+    """Its slowest worker's time, and for how long that one's link is busy with attention."""
+    _, ring, ulysses = plan.degrees
+    blocks, rows = len(sizes.blocks), plan.rows(work) * work.batch
+    shares = tuple(plan.shares[worker] for worker in plan.members(seat))
+    by_position, by_crew = heads_and_crews(shares, ulysses)
+    heads = [len(some) for some in deal(sizes.heads, by_position)]
+    tensor = rows * work.tokens * sizes.width * sizes.item
+    hidden = 1 - 1 / stages(min(heads), tensor / ring / sizes.heads)
+    times = []
+    for index, worker in enumerate(plan.members(seat)):
+        own, crew = shares[index] / sum(shares), by_crew[index // ulysses] / sum(shares)
+        own_heads, speed = heads[index % ulysses] / sizes.heads, machine.speeds[worker]
+        busy = 2 * sizes.parameters * (rows * work.tokens * own + _UNSPLIT_TOKENS) / speed
+        attending = 4 * blocks * rows * work.tokens**2 * sizes.width * crew * own_heads / speed
+        busy, trading = busy + attending, 0.0
+        if ulysses > 1:
+            link = machine.links[ulysses]
+            trading = 4 * blocks * tensor * own * (1 - own_heads) / link.speed
+            busy += trading - hidden * min(trading, attending) + 2 * blocks * link.latency
+        if ring > 1:
+            link = machine.links[ring * ulysses]
+            passing = 2 * blocks * tensor * (1 - crew) * own_heads / link.speed
+            busy += passing - min(passing, attending * (1 - crew)) + _MERGING * attending
+            busy, trading = busy + (ring - 1) * blocks * link.latency, trading + passing
+        times.append((busy + _CONTENTION * trading, trading))
+    return max(times)

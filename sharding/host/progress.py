@@ -1,0 +1,26 @@
+"""Shows on the running node what the pool is doing."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from comfy_execution.utils import get_executing_context
+
+
+@contextmanager
+def doing(what: str) -> Iterator[None]:
+    _show(what)
+    try:
+        yield
+    finally:
+        _show("")
+
+
+def _show(text: str) -> None:
+    # Scripts run nodes with no server. Ours is an event of its own, since stock's text stays.
+    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    if server and (context := get_executing_context()):
+        data = {"node": context.node_id, "text": text}
+        server.send_sync("shardweave.progress", data, server.client_id)

@@ -1,0 +1,59 @@
+"""Puts the planner's decision, and why it took it, into one line."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .costs import Machine, TokenSplit, Work
+from .layout import Layout
+from .planner import Decision
+
+
+def explain(decision: Decision, machine: Machine, layout: Layout, work: Work) -> str:
+    return (
+        f"{_degrees(decision, machine, layout, work)}; {_weights(decision, layout)}. "
+        f"Predicted: {decision.speed_up:.1f}x one device."
+    )
+
+
+def _degrees(decision: Decision, machine: Machine, layout: Layout, work: Work) -> str:
+    plan = decision.round
+    degrees = plan.degrees._replace(replicas=len(plan.seats))
+    if layout.workers == 1:
+        return "one worker"
+    if layout.choices() == [degrees]:
+        cause = "as given"
+    elif degrees.tokens > 1:
+        link = machine.links[degrees.tokens].speed / 1e9
+        rows = sum(work.rows)
+        cause = f"the fastest for {rows} x {work.tokens:,} tokens over {link:.2g} GB/s"
+    elif degrees.replicas > 1:
+        cause = "since rows need no attention traffic"
+    elif work.split is TokenSplit.NONE or layout.replicas == layout.workers:
+        cause = "since this call cannot be split"
+    else:
+        cause = f"since the link is too slow for a split of {work.tokens:,} tokens to pay"
+    shares = [plan.shares[worker] for worker in plan.members(plan.seats[0])]
+    return f"{degrees}, {cause}{_in_parts('tokens', shares)}"
+
+
+def _weights(decision: Decision, layout: Layout) -> str:
+    placement = decision.placement
+    blocks, sharded = len(placement.blocks), len(placement.sharded)
+    if placement.offloaded:
+        cause = (
+            "rest in RAM, as given" if layout.offload == "cpu" else "do not fit, and rest in RAM"
+        )
+        return f"{len(placement.offloaded)} of {blocks} blocks {cause}"
+    if not sharded:
+        cause = "as given" if layout.shard else "since they fit"
+        return f"all blocks whole, {cause}"
+    if decision.round.is_alone(placement):
+        return f"all blocks on worker {decision.round.seats[0]}"
+    cause = "as given" if layout.shard else "since no more fit whole"
+    parts = _in_parts("weights", placement.shares)
+    return f"shard={placement.shard} for {sharded} of {blocks} blocks, {cause}{parts}"
+
+
+def _in_parts(what: str, shares: Sequence[int]) -> str:
+    return f", with {what} in parts of {':'.join(map(str, shares))}" if len(set(shares)) > 1 else ""

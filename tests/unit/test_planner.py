@@ -1,0 +1,149 @@
+"""The planner is a pure function, and chooses well on machines that are only described."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+
+from shardweave.sharding import costs
+from shardweave.sharding.cluster import sites
+from shardweave.sharding.costs import Link, Sizes, TokenSplit, Work
+from shardweave.sharding.described import Described
+from shardweave.sharding.layout import Degrees, Layout
+from shardweave.sharding.planner import Room, plan
+from shardweave.sharding.protocol import Survey
+
+GIB = 2**30
+WAN = Sizes((351_000_000,) * 40, 240_000_000, 14_040_000_000, 5120, 40)
+FLUX2 = Sizes((981_000_000,) * 8 + (491_000_000,) * 48, 1_600_000_000, 31_400_000_000, 6144, 48)
+VIDEO, IMAGE = 32_760, 4_608
+
+TWO, THREE, FOUR = (Described((24,) * count) for count in (2, 3, 4))
+UNEQUAL = Described((24, 12), teraflops=(70, 25))
+NVLINK = Described((80,) * 8, teraflops=(700,), link=350)
+TWO_HOSTS = Described((24,) * 8, hosts=2)
+
+
+def decide(machine, sizes, work, free=1e12, present=None, settled=False, **degrees):
+    workers = len(machine.gibibytes)
+    room = Room(free if isinstance(free, tuple) else (free,) * workers)
+    layout = Layout(("cpu",) * workers, **degrees)
+    return plan(machine.machine, sizes, layout, work, room, present, settled)
+
+
+@pytest.mark.parametrize(
+    ("machine", "sizes", "tokens", "rows", "degrees", "sharded"),
+    [
+        (TWO, WAN, VIDEO, 2, Degrees(2, 1, 1), False),
+        (TWO, WAN, VIDEO, 1, Degrees(1, 1, 2), False),
+        (TWO, FLUX2, IMAGE, 1, Degrees(1, 1, 2), True),
+        (FOUR, WAN, VIDEO, 2, Degrees(2, 1, 2), False),
+        (FOUR, FLUX2, IMAGE, 1, Degrees(1, 1, 4), True),
+        (FOUR, FLUX2, IMAGE, 4, Degrees(4, 1, 1), True),
+        (THREE, FLUX2, IMAGE, 1, Degrees(1, 1, 3), True),
+        (THREE, replace(WAN, heads=4), VIDEO, 2, Degrees(1, 3, 1), False),
+        (NVLINK, FLUX2, IMAGE, 1, Degrees(1, 1, 8), False),
+        (NVLINK, WAN, VIDEO, 2, Degrees(2, 1, 4), False),
+        (TWO_HOSTS, WAN, VIDEO, 2, Degrees(2, 1, 4), False),
+        (TWO_HOSTS, WAN, VIDEO, 1, Degrees(1, 2, 4), False),
+    ],
+)
+def test_the_choice_on_common_machines(machine, sizes, tokens, rows, degrees, sharded):
+    decision, reason = machine.predict(sizes, tokens, rows)
+    assert (decision.round.degrees, bool(decision.placement.sharded)) == (degrees, sharded)
+    assert (decision.lacking, decision.placement.offloaded) == (0, set())
+    assert reason.startswith(str(degrees))
+    assert "\n" not in reason
+    assert decision.speed_up > 1
+
+
+def test_only_what_does_not_fit_is_sharded():
+    placement = FOUR.predict(FLUX2, IMAGE, 1)[0].placement
+    moved = placement.size_of(placement.sharded) * (1 - placement.fraction(0))
+    assert placement.whole
+    assert moved < 0.7 * sum(FLUX2.blocks) * 3 / 4
+    assert 19 * GIB < placement.sampling_bytes() < 22 * GIB
+
+
+def test_shard_groups_stay_on_one_host():
+    assert TWO_HOSTS.predict(FLUX2, IMAGE, 2)[0].placement.shard <= 4
+
+
+def test_unequal_cards_get_unequal_shares_of_weights_and_tokens():
+    decision, reason = UNEQUAL.predict(WAN, VIDEO, 2)
+    assert (decision.round.degrees.tokens, decision.round.shares) == (2, (16, 6))
+    assert decision.placement.resting_bytes(0) > 1.5 * decision.placement.resting_bytes(1)
+    assert (decision.lacking, decision.placement.offloaded) == (0, set())
+    assert "tokens in parts of 16:6" in reason
+
+
+def test_over_a_slow_link_the_card_that_has_room_works_alone():
+    decision, reason = Described((12, 24), link=0.1).predict(WAN, 2_000, 1)
+    assert decision.round.seats == (1,)
+    assert decision.round.is_alone(decision.placement)
+    assert "the link is too slow" in reason
+
+
+def test_it_is_never_slower_than_one_card_that_the_model_fits_on():
+    for seed in range(150):
+        rng = random.Random(seed)
+        count = rng.choice([2, 3, 4, 8])
+        machine = Described(
+            tuple(rng.choices([8, 12, 24, 80], k=count)),
+            tuple(rng.choices([20, 70, 300], k=count)),
+            link=rng.choice([0.05, 1, 12, 300]),
+        )
+        work = Work((rng.choice([1, 2, 3]),), rng.choice([64, 1_000, VIDEO]))
+        free = tuple(size * GIB for size in machine.gibibytes)
+        decision = decide(machine, WAN, work, free)
+        for size, speed in zip(machine.gibibytes, machine.teraflops, strict=True):
+            if size >= 24:
+                alone = decide(Described((size,), (speed,)), WAN, work)
+                assert decision.seconds <= alone.seconds * (1 + 1e-9), seed
+                assert decision.lacking == 0
+
+
+def test_every_plan_keeps_the_given_numbers():
+    sizes = replace(WAN, blocks=WAN.blocks[:2])
+    for workers, rows in itertools.product(range(1, 9), (1, 2, 5)):
+        machine = Described((24,) * workers)
+        for choice in Layout(("cpu",) * workers).choices():
+            for kept in itertools.product((0, 1), repeat=3):
+                given = {
+                    k: v * on for (k, v), on in zip(choice._asdict().items(), kept, strict=True)
+                }
+                chosen = decide(machine, sizes, Work((rows,), IMAGE), **given).round
+                assert chosen.degrees.replicas * chosen.degrees.tokens == workers
+                assert all(v in (0, getattr(chosen.degrees, k)) for k, v in given.items())
+                assert (
+                    1 <= len(chosen.seats) == chosen.parts[0] <= min(rows, chosen.degrees.replicas)
+                )
+
+
+def test_a_given_shard_shards_every_block():
+    placement = decide(FOUR, WAN, Work((1,), VIDEO), shard=2).placement
+    assert (placement.shard, len(placement.sharded), placement.shares) == (2, 40, ())
+
+
+def test_a_patch_can_forbid_the_token_split_or_ring():
+    work = Work((1,), VIDEO, split=TokenSplit.NONE)
+    assert decide(FOUR, WAN, work, ulysses=4).round.degrees.tokens == 1
+    work = replace(work, split=TokenSplit.ULYSSES)
+    assert decide(FOUR, WAN, work, ring=4).round.degrees == Degrees(1, 1, 4)
+
+
+def test_weights_move_only_when_it_pays_and_never_grow_during_a_run():
+    work = Work((2,), VIDEO)
+    tight = decide(TWO, WAN, work, 10 * GIB).placement
+    assert decide(TWO, WAN, work, 10.05 * GIB, tight).placement == tight
+    assert decide(TWO, WAN, work, 20 * GIB, tight, settled=True).placement == tight
+    assert decide(TWO, WAN, work, 20 * GIB, tight).placement.sharded == []
+    assert decide(TWO, WAN, work, 8 * GIB, tight, settled=True).placement.whole < tight.whole
+
+
+def test_a_survey_counts_cards_of_one_name_as_equal_and_takes_the_slowest_link():
+    found = [("a", 90, 5), ("a", 110, 4), ("b", 30, 6), ("a", 100, 5)]
+    surveys = [Survey(name, 0, 0, speed, {2: Link(link)}) for name, speed, link in found]
+    machine = sites.machine_of(surveys, "xxyy")
+    assert machine == costs.Machine((100, 100, 30, 100), {2: Link(4)}, together=2)
