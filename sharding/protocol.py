@@ -96,6 +96,8 @@ class Forward:
     wire: str
     order: tuple[str, ...]
     """The blocks, as a forward is expected to run them."""
+    one_lap: bool
+    """Whether it is sure to. See Note [Laps]."""
 
 
 @dataclass(frozen=True)

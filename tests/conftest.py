@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["register"]()
 
@@ -12,6 +13,7 @@ from shardweave.sharding.tools import synthetic, workbench  # noqa: E402
 from support.comfy import Comfy  # noqa: E402
 from support.models import Library  # noqa: E402
 
+torch.set_num_threads(1)  # the other core is for the server
 NEWEST = next(iter(workbench.RELEASES))
 synthetic.import_comfyui(workbench.comfyui())
 

@@ -7,6 +7,8 @@ import logging
 import os
 import pickle
 import re
+import socket
+import threading
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from typing import Any
 
 from ..brake import Brake, Cancelled, Position
 from ..protocol import Launch, Meeting
+from . import frames
 from .sites import Site
 
 
@@ -68,6 +71,7 @@ class Actor:
         self._rank, self._brake = rank, Brake()
         self._worker: Any = self
         """What answers requests: until `boot`, the actor itself."""
+        self._finished, self._outcome = threading.Condition(), (-1, Reply())
         self._warnings = _Warnings()
         logging.getLogger().addHandler(self._warnings)
 
@@ -84,6 +88,12 @@ class Actor:
             return Reply(fault=next(faults, Fault.RAISED), details=traceback.format_exc())
         return Reply(value, warnings=tuple(self._warnings.messages))
 
+    def outcome(self, call: int) -> Reply:
+        """How a call on the direct line ends, without its value."""
+        with self._finished:
+            self._finished.wait_for(lambda: self._outcome[0] >= call)
+            return self._outcome[1]
+
     def ping(self) -> None:
         pass
 
@@ -98,6 +108,28 @@ class Actor:
 
     def describe(self, comfyui: str) -> Site:
         return Site(os.getpid())
+
+    def listen(self, paths: Sequence[str]) -> None:
+        """Opens this worker's direct line. See `lines`."""
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(paths[self._rank])
+        listener.listen()
+        threading.Thread(target=self._serve, args=[listener], daemon=True).start()
+
+    def _serve(self, listener: socket.socket) -> None:
+        try:
+            with listener:
+                pipe = listener.accept()[0].makefile("rwb")
+            while True:
+                call, request = frames.read(pipe)
+                reply = self.run(call, request)
+                with self._finished:
+                    self._outcome = call, Reply(fault=reply.fault, details=reply.details)
+                    self._finished.notify_all()
+                frames.write(pipe, reply)
+                del request, reply  # they may be large, and the next may be long in coming
+        finally:
+            os._exit(1)
 
     def boot(self, devices: tuple[str, ...], meeting: Meeting, launch: Launch) -> None:
         gc.disable()  # a fifth of the imports' time; the worker turns it on again

@@ -7,7 +7,6 @@ That covers every way in which ComfyUI can go, a kill and a restart by `execv` i
 
 from __future__ import annotations
 
-import itertools
 import os
 import queue
 import shutil
@@ -33,7 +32,6 @@ class Broker:
         self._folder = folder
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._cancel = threading.Event()
-        self._calls = itertools.count()
         self._actors: list[Any] = []
         self._reservation: Any = None
         threading.Thread(target=self._listen, args=[requests], daemon=True).start()
@@ -69,8 +67,10 @@ class Broker:
             ray.util.remove_placement_group(self._reservation)
         self._actors, self._reservation = [], None
 
-    def call(self, request: bytes, silence: float, limit: float) -> dict[int, Reply]:
-        supervisor = Supervisor(self._actors, next(self._calls), request)
+    def call(
+        self, call: int, request: bytes | None, silence: float, limit: float
+    ) -> dict[int, Reply]:
+        supervisor = Supervisor(self._actors, call, request)
         return supervisor.replies(silence, limit, self._cancel)
 
     def _connect(self) -> None:

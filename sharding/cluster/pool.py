@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import logging
 import math
 import os
@@ -10,8 +11,9 @@ import pickle
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -20,7 +22,7 @@ import psutil
 from ..costs import Machine
 from ..errors import ShardweaveError, WorkerError, WorkerMemoryError, WorkerStuckError
 from ..protocol import Launch, Meeting
-from . import processes, sites
+from . import lines, processes, sites
 from .actor import Fault, Reply
 from .link import BrokerLink
 from .privacy import HOME_VARIABLES, RAY_FOLDER
@@ -31,6 +33,7 @@ log = logging.getLogger("shardweave")
 _HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
 _NO_PEER_ACCESS = "NCCL_P2P_DISABLE"
 _SPAWN_SECONDS, _BOOT_SECONDS, _SHAKE_SECONDS = 120, 600, 60
+_UNWATCHED_SECONDS = 0.2
 _STOPPED = "Shardweave's workers have stopped. The next job starts new ones."
 _ERRORS = {Fault.OUT_OF_MEMORY: WorkerMemoryError, Fault.STUCK: WorkerStuckError}
 
@@ -50,6 +53,8 @@ class Pool:
         """Seconds without an answer to a ping, after which a worker counts as frozen."""
         self.lock = threading.RLock()
         self._link: BrokerLink | None = None
+        self._lines: lines.Lines | None = None
+        self._calls = itertools.count()
         self._devices: tuple[str, ...] = ()
         self._processes: list[psutil.Process] = []
         self._starting: Future[None] | None = None
@@ -113,9 +118,7 @@ class Pool:
         with self.lock:
             request = pickle.dumps((method, arguments), protocol=pickle.HIGHEST_PROTOCOL)
             kills = processes.memory_kills()
-            replies: dict[int, Reply] = self._ask(
-                "call", request, silence or self.silence, limit, cancelled=cancelled
-            )
+            replies = self._replies(request, silence or self.silence, limit, cancelled)
             if not replies:
                 raise WorkerError(_STOPPED)
             for rank, reply in replies.items():
@@ -139,6 +142,30 @@ class Pool:
         if link:
             link.close()
         self._forget_workers()
+
+    def _replies(
+        self, request: bytes, silence: float, limit: float, cancelled: Callable[[], bool]
+    ) -> dict[int, Reply]:
+        call, direct = next(self._calls), self._lines
+        watched: dict[int, Reply]
+        if direct is None:
+            watched = self._ask("call", call, request, silence, limit, cancelled=cancelled)
+            return watched
+        with self._closing_on_error():
+            direct.send(call, request, silence)
+            replies = direct.collect(_UNWATCHED_SECONDS)
+            faults = {reply.fault for reply in replies.values() if reply.fault}
+            if faults & {Fault.DIED, Fault.SILENT} or (len(replies), faults) == (
+                len(self.workers),
+                set(),
+            ):
+                return replies
+            watched = self._ask("call", call, None, silence, limit, cancelled=cancelled)
+            if any(reply.fault for reply in watched.values()):
+                return watched
+            frozen = Reply(fault=Fault.SILENT, details="it finished, but sent no reply")
+            replies = direct.collect(silence)
+            return {**replies, **{rank: frozen for rank in watched if rank not in replies}}
 
     def _await_start(self, interrupt: Callable[[], object]) -> None:
         while self._starting and wait([self._starting], timeout=0.05).not_done:
@@ -193,6 +220,10 @@ class Pool:
         else:
             self._processes = [psutil.Process(site.pid) for site in found]
         self.workers = [WorkerStatus(r, s.pid, devices[r], s.host) for r, s in enumerate(found)]
+        if lines.AVAILABLE and not link.address:
+            paths = [str(link.folder / f"{self.generation}-{site.pid}") for site in found]
+            self.call("listen", paths)
+            self._lines = lines.Lines(paths)
         self.call("boot", devices, meeting, launch, limit=_BOOT_SECONDS)
 
     def _shake(self) -> None:
@@ -221,8 +252,13 @@ class Pool:
     def _ask(self, command: str, *arguments: object, cancelled: Callable[[], bool] = bool) -> Any:
         if self._link is None:
             raise WorkerError(_STOPPED)
-        try:
+        with self._closing_on_error():
             return self._link.ask(command, *arguments, cancelled=cancelled)
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             self.close()  # a reply may still come, and would be taken for the next request's
             raise
@@ -231,6 +267,9 @@ class Pool:
         ending, self._processes, self.workers, self._devices = self._processes, [], [], ()
         self.generation, self.models = self.generation + 1, {}
         processes.end(ending)
+        direct, self._lines = self._lines, None
+        if direct:
+            direct.close()
 
 
 POOL = Pool()

@@ -23,10 +23,12 @@ _CANCEL_SECONDS = 60.0
 
 
 class Supervisor:
-    def __init__(self, actors: Sequence[Any], call: int, request: bytes) -> None:
+    def __init__(self, actors: Sequence[Any], call: int, request: bytes | None) -> None:
+        """A `request` of None has gone by the direct lines."""
         self._actors, self._call = actors, call
-        shared: Any = ray.put(request) if len(request) > 1 << 16 else request
-        self._waiting = {actor.run.remote(call, shared): rank for rank, actor in enumerate(actors)}
+        shared: Any = ray.put(request) if request and len(request) > 1 << 16 else request
+        runs = (a.run.remote(call, shared) if request else a.outcome.remote(call) for a in actors)
+        self._waiting = {run: rank for rank, run in enumerate(runs)}
         self._replies: dict[int, Reply] = {}
         self._clock = 0.0
         self._pings: dict[int, tuple[Any, float]] = {}

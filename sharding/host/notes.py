@@ -23,7 +23,7 @@ def slowdowns(
         yield f"{idle} replicas are idle, since {cause}.{advice}"
     elif not planned and demands.rows_together and work.batch > 1 and layout.workers > 1:
         yield f"{demands.rows_together} may mix the batch's rows, so one worker computes its calls."
-    if not planned or all(choice.tokens == 1 for choice in layout.choices()):
+    if not planned or layout.workers in (1, layout.replicas) or layout.ring == layout.ulysses == 1:
         return
     if demands.inside_blocks:
         yield (

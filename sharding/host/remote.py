@@ -212,6 +212,7 @@ class RemoteModel:
                 attention=self.layout.attention,
                 wire=self.layout.wire,
                 order=self._order,
+                one_lap=self._planned and not demands.rows_together,
             )
             outcomes: list[Outcome] = call_pool("forward", request, advice=residence.advice)
         except BaseException:

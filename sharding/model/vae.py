@@ -25,7 +25,9 @@ def digest(model: Any, dtype: torch.dtype) -> str:
         replaced = [name for name in ("forward", "decode") if name in vars(module)]
         hooks = len(module._forward_hooks), len(module._forward_pre_hooks)
         hashed.update(repr((path, type(module).__name__, replaced, hooks)).encode())
-    for tensor in model.state_dict().values():
+    for key, tensor in model.state_dict().items():
+        if key.startswith(("encoder.", "quant_conv.")):  # some files leave these out
+            continue
         sample = tensor.reshape(-1)[:: max(1, tensor.numel() // _SAMPLES)].cpu()
         hashed.update(as_bytes(sample.to(dtype)).numpy().tobytes())
     return hashed.hexdigest()

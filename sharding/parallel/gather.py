@@ -3,6 +3,8 @@
 Note [Laps]: a gather needs every worker of the shard group, but they may run different rows, skip
 blocks or be idle. So a forward is a *lap*, in which each worker gathers every block in the plan's
 order, whether it uses it or not. One that must go back to an earlier block asks for another lap.
+That takes a round of answers at the end of each lap, so a forward that is known to keep to the
+order does without.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ from contextlib import contextmanager
 import torch
 
 from ..brake import Brake, Cancelled
+from ..errors import PlanError
 from .group import Pending
 from .shards import Shard
 from .views import empty_bytes
@@ -33,7 +36,7 @@ class Gatherer:
         ]
         for index, shard in enumerate(shards):
             shard.attach(self._buffers[index % 2])
-        self._at = -1
+        self._at, self._one_lap = -1, False
         self._pending = Pending()
 
     @property
@@ -45,8 +48,9 @@ class Gatherer:
             shard.detach()
 
     @contextmanager
-    def forward(self) -> Iterator[None]:
+    def forward(self, one_lap: bool = False) -> Iterator[None]:
         """Encloses one forward. After an error the group is out of step, and unusable."""
+        self._one_lap = one_lap
         try:
             self._start_lap()
             try:
@@ -63,6 +67,8 @@ class Gatherer:
         """Makes a block's weights whole, until another block is used."""
         index = self._places[shard]
         if index < self._at:
+            if self._one_lap:
+                raise PlanError("its blocks run in another order")
             self._finish_lap()
             self._another_lap(True)
             self._start_lap()
@@ -72,7 +78,7 @@ class Gatherer:
     def _serve(self) -> None:
         """Goes on gathering for the others, until none needs another lap."""
         self._finish_lap()
-        while self._another_lap(False):
+        while not self._one_lap and self._another_lap(False):
             self._start_lap()
             self._finish_lap()
 

@@ -29,7 +29,7 @@ _FILES = (flux, wan, qwen, ltx, lumina, hunyuan, chroma, kandinsky, ernie, cosmo
 PLANS: tuple[Plan, ...] = tuple(plan for file in _FILES for plan in file.PLANS)
 
 _HOOK = "shardweave_plans"
-_registered: list[Plan] = []
+_registered = {name: plan for plan in PLANS for name in plan.classes}
 
 
 def register(*plans: Plan) -> None:
@@ -37,13 +37,12 @@ def register(*plans: Plan) -> None:
     for plan in plans:
         if not isinstance(plan, Plan):
             raise TypeError(f"A plan must be a shardweave Plan, not a {type(plan).__name__}.")
-        _registered.insert(0, plan)
+        _registered.update(dict.fromkeys(plan.classes, plan))
 
 
 def plan_for(model_class: type) -> Plan | None:
     # A pack that ComfyUI loads before ours cannot import `register`, so it is asked instead.
     for module in list(sys.modules.values()):
         if type(module) is type(sys) and (hook := vars(module).get(_HOOK)):
-            register(*(plan for plan in hook() if plan not in _registered))
-    name = f"{model_class.__module__}.{model_class.__qualname__}"
-    return next((plan for plan in (*_registered, *PLANS) if name in plan.classes), None)
+            register(*hook())
+    return _registered.get(f"{model_class.__module__}.{model_class.__qualname__}")

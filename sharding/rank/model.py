@@ -108,7 +108,7 @@ class ShardedModel:
             # NaN shows up code that mixes rows between blocks, where the call can be run again.
             fill = 0.0 if request.reach.patched else math.nan
         answer, split, misfit = None, False, ""
-        with self.gatherer.forward() if self.gatherer else contextlib.nullcontext():
+        with self.gatherer.forward(request.one_lap) if self.gatherer else contextlib.nullcontext():
             try:
                 if call is not None:
                     answer, split = self._run(self._inbox.open(call), request, groups, fill)
@@ -144,6 +144,8 @@ class ShardedModel:
         attention.NOW.outer, calls = options.get(attention.OVERRIDE), kernel and kernel.calls
         if kernel or call.compile is not None:
             options[attention.OVERRIDE] = attention.attend
+        if call.compile is not None and "sample_sigmas" in options:  # one for each step
+            torch._dynamo.maybe_mark_dynamic(options["sample_sigmas"], 0)
         (_, x), (_, timestep), *named = call.arguments.items()
         # The host has run `forward` as far as the entry, unless a patch has replaced it.
         entry = "forward" if f"{PREFIX}forward" in call.objects else self.skeleton.entry

@@ -35,6 +35,8 @@ from . import attention
 from .attention import NOW, OVERRIDE, SELF, SPLIT_KEYS, SplitAttention
 
 _OPTIONS = "transformer_options"
+_FEWEST_EMBEDDED = 128
+"""For fewer tokens, gathering an embedder's output takes longer than computing all of it."""
 
 
 @dataclass
@@ -198,7 +200,8 @@ class TokenSplitter:
         if run is None or run.streams or run.reach.between_blocks or args[0].ndim != 3:
             return None
         partition = Partition((args[0].shape[1],), run.groups.shares)
-        run.embedding = partition if partition.reaches_everyone else None
+        worth = partition.total >= _FEWEST_EMBEDDED and partition.reaches_everyone
+        run.embedding = partition if worth else None
         return run.embedding and (partition.take(args[0], run.groups.tokens.rank), *args[1:])
 
     def _take_in(self, _: Any, __: Any, output: Tensor) -> Tensor | None:

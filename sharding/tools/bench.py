@@ -1,114 +1,171 @@
-"""The demo and the benchmark: two workers against the stock loader, in a real ComfyUI."""
+"""The demo and the benchmark: the workers against the stock loader, in a real ComfyUI."""
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import functools
+import importlib.util
 import tempfile
-from collections.abc import Container
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from . import memory, speed, synthetic, weights_bench
+from ..layout import parse_devices
+from . import memory, overhead_bench, own_model, rivals, synthetic, weights_bench
+from .figures import Figures
 from .server import Server
-from .speed import Case
+from .speed import Case, Decoding, Rig, Settings
 
 _MIB = 1 << 20
 _BOUND = 1e-4
+_WIDTH, _BLOCKS = 512, 4
 
 _FLUX2 = Case(
     "FLUX.2 fp8mixed + LoRA, 2,816 tokens",
     *("flux2.safetensors", "flux2_lora.safetensors", (1, 128, 48, 48), (1, 512, 512)),
 )
-_WAN = Case(
+WAN = Case(
     "Wan scaled FP8 + LoRA, 3,072 tokens",
     *("wan.safetensors", "wan_lora.safetensors", (1, 16, 3, 64, 64), (1, 512, 4096)),
 )
+_WAN_CFG = replace(WAN, title="The same Wan with CFG", cfg=3.0)
+_DECODING = Decoding("Wan VAE, 25 frames of 320 x 320", "wan_vae.safetensors", (1, 16, 7, 40, 40))
 
-say = functools.partial(print, flush=True)
 
-
-def run(comfyui: Path, rounds: int, parts: Container[str]) -> int:
+def run(comfyui: Path, options: argparse.Namespace) -> int:
     """Returns 1 if a result differs from stock's by more than the bound for CPUs."""
-    kind = next((k for k in ("cuda", "xpu") if torch.get_device_module(k).device_count() > 1), "")
-    layout = {"devices": f"{kind}:0,{kind}:1" if kind else "cpu,cpu", "ulysses": 2, "shard": 2}
-    # fp32, so that the error shows the split and not 16-bit rounding.
-    flags = ["--force-fp32"] if kind else ["--cpu"]
-    other = {"cuda": ["--default-device", "1"], "xpu": ["--oneapi-device-selector", "level_zero:1"]}
-    say(f"ComfyUI: {comfyui}")
-    say("The weights are random, so there is no picture to look at: latents are compared.")
-    if kind:
-        say(f"Two workers on {layout['devices']}. Models this small cannot keep a GPU busy.")
-    else:
-        say("There are not two GPUs here. Two CPU workers run, and stock, each with one thread.")
+    synthetic.import_comfyui(comfyui)
+    from ..host.machine import gpus  # it imports ComfyUI
+
+    figures, parts, demo = Figures(), options.only, options.command == "demo"
+    devices = parse_devices(options.devices, found := gpus(), cpu_mode=len(found) < 2)
+    devices, on_cpu = devices[:2] if demo else devices, devices[0] == "cpu"
+    own = None if demo or not options.checkpoint else Path(options.checkpoint).absolute()
+    case = own and own_model.case_for(own, options.latent, options.prompt)
+    figures.say(
+        f"ComfyUI: {comfyui.name}. torch {torch.__version__}. Workers: {', '.join(devices)}."
+    )
+    if not own:
+        figures.say(
+            "The weights are random, so there is no picture to look at: latents are compared."
+        )
+    if on_cpu:
+        figures.say("Each CPU worker has one thread, and so has stock.")
+    elif not own:
+        figures.say("Models this small cannot keep a GPU busy. Try `bench --checkpoint FILE`.")
 
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         models = Path(scratch, "models")
-        _write_models(comfyui, models)
+        write_models(models)
+        if own:
+            (models / "diffusion_models" / own.name).unlink(missing_ok=True)
+            (models / "diffusion_models" / own.name).symlink_to(own)
 
-        def start(name: str, *flags: str) -> Server:
-            server = Server(comfyui, Path(scratch, name), models, flags, {"OMP_NUM_THREADS": "1"})
-            return stack.enter_context(server)
+        def start(device: str) -> Server:
+            # Our small models in fp32, so that the error shows the split and not rounding.
+            flags = (
+                ["--cpu"] if device == "cpu" else [*_on_gpu(device), *["--force-fp32"] * (not own)]
+            )
+            base = Path(tempfile.mkdtemp(dir=scratch))
+            return stack.enter_context(
+                Server(comfyui, base, models, flags, {"OMP_NUM_THREADS": "1"})
+            )
 
-        ours, right = start("ours", *flags), True
-        if "speed" in parts:
-            stock, second = start("stock", *flags), start("second", *flags, *other.get(kind, []))
-            right = _speed((ours, stock, second), models, layout, rounds) <= _BOUND
-        if "memory" in parts:
-            _memory(ours, memory.write_large(models, 22), layout)
-            if kind:
-                say("Private memory is RAM. The weights and buffers are on the GPUs.")
-        if "weights" in parts:
-            weights_bench.run(start("cpu", "--cpu") if kind else ours, models, say)
-    return 0 if kind or right else 1
+        ours = start("cpu" if on_cpu else "")
+        if own or {"speed", "overhead", "decode"}.intersection(parts):
+            rig = Rig(ours, start(devices[0]), [*map(start, devices[1:])], devices)
+            if "overhead" in parts and not own:
+                overhead_bench.run(rig, WAN, _WIDTH, models, options.rounds, figures)
+            cases = [(case, rig.layout(shard=0))] if case else list(_cases(rig, parts, demo))
+            _speed(rig, cases, options.rounds, figures, with_rival=on_cpu and not demo)
+        if "memory" in parts and not own:
+            _memory(ours, memory.write_large(models, 22), devices, figures)
+        if "weights" in parts and not own:
+            weights_bench.run(ours if on_cpu else start("cpu"), models, figures)
+    if not demo:
+        figures.write(Path(options.out))
+    return 0 if not on_cpu or all(speed.error <= _BOUND for speed in figures.speeds) else 1
 
 
-def _write_models(comfyui: Path, models: Path) -> None:
-    synthetic.import_comfyui(comfyui)
+def write_models(models: Path) -> None:
     for case, shapes, form in (
-        (_FLUX2, synthetic.flux2(512, 2, 2), "mixed"),
-        (_WAN, synthetic.wan(512, 4), "scaled"),
+        (_FLUX2, synthetic.flux2(_WIDTH, _BLOCKS // 2, _BLOCKS // 2), "mixed"),
+        (WAN, synthetic.wan(_WIDTH, _BLOCKS), "scaled"),
     ):
         synthetic.write_checkpoint(models / "diffusion_models" / case.checkpoint, shapes, form)
         synthetic.write_lora(models / "loras" / str(case.lora), shapes, seed=1)
+    synthetic.write_checkpoint(models / "vae" / _DECODING.vae, synthetic.wan_vae(8), "fp32")
+
+
+def _on_gpu(device: str) -> list[str]:
+    """Our own server, which is given no device, must see them all."""
+    kind, _, index = device.partition(":")
+    flags = {
+        "cuda": ["--cuda-device", index],
+        "xpu": ["--oneapi-device-selector", f"level_zero:{index}"],
+    }
+    return flags.get(kind, [])
+
+
+def _cases(rig: Rig, parts: list[str], demo: bool) -> Iterator[tuple[Case | Decoding, Settings]]:
+    if "speed" in parts:
+        yield from ((case, rig.layout(ulysses=len(rig.devices))) for case in (_FLUX2, WAN))
+        if not demo:
+            yield _WAN_CFG, rig.layout()
+    if "decode" in parts:
+        yield _DECODING, rig.layout()
 
 
 def _speed(
-    servers: tuple[Server, Server, Server], models: Path, layout: dict[str, Any], rounds: int
-) -> float:
-    """Returns the largest error."""
-    say(f"\nTwo steps at width 512 with four blocks, warm. Medians of {rounds} rounds.")
-    say(f"{'':38}{'stock':>8}{'2 workers':>11}{'speed-up':>10}{'of ceiling':>12}", end="")
-    say(f"{'weights/worker':>16}{'file':>10}{'error':>9}")
-    errors = []
-    for case in (_FLUX2, _WAN):
-        result = speed.measure(case, layout, *servers, rounds)
-        file = (models / "diffusion_models" / case.checkpoint).stat().st_size
-        say(
-            f"{case.title:38}{result.stock_seconds:6.2f} s{result.seconds:9.2f} s"
-            f"{result.speed_up:9.2f}x{result.of_ceiling:12.0%}"
-            f"{result.weight_bytes / _MIB:12.1f} MiB{file / _MIB:6.1f} MiB{result.error:9.1e}"
+    rig: Rig,
+    cases: list[tuple[Case | Decoding, Settings]],
+    rounds: int,
+    figures: Figures,
+    with_rival: bool,
+) -> None:
+    if not cases:
+        return
+    titles = ("Stock", "Shardweave", "Speed-up", "Of the ceiling", "Weights on a worker", "Error")
+    figures.table(f"Warm jobs of two steps. Medians of {rounds} rounds.", "Job", *titles)
+    with_rival = with_rival and importlib.util.find_spec("diffusers") is not None
+    rival = functools.partial(rivals.diffusers_speed_up, WAN, _WIDTH, _BLOCKS, len(rig.devices))
+    for case, layout in cases:
+        speed = rig.measure(case, layout, rounds, rival if with_rival and case is WAN else None)
+        held = max(worker["weight_bytes"] for worker in rig.ours.status()["workers"]) / _MIB
+        figures.speeds.append(speed)
+        figures.row(
+            *(case.title, f"{speed.stock_seconds:.2f} s", f"{speed.seconds:.2f} s"),
+            f"{speed.speed_up:.2f}x",
+            "{:.0%} ({:.0%} to {:.0%})".format(speed.of_ceiling, *speed.spread),
+            f"{held:,.1f} MiB" if isinstance(case, Case) else "",
+            f"{speed.error:.1e}",
         )
-        errors.append(result.error)
-    say("The ceiling is half of stock's time while a second stock job loads the other device.")
-    say(f"The error is the latent's relative L2 distance from stock's. Its bound is {_BOUND:g}.")
-    say("On a CPU, stock makes a file's bf16 layers fp32, and so do the workers.")
-    return float(torch.tensor(errors).max())  # unlike Python's, it keeps a NaN
+    figures.say("\nThe ceiling is stock's time while stock jobs load the other devices, over their")
+    figures.say("number. The error is the result's relative L2 distance from stock's.")
+    for speed in filter(lambda speed: speed.rival, figures.speeds):
+        figures.say(
+            f"diffusers' context parallelism gave {speed.rival:.2f}x on a Wan of these sizes."
+        )
 
 
-def _memory(server: Server, file: Path, layout: dict[str, Any]) -> None:
+def _memory(server: Server, file: Path, devices: tuple[str, ...], figures: Figures) -> None:
+    layout = {"devices": ",".join(devices), "ulysses": len(devices), "shard": len(devices)}
     result, (blocks, outside) = memory.measure(server, file, layout), memory.stored_units(file)
-    allowance = sum(blocks) // 2 + 2 * max(blocks) + outside
-    say(f"\nMemory with a Wan of {result.file / _MIB:,.0f} MiB in scaled FP8, on two workers.")
+    allowance = sum(blocks) // len(devices) + 2 * max(blocks) + outside
+    caption = f"Memory with a Wan of {result.file / _MIB:,.0f} MiB in scaled FP8."
+    if devices[0] != "cpu":
+        caption += " Private memory is RAM: the weights and buffers are on the GPUs."
+    figures.table(caption, "", "MiB", "Of the file")
     rows = {
         "A worker's weights": result.weights,
         "Its share, two gather buffers and the outer layers": allowance,
         "A worker's private memory grows by": result.worker_growth,
-        "  and at its peak, with activations, by": result.worker_peak,
+        "At its peak, with activations, by": result.worker_peak,
         "ComfyUI's private memory grows by": result.host_growth,
-        "  and at its peak by": result.host_peak,
+        "At its peak by": result.host_peak,
     }
     for title, size in rows.items():
-        say(f"{title:52}{size / _MIB:7,.0f} MiB{size / result.file:7.3f} of the file")
+        figures.row(title, f"{size / _MIB:,.0f}", f"{size / result.file:.3f}")

@@ -7,38 +7,56 @@ import dataclasses
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ..checkpoint.containers import read_header
 from ..checkpoint.markdown import render
-from ..checkpoint.report import inspect_file
+from ..checkpoint.report import Device, inspect_file, sizes_of
+from ..described import Described
 from ..errors import ShardweaveError
 from . import hardware, workbench
+from .install import install
 
 _INSIDE = "SHARDWEAVE_IN_WORKBENCH"
-_PARTS = ("speed", "memory", "weights")
+_PARTS = ("speed", "memory", "weights", "overhead", "decode")
+_BENCH_PACKAGES = ("diffusers==0.43.0", "matplotlib>=3.7")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     options = _parser().parse_args(argv)
     try:
-        return _inspect(options) if options.command == "inspect" else _measure(options, argv)
+        if options.command not in ("inspect", "install"):
+            return _measure(options, argv)
+        text = _inspect(options) if options.command == "inspect" else install(options.comfyui)
     except (ShardweaveError, OSError) as error:
         print(f"shardweave: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-
-
-def _inspect(options: argparse.Namespace) -> int:
-    report = inspect_file(options.file, hardware.memories())
-    text = json.dumps(dataclasses.asdict(report), indent=2) if options.json else render(report)
     encoding = sys.stdout.encoding or "utf-8"  # a file's name may be in any script
     print(text.rstrip().encode(encoding, "backslashreplace").decode(encoding))
     return 0
+
+
+def _inspect(options: argparse.Namespace) -> str:
+    described = [Device("described GPU", int(size * 2**30)) for size in options.gpus or ()]
+    report = inspect_file(options.file, described or hardware.memories())
+    data, text = dataclasses.asdict(report), render(report)
+    if described:
+        machine = Described(
+            options.gpus, options.tflops, options.link, options.hosts, options.network
+        )
+        sizes = sizes_of(read_header(options.file))
+        if not sizes.parameters:
+            raise ShardweaveError(f"{report.file} has no blocks, so there is no layout to choose.")
+        data["prediction"] = machine.predict(sizes, options.tokens, options.rows)[1]
+        text += f"\n### The planner's choice, a prediction\n\n{data['prediction']}"
+    return json.dumps(data, indent=2) if options.json else text
 
 
 def _measure(options: argparse.Namespace, argv: Sequence[str]) -> int:
@@ -53,30 +71,45 @@ def _measure(options: argparse.Namespace, argv: Sequence[str]) -> int:
 
         if options.command == "doctor":
             return doctor.run(comfy, options.devices)
-        return bench.run(comfy, options.rounds, options.only)
-    interpreter = interpreter or workbench.python(comfy)
+        return bench.run(comfy, options)
+    interpreter = interpreter or workbench.python(
+        comfy, _BENCH_PACKAGES * (options.command == "bench")
+    )
     command = [str(interpreter), str(workbench.ROOT / "__main__.py"), *argv]
     return subprocess.call(command, env={**os.environ, _INSIDE: "1"})
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("shardweave", description="FLUX and Wan on several GPUs.")
+    parser = argparse.ArgumentParser("shardweave", description="ComfyUI's models on several GPUs.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, rounds, parts, summary in (
         ("demo", 3, _PARTS[:2], "sample small random models with stock and on two workers"),
         ("bench", 9, _PARTS, "measure speed and memory, over enough rounds to quote them"),
     ):
-        command = _with_comfyui(commands, name, summary)
-        command.add_argument(
-            "--rounds", type=_positive, default=rounds, help=f"timed rounds (default: {rounds})"
-        )
-        command.add_argument("--only", nargs="+", choices=parts, default=parts, help="these parts")
-    command = _with_comfyui(commands, "doctor", "check this machine's devices against stock")
-    command.add_argument("--devices", default="auto", help="as on the layout node")
+        option = _with_comfyui(commands, name, summary).add_argument
+        option("--rounds", type=_count, default=rounds, help=f"timed rounds (default: {rounds})")
+        option("--only", nargs="+", choices=parts, default=parts, help="these parts")
+    option("--out", metavar="DIR", default="shardweave-bench", help="for the table and the plot")
+    option("--checkpoint", metavar="FILE", help="time your own model, and nothing else")
+    option("--latent", type=_counts, metavar="C,[T,]H,W", help="its latent's shape")
+    option("--prompt", type=_counts, metavar="WORDS,WIDTH", help="its prompt's shape")
+    _with_comfyui(commands, "doctor", "check this machine's devices against stock")
+
     summary = "report a model file's dtypes, formats and memory, from its header"
-    command = commands.add_parser("inspect", help=summary, description=summary)
-    command.add_argument("file", metavar="FILE", help="a safetensors or GGUF file")
-    command.add_argument("--json", action="store_true", help="print JSON in place of Markdown")
+    option = commands.add_parser("inspect", help=summary, description=summary).add_argument
+    option("file", metavar="FILE", help="a safetensors or GGUF file")
+    option("--json", action="store_true", help="print JSON in place of Markdown")
+    option("--gpus", type=_amounts, metavar="GIB", help="plan for these cards: 4x24, or 24,12")
+    option("--tflops", type=_amounts, default=Described.teraflops, help="their speeds (100)")
+    option("--link", type=_amount, default=Described.link, help="GB/s between them (12)")
+    option("--hosts", type=_count, default=1, help="how many machines they are in (1)")
+    option("--network", type=_amount, default=Described.network, help="GB/s between those (1.2)")
+    option("--tokens", type=_count, default=4608, help="of a model call (4608)")
+    option("--rows", type=_count, default=1, help="of its batch: 2 with CFG (1)")
+
+    summary = "link this package into a ComfyUI's custom_nodes"
+    option = commands.add_parser("install", help=summary, description=summary).add_argument
+    option("comfyui", metavar="COMFYUI_DIR", help="the folder that holds custom_nodes")
     return parser
 
 
@@ -88,10 +121,28 @@ def _with_comfyui(commands: Any, name: str, summary: str) -> argparse.ArgumentPa
         metavar="FILE",
         help="an interpreter that already runs that ComfyUI and has Ray (default: make one)",
     )
+    command.add_argument("--devices", default="auto", help="as on the layout node")
     return command
 
 
-def _positive(text: str) -> int:
+def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
+
+
+def _counts(text: str) -> tuple[int, ...]:
+    return tuple(_count(part.strip()) for part in text.split(","))
+
+
+def _amount(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return float(text)
+
+
+def _amounts(text: str) -> tuple[float, ...]:
+    parts = (part.strip().lower().removesuffix("gb").rpartition("x") for part in text.split(","))
+    return tuple(
+        _amount(n.strip()) for times, _, n in parts for _ in range(_count(times.strip() or "1"))
+    )

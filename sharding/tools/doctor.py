@@ -120,8 +120,9 @@ def _sampling(comfyui: Path, devices: tuple[str, ...]) -> None:
         synthetic.write_lora(models / "loras" / str(_CASE.lora), shapes, seed=1)
         with Server(comfyui, Path(scratch, "base"), models, flags) as server:
             stock = server.run(_CASE.graph(None)).latent
+            sharded = {"devices": ",".join(devices), "shard": len(devices)}
             for layout in ({"ulysses": len(devices)}, {"ring": len(devices)}, {"offload": "cpu"}):
-                latent = server.run(_CASE.graph({"devices": ",".join(devices), **layout})).latent
+                latent = server.run(_CASE.graph({**sharded, **layout})).latent
                 error, [(name, value)] = relative_error(latent, stock), layout.items()
                 say(f"Random Wan, scaled FP8 and a LoRA, {name}={value}: {error:.1e} from stock")
                 if not error <= _BOUND:

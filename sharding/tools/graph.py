@@ -39,10 +39,14 @@ class Graph:
         """With a `layout` of None, there is no layout node."""
         inputs: dict[str, Any] = {"unet_name": name, "weight_dtype": weight_dtype}
         if layout is not None:
-            unset = dict.fromkeys(("ulysses", "ring", "replicas", "shard"), 0)
-            settings = {"devices": "auto", **unset, "offload": "auto", **layout}
-            inputs["layout"] = self.add("ShardweaveLayout", **settings)
+            inputs["layout"] = self.layout(layout)
         return self.add("ShardweaveLoader", **inputs)
+
+    def layout(self, given: Mapping[str, Any]) -> Link:
+        unset = dict.fromkeys(("ulysses", "ring", "replicas", "shard"), 0)
+        return self.add(
+            "ShardweaveLayout", **{"devices": "auto", **unset, "offload": "auto", **given}
+        )
 
     def lora(self, model: Link, name: str, strength: float = 1.0) -> Link:
         return self.add("LoraLoaderModelOnly", model=model, lora_name=name, strength_model=strength)
@@ -62,3 +66,7 @@ class Graph:
     def save(self, latent: Link) -> Graph:
         self.add("SaveLatent", samples=latent, filename_prefix=uuid.uuid4().hex)
         return self
+
+    def save_image(self, image: Link) -> Graph:
+        """As a latent, which keeps its exact values."""
+        return self.save(self.add("ImageAsLatent", image=image))

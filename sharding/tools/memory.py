@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from ..checkpoint.containers import read_header
 from ..checkpoint.report import unit_bytes
 from . import synthetic
 from .graph import Graph
-from .server import Server
+from .server import Job, Server
 from .speed import Case
 
 SMALL = Case("", "wan.safetensors", None, (1, 16, 1, 8, 8), (1, 16, 4096))
@@ -60,6 +61,16 @@ def private_bytes(pid: int) -> int:
     return int(process.memory_full_info().uss)
 
 
+def peaks_during(run: Callable[[], Job], pids: Sequence[int]) -> tuple[Job, list[int]]:
+    peaks = [0] * len(pids)
+    with ThreadPoolExecutor(1) as background:
+        job = background.submit(run)
+        while not job.done():
+            peaks = [max(peak, private_bytes(pid)) for peak, pid in zip(peaks, pids, strict=True)]
+            time.sleep(0.005)
+    return job.result(), peaks
+
+
 def unload(server: Server) -> list[int]:
     """Presses "Unload models". Returns the pids of ComfyUI and the workers."""
     server.request("/free", {"unload_models": True, "free_memory": True})
@@ -80,12 +91,8 @@ def measure(server: Server, file: Path, layout: dict[str, Any], sample: bool = T
     else:
         graph = Graph()
         graph.add("LoadOnly", model=graph.sharded(file.name, layout))
-    before = peaks = [private_bytes(pid) for pid in pids]
-    with ThreadPoolExecutor(1) as background:
-        job = background.submit(server.run, graph)
-        while not job.done():
-            peaks = [max(peak, private_bytes(pid)) for peak, pid in zip(peaks, pids, strict=True)]
-            time.sleep(0.005)
+    before = [private_bytes(pid) for pid in pids]
+    job, peaks = peaks_during(lambda: server.run(graph), pids)
     growth = [private_bytes(pid) - start for pid, start in zip(pids, before, strict=True)]
     peaks = [max(peak - start, end) for peak, start, end in zip(peaks, before, growth, strict=True)]
     return Memory(
@@ -95,5 +102,5 @@ def measure(server: Server, file: Path, layout: dict[str, Any], sample: bool = T
         worker_peak=max(peaks[1:]),
         host_growth=growth[0],
         host_peak=peaks[0],
-        seconds=job.result().seconds,
+        seconds=job.seconds,
     )

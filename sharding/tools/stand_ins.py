@@ -59,4 +59,17 @@ class LoadOnly:
         return ()
 
 
-NODE_CLASS_MAPPINGS = {"RandomValue": RandomValue, "LoadOnly": LoadOnly}
+class ImageAsLatent:
+    RETURN_TYPES = ("LATENT",)
+    FUNCTION = "wrap"
+    CATEGORY = "shardweave/stand-ins"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"image": ("IMAGE", {})}}
+
+    def wrap(self, image: torch.Tensor) -> tuple[Any]:
+        return ({"samples": image},)
+
+
+NODE_CLASS_MAPPINGS = {kind.__name__: kind for kind in (RandomValue, LoadOnly, ImageAsLatent)}

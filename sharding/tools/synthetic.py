@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 import json
 import math
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -66,7 +67,13 @@ def wan(width: int, blocks: int, kind: str = "model.WanModel", **changes: Any) -
     return shapes_of(f"comfy.ldm.wan.{kind}", **{**sizes, "num_layers": blocks, **changes})
 
 
-def write_checkpoint(path: Path, shapes: Shapes, form: str, seed: int = 0) -> Path:
+def wan_vae(width: int) -> Shapes:
+    kind = importlib.import_module("comfy.ldm.wan.vae").WanVAE
+    vae = kind(dim=width, z_dim=16, temperal_downsample=[False, True, True])
+    return {key: tuple(value.shape) for key, value in vae.state_dict().items()}
+
+
+def write_checkpoint(path: Path, shapes: Shapes, form: str, seed: int = 0, **metadata: str) -> Path:
     generator = torch.Generator().manual_seed(seed)
     tensors: dict[str, Tensor] = {}
     layers: dict[str, Any] = {}
@@ -75,7 +82,7 @@ def write_checkpoint(path: Path, shapes: Shapes, form: str, seed: int = 0) -> Pa
         layer = key.removesuffix(".weight")
         if form in PLAIN_FORMATS:
             tensors[key] = value.to(PLAIN_FORMATS[form])
-        elif _is_quantized(key, shape, form):
+        elif is_quantized(key, shape, form):
             scale = value.abs().max() / torch.finfo(torch.float8_e4m3fn).max
             tensors[key] = (value / scale).to(torch.float8_e4m3fn)
             tensors[f"{layer}.{'scale_weight' if form == 'scaled' else 'weight_scale'}"] = scale
@@ -85,7 +92,6 @@ def write_checkpoint(path: Path, shapes: Shapes, form: str, seed: int = 0) -> Pa
         else:
             tensors[key] = value.bfloat16()
 
-    metadata = {}
     if form == "scaled":
         tensors["scaled_fp8"] = torch.zeros(2, dtype=torch.uint8).view(torch.float8_e4m3fn)
     elif form == "mixed":
@@ -129,9 +135,10 @@ def random_weight(key: str, shape: tuple[int, ...], generator: torch.Generator) 
     return noise / math.sqrt(math.prod(shape[1:]))
 
 
-def _is_quantized(key: str, shape: tuple[int, ...], form: str) -> bool:
+def is_quantized(key: str, shape: tuple[int, ...], form: str) -> bool:
     linear = key.endswith(".weight") and len(shape) == 2
     if form == "scaled":
         return linear
     # As in fp8mixed files, some layers inside the blocks and all outside them stay bf16.
-    return linear and "blocks." in key and not key.endswith(("attn.proj.weight", ".o.weight"))
+    inside = re.search(r"blocks\.|^\w*(layers|refiner)\.", key) is not None
+    return linear and inside and not key.endswith(("attn.proj.weight", ".o.weight"))

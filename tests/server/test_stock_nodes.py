@@ -6,10 +6,11 @@ from shardweave.sharding.tools.graph import Graph
 from shardweave.sharding.tools.server import relative_error
 from support import compatibility
 from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
-from support.compatibility import EAGER, GATHERS, NO_EFFECT, ONE_WORKER, WORKS
+from support.compatibility import COMPILES, GATHERS, NO_EFFECT, ONE_WORKER, WORKS
+from support.families import UNPLANNED
 from support.scene import FLUX1, FLUX2, WAN
 
-_LOGGED = {GATHERS: "gathered after every block", ONE_WORKER: "one worker", EAGER: "run eagerly"}
+_LOGGED = {GATHERS: "gathered after every block", ONE_WORKER: "one worker"}
 
 
 def inputs_of(node):
@@ -24,7 +25,8 @@ def with_node(comfy, name, scene=None):
             choices = kind if isinstance(kind, list) else options.get("options")
             inputs[key] = options.get("default", choices[0] if choices else None)
         inputs |= {key: wires.model for key in ("model", "model1") if key in inputs}
-        inputs |= {k: v(wires) if callable(v) else v for k, v in WORKS[name].inputs.items()}
+        given = WORKS[name].inputs if name in WORKS else {}
+        inputs |= {k: v(wires) if callable(v) else v for k, v in given.items()}
         wires.model = wires.graph.add(name, **inputs)
 
     return (scene or WORKS[name].scene).but(rewire=rewire)
@@ -38,7 +40,7 @@ def test_every_model_node_has_a_verdict(comfy):
         if "MODEL" in node["output"] and any(v[0] == "MODEL" for v in inputs_of(node).values())
         if not node["python_module"].startswith("custom_nodes")
     }
-    others = " ".join(compatibility.NOT_FOR_THESE_MODELS.values()).split()
+    others = (*compatibility.ON_UNETS, *compatibility.ON_QWEN, *compatibility.UNTESTED)
     listed = [*WORKS, *compatibility.REFUSED, *others]
     assert len(listed) == len(set(listed))
     assert found == set(listed) & set(comfy.nodes)
@@ -49,15 +51,24 @@ def test_every_model_node_has_a_verdict(comfy):
 def test_a_node_gives_stocks_latent(comfy, name):
     entry, scene = WORKS[name], with_node(comfy, name)
     graph = comfy.add_stock(Graph(), entry.scene)
-    comfy.add_stock(graph, entry.scene if entry.cost == EAGER else scene)  # compiling takes minutes
+    comfy.add_stock(
+        graph, entry.scene if entry.cost == COMPILES else scene
+    )  # compiling takes minutes
     job = comfy.run(comfy.add_ours(graph, scene, ULYSSES))
     plain, stock, ours = job.latents
     assert relative_error(ours, stock) <= BOUND
-    inert = entry.cost in (EAGER, NO_EFFECT) or name == "ModelComputeDtype"
+    inert = entry.cost in (COMPILES, NO_EFFECT) or name == "ModelComputeDtype"
     assert (relative_error(stock, plain) > 10 * BOUND) != inert
     assert comfy.status()["last_call"]["ulysses"] == (1 if entry.cost == ONE_WORKER else 2)
     for cost, words in _LOGGED.items():
         assert (words in job.log) == (entry.cost == cost)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", compatibility.ON_UNETS)
+def test_a_unets_node_gives_stocks_latent(comfy, name):
+    scene = UNPLANNED["SD1.5"].but(latent=(1, 4, 16, 16), cfg=3.0)
+    assert comfy.compare(with_node(comfy, name, scene), UNSPLIT).error <= BOUND
 
 
 def test_nag_keeps_prompt_and_negative_on_one_replica(comfy):

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 from shardweave.sharding.tools.graph import randn
 
-from .scene import FLUX1, FLUX2, WAN
-from .variants import VARIANTS, rand, references
+from .scene import FLUX1, FLUX2, WAN, rand
+from .variants import VARIANTS, references
 
 GATHERS = "gathers the tokens after every block"
 ONE_WORKER = "one worker computes, on sharded weights"
 WHOLE_COPY = "as the second model, or when saved, ComfyUI loads a whole copy"
-EAGER = "the workers do not compile"
+COMPILES = "the workers compile their blocks"
 NO_EFFECT = "has no effect on these models, as with the stock loader"
 
 _CFG = WAN.but(cfg=3.0)
@@ -157,7 +157,7 @@ WORKS = {
         FLUX1.but(form="bf16"), WHOLE_COPY, model2=_other, **{"double_blocks.1.": 0.5}
     ),
     "ModelMergeWAN2_1": use(_BF16, WHOLE_COPY, model2=_other, **{"blocks.1.": 0.5}),
-    "TorchCompileModel": use(cost=EAGER),
+    "TorchCompileModel": use(cost=COMPILES, backend="cudagraphs"),
     "UNetTemporalAttentionMultiply": use(cost=NO_EFFECT, self_structural=1.5),
     "wanBlockSwap": use(cost=NO_EFFECT),
 }
@@ -165,25 +165,26 @@ WORKS = {
 REFUSED = {
     "MultiGPU_WorkUnits": "it copies the model to other GPUs: use `replicas` on the layout",
     "SelectModelDevice": "it moves the model to another GPU: use `devices` on the layout",
+    "SelfAttentionGuidance": "it reads attention maps, which are on the workers",
 }
 
-NOT_FOR_THESE_MODELS = {
-    "UNets": """
-        FreeU FreeU_V2 HyperTile HypernetworkLoader PatchModelAddDownscale TomePatchModel
-        PerturbedAttentionGuidance SelfAttentionGuidance SUPIRApply UNetCrossAttentionMultiply
-        UNetSelfAttentionMultiply ModelSamplingDiscrete ModelSamplingContinuousEDM
-        ModelSamplingContinuousV ModelSamplingStableCascade ModelMergeSD1 ModelMergeSD2
-        ModelMergeSDXL
-        """,
-    "other families": """
-        AnimaLLLiteApply ARVideoI2V ChromaRadianceOptions HiDreamO1PatchSeamSmoothing
-        LTXVContextWindows LTXVReferenceAudio MiniMaxH3SigmaShift ModelSamplingLTXV
-        QwenImageDiffsynthControlnet TripoSplatSamplingPreview ZImageFunControlnet
-        ModelMergeAuraflow ModelMergeCosmos7B ModelMergeCosmos14B ModelMergeCosmosPredict2_2B
-        ModelMergeCosmosPredict2_14B ModelMergeKrea2 ModelMergeLTXV ModelMergeMochiPreview
-        ModelMergeQwenImage ModelMergeSD3_2B ModelMergeSD35_Large
-        """,
-}
+ON_UNETS = """
+    FreeU FreeU_V2 HyperTile PatchModelAddDownscale TomePatchModel PerturbedAttentionGuidance
+    UNetCrossAttentionMultiply UNetSelfAttentionMultiply ModelSamplingDiscrete
+    ModelSamplingContinuousEDM ModelSamplingContinuousV
+    """.split()  # noqa: SIM905
+ON_QWEN = ["QwenImageDiffsynthControlnet"]
+"""One of `families.PLANNED_VARIANTS`."""
+
+UNTESTED = """
+    AnimaLLLiteApply ARVideoI2V ChromaRadianceOptions HiDreamO1PatchSeamSmoothing
+    HypernetworkLoader LTXVContextWindows LTXVReferenceAudio MiniMaxH3SigmaShift ModelSamplingLTXV
+    ModelSamplingStableCascade SUPIRApply TripoSplatSamplingPreview ZImageFunControlnet
+    ModelMergeAuraflow ModelMergeCosmos7B ModelMergeCosmos14B ModelMergeCosmosPredict2_2B
+    ModelMergeCosmosPredict2_14B ModelMergeKrea2 ModelMergeLTXV ModelMergeMochiPreview
+    ModelMergeQwenImage ModelMergeSD1 ModelMergeSD2 ModelMergeSDXL ModelMergeSD3_2B
+    ModelMergeSD35_Large
+    """.split()  # noqa: SIM905
 
 
 def table():
@@ -191,9 +192,8 @@ def table():
     for name, entry in WORKS.items():
         costs.setdefault(entry.cost, []).append(name)
     rows = [(f"Works: {cost}" if cost else "Works", names) for cost, names in costs.items()]
+    rows += [("Works on UNets", ON_UNETS), (f"Works on Qwen-Image: {GATHERS}", ON_QWEN)]
     rows += [(f"Refused, since {reason}", [name]) for name, reason in REFUSED.items()]
-    rows += [
-        (f"Not for these models: made for {k}", v.split()) for k, v in NOT_FOR_THESE_MODELS.items()
-    ]
+    rows += [("Made for one other family, and not tested. The rules below apply", UNTESTED)]
     lines = [f"| {verdict} | {', '.join(f'`{n}`' for n in sorted(v))} |" for verdict, v in rows]
     return "\n".join(["| Verdict | Nodes |", "|---|---|", *lines])

@@ -1,5 +1,7 @@
 """Small models of every variant, with random weights. Each file is written on first use."""
 
+import json
+
 import torch
 
 from shardweave.sharding.parallel import ggml
@@ -7,6 +9,7 @@ from shardweave.sharding.tools import synthetic
 from shardweave.sharding.tools.synthetic import flux2, wan
 from shardweave.sharding.tools.synthetic_gguf import decoded, write_gguf
 
+from .families import MODELS
 from .quantized import QUANTIZED, write_quantized
 
 _FLUX1 = {
@@ -17,6 +20,7 @@ _FLUX1 = {
 _I2V = {"model_type": "i2v", "in_dim": 36}
 
 SHAPES = {
+    **{name: model.shapes for name, model in MODELS.items()},
     "flux2": lambda: flux2(256, 2, 2),
     "klein": lambda: flux2(384, 1, 2, guidance_embed=False),
     "flux1": lambda: flux2(256, 2, 2, **_FLUX1),
@@ -25,6 +29,7 @@ SHAPES = {
         256, 1, 1, **_FLUX1, kind="comfy.ldm.flux.controlnet.ControlNetFlux"
     ),
     "wan": lambda: wan(256, 4),
+    "wan_12_blocks": lambda: wan(256, 12),
     "wan_1_head": lambda: wan(128, 2),
     "wan_6_heads": lambda: wan(768, 1, ffn_dim=256),
     "wan_i2v": lambda: wan(256, 2, **_I2V),
@@ -41,6 +46,12 @@ SHAPES = {
     "wan_scail": lambda: wan(256, 2, "model.SCAILWanModel"),
     "wan_scail2": lambda: wan(256, 2, "model.SCAIL2WanModel"),
 }
+
+
+def named(model):
+    """The metadata that `probes.know_small_models` reads."""
+    small = MODELS.get(model)
+    return {"small_model": json.dumps({"family": small.family, **small.config})} if small else {}
 
 
 class Library:
@@ -64,7 +75,7 @@ class Library:
             elif form in QUANTIZED:
                 write_quantized(path, SHAPES[model](), form)
             else:
-                synthetic.write_checkpoint(path, SHAPES[model](), form, seed)
+                synthetic.write_checkpoint(path, SHAPES[model](), form, seed, **named(model))
 
         return self._once(kind, f"{model}-{form}-{seed}", write, "gguf" if form == "gguf" else None)
 
@@ -115,15 +126,39 @@ class Library:
 
         return self._once("loras", "flux1-control", write)
 
-    def wan_vae(self):
+    def qwen_controlnet(self, kind):
         def write(path):
-            from comfy.ldm.wan.vae import WanVAE
-
-            vae = WanVAE(dim=8, z_dim=16, temperal_downsample=[False, True, True])
-            shapes = {key: tuple(value.shape) for key, value in vae.state_dict().items()}
+            prefix = "comfy.ldm.qwen_image.controlnet.QwenImage"
+            if kind == "Fun":
+                sizes = {"inner_dim": 256, "num_attention_heads": 2}
+                shapes = synthetic.shapes_of(f"{prefix}FunControlNetModel", **sizes)
+            else:
+                shapes = synthetic.shapes_of(f"{prefix}ControlNetModel", **MODELS["qwen"].config)
             synthetic.write_checkpoint(path, shapes, "fp32")
 
-        return self._once("vae", "wan", write)
+        return self._once("controlnet", f"qwen-{kind}", write)
+
+    def wan_vae(self):
+        return self._once(
+            "vae", "wan", lambda p: synthetic.write_checkpoint(p, synthetic.wan_vae(8), "fp32")
+        )
+
+    def flux2_vae(self):
+        """Its decoder alone, and narrower."""
+
+        def write(path):
+            from comfy.ldm.models.autoencoder import AutoencoderKL
+
+            config = {
+                "double_z": True, "z_channels": 32, "resolution": 256, "in_channels": 3,
+                "out_ch": 3, "ch": 32, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2,
+                "attn_resolutions": [], "batch_norm_latent": True,
+            }  # fmt: skip
+            weights = AutoencoderKL(ddconfig=config, embed_dim=32).state_dict()
+            shapes = {k: tuple(v.shape) for k, v in weights.items() if not k.startswith("encoder")}
+            synthetic.write_checkpoint(path, shapes, "fp32")
+
+        return self._once("vae", "flux2", write)
 
     def _once(self, kind, stem, write, suffix=None):
         path = self.path(f"{stem}.{suffix or 'safetensors'}", kind)

@@ -58,6 +58,10 @@ class Wires:
         return self.graph.sample(kind, **inputs)
 
 
+def rand(*shape):
+    return {"rand": shape}
+
+
 def third_party(patch):
     """A `rewire` that applies one of the patches in `custom_nodes/third_party.py`."""
     return lambda wires: wires.patch("ThirdPartyPatch", patch=patch)

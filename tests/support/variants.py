@@ -2,11 +2,7 @@
 
 from shardweave.sharding.tools.graph import randn
 
-from .scene import FLUX1, FLUX2, WAN
-
-
-def rand(*shape):
-    return {"rand": shape}
+from .scene import FLUX1, FLUX2, WAN, rand
 
 
 def references(method=None):

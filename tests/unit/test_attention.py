@@ -14,7 +14,7 @@ from shardweave.sharding.parallel.attention import attention_to_split_keys, spli
 from shardweave.sharding.parallel.partition import Partition
 from shardweave.sharding.parallel.trade import narrow, widen
 from shardweave.sharding.plans import Band
-from support.ranks import run_on_workers
+from shardweave.sharding.tools.ranks import run_on_workers
 
 CASES = 120
 CPU = torch.device("cpu")
@@ -79,8 +79,8 @@ def random_cases(mesh):
 @pytest.mark.parametrize(
     ("workers", "staged"), [(2, False), (3, False), (4, True), (6, False), (8, False)]
 )
-def test_split_attention_equals_unsplit(workers, staged, tmp_path):
-    assert run_on_workers(random_cases, workers, tmp_path, staged) == [str(CASES)] * workers
+def test_split_attention_equals_unsplit(workers, staged):
+    assert run_on_workers(random_cases, workers, staged) == [CASES] * workers
 
 
 def events_of(mesh, degrees, name):
@@ -111,8 +111,8 @@ def events_of(mesh, degrees, name):
         (Degrees(1, 1, 3), "ulysses", "send send wait attend send wait attend send wait wait"),
     ],
 )
-def test_attention_runs_while_the_next_part_travels(degrees, name, expected, tmp_path):
-    found = run_on_workers(lambda mesh: events_of(mesh, degrees, name), 3, tmp_path)
+def test_attention_runs_while_the_next_part_travels(degrees, name, expected):
+    found = run_on_workers(lambda mesh: events_of(mesh, degrees, name), 3)
     assert found == [expected] * 3
 
 

@@ -20,7 +20,7 @@ from shardweave.sharding.parallel.gather import Gatherer
 from shardweave.sharding.parallel.shards import Shard
 from shardweave.sharding.parallel.weights import Weight, slots_of
 from shardweave.sharding.protocol import Meeting
-from support.ranks import run_on_workers
+from shardweave.sharding.tools.ranks import run_on_workers
 
 
 def cancel_at_random_moments(mesh):
@@ -62,8 +62,8 @@ def cancel_at_random_moments(mesh):
     return stopped > 10
 
 
-def test_workers_stop_in_step_wherever_a_cancel_finds_them(tmp_path):
-    assert run_on_workers(cancel_at_random_moments, 4, tmp_path) == ["True"] * 4
+def test_workers_stop_in_step_wherever_a_cancel_finds_them():
+    assert run_on_workers(cancel_at_random_moments, 4) == [True] * 4
 
 
 def test_a_worker_that_never_joins_is_named(tmp_path, monkeypatch):

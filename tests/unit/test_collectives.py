@@ -13,8 +13,8 @@ from shardweave.sharding.parallel.gather import Gatherer
 from shardweave.sharding.parallel.shards import Shard
 from shardweave.sharding.parallel.views import as_bytes, from_bytes
 from shardweave.sharding.parallel.weights import Weight, slots_of, take_apart
+from shardweave.sharding.tools.ranks import run_on_workers
 from support.quantized import LAYOUTS, quantized
-from support.ranks import run_on_workers
 
 FORMS = {
     "0-D": lambda make, seed: make(()),
@@ -88,8 +88,8 @@ def every_collective(mesh):
     return count
 
 
-def test_every_collective_is_bit_exact(tmp_path):
-    assert run_on_workers(every_collective, 3, tmp_path) == [str(8 * 5 + len(LAYOUTS))] * 3
+def test_every_collective_is_bit_exact():
+    assert run_on_workers(every_collective, 3) == [8 * 5 + len(LAYOUTS)] * 3
 
 
 def transfers_in_flight(mesh):
@@ -101,8 +101,8 @@ def transfers_in_flight(mesh):
     return got.note
 
 
-def test_several_transfers_may_be_in_flight_and_attributes_survive(tmp_path):
-    assert run_on_workers(transfers_in_flight, 2, tmp_path) == ["kept"] * 2
+def test_several_transfers_may_be_in_flight_and_attributes_survive():
+    assert run_on_workers(transfers_in_flight, 2) == ["kept"] * 2
 
 
 def shard_every_layout(mesh):
@@ -123,8 +123,8 @@ def shard_every_layout(mesh):
         return ",".join(parameter.label for parameter in module.parameters())
 
 
-def test_any_layout_shards_with_no_code_of_its_own(tmp_path):
-    assert run_on_workers(shard_every_layout, 3, tmp_path) == [",".join(LAYOUTS)] * 3
+def test_any_layout_shards_with_no_code_of_its_own():
+    assert run_on_workers(shard_every_layout, 3) == [",".join(LAYOUTS)] * 3
 
 
 def documented_example(mesh):
@@ -134,5 +134,5 @@ def documented_example(mesh):
     return tuple(names["whole"].shape) == (512, 256)
 
 
-def test_the_documented_example_runs(tmp_path):
-    assert run_on_workers(documented_example, 2, tmp_path) == ["True"] * 2
+def test_the_documented_example_runs():
+    assert run_on_workers(documented_example, 2) == [True] * 2

@@ -38,6 +38,7 @@ MAY_IMPORT = {
         "numpy",
         "cluster",
         "host",
+        "model",
         "rank",
     },
 }

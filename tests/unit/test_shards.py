@@ -12,7 +12,7 @@ from shardweave.sharding.parallel.gather import Gatherer
 from shardweave.sharding.parallel.shards import Shard
 from shardweave.sharding.parallel.views import ALIGNMENT, as_bytes, from_bytes
 from shardweave.sharding.parallel.weights import Part, Weight, slots_of
-from support.ranks import run_on_workers
+from shardweave.sharding.tools.ranks import run_on_workers
 
 CPU = torch.device("cpu")
 DTYPES = [getattr(torch, name) for name in (*sorted(NARROW), "bfloat16", "float32", "int8")]
@@ -68,8 +68,8 @@ def assert_whole(weights):
 
 
 @pytest.mark.parametrize("workers", [3, 4])
-def test_workers_may_skip_repeat_or_use_no_blocks(workers, tmp_path):
-    assert run_on_workers(blocks_in_any_order, workers, tmp_path) == ["True"] * workers
+def test_workers_may_skip_repeat_or_use_no_blocks(workers):
+    assert run_on_workers(blocks_in_any_order, workers) == [True] * workers
 
 
 @pytest.mark.parametrize("workers", [2, 3, 8])

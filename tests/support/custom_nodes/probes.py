@@ -168,6 +168,12 @@ def compiled_graphs(worker):
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+def xfuser_calls(worker):
+    return (
+        importlib.import_module("shardweave.sharding.rank.xfuser").kernel_named("xfuser_sdpa").calls
+    )
+
+
 def tried_kernels(worker):
     kernels = importlib.import_module("shardweave.sharding.parallel.kernels")
     return kernels.partial_kernel.cache_info().currsize
@@ -194,6 +200,9 @@ def know_small_models(_=None):
 
     def detect_small(state, prefix, metadata=None):
         small = (metadata or {}).get("small_model")
+        if "controlnet_x_embedder.weight" in state and "txt_norm.weight" in state:  # no metadata
+            sizes = {"num_attention_heads": 2, "joint_attention_dim": 64}
+            return {**detect(state, prefix), **sizes}
         return json.loads(small) if small else detect(state, prefix, metadata=metadata)
 
     def match_small(config, *args, **kwargs):

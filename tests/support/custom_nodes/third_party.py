@@ -1,5 +1,6 @@
 """Nodes that patch a model in the ways that other packs do. ComfyUI loads this file by path."""
 
+import copy
 import json
 import sys
 import threading
@@ -291,6 +292,17 @@ class PromptList(Node):
 
     def run(self, first, second):
         return ([first, second],)
+
+
+class ChangedVAE(Node):
+    INPUTS = (("vae", "VAE"),)
+    RETURN_TYPES = ("VAE",)
+
+    def run(self, vae):
+        changed = copy.copy(vae)
+        changed.first_stage_model = copy.deepcopy(vae.first_stage_model)
+        changed.first_stage_model.conv2.weight.data *= 2
+        return (changed,)
 
 
 class RandomModelPatch(Node):

@@ -1,0 +1,35 @@
+"""Links an installed package into a ComfyUI."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ..errors import SetupError
+from .workbench import ROOT
+
+_NAME = "shardweave"
+
+
+def install(comfyui: str) -> str:
+    """Returns what to tell the user."""
+    nodes = Path(comfyui).expanduser().absolute() / "custom_nodes"
+    if not nodes.is_dir():
+        raise SetupError(f"{nodes.parent} holds no custom_nodes folder. Name ComfyUI's own folder.")
+    link = nodes / _NAME
+    for other in nodes.iterdir():
+        if other.resolve() == ROOT:
+            return f"Shardweave is in {other} already."
+        if (other / "sharding" / "planner.py").is_file() and not other.name.endswith(".disabled"):
+            raise SetupError(f"{other} is another copy of Shardweave. Remove it first.")
+    if link.is_symlink() and not link.exists():  # to an installation that is gone
+        link.unlink()
+    if link.exists():
+        raise SetupError(f"{link} is in the way. Move it first.")
+    try:
+        link.symlink_to(ROOT, target_is_directory=True)
+    except OSError as error:
+        raise SetupError(
+            f"The link {link} cannot be made ({error.strerror}). On Windows, turn on Developer "
+            f'Mode, or run: mklink /J "{link}" "{ROOT}"'
+        ) from error
+    return f"Linked {link} to {ROOT}. Restart ComfyUI, with the Python that has this package."

@@ -1,0 +1,92 @@
+"""Checks a plan against the unsplit model. Other packs may use this: see docs/adding-a-model.md."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ..errors import PlanError
+from ..layout import Degrees
+from ..model.structure import entry_of, misfit
+from ..parallel.mesh import Mesh
+from ..plans import Plan
+from ..protocol import Reach
+from .ranks import run_on_workers
+from .synthetic import import_comfyui, random_weight
+
+__all__ = ["check_plan", "import_comfyui", "small_model"]
+
+BOUND = 1e-4
+_SIZES = ((18, 14, 7), (10, 22, 5))
+"""Latents of even sides, which give odd numbers of patches. And odd prompts."""
+
+Inputs = Callable[[int, int, int], dict[str, Any]]
+
+
+def small_model(class_path: str, **config: Any) -> torch.nn.Module:
+    """ComfyUI's class `module.Name`, with random weights."""
+    module, _, name = class_path.rpartition(".")
+    operations = importlib.import_module("comfy.ops").disable_weight_init
+    kind = getattr(importlib.import_module(module), name)
+    model: torch.nn.Module = kind(
+        **config, device="cpu", dtype=torch.float32, operations=operations
+    )
+    generator = torch.Generator().manual_seed(0)
+    for key, weight in model.named_parameters():
+        weight.data = random_weight(key, tuple(weight.shape), generator)
+    return model.requires_grad_(False)
+
+
+def check_plan(plan: Plan, model: torch.nn.Module, inputs: Inputs) -> float:
+    """Runs Ulysses and Ring on two and three workers, with NaN in the other workers' rows.
+    `inputs(height, width, words)` gives the arguments of a forward. Returns the largest error."""
+    if cause := misfit(plan, model):
+        raise PlanError(f"The plan {plan.family} does not fit the model: {cause}.")
+    errors = {}
+    for workers in (2, 3):
+        for found in run_on_workers(lambda mesh: _errors(mesh, plan, model, inputs), workers):
+            errors.update(found)
+    for case, error in errors.items():
+        if isinstance(error, str) or not error <= BOUND:
+            raise PlanError(f"The plan {plan.family} fails with {case}: {_cause(error)}.")
+    return float(max(errors.values()))
+
+
+def _errors(mesh: Mesh, plan: Plan, model: torch.nn.Module, inputs: Inputs) -> dict[str, Any]:
+    from ..rank.split import TokenSplitter  # it imports ComfyUI, whose folder is known only now
+
+    splitter, entry = TokenSplitter(model, plan), getattr(model, entry_of(model))
+
+    def forward(arguments: dict[str, Any]) -> torch.Tensor:
+        output = entry(**{"transformer_options": {}, **copy.deepcopy(arguments)})
+        return torch.cat([leaf.flatten() for leaf in tree_leaves(output)])
+
+    errors: dict[str, Any] = {}
+    for height, width, words in _SIZES:
+        torch.manual_seed(0)
+        wanted = forward(arguments := inputs(height, width, words))
+        for degrees in (Degrees(1, 1, mesh.workers), Degrees(1, mesh.workers, 1)):
+            case = f"{degrees}, {height} x {width} and {words} words, on worker {mesh.rank}"
+            try:
+                with splitter.splitting(
+                    mesh.token_groups(degrees), Reach(), math.nan, arguments
+                ) as run:
+                    error = float((forward(arguments) - wanted).norm() / wanted.norm())
+                errors[case] = error if run.split else "no tokens were split"
+            except PlanError as cause:
+                errors[case] = str(cause)
+    return errors
+
+
+def _cause(error: float | str) -> str:
+    if isinstance(error, str):
+        return error
+    if math.isnan(error):
+        return "the result holds NaN, so some code outside its blocks mixes tokens"
+    return f"the error is {error:.1e}, so an argument that follows tokens lacks its rule"

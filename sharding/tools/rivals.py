@@ -1,0 +1,83 @@
+"""What other libraries achieve on CPU workers: diffusers' token split, and torch's sharding."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import time
+from collections.abc import Callable
+from statistics import median
+from unittest import mock
+
+import torch
+
+from ..parallel.gather import Gatherer
+from ..parallel.mesh import Mesh
+from ..parallel.shards import Shard
+from ..parallel.weights import Weight, slots_of
+from .ranks import run_on_workers
+from .speed import Case
+from .synthetic import HEAD_WIDTH
+
+
+def diffusers_speed_up(case: Case, width: int, blocks: int, workers: int) -> float:
+    """Of its context parallelism over its own time on one worker, for two forwards of a Wan."""
+    diffusers = importlib.import_module("diffusers")
+    sizes = {"num_attention_heads": width // HEAD_WIDTH, "ffn_dim": 4 * width, "num_layers": blocks}
+    kind, config = diffusers.WanTransformer3DModel, diffusers.ContextParallelConfig
+
+    def work(mesh: Mesh) -> float:
+        torch.manual_seed(0)
+        model = kind(**sizes).eval()
+        latent, rest = torch.randn(case.latent), (torch.tensor([500]), torch.randn(case.prompt))
+
+        def two_forwards(taking_part: bool) -> float:
+            model(latent[..., :8, :8], *rest)
+            return _timed(mesh, lambda: [model(latent, *rest) for _ in range(2 * taking_part)])
+
+        alone = two_forwards(mesh.rank == 0)
+        with (  # it takes for granted that there is an accelerator
+            mock.patch("torch._C._get_accelerator", lambda: mesh.device),
+            mock.patch("torch.accelerator.device_count", lambda: 1),
+        ):
+            model.enable_parallelism(config=config(ulysses_degree=workers))
+        return alone / two_forwards(True)
+
+    return float(run_on_workers(work, workers)[0])
+
+
+def gathering_seconds(workers: int, rounds: int) -> tuple[float, float]:
+    """For a block of 32 MiB: ours, and that of `fully_shard`. It is bf16, which gloo can send."""
+    return run_on_workers(functools.partial(_gather, rounds=rounds), workers)[0]  # type: ignore[no-any-return]
+
+
+def _gather(mesh: Mesh, rounds: int) -> tuple[float, float]:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def block() -> torch.nn.Module:
+        layers = (torch.nn.Linear(1024, 2048, dtype=torch.bfloat16) for _ in range(8))
+        return torch.nn.Sequential(*layers).requires_grad_(False)
+
+    weights = {slot: Weight.of(slot.get()) for slot in slots_of(block()).values()}
+    shard = Shard(weights, mesh.shard_group(mesh.workers), offloaded=False)
+    gatherer = Gatherer([shard])
+
+    def ours() -> None:
+        with gatherer.forward():
+            gatherer.use(shard)
+
+    with torch.inference_mode(False), torch.no_grad():
+        theirs = fully_shard(block(), mesh=init_device_mesh("cpu", (mesh.workers,)))
+        works = (ours, lambda: (theirs.unshard(), theirs.reshard()))
+        times = [[_timed(mesh, work) for work in works] for _ in range(rounds + 1)][1:]
+    return median(mine for mine, _ in times), median(other for _, other in times)
+
+
+def _timed(mesh: Mesh, work: Callable[[], object]) -> float:
+    everyone = mesh.shard_group(mesh.workers)
+    everyone.any(False)
+    began = time.perf_counter()
+    work()
+    everyone.any(False)
+    return time.perf_counter() - began

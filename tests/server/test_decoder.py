@@ -1,0 +1,93 @@
+"""The parallel decoder gives what stock VAE Decode (Tiled) gives."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from shardweave.sharding.tools.graph import Graph
+from shardweave.sharding.tools.server import JobFailed
+from support.comfy import ULYSSES, cpus, wait_until
+from support.scene import WAN
+
+VIDEO, IMAGE, LONG = (1, 16, 4, 11, 13), (2, 128, 5, 7), (1, 16, 60, 40, 40)
+
+
+def decoding(name, shape, kinds, layout=None, change=False):
+    graph = Graph()
+    vae = graph.add("VAELoader", vae_name=name)
+    vae = graph.add("ChangedVAE", vae=vae) if change else vae
+    inputs = {"samples": graph.latent(shape), "vae": vae, "tile_size": 64, "overlap": 32}
+    for kind in kinds:
+        more = {"layout": graph.layout(layout)} if layout and kind != "VAEDecodeTiled" else {}
+        graph.save_image(graph.add(kind, temporal_size=12, temporal_overlap=4, **inputs, **more))
+    return graph
+
+
+def both(comfy, name, shape, layout=None, change=False):
+    job = comfy.run(
+        decoding(name, shape, ["VAEDecodeTiled", "ShardweaveVAEDecode"], layout, change)
+    )
+    assert torch.equal(*job.latents)
+    assert job.latent.std() > 0.01
+    assert ("decodes on one device" in job.log) == change
+    return job
+
+
+@pytest.mark.every_release(thorough=True)
+@pytest.mark.parametrize("workers", [pytest.param(n, marks=pytest.mark.workers(n)) for n in (2, 3)])
+def test_wan_and_flux2_decode_as_stock_does(comfy, library, workers):
+    both(comfy, library.wan_vae(), VIDEO, cpus(workers))
+    both(comfy, library.flux2_vae(), IMAGE, cpus(workers))
+    assert len(comfy.pids()) == workers
+
+
+def test_it_uses_the_samplers_pool_and_leaves_its_model_loaded(comfy, library):
+    comfy.ours(WAN, ULYSSES)
+    graph = decoding(library.wan_vae(), (1, 16, 1, 4, 4), ["ShardweaveVAEDecode"])
+    before = comfy.status()
+    comfy.run(comfy.add_ours(graph, WAN, ULYSSES))
+    assert comfy.status()["models"] == before["models"]
+    assert comfy.pids() == [worker["pid"] for worker in before["workers"]]
+
+
+def test_a_vae_that_a_node_has_changed_is_decoded_here(comfy, library):
+    both(comfy, library.wan_vae(), (1, 16, 1, 11, 9), cpus(2), change=True)
+
+
+def begin(comfy, library, background):
+    both(comfy, library.wan_vae(), (1, 16, 1, 4, 4), cpus(2))
+    worker = psutil.Process(comfy.pids()[1])
+    start, graph = (
+        worker.cpu_times().user,
+        decoding(library.wan_vae(), LONG, ["ShardweaveVAEDecode"]),
+    )
+    job = background.submit(comfy.run, graph)
+    wait_until(lambda: worker.cpu_times().user > start + 1, 120)
+    return job
+
+
+def test_a_cancel_ends_it_and_keeps_the_workers(comfy, library):
+    with ThreadPoolExecutor(1) as background:
+        job, pids = begin(comfy, library, background), comfy.pids()
+        began = time.monotonic()
+        comfy.request("/interrupt", {})
+        with pytest.raises(JobFailed, match="interrupted"):
+            job.result()
+    assert time.monotonic() - began < 10
+    both(comfy, library.wan_vae(), (1, 16, 1, 11, 9))
+    assert comfy.pids() == pids
+
+
+@pytest.mark.thorough
+def test_a_worker_that_dies_is_named_and_the_next_job_runs(comfy, library):
+    with ThreadPoolExecutor(1) as background:
+        job = begin(comfy, library, background)
+        os.kill(comfy.pids()[1], signal.SIGKILL)
+        with pytest.raises(JobFailed, match=r"Worker 1 .* died"):
+            job.result()
+    both(comfy, library.wan_vae(), (1, 16, 1, 11, 9), cpus(2))

@@ -1,0 +1,130 @@
+"""What the planner chooses gives stock's latent, and the hot path's options do what they say."""
+
+import re
+
+import pytest
+
+from shardweave.sharding.tools import memory
+from shardweave.sharding.tools.server import JobFailed
+from support.comfy import BOUND, RING, ULYSSES, cpus
+from support.scene import FLUX2, WAN
+
+DEEP = WAN.but(model="wan_12_blocks", loras=1)
+BLOCK = 16 * 256**2
+
+
+@pytest.fixture
+def rooms(comfy):
+    """Gives each worker room for that many of the small Wan's blocks, beside its other layers."""
+
+    def limit(*blocks):
+        file = comfy.library.path(comfy.library.checkpoint(DEEP.model, DEEP.form))
+        outside = memory.stored_units(file)[1]
+        comfy.probe("limit_memory", room=[int(outside + count * BLOCK) for count in blocks])
+
+    comfy.ours(WAN, cpus(2))
+    memory.unload(comfy)
+    yield limit
+    comfy.probe("limit_memory", room=None)
+    comfy.request("/speeds", [3e10] * 2)
+
+
+def blocks(comfy):
+    return [(m["whole_blocks"], m["sharded_blocks"]) for m in comfy.status()["models"]]
+
+
+def test_only_what_does_not_fit_is_sharded_and_it_comes_back(comfy, rooms):
+    rooms(12, 12)
+    result = comfy.compare(DEEP, None)
+    [(whole, sharded)] = blocks(comfy)
+    assert result.error <= BOUND
+    assert whole > 0 < sharded
+    assert result.call["gathered_bytes"] == pytest.approx(sharded * BLOCK, rel=0.1)
+    assert result.job.log.count(f"shard=2 for {sharded} of 12 blocks, since no more fit whole") == 1
+    rooms(20, 20)
+    comfy.probe("count_merges")
+    result = comfy.compare(DEEP, None)
+    assert result.error <= BOUND
+    assert (blocks(comfy), comfy.probe("count_merges")) == ([(12, 0)], [{}, {}])
+
+
+@pytest.mark.parametrize("degree", ["ulysses", "ring"])
+def test_unequal_cards_take_unequal_shares(comfy, rooms, degree):
+    rooms(14, 5)
+    comfy.request("/speeds", [4e10, 3e10])
+    result = comfy.compare(DEEP, cpus(2, **{degree: 2}))
+    assert result.error <= BOUND
+    first, second = (worker["weight_bytes"] for worker in comfy.status()["workers"])
+    assert first - second > 6 * BLOCK
+    assert "tokens in parts of 16:12" in result.call["reason"]
+
+
+def test_a_card_that_is_better_off_alone_gathers_nothing(comfy, rooms):
+    rooms(3, 20)
+    comfy.request("/speeds", [1e8, 3e10])
+    result = comfy.compare(DEEP, None)
+    assert result.identical
+    assert (result.degrees, result.call["gathered_bytes"]) == ({}, 0)
+
+
+def test_an_idle_model_is_sharded_to_make_room_and_not_unloaded(comfy, rooms):
+    def second_expert(wires):
+        wires.latent = wires.sample()
+        name = wires.library.checkpoint(DEEP.model, DEEP.form, 1)
+        ours = wires.graph.nodes[wires.model[0]]["class_type"] == "ShardweaveLoader"
+        wires.model = wires.graph.sharded(name, None) if ours else wires.graph.stock(name)
+
+    rooms(24, 24)
+    assert comfy.compare(DEEP.but(loras=0, rewire=second_expert), None).error <= BOUND
+    assert sorted(blocks(comfy)) == [(0, 12), (12, 0)]
+
+
+@pytest.mark.parametrize("layout", [ULYSSES, RING], ids=["ulysses", "ring"])
+def test_a_run_reports_its_time_and_bytes_and_sends_the_prompt_once(comfy, layout):
+    job, steps = comfy.ours(WAN.but(steps=4), layout), 4
+    run = comfy.status()["last_run"]
+    seconds = [value for name, value in run.items() if name.endswith("_seconds")]
+    assert min(seconds) > 0 and sum(seconds) < job.seconds
+    assert re.search(r"4 calls took .* compute, .* exchange .* weights .* transport", job.log)
+    assert run["attention_bytes"] == steps * 4 * 2 * 189 * 256 * 4  # two tensors in each block
+    latent, prompt = 16 * 3 * 18 * 14 * 4, 12 * 4096 * 4
+    assert run["transport_bytes"] == pytest.approx(prompt + 2 * steps * latent, rel=0.05)
+
+
+@pytest.mark.parametrize("layout", [ULYSSES, RING], ids=["ulysses", "ring"])
+def test_fp8_on_the_wire_sends_a_byte_for_each_value(comfy, layout):
+    exact, narrow = (comfy.compare(FLUX2, {**layout, "wire": wire}) for wire in ("exact", "fp8"))
+    assert exact.error <= BOUND < narrow.error < 2e-2
+    assert narrow.call["attention_bytes"] * 4 * 128 == exact.call["attention_bytes"] * 132
+
+
+def test_xfusers_kernel_runs_and_a_missing_one_is_named(comfy):
+    comfy.ours(WAN, ULYSSES)
+    for scene, layout in ((WAN, ULYSSES), (FLUX2, RING), (WAN.but(cfg=3.0), cpus(2))):
+        before = comfy.probe("xfuser_calls")
+        assert comfy.compare(scene, {**layout, "attention": "xfuser_sdpa"}).error <= BOUND
+        assert all(
+            now > then for now, then in zip(comfy.probe("xfuser_calls"), before, strict=True)
+        )
+    with pytest.raises(JobFailed, match=r"attention=xfuser_sage does not run.*needs sageattention"):
+        comfy.ours(WAN, {**ULYSSES, "attention": "xfuser_sage"})
+
+
+@pytest.mark.parametrize(
+    ("scene", "backend"),
+    [
+        (WAN, "cudagraphs"),  # on a CPU, torch traces the blocks and generates no code
+        pytest.param(FLUX2, "inductor", marks=pytest.mark.thorough),
+    ],
+)
+def test_blocks_are_compiled_once(comfy, scene, backend):
+    def compiled(wires):
+        wires.patch("TorchCompileModel", backend=backend)
+
+    comfy.ours(scene.but(rewire=compiled, steps=1), ULYSSES)
+    graphs = comfy.probe("compiled_graphs")
+    assert min(graphs) > 0
+    result = comfy.compare(scene.but(rewire=compiled, steps=3), ULYSSES, oracle=scene.but(steps=3))
+    assert result.error <= BOUND
+    assert result.degrees == {"ulysses": 2}
+    assert comfy.probe("compiled_graphs") == graphs
