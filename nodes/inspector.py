@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import Any
 
-from comfy_api.latest import io, ui
+from comfy_api.latest import io
 
 from ..sharding.checkpoint.markdown import render
 from ..sharding.checkpoint.report import inspect_file
@@ -31,5 +32,6 @@ class ShardweaveInspector(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, unet_name: str) -> io.NodeOutput:
-        report = render(inspect_file(files.model_path(unet_name), machine.memories()))
-        return io.NodeOutput(report, ui=ui.PreviewText(report))
+        report = inspect_file(files.model_path(unet_name), machine.memories())
+        text = render(report)
+        return io.NodeOutput(text, ui={"text": [text], "shardweave_report": [asdict(report)]})

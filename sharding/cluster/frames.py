@@ -22,7 +22,7 @@ def read(pipe: Any) -> Any:
 
 
 def _exactly(pipe: Any, size: int) -> bytes:
-    data = pipe.read(size)
+    data: bytes = pipe.read(size)
     if len(data) < size:
         raise EOFError
     return data

@@ -53,9 +53,9 @@ class Lines:
         return self._replies
 
     def close(self) -> None:
-        for end in (*self._pipes, *self._sockets):
-            with contextlib.suppress(OSError):  # a request that was never taken
-                end.close()
+        for pipe, line in zip(self._pipes, self._sockets, strict=True):
+            with line, contextlib.suppress(OSError):  # a request that was never taken
+                pipe.close()
 
 
 def _readable(lines: list[socket.socket], seconds: float) -> list[socket.socket]:

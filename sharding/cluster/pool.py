@@ -147,20 +147,20 @@ class Pool:
         self, request: bytes, silence: float, limit: float, cancelled: Callable[[], bool]
     ) -> dict[int, Reply]:
         call, direct = next(self._calls), self._lines
-        watched: dict[int, Reply]
+
+        def watch(sending: bytes | None) -> dict[int, Reply]:
+            return dict(self._ask("call", call, sending, silence, limit, cancelled=cancelled))
+
         if direct is None:
-            watched = self._ask("call", call, request, silence, limit, cancelled=cancelled)
-            return watched
+            return watch(request)
         with self._closing_on_error():
             direct.send(call, request, silence)
             replies = direct.collect(_UNWATCHED_SECONDS)
             faults = {reply.fault for reply in replies.values() if reply.fault}
-            if faults & {Fault.DIED, Fault.SILENT} or (len(replies), faults) == (
-                len(self.workers),
-                set(),
-            ):
+            finished = len(replies) == len(self.workers) and not faults
+            if finished or faults & {Fault.DIED, Fault.SILENT}:
                 return replies
-            watched = self._ask("call", call, None, silence, limit, cancelled=cancelled)
+            watched = watch(None)
             if any(reply.fault for reply in watched.values()):
                 return watched
             frozen = Reply(fault=Fault.SILENT, details="it finished, but sent no reply")

@@ -111,7 +111,8 @@ def _on_workers(
         comfy.model_management.free_memory(needed, vae.device)
         comfy.model_management.soft_empty_cache()
     make_room(needed)
-    decoded, bar = {}, comfy.utils.ProgressBar(len(tiles))
+    decoded: dict[int, Tensor] = {}
+    bar = comfy.utils.ProgressBar(len(tiles))
     try:
         with node_code_by_value():
             digests = call_pool("open_vae", wire.dumps(recipe, _META), dtype, advice=_advice)

@@ -66,7 +66,8 @@ def attention_to_split_keys(
     """For queries that every worker has whole. All get the same result, bit for bit."""
     group = groups.tokens
     if partial is None:
-        return kernel(q, *partition.gather(torch.stack([k, v]), group, dim=3), None)
+        k, v = partition.gather(torch.stack([k, v]), group, dim=3)
+        return kernel(q, k, v, None)
     out, lse = partial(q, k, v)
     own = torch.cat([out.float(), lse.float().unsqueeze(-1)], -1)
     parts = own.new_empty((group.size, *own.shape))

@@ -115,10 +115,8 @@ class TokenSplitter:
             repeats = getattr(inner, stage.repeats, 1)
             if not options:
                 attention.reach_without_options(vars(sys.modules[type(inner).__module__]))
-        for name, role in {
-            stage.attention: SELF,
-            **dict.fromkeys(stage.split_keys, SPLIT_KEYS),
-        }.items():
+        roles = [(stage.attention, SELF), *((name, SPLIT_KEYS) for name in stage.split_keys)]
+        for name, role in roles:
             if name:
                 inner = module.get_submodule(name)
                 inner.forward = functools.partial(attention.in_role, role, inner.forward)

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import importlib.util
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -121,7 +121,7 @@ def _cases(rig: Rig, parts: list[str], demo: bool) -> Iterator[tuple[Case | Deco
 
 def _speed(
     rig: Rig,
-    cases: list[tuple[Case | Decoding, Settings]],
+    cases: Sequence[tuple[Case | Decoding, Settings]],
     rounds: int,
     figures: Figures,
     with_rival: bool,

@@ -47,7 +47,7 @@ class Figures:
             figsize=(8, 1.2 + 0.9 * len(self.speeds)), layout="constrained"
         )
         axes = figure.subplots()
-        series = {
+        series: dict[str, tuple[list[float | None], str]] = {
             "The ceiling": ([speed.ceiling for speed in self.speeds], "#c9ced6"),
             "Shardweave": ([speed.speed_up for speed in self.speeds], "#2f6fde"),
             "diffusers, over its own one device": ([s.rival for s in self.speeds], "#e8913a"),

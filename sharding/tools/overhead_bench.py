@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -18,6 +19,10 @@ _WAITS = ("exchange", "weights", "transport")
 
 def run(rig: Rig, wan: Case, width: int, models: Path, rounds: int, figures: Figures) -> None:
     figures.table(f"Overheads. Medians of {rounds} rounds.", "Figure", "Measured", "Target", "Met")
+    took = float(re.findall(r"([\d.]+) seconds: .*Shardweave", rig.ours.log())[0])
+    figures.verdict(
+        "The pack's import, by ComfyUI's log", f"{took:.1f} s", "under 0.3 s", took < 0.3
+    )
     ulysses = rig.layout(ulysses=len(rig.devices))
     _growth(rig, wan, ulysses, rounds, figures)  # first, while the processes' heaps are small
     _bytes(rig, wan, width, models, figures)

@@ -48,7 +48,8 @@ def diffusers_speed_up(case: Case, width: int, blocks: int, workers: int) -> flo
 
 def gathering_seconds(workers: int, rounds: int) -> tuple[float, float]:
     """For a block of 32 MiB: ours, and that of `fully_shard`. It is bf16, which gloo can send."""
-    return run_on_workers(functools.partial(_gather, rounds=rounds), workers)[0]  # type: ignore[no-any-return]
+    ours, theirs = run_on_workers(functools.partial(_gather, rounds=rounds), workers)[0]
+    return ours, theirs
 
 
 def _gather(mesh: Mesh, rounds: int) -> tuple[float, float]:
@@ -69,8 +70,12 @@ def _gather(mesh: Mesh, rounds: int) -> tuple[float, float]:
 
     with torch.inference_mode(False), torch.no_grad():
         theirs = fully_shard(block(), mesh=init_device_mesh("cpu", (mesh.workers,)))
-        works = (ours, lambda: (theirs.unshard(), theirs.reshard()))
-        times = [[_timed(mesh, work) for work in works] for _ in range(rounds + 1)][1:]
+
+        def torchs() -> None:
+            theirs.unshard()
+            theirs.reshard()
+
+        times = [[_timed(mesh, work) for work in (ours, torchs)] for _ in range(rounds + 1)][1:]
     return median(mine for mine, _ in times), median(other for _, other in times)
 
 

@@ -13,6 +13,7 @@ import time
 import urllib.request
 import uuid
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -107,12 +108,15 @@ class Server:
         return (self.base / "server.log").read_text(encoding="utf-8", errors="replace")
 
     def request(self, path: str, body: object = None) -> Any:
+        return json.loads(self.fetch(path, body) or "null")
+
+    def fetch(self, path: str, body: object = None) -> bytes:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
             self.url + path, data, {"Content-Type": "application/json"}
         )
         with self._http.open(request, timeout=60) as response:
-            return json.loads(response.read() or "null")
+            return bytes(response.read())
 
     def status(self) -> Any:
         return self.request("/shardweave/status")
@@ -120,7 +124,9 @@ class Server:
     def run(self, graph: Graph) -> Job:
         """Raises `JobFailed` with the node's error."""
         before = len(self.log())
-        events = asyncio.run(asyncio.wait_for(self._execute(graph), _JOB_SECONDS))
+        with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop already
+            execution = asyncio.wait_for(self._execute(graph), _JOB_SECONDS)
+            events = thread.submit(asyncio.run, execution).result()
         data = {event["type"]: event["data"] for event in events if isinstance(event, dict)}
         if "execution_success" not in data:
             details = data.get("execution_error", {})

@@ -41,7 +41,7 @@ _FLUX2: dict[str, Any] = {
 }  # fmt: skip
 
 
-def import_comfyui(folder: Path) -> None:
+def import_comfyui(folder: Path | str) -> None:
     """Makes that ComfyUI importable in this process, on the CPU."""
     sys.path.insert(0, str(folder))
     importlib.import_module("comfy.cli_args").args.cpu = True

@@ -1,36 +1,16 @@
 """Runs each `inside_*.py` in a network and mount namespace of its own, which has only loopback."""
 
-import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from shardweave.sharding.cluster import privacy
 from shardweave.sharding.tools import workbench
+from support.cluster import LOOPBACK, addresses_used_by, stays_among_the_two
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Namespaces are Linux's.")
-
-
-LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-
-
-def addresses_used_by(name, folder, calls):
-    pytest_command = [Path(sys.executable).with_name("pytest"), "-x", f"--basetemp={folder}/inner"]
-    tracer = ["strace", "-f", "--seccomp-bpf", "-e", f"trace={calls}", "-o", folder / "trace"]
-    command = ["unshare", "-rnm", "sh", "-c", 'ip link set lo up && exec "$@"', "-", *tracer]
-    variables = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
-    done = subprocess.run(
-        [*command, *pytest_command, "--tb=short", Path(__file__).with_name(name)],
-        env={**variables, "SHARDWEAVE_CACHE": str(workbench.cache())},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    trace = (folder / "trace").read_text()
-    return set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace))
 
 
 def test_the_embedded_pool_uses_no_address_but_loopback(tmp_path):
@@ -47,8 +27,7 @@ def test_the_embedded_pool_uses_no_address_but_loopback(tmp_path):
 
 
 def test_a_cluster_of_two_machines(tmp_path):
-    found = addresses_used_by("inside_cluster.py", tmp_path, "connect") - LOOPBACK
-    assert {address.removeprefix("::ffff:") for address in found} == {"10.77.0.1", "10.77.0.2"}
+    assert stays_among_the_two("inside_cluster.py", tmp_path)
 
 
 @pytest.mark.thorough

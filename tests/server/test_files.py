@@ -123,10 +123,7 @@ def test_a_bad_file_is_named_and_a_loaded_model_stays_usable(comfy, library):
 @pytest.mark.every_release
 @pytest.mark.workers(0)
 def test_the_inspector_node_reports_and_starts_nothing(comfy, library):
-    graph = Graph()
-    graph.add("ShardweaveInspector", unet_name=library.checkpoint("flux2", "mixed"))
-    events = comfy.run(graph).events
-    [[report]] = [e["data"]["output"]["text"] for e in events if e["type"] == "executed"]
+    report = comfy.inspect(library.checkpoint("flux2", "mixed"))
     for part in ("**FLUX.2**", "`float8_e4m3fn`", "`bfloat16`", "**fit** this machine"):
         assert part in report
     assert comfy.pids() == []

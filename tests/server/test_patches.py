@@ -1,5 +1,7 @@
 """A patch from another pack is honoured, in a slower way if need be, or refused by name."""
 
+import re
+
 import pytest
 
 from shardweave.sharding.tools.server import JobFailed, relative_error
@@ -33,7 +35,8 @@ def test_a_patch_is_honoured(comfy, patch, scene, degrees, note):
     result = comfy.compare(scene.but(rewire=third_party(patch)), ULYSSES)
     assert result.error <= BOUND
     assert result.degrees == degrees
-    notes = [line for line in result.job.log.splitlines() if "Shardweave: " in line]
+    lines = (line for line in result.job.log.splitlines() if "Shardweave: " in line)
+    notes = [line for line in lines if not re.search(r"Predicted: |calls took ", line)]
     assert [note in line for line in notes] == ([True] if note else [])
     plain = comfy.compare(scene, ULYSSES)
     assert plain.error <= BOUND  # it is gone again

@@ -132,6 +132,12 @@ class Comfy(Server):
         """Runs a function of `custom_nodes/probes.py` on each worker."""
         return self.request(f"/probe/{name}", arguments)
 
+    def inspect(self, name):
+        graph = Graph()
+        graph.add("ShardweaveInspector", unet_name=name)
+        events = (event for event in self.run(graph).events if isinstance(event, dict))
+        return next(e["data"]["output"]["text"][0] for e in events if e["type"] == "executed")
+
     def pids(self):
         return [worker["pid"] for worker in self.status()["workers"]]
 

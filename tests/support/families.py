@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from shardweave.sharding.plans import PLANS
 from shardweave.sharding.tools.graph import randn
 
 from .scene import Scene, rand
@@ -214,3 +215,13 @@ UNPLANNED = {
     "SVD, whose rows are frames": Scene("svd", "mixed", (3, 4, 10, 14), (1, 1, 64)),
 }
 AURA = scene("aura", (4, 18, 14))
+
+
+def model_table():
+    """For docs/models.md, from the registry."""
+    rows = []
+    for plan in PLANS:
+        classes = ", ".join(f"`{name.rpartition('.')[2]}`" for name in plan.classes)
+        rows.append(f"| {plan.family} | {classes} | Yes | Yes | Yes |")
+    titles = "| Family | ComfyUI's class | Sharded weights | Rows on replicas | Token split |"
+    return "\n".join([titles, "|---" * 5 + "|", *rows, "| Any other | | Yes | Yes | No |"])

@@ -13,6 +13,7 @@ from shardweave.sharding.described import Described
 from shardweave.sharding.layout import Degrees, Layout
 from shardweave.sharding.planner import Room, plan
 from shardweave.sharding.protocol import Survey
+from shardweave.sharding.tools.workbench import ROOT
 
 GIB = 2**30
 WAN = Sizes((351_000_000,) * 40, 240_000_000, 14_040_000_000, 5120, 40)
@@ -147,3 +148,21 @@ def test_a_survey_counts_cards_of_one_name_as_equal_and_takes_the_slowest_link()
     surveys = [Survey(name, 0, 0, speed, {2: Link(link)}) for name, speed, link in found]
     machine = sites.machine_of(surveys, "xxyy")
     assert machine == costs.Machine((100, 100, 30, 100), {2: Link(4)}, together=2)
+
+
+def test_the_docs_hold_its_predictions():
+    machines = {
+        "2 x 24 GB, 12 GB/s": TWO,
+        "3 x 24 GB, 12 GB/s": THREE,
+        "4 x 24 GB, 12 GB/s": FOUR,
+        "8 x 80 GB, 350 GB/s": replace(NVLINK, teraflops=(100,)),
+        "Two hosts of 4 x 24 GB, 1.2 GB/s apart": TWO_HOSTS,
+    }
+    rows = ["| Cards | Split | Sharded blocks, of 56 | Predicted speed-up |", "|---|---|---|---|"]
+    for title, machine in machines.items():
+        decision, reason = machine.predict(FLUX2, IMAGE, 1)
+        count, shard = len(decision.placement.sharded), decision.placement.shard
+        cells = (title, reason.partition(",")[0], f"{count}, `shard={shard}`" if count else "None")
+        rows.append("| {} | `{}` | {} | {:.1f}x |".format(*cells, decision.speed_up))
+    table = "\n".join(rows)
+    assert table in (ROOT / "docs/layouts.md").read_text(encoding="utf-8"), f"Put in:\n{table}"

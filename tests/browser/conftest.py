@@ -1,0 +1,30 @@
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from shardweave.sharding.tools import workbench
+from support.browser import FrontEnd, launch
+
+
+@pytest.fixture(scope="module")
+def front_ends():
+    """For a module only, since an open page takes time from the other tests."""
+    with sync_playwright() as playwright, launch(playwright) as browser:
+        opened = {}
+
+        def for_server(comfy):
+            if comfy.url not in opened:
+                shutil.copy(workbench.comfyui() / "input/example.png", comfy.base / "input")
+                opened[comfy.url] = FrontEnd(browser, comfy)
+            return opened[comfy.url]
+
+        yield for_server
+
+
+@pytest.fixture
+def front(front_ends, comfy):
+    page = front_ends(comfy)
+    yield page
+    errors, page.errors[:] = page.errors[:], []
+    assert errors == []

@@ -1,0 +1,27 @@
+"""A clone whose requirements were never installed."""
+
+import pytest
+
+from shardweave.sharding.tools import workbench
+from shardweave.sharding.tools.graph import Graph
+from shardweave.sharding.tools.server import JobFailed, Server
+from support.scene import WAN
+
+
+def test_comfyui_starts_the_inspector_works_and_the_loader_says_what_to_install(library, tmp_path):
+    hidden = ["ray", "cloudpickle", "gguf", "xfuser"]
+    hiding = f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
+    (tmp_path / "sitecustomize.py").write_text(hiding)
+    name, variables = library.checkpoint(WAN.model, WAN.form), {"PYTHONPATH": str(tmp_path)}
+    with Server(workbench.comfyui(), tmp_path / "base", library.folder, ["--cpu"], variables) as s:
+        graph = Graph()
+        graph.add("ShardweaveInspector", unet_name=name)
+        assert "float8_e4m3fn" in str(s.run(graph).events)
+        assert s.status()["workers"] == []
+        for layout, advice in (
+            (None, r"needs Ray.*pip install -r .*requirements\.txt"),
+            ({"attention": "xfuser_sdpa"}, r"needs xfuser.*pip install xfuser"),
+        ):
+            graph = Graph()
+            with pytest.raises(JobFailed, match=advice):
+                s.run(graph.save(WAN.sample(graph, library, graph.sharded(name, layout))))

@@ -1,0 +1,60 @@
+"""Runs a saved workflow with small random models, and stand-ins for text and image encoding."""
+
+from shardweave.sharding.tools.graph import Graph, randn
+from shardweave.sharding.tools.server import relative_error
+
+from .scene import FLUX2, WAN, rand
+
+_SMALLER = {"width": 112, "height": 80, "length": 5, "steps": 2}
+_DECODERS = ("VAEDecode", "VAEDecodeTiled", "ShardweaveVAEDecode")
+
+
+def error_of(comfy, prompt, workers):
+    """Of the latent, against that of the same workflow with stock loaders."""
+    stock, ours = (comfy.run(shrunk(prompt, comfy.library, n)).latent for n in (0, workers))
+    return relative_error(ours, stock)
+
+
+def shrunk(prompt, library, workers):
+    """With no `workers`, its loaders are stock's. It ends at the latent that would be decoded."""
+    files = [node["inputs"].get("unet_name", "") for node in prompt.values()]
+    scene = FLUX2 if any(name.startswith("flux2") for name in files) else WAN
+    model = "wan22_i2v" if any("i2v" in name for name in files) else scene.model
+    stand_ins = {
+        "CLIPTextEncode": [[randn(*scene.prompt), {}]],
+        "LoadImage": rand(1, 80, 112, 3),
+        "VAEEncode": {"samples": randn(1, 128, 3, 5)},
+    }
+    graph, made = Graph(), {}
+
+    def add(number):
+        kind, given = prompt[number]["class_type"], prompt[number]["inputs"]
+        if kind in stand_ins:
+            return graph.value(stand_ins[kind], seed=len(made))[0]
+        if kind == "ShardweaveLoader" and not workers:
+            kind, given = "UNETLoader", {k: v for k, v in given.items() if k != "layout"}
+        inputs = {}
+        for name, value in given.items():
+            if isinstance(value, list):
+                made[value[0]] = made.get(value[0]) or add(value[0])
+                value = [made[value[0]], value[1]]
+            inputs[name] = value if isinstance(value, list) else smaller(name, value)
+        return graph.add(kind, **inputs)[0]
+
+    def smaller(name, value):
+        expert = int("low_noise" in str(value))
+        if name == "unet_name" and value.endswith(".gguf"):
+            return library.checkpoint(model, "gguf" if workers else "gguf_decoded")
+        replacements = {
+            "unet_name": lambda: library.checkpoint(model, scene.form, expert),
+            "lora_name": lambda: library.lora(model, expert),
+            "vae_name": library.wan_vae,
+            "devices": lambda: ",".join(["cpu"] * workers),
+            "start_at_step": lambda: value // 2,
+            "end_at_step": lambda: value // 2,
+        }
+        return replacements[name]() if name in replacements else _SMALLER.get(name, value)
+
+    [decoder] = (node for node in prompt.values() if node["class_type"] in _DECODERS)
+    number, output = decoder["inputs"]["samples"]
+    return graph.save([add(number), output])

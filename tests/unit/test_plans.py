@@ -1,0 +1,99 @@
+"""The registry, the checker for plans, and the blocks of a model that has no plan."""
+
+import re
+import runpy
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from shardweave.sharding import plans
+from shardweave.sharding.errors import PlanError
+from shardweave.sharding.model.structure import entry_of, find_blocks
+from shardweave.sharding.plans import Blocks
+from shardweave.sharding.tools.plan_check import check_plan
+from shardweave.sharding.tools.workbench import ROOT
+from support.families import model_table
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    """What the code in the docs defines, once it has run."""
+    page = (ROOT / "docs/adding-a-model.md").read_text(encoding="utf-8")
+    file = tmp_path_factory.mktemp("example") / "example.py"
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.S))
+    file.write_text(code.replace('import_comfyui("/path/to/ComfyUI")', ""))
+    return runpy.run_path(str(file))
+
+
+def test_the_documented_plan_passes_the_checker(example):
+    assert 0 <= example["error"] < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda single: replace(single, path="layers"), "does not fit the model"),
+        (lambda single: replace(single, whole=""), "argument global_cond"),
+        (lambda single: replace(single, attention=None), "the error is"),
+        (lambda single: Blocks(single.path), "mixes tokens"),
+    ],
+)
+def test_the_checker_says_what_is_wrong_with_a_plan(example, spoil, cause):
+    double, single = example["plan"].blocks
+    plan = replace(example["plan"], blocks=(double, spoil(single)))
+    with pytest.raises(PlanError, match=cause):
+        check_plan(plan, example["model"], example["inputs"])
+
+
+def test_a_registered_plan_is_found_by_its_exact_class(example, monkeypatch):
+    monkeypatch.setattr(plans, "_registered", {})
+    kind = type(example["model"])
+    assert plans.plan_for(kind) is None
+    plans.register(example["plan"])
+    assert plans.plan_for(kind) is example["plan"]
+    assert plans.plan_for(type("Subclass", (kind,), {})) is None
+    with pytest.raises(TypeError, match="not a dict"):
+        plans.register({})
+
+
+def test_the_docs_hold_the_table_of_models():
+    text = (ROOT / "docs/models.md").read_text(encoding="utf-8")
+    assert model_table() in text, f"Put this table in the page:\n{model_table()}"
+
+
+def test_blocks_are_found_by_structure():
+    def block(**children):
+        module = nn.Module()
+        vars(module)["_modules"].update(children or {"a": nn.Linear(8, 8), "b": nn.Linear(8, 8)})
+        return module
+
+    deep = block(proj=nn.Linear(8, 8), inner=nn.ModuleList([block(), block()]))
+    model = block(
+        embed=nn.Sequential(nn.Linear(8, 8), nn.SiLU()),
+        down=nn.ModuleList([nn.Sequential(block(), deep)]),
+        named=nn.ModuleDict({"first": block()}),
+        head=block(),
+    )
+    assert list(find_blocks(model)) == [
+        "down.0.0",
+        "down.0.1.inner.0",
+        "down.0.1.inner.1",
+        "named.first",
+    ]
+
+
+def test_a_forward_that_is_not_called_is_no_entry():
+    class Plain(torch.nn.Module):
+        def forward(self, x):
+            return x
+
+        def _forward(self, x):
+            return x
+
+    class Wrapped(Plain):
+        def forward(self, x):
+            return self._forward(x)
+
+    assert (entry_of(Plain()), entry_of(Wrapped())) == ("forward", "_forward")

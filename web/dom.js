@@ -1,0 +1,40 @@
+// Builds the page's parts. Strings always become text and never markup: files choose some of them.
+
+/** `kind` is a tag, with classes after dots. */
+export function element(kind, ...children) {
+  const [tag, ...classes] = kind.split(".");
+  const made = document.createElement(tag);
+  made.classList.add(...classes);
+  made.append(...children.flat().filter((child) => child != null && child !== false));
+  return made;
+}
+
+export function table(titles, rows) {
+  const row = (tag, cells) => element("tr", cells.map((cell) => element(tag, cell)));
+  return element("table", titles && row("th", titles), rows.map((cells) => row("td", cells)));
+}
+
+export function bar(part, whole) {
+  const fill = element("span");
+  fill.style.width = `${Math.min(100, (100 * part) / whole || 0)}%`;
+  return element("span.shardweave-bar", fill);
+}
+
+export function size(bytes) {
+  const power = Math.min(3, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
+  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB"][power]}`;
+}
+
+/** A part of a node that only shows something: it is neither saved nor sent with a job. */
+export function addDisplay(node, name, height) {
+  const box = element(`div.shardweave.shardweave-${name}`);
+  const options = { serialize: false, hideOnZoom: false, getMinHeight: height };
+  const widget = node.addDOMWidget(`shardweave_${name}`, "shardweave", box, options);
+  widget.serialize = false;
+  return widget;
+}
+
+export function grow(node) {
+  node.setSize([node.size[0], Math.max(node.size[1], node.computeSize()[1])]);
+  node.graph?.setDirtyCanvas(true, true);
+}
