@@ -27,4 +27,4 @@ def front(front_ends, comfy):
     page = front_ends(comfy)
     yield page
     errors, page.errors[:] = page.errors[:], []
-    assert errors == []
+    assert not errors, "\n".join(errors)

@@ -23,5 +23,6 @@ def test_comfyui_starts_the_inspector_works_and_the_loader_says_what_to_install(
             ({"attention": "xfuser_sdpa"}, r"needs xfuser.*pip install xfuser"),
         ):
             graph = Graph()
+            latent = WAN.sample(graph, library, graph.sharded(name, layout), cached=False)
             with pytest.raises(JobFailed, match=advice):
-                s.run(graph.save(WAN.sample(graph, library, graph.sharded(name, layout))))
+                s.run(graph.save(latent))

@@ -17,6 +17,15 @@ _SETTINGS = {
     "Comfy.VueNodes.Enabled": False,
     "Comfy.Workflow.Persist": False,
 }
+# The front end would ask other hosts for the sizes of downloads, and for missing nodes' packs.
+_STAY_HERE = """{
+    const here = (url) => new URL(url.url ?? url, location).host === location.host ? url : "data:,";
+    const ask = fetch, open = XMLHttpRequest.prototype.open;
+    window.fetch = (url, ...rest) => ask(here(url), ...rest);
+    XMLHttpRequest.prototype.open = function (method, url, ...rest) {
+        return open.call(this, method, here(url), ...rest);
+    };
+}"""
 
 
 def launch(playwright):
@@ -34,8 +43,7 @@ class FrontEnd:
         self.page = page = browser.new_page(viewport={"width": 1500, "height": 900})
         page.set_default_timeout(120_000)
         comfy.request("/settings", _SETTINGS)
-        # The front end asks how large an example's downloads are.
-        page.route(lambda url: not url.startswith(comfy.url), lambda route: route.fulfill(json=[]))
+        page.add_init_script(_STAY_HERE)
         page.on("pageerror", lambda error: self.errors.append(error.stack))
         page.on("console", self._note)
         page.goto(comfy.url)

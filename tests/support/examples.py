@@ -1,5 +1,7 @@
 """Runs a saved workflow with small random models, and stand-ins for text and image encoding."""
 
+from zlib import crc32
+
 from shardweave.sharding.tools.graph import Graph, randn
 from shardweave.sharding.tools.server import relative_error
 
@@ -30,7 +32,7 @@ def shrunk(prompt, library, workers):
     def add(number):
         kind, given = prompt[number]["class_type"], prompt[number]["inputs"]
         if kind in stand_ins:
-            return graph.value(stand_ins[kind], seed=len(made))[0]
+            return graph.value(stand_ins[kind], seed=crc32(number.encode()))[0]
         if kind == "ShardweaveLoader" and not workers:
             kind, given = "UNETLoader", {k: v for k, v in given.items() if k != "layout"}
         inputs = {}

@@ -40,7 +40,7 @@ def test_a_narrow_first_parameter_does_not_set_the_models_dtype(tmp_path):
     for key in (first := next(iter(shapes)), min(shapes)):  # in the model, and in the file
         tensors[key] = tensors[key].to(torch.float8_e5m2)
     path = str(synthetic.save(tmp_path / "model.safetensors", tensors))
-    skeleton = Skeleton(ModelFile(path, stamp(path), "default"))
+    skeleton = Skeleton(ModelFile(path, stamp(path), "default"), lambda _: None)
     assert skeleton.model.get_dtype() == torch.float32
     assert skeleton.weights[first].parts[0].dtype == torch.float8_e5m2
     assert skeleton.weights["blocks.0.ffn.0.weight"].parts[0].dtype == torch.float32
