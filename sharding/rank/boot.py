@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import sys
@@ -25,6 +26,7 @@ def boot(
     device = torch.device(devices[rank])
     if device.type == "cpu":
         heap.keep_tensors_apart()
+        _never_preempt()
     else:
         # Importing comfy.model_management touches the current GPU, so ours must be that by then.
         torch.get_device_module(device).set_device(device)
@@ -40,6 +42,15 @@ def boot(
 
     staged = os.environ.get("SHARDWEAVE_STAGE_THROUGH_CPU", "0") not in ("", "0")
     return Worker(Mesh(meeting, rank, len(devices), device, staged), brake)
+
+
+def _never_preempt() -> None:
+    """For this thread, and gloo's, which inherit it. With no core to spare, a woken thread would
+    push aside the one that woke it: ComfyUI before it has called the other workers, or a sender
+    that holds the lock on which gloo's thread then spins."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _cores() -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import time
+import warnings
 from collections.abc import Callable
 from statistics import median
 from unittest import mock
@@ -27,13 +28,18 @@ def diffusers_speed_up(case: Case, width: int, blocks: int, workers: int) -> flo
     kind, config = diffusers.WanTransformer3DModel, diffusers.ContextParallelConfig
 
     def work(mesh: Mesh) -> float:
+        diffusers.logging.set_verbosity_error()  # its notes would land in our table
+        warnings.simplefilter("ignore", FutureWarning)
         torch.manual_seed(0)
         model = kind(**sizes).eval()
-        latent, rest = torch.randn(case.latent), (torch.tensor([500]), torch.randn(case.prompt))
+        latent, prompt = torch.randn(case.latent), torch.randn(case.prompt)
+
+        def forward(x: torch.Tensor) -> object:
+            return model(x, torch.tensor([500]), prompt, return_dict=False)
 
         def two_forwards(taking_part: bool) -> float:
-            model(latent[..., :8, :8], *rest)
-            return _timed(mesh, lambda: [model(latent, *rest) for _ in range(2 * taking_part)])
+            forward(latent[..., :8, :8])
+            return _timed(mesh, lambda: [forward(latent) for _ in range(2 * taking_part)])
 
         alone = two_forwards(mesh.rank == 0)
         with (  # it takes for granted that there is an accelerator
