@@ -6,6 +6,11 @@ import ctypes
 import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+
+
+class _Usage(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _MALLINFO.split())
 
 
 def keep_tensors_apart() -> None:
@@ -18,6 +23,16 @@ def keep_tensors_apart() -> None:
 def trim() -> None:
     """Gives freed memory back to the system."""
     _call("malloc_trim", 0)
+
+
+def allocated() -> int | None:
+    """The bytes in use. The system's count adds the holes between them, by 25 MiB more or less
+    from run to run, and would hide a leak."""
+    if sys.platform != "linux" or not hasattr(library := ctypes.CDLL(None), "mallinfo2"):
+        return None
+    library.mallinfo2.restype = _Usage
+    usage = library.mallinfo2()
+    return int(usage.uordblks + usage.hblkhd)
 
 
 def _call(name: str, *arguments: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -59,6 +60,14 @@ def private_bytes(pid: int) -> int:
         usage = process.memory_info()
         return int(usage.rss - usage.shared)
     return int(process.memory_full_info().uss)
+
+
+def allocated_bytes(server: Server) -> list[int]:
+    """Of ComfyUI and each worker, with no model loaded. Without glibc, their private memory."""
+    pids, graph = unload(server), Graph()
+    graph.add("Allocated", nonce=uuid.uuid4().hex)
+    [report] = (e["data"]["output"] for e in server.run(graph).events if e["type"] == "executed")
+    return [count or private_bytes(pid) for count, pid in zip(report["bytes"], pids, strict=True)]
 
 
 def peaks_during(run: Callable[[], Job], pids: Sequence[int]) -> tuple[Job, list[int]]:

@@ -5,7 +5,9 @@ This file is copied into a scratch ComfyUI's `custom_nodes`. It is not part of t
 
 from __future__ import annotations
 
+import gc
 import json
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -59,6 +61,28 @@ class LoadOnly:
         return ()
 
 
+class Allocated:
+    """Reports the bytes that ComfyUI and each worker have in use."""
+
+    RETURN_TYPES = ()
+    FUNCTION = "count"
+    CATEGORY = "shardweave/stand-ins"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"nonce": ("STRING", {})}}
+
+    def count(self, nonce: str) -> dict[str, Any]:
+        import cloudpickle  # the other stand-ins must load without the pack's requirements
+
+        allocated = import_module("shardweave.sharding.rank.heap").allocated
+        pool = import_module("shardweave.sharding.cluster.pool").POOL
+        gc.collect()
+        workers = pool.call("inspect", cloudpickle.dumps(lambda _: allocated()))
+        return {"ui": {"bytes": [allocated(), *workers]}}
+
+
 class ImageAsLatent:
     RETURN_TYPES = ("LATENT",)
     FUNCTION = "wrap"
@@ -72,4 +96,6 @@ class ImageAsLatent:
         return ({"samples": image},)
 
 
-NODE_CLASS_MAPPINGS = {kind.__name__: kind for kind in (RandomValue, LoadOnly, ImageAsLatent)}
+NODE_CLASS_MAPPINGS = {
+    kind.__name__: kind for kind in (RandomValue, LoadOnly, Allocated, ImageAsLatent)
+}

@@ -66,11 +66,11 @@ def _leaks(server: Server, models: Path, figures: Figures) -> None:
     def after(runs: int) -> list[int]:
         for number in range(runs):
             server.run(cases[number % len(cases)].graph(_layout(2), steps=1))
-        return [memory.private_bytes(pid) for pid in memory.unload(server)]
+        return memory.allocated_bytes(server)
 
     before = after(2 * len(cases))
     host, *workers = (end - start for end, start in zip(after(_RUNS), before, strict=True))
     figures.say(
-        f"After {_RUNS} runs of FP8 and GGUF with changing LoRAs, and unloading, a worker has "
-        f"grown by {max(workers) / _MIB:.1f} MiB and ComfyUI by {host / _MIB:.1f} MiB."
+        f"After {_RUNS} runs of FP8 and GGUF with changing LoRAs, and unloading, the memory in use "
+        f"has grown by {max(workers) / _MIB:.1f} MiB on a worker and {host / _MIB:.1f} in ComfyUI."
     )
