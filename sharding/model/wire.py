@@ -10,6 +10,7 @@ import io
 import pickle
 import warnings
 from collections.abc import Hashable, Mapping
+from types import CellType, FunctionType
 from typing import IO, Any
 
 import cloudpickle
@@ -28,6 +29,8 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
     ) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self._device, self._names = device, names
+        self._cells: dict[int, tuple[CellType, CellType]] = {}
+        """By a cell's `id`: that cell, kept alive, and the empty one that is written for it."""
 
     def persistent_id(self, obj: Any) -> Hashable | None:
         if type(obj) is torch.device and obj == self._device:
@@ -37,7 +40,20 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Absent):
             raise obj.error()
-        return self.reduce_tensor(obj) if isinstance(obj, Tensor) else super().reducer_override(obj)
+        if isinstance(obj, Tensor):
+            return self.reduce_tensor(obj)
+        reduced = super().reducer_override(obj)
+        if type(obj) is FunctionType and obj.__closure__ and reduced is not NotImplemented:
+            return self._sharing_cells(obj.__closure__, reduced)
+        return reduced
+
+    def _sharing_cells(self, cells: tuple[CellType, ...], reduced: Any) -> Any:
+        """cloudpickle gives each closure its own copy of a variable, so two patches that talk
+        through a `nonlocal`, as TomePatchModel's do, would not. Only the first one fills it."""
+        make, (*arguments, _), (attributes, slots), *rest = reduced
+        contents = tuple(CellType() if id(cell) in self._cells else cell for cell in cells)
+        shared = tuple(self._cells.setdefault(id(cell), (cell, CellType()))[1] for cell in cells)
+        return make, (*arguments, shared), (attributes, {**slots, "__closure__": contents}), *rest
 
     def reduce_tensor(self, tensor: Tensor) -> Any:
         if hasattr(tensor, "__tensor_flatten__"):
