@@ -1,6 +1,6 @@
-"""Each family once from a file that ComfyUI detects by itself, at its real width, in FP8.
+"""Each family once from an FP8 file that ComfyUI detects, at its real width if detection needs it.
 
-It takes about ten minutes, 20 GB of RAM and 9 GB of disk: python tests/run.py tests/full_width.py
+It takes about ten minutes, 16 GB of RAM and 9 GB of disk: python tests/run.py tests/full_width.py
 """
 
 import json
