@@ -2,6 +2,8 @@
 
 import functools
 import re
+import runpy
+import tempfile
 from pathlib import Path
 
 import torch
@@ -129,9 +131,10 @@ def test_any_layout_shards_with_no_code_of_its_own():
 
 def documented_example(mesh):
     page = (Path(collectives.__file__).parents[2] / "docs/collectives.md").read_text()
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
-    return tuple(names["whole"].shape) == (512, 256)
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder) / "example.py"
+        file.write_text(re.search(r"```python\n(.*?)```", page, re.S)[1], encoding="utf-8")
+        return tuple(runpy.run_path(str(file))["whole"].shape) == (512, 256)
 
 
 def test_the_documented_example_runs():
