@@ -83,6 +83,11 @@ def peaks_during(run: Callable[[], Job], pids: Sequence[int]) -> tuple[Job, list
 def unload(server: Server) -> list[int]:
     """Presses "Unload models". Returns the pids of ComfyUI and the workers."""
     server.request("/free", {"unload_models": True, "free_memory": True})
+    # ComfyUI sleeps through a request that comes while it tidies up after a job. The first of
+    # these jobs makes it look, and the second starts only when it has acted.
+    for _ in range(2):
+        graph = Graph()
+        server.run(graph.save(graph.latent((1, 1, 1, 1))))
     deadline = time.monotonic() + 60
     while any(w["weight_bytes"] for w in server.status()["workers"]):
         if time.monotonic() > deadline:

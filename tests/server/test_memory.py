@@ -130,6 +130,17 @@ def test_changing_models_and_loras_leaves_no_tensor_behind(comfy):
     assert before[0]["models"] == []
 
 
+def test_the_benchmark_unloads_though_comfyui_sleeps_through_the_request(comfy):
+    comfy.request("/miss_flags", {"miss": True})
+    try:
+        comfy.ours(SMALL, ULYSSES)
+        assert all(held(comfy))
+        memory.unload(comfy)
+        assert held(comfy) == [0, 0]
+    finally:
+        comfy.request("/miss_flags", {"miss": False})
+
+
 def test_loading_and_merging_show_progress(comfy):
     comfy.forget()
     for loras in (0, 1):

@@ -315,3 +315,14 @@ async def host(_):
 know_small_models()
 PromptServer.instance.add_on_prompt_handler(poison_every_pool)
 NODE_CLASS_MAPPINGS = {}
+
+
+@PromptServer.instance.routes.post("/miss_flags")
+async def miss_flags(request):
+    """From the next job on, the queue sleeps through flags, as through one set while it tidies."""
+    queue = PromptServer.instance.prompt_queue
+    if (await request.json())["miss"]:
+        queue.get = lambda timeout: type(queue).get(queue)
+    else:
+        del queue.get
+    return web.json_response(None)
