@@ -12,6 +12,9 @@ from .shares import Shares
 OUTSIDE = ""
 """In place of a block's path: the layers outside all blocks, which every worker holds whole."""
 
+HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
+"""The variable that makes torch ask for huge pages. CPU workers start with it set."""
+
 
 @dataclass(frozen=True)
 class Launch:

@@ -21,7 +21,7 @@ import psutil
 
 from ..costs import Machine
 from ..errors import ShardweaveError, WorkerError, WorkerMemoryError, WorkerStuckError
-from ..protocol import Launch, Meeting
+from ..protocol import HUGE_PAGES, Launch, Meeting
 from . import lines, processes, sites
 from .actor import Fault, Reply
 from .link import BrokerLink
@@ -30,7 +30,6 @@ from .status import CallStatus, RunStatus, WorkerStatus
 
 log = logging.getLogger("shardweave")
 
-_HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
 _NO_PEER_ACCESS = "NCCL_P2P_DISABLE"
 _SPAWN_SECONDS, _BOOT_SECONDS, _SHAKE_SECONDS = 120, 600, 60
 _UNWATCHED_SECONDS = 0.2
@@ -203,7 +202,7 @@ class Pool:
         environment = {**{name: os.environ.get(name) for name in restored}, **more}
         if devices[0] == "cpu":
             # Page faults on fresh activations take a fifth of a CPU worker's time without it.
-            environment[_HUGE_PAGES] = os.environ.get(_HUGE_PAGES, "1")
+            environment[HUGE_PAGES] = os.environ.get(HUGE_PAGES, "1")
         self._ask("start", devices, environment)
         link.note_processes()
         found = self.call("describe", launch.comfyui, silence=_SPAWN_SECONDS)

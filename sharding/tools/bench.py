@@ -53,7 +53,7 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
             "The weights are random, so there is no picture to look at: latents are compared."
         )
     if on_cpu:
-        figures.say("Each CPU worker has one thread, and so has stock.")
+        figures.say("Each CPU worker has one thread and the same memory pages as stock.")
     elif not own:
         figures.say("Models this small cannot keep a GPU busy. Try `bench --checkpoint FILE`.")
 

@@ -18,6 +18,7 @@ from ..checkpoint.markdown import render
 from ..checkpoint.report import Device, inspect_file, sizes_of
 from ..described import Described
 from ..errors import ShardweaveError
+from ..protocol import HUGE_PAGES
 from . import hardware, workbench
 from .install import install
 
@@ -76,7 +77,10 @@ def _measure(options: argparse.Namespace, argv: Sequence[str]) -> int:
         comfy, _BENCH_PACKAGES * (options.command == "bench")
     )
     command = [str(interpreter), str(workbench.ROOT / "__main__.py"), *argv]
-    return subprocess.call(command, env={**os.environ, _INSIDE: "1"})
+    environment = {**os.environ, _INSIDE: "1"}
+    if options.command != "doctor":  # else what huge pages give our workers counts as the split's
+        environment.setdefault(HUGE_PAGES, "1")
+    return subprocess.call(command, env=environment)
 
 
 def _parser() -> argparse.ArgumentParser:
