@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import sys
+from collections.abc import Iterator
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
@@ -18,6 +20,16 @@ def keep_tensors_apart() -> None:
     heap, where the holes between them added a seventh of the model to a CPU worker's peak."""
     _call("mallopt", _M_MMAP_THRESHOLD, 8 << 20)
     _call("mallopt", _M_TRIM_THRESHOLD, 64 << 20)
+
+
+@contextlib.contextmanager
+def reusing() -> Iterator[None]:
+    """Suspends `keep_tensors_apart`. Faults on fresh mappings take a seventh of a VAE's time."""
+    _call("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
+    try:
+        yield
+    finally:
+        keep_tensors_apart()
 
 
 def trim() -> None:

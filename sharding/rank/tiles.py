@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..brake import Brake
+from . import heap
 
 
 class TileDecoder:
@@ -20,4 +22,5 @@ class TileDecoder:
                 module.register_forward_pre_hook(lambda *_: brake.before_block(rank))
 
     def decode(self, tiles: Sequence[Tensor]) -> list[Tensor]:
-        return [self._model.decode(tile.to(self._device)).cpu() for tile in tiles]
+        with heap.reusing() if self._device.type == "cpu" else contextlib.nullcontext():
+            return [self._model.decode(tile.to(self._device)).cpu() for tile in tiles]
