@@ -257,6 +257,17 @@ async def probe(request):
     return web.json_response(on_workers(function))
 
 
+@PromptServer.instance.routes.post("/miss_flags")
+async def miss_flags(request):
+    """From the next job on, the queue sleeps through flags, as through one set while it tidies."""
+    queue = PromptServer.instance.prompt_queue
+    if (await request.json())["miss"]:
+        queue.get = lambda timeout: type(queue).get(queue)
+    else:
+        del queue.get
+    return web.json_response(None)
+
+
 @PromptServer.instance.routes.post("/make_room")
 async def make_room(request):
     """What ComfyUI does on a GPU before it loads a VAE or a text encoder."""
@@ -315,14 +326,3 @@ async def host(_):
 know_small_models()
 PromptServer.instance.add_on_prompt_handler(poison_every_pool)
 NODE_CLASS_MAPPINGS = {}
-
-
-@PromptServer.instance.routes.post("/miss_flags")
-async def miss_flags(request):
-    """From the next job on, the queue sleeps through flags, as through one set while it tidies."""
-    queue = PromptServer.instance.prompt_queue
-    if (await request.json())["miss"]:
-        queue.get = lambda timeout: type(queue).get(queue)
-    else:
-        del queue.get
-    return web.json_response(None)
