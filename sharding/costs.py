@@ -50,6 +50,10 @@ class Sizes:
     heads: int
     item: int = 2
     """Bytes for each activation that is sent."""
+    compute_item: int = 2
+    """Bytes for each activation that is computed with."""
+    largest_layer: int = 0
+    """The elements of the blocks' largest weight, which is widened or merged as one piece."""
 
 
 def width_of(shapes: Iterable[Sequence[int]]) -> int:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from . import costs
+from . import activations, costs
 from .costs import Machine, Round, Sizes, TokenSplit, Work
 from .layout import Degrees, Layout, divisors
 from .placement import Placement
@@ -26,13 +26,10 @@ class Room:
     reserve: float = 0
     """What has been set aside beyond that, and serves for activations."""
 
-    def beside(self, work: Work, plan: Round) -> tuple[float, ...]:
-        left = list(self.free)
-        for members in map(plan.members, plan.seats):
-            for worker in members:
-                share = plan.shares[worker] / sum(plan.shares[other] for other in members)
-                left[worker] -= max(work.row_bytes * plan.rows(work) * share - self.reserve, 0)
-        return tuple(left)
+    def beside(self, peaks: Sequence[float]) -> tuple[float, ...]:
+        """What is left for the weights, where activations take `peaks`."""
+        pairs = zip(self.free, peaks, strict=True)
+        return tuple(free - max(peak - self.reserve, 0) for free, peak in pairs)
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ def plan(
     options = []
     found: dict[tuple[float, ...], Placement] = {}
     for candidate in _rounds(machine, layout, work):
-        rooms = room.beside(work, candidate)
+        rooms = room.beside(activations.peak_bytes(sizes, work, candidate))
         placement = found[rooms] = found.get(rooms) or _placement(machine, sizes, layout, rooms)
         if present and _may_stay(machine, present, placement, rooms, settled):
             placement = present

@@ -27,6 +27,8 @@ def sizes_of(skeleton: Skeleton, wire: str) -> Sizes:
         width=width_of(shapes),
         heads=reach(skeleton.network, skeleton.plan.heads) if skeleton.plan else 1,
         item=1 if wire == "fp8" else skeleton.model.get_dtype_inference().itemsize,
+        compute_item=skeleton.model.get_dtype_inference().itemsize,
+        largest_layer=max(map(math.prod, shapes), default=0),
     )
 
 

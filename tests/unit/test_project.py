@@ -16,8 +16,8 @@ from shardweave.sharding.tools.workbench import ROOT, requirements
 from support import compatibility
 
 _BASE = {
-    "brake", "costs", "described", "errors", "layout", "placement", "planner", "plans", "protocol",
-    "reasons", "shares",
+    "activations", "brake", "costs", "described", "errors", "layout", "placement", "planner",
+    "plans", "protocol", "reasons", "shares",
 }  # fmt: skip
 _COMFYUI = {"comfy", "comfy_execution", "comfyui_version", "folder_paths", "nodes"}
 _MODEL = {*_BASE, "checkpoint", "parallel", "torch", "comfy", "cloudpickle"}
