@@ -41,8 +41,9 @@ class Transfer:
 
 def all_gather(tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
     """Every worker's tensor, as a list by rank."""
-    device, message = _device(group), _pack(tensor, _device(group))
-    everyone = Group(group or dist.group.WORLD, device)
+    everyone = _everyone(group)
+    device = everyone.device
+    message = _pack(tensor, device)
     sizes = empty_bytes(_COUNT * everyone.size, device)
     everyone.all_gather(sizes, _counts([len(message)], device)).wait()
     room = max(_numbers(sizes))
@@ -53,29 +54,29 @@ def all_gather(tensor: Tensor, group: Any = None, async_op: bool = False) -> Any
 
 def broadcast(tensor: Tensor | None, src: int, group: Any = None, async_op: bool = False) -> Any:
     """The tensor of worker `src`. The others may pass None."""
-    device = _device(group)
-    message = _pack(tensor if dist.get_rank(group) == src else None, device)
-    size = _counts([len(message)], device)
-    dist.broadcast(size, group=group, group_src=src)
-    if dist.get_rank(group) != src:
-        message = empty_bytes(_numbers(size)[0], device)
-    work = dist.broadcast(message, group=group, group_src=src, async_op=True)
-    return _end(Pending([work], [message]), lambda: _unpack(message), async_op)
+    everyone = _everyone(group)
+    message = _pack(tensor if everyone.rank == src else None, everyone.device)
+    size = _counts([len(message)], everyone.device)
+    everyone.broadcast(size, src).wait()
+    if everyone.rank != src:
+        message = empty_bytes(_numbers(size)[0], everyone.device)
+    return _end(everyone.broadcast(message, src), lambda: _unpack(message), async_op)
 
 
 def all_to_all(tensors: Sequence[Tensor | None], group: Any = None, async_op: bool = False) -> Any:
     """Sends one entry to each worker, and returns those that came, by rank. None sends nothing."""
-    device, workers = _device(group), dist.get_world_size(group)
-    if len(tensors) != workers:
-        raise ValueError(f"There are {workers} workers, but {len(tensors)} tensors to send.")
-    messages = [_pack(tensor, device) for tensor in tensors]
-    sends, sizes = [*map(len, messages)], empty_bytes(_COUNT * workers, device)
-    dist.all_to_all_single(sizes, _counts(sends, device), group=group)
-    receives = _numbers(sizes)
-    outgoing, incoming = torch.cat(messages), empty_bytes(sum(receives), device)
-    work = dist.all_to_all_single(incoming, outgoing, receives, sends, group=group, async_op=True)
-    pending = Pending([work], [outgoing, incoming])
-    return _end(pending, lambda: [*map(_unpack, incoming.split(receives))], async_op)
+    everyone = _everyone(group)
+    if len(tensors) != everyone.size:
+        raise ValueError(f"There are {everyone.size} workers, but {len(tensors)} tensors to send.")
+    messages = [_pack(tensor, everyone.device) for tensor in tensors]
+    sizes = empty_bytes(_COUNT * everyone.size**2, everyone.device)
+    everyone.all_gather(sizes, _counts([*map(len, messages)], everyone.device)).wait()
+    sizes_to_here = _numbers(sizes)[everyone.rank :: everyone.size]
+    # Not torch's all-to-all: see Note [Intel's exchange].
+    arriving = {rank: empty_bytes(sizes_to_here[rank], everyone.device) for rank in everyone.others}
+    pending = everyone.exchange({rank: messages[rank] for rank in everyone.others}, arriving)
+    by_rank = [arriving.get(rank, message) for rank, message in enumerate(messages)]
+    return _end(pending, lambda: [*map(_unpack, by_rank)], async_op)
 
 
 def scatter(
@@ -89,7 +90,7 @@ def scatter(
 
 def send(tensor: Tensor, dst: int, group: Any = None, async_op: bool = False) -> Any:
     """With `async_op` it never waits for the receiver. To swap tensors, prefer `all_to_all`: NCCL
-    can deadlock when both sides send first."""
+    and XCCL can deadlock when both sides send first."""
     message = _pack(tensor, _device(group))
     pieces = [_counts([len(message)], message.device), message]
     works = [dist.isend(piece, group=group, group_dst=dst) for piece in pieces]
@@ -109,9 +110,14 @@ def _end(pending: Pending, finish: Callable[[], Any], async_op: bool) -> Any:
     return transfer if async_op else transfer.wait()
 
 
+def _everyone(group: Any) -> Group:
+    return Group(group or dist.group.WORLD, _device(group))
+
+
 def _device(group: Any) -> torch.device:
     """Where results arrive: this worker's GPU if the group's back end is one for GPUs."""
-    backend = str(dist.get_backend(group))
+    # Not `get_backend`, which says "undefined" of a group that was left to torch's choice.
+    backend = dist.get_backend_config(group)
     for kind in ("cuda", "xpu"):
         if BACKENDS[kind] in backend:
             return torch.device(kind, torch.get_device_module(kind).current_device())

@@ -1,4 +1,11 @@
-"""A group of workers and the collectives among them. The wire sees nothing but bytes."""
+"""A group of workers and the collectives among them. The wire sees nothing but bytes.
+
+Note [Intel's exchange]: on Arc cards, XCCL's `batch_isend_irecv` and `all_to_all_single` are both
+reported to deliver zeros or garbage (intel/torch-xpu-ops#3022 and #3021), while a lone `isend` or
+`irecv` works. But oneCCL's receive blocks its caller until the peer has reached the matching send
+(meta-pytorch/torchcomms#2885), and a pair's lone transfers share one queue. So on Intel, all
+workers post lone transfers in one agreed order, which ends even if every call blocks.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +20,13 @@ from torch import Tensor
 
 from .views import as_bytes
 
+_TAG = 1
+"""Keeps an exchange on gloo apart from a caller's own sends, which have the tag 0."""
+
+
+def _nothing() -> None:
+    pass
+
 
 @dataclass
 class Pending:
@@ -20,7 +34,7 @@ class Pending:
 
     works: Sequence[Any] = ()
     buffers: Sequence[Tensor] = field(default=(), repr=False)  # alive until the transfer ends
-    then: Callable[[], Any] = bool
+    then: Callable[[], Any] = _nothing
     timed: AbstractContextManager[Any] = field(default_factory=nullcontext)
 
     def wait(self) -> None:
@@ -28,7 +42,10 @@ class Pending:
             for work in self.works:
                 work.wait()
             self.then()
-        self.works, self.buffers, self.then, self.timed = (), (), bool, nullcontext()
+        self.works = ()
+        self.buffers = ()
+        self.then = _nothing
+        self.timed = nullcontext()
 
 
 class Group:
@@ -43,7 +60,10 @@ class Group:
     ) -> None:
         """A `handle` of None makes a group of this worker alone. `staged` traffic goes through
         buffers in RAM, for a back end that cannot reach the device. `timed` encloses each wait."""
-        self.handle, self.device, self._staged = handle, device, staged
+        self.handle = handle
+        self.device = device
+        self.staged = staged
+        self._post = POSTING["cpu" if staged else device.type]
         self.rank = 0 if handle is None else handle.rank()
         self.size = 1 if handle is None else handle.size()
         self.others = [rank for rank in range(self.size) if rank != self.rank]
@@ -52,33 +72,33 @@ class Group:
 
     def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> Pending:
         """Sends to some workers and receives from some, by rank. Both sides know the sizes."""
-        sends = {rank: as_bytes(tensor) for rank, tensor in outgoing.items() if tensor.numel()}
+        # By tensor, so that one which goes to several workers leaves the device only once.
+        distinct = {id(tensor): tensor for tensor in outgoing.values() if tensor.numel()}
+        ready = {key: self._outbound(as_bytes(tensor)) for key, tensor in distinct.items()}
+        sends = {rank: ready[id(tensor)] for rank, tensor in outgoing.items() if tensor.numel()}
         places = {rank: as_bytes(tensor) for rank, tensor in incoming.items() if tensor.numel()}
+        receives = {rank: self._inbound(place) for rank, place in places.items()}
         self.sent += sum(map(len, sends.values()))
-        receives = places
-        if self._staged:
-            sends = {rank: data.to("cpu", copy=True) for rank, data in sends.items()}
-            receives = {rank: torch.empty_like(data, device="cpu") for rank, data in places.items()}
 
         def land() -> None:
-            for rank, place in places.items() if self._staged else ():
-                place.copy_(receives[rank])
+            for rank, place in places.items():
+                if receives[rank] is not place:
+                    place.copy_(receives[rank])
 
-        # Batched, since NCCL deadlocks when every worker posts a lone send first.
-        operations = [
-            dist.P2POp(operation, data, group=self.handle, group_peer=rank)
-            for operation, table in ((dist.irecv, receives), (dist.isend, sends))
-            for rank, data in table.items()
-        ]
         with self.timed:
-            works = dist.batch_isend_irecv(operations) if operations else []
+            works = self._post(self, sends, receives) if sends or receives else []
         return Pending(works, [*sends.values(), *places.values()], land, self.timed)
 
     def all_gather(self, whole: Tensor, own: Tensor, sizes: Sequence[int] = ()) -> Pending:
         """`sizes` are each worker's bytes, where they differ. `own` may be in its place already."""
         whole, own = as_bytes(whole), as_bytes(own)
         sizes = list(sizes) or [len(own)] * self.size
-        if self.size > 1 and len(set(sizes)) == 1 and dist.get_backend(self.handle) != "gloo":
+        if (
+            self.size > 1
+            and len(set(sizes)) == 1
+            and whole.device.type != "cpu"
+            and not self.staged
+        ):
             self.sent += len(own) * (self.size - 1)
             # torch 2.14 deprecates the old name in favour of one that 2.12 lacks.
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -93,6 +113,21 @@ class Group:
             places[self.rank].copy_(own)
         return pending
 
+    def broadcast(self, tensor: Tensor, source: int) -> Pending:
+        """Fills every worker's `tensor` with that of `source`."""
+        place = as_bytes(tensor)
+        sending = self.rank == source
+        data = self._outbound(place) if sending else self._inbound(place)
+        if sending:
+            self.sent += len(data) * (self.size - 1)
+
+        def land() -> None:
+            if not sending and data is not place:
+                place.copy_(data)
+
+        work = dist.broadcast(data, group=self.handle, group_src=source, async_op=True)
+        return Pending([work], [data, place], land, self.timed)
+
     def any(self, flag: bool) -> bool:
         """Whether any worker's flag is set. Blocks until all have answered."""
         if self.size == 1:
@@ -100,3 +135,41 @@ class Group:
         flags = torch.empty(self.size, dtype=torch.uint8, device=self.device)
         self.all_gather(flags, flags.new_full([1], flag)).wait()
         return bool(flags.any())
+
+    def _outbound(self, data: Tensor) -> Tensor:
+        return data.to("cpu", copy=True) if self.staged else data
+
+    def _inbound(self, place: Tensor) -> Tensor:
+        return torch.empty_like(place, device="cpu") if self.staged else place
+
+
+def post_as_batch(
+    group: Group, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
+) -> list[Any]:
+    """All transfers run at once. NCCL deadlocks when every worker posts a lone send first."""
+    operations = [
+        dist.P2POp(operation, data, group=group.handle, tag=_TAG, group_peer=rank)
+        for operation, table in ((dist.irecv, receives), (dist.isend, sends))
+        for rank, data in table.items()
+    ]
+    return dist.batch_isend_irecv(operations)
+
+
+def post_in_pairs(
+    group: Group, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
+) -> list[Any]:
+    """Lone transfers, of which the lower rank's goes first. See Note [Intel's exchange]."""
+    works = []
+    # Both workers of a pair give it the same place, and pairs of one place share no worker.
+    for peer in sorted({*sends, *receives}, key=lambda peer: peer ^ group.rank):
+        for sender in sorted((group.rank, peer)):
+            if sender == group.rank and peer in sends:
+                works.append(dist.isend(sends[peer], group=group.handle, tag=_TAG, group_dst=peer))
+            elif sender == peer and peer in receives:
+                data = receives[peer]
+                works.append(dist.irecv(data, group=group.handle, tag=_TAG, group_src=peer))
+    return works
+
+
+POSTING = {"cpu": post_as_batch, "cuda": post_as_batch, "xpu": post_in_pairs}
+"""How an exchange is handed to the back end, by the kind of device that holds its bytes."""

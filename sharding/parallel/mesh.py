@@ -20,6 +20,7 @@ from ..errors import SetupError
 from ..layout import Degrees
 from ..protocol import Meeting
 from ..shares import Shares, of_group
+from . import link_check
 from .group import Group
 from .stopwatch import Stopwatch
 
@@ -55,8 +56,14 @@ class Mesh:
         """With `staged`, or where torch lacks the device's own back end, as on Windows, traffic
         goes through the CPU over gloo."""
         backend = BACKENDS[device.type]
-        self.staged = staged or not dist.is_backend_available(backend)
+        self.staged = staged or not (dist.is_available() and dist.is_backend_available(backend))
         if workers > 1:
+            if not dist.is_available():
+                raise SetupError(
+                    f"torch {torch.__version__} was built without torch.distributed, so {workers} "
+                    "workers cannot reach each other. Install a build that has it, or name one "
+                    "device in the layout."
+                )
             backend, store = "gloo" if self.staged else backend, _meet(meeting, rank, workers)
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=workers, timeout=_TIMEOUT
@@ -103,12 +110,9 @@ class Mesh:
 
 
 def _connected(group: Group) -> Group:
-    """NCCL connects two workers when they first trade. See Note [One order]."""
-    group.any(False)
-    outgoing, incoming = torch.zeros(2, group.size, dtype=torch.uint8, device=group.device)
-    pairs = ({rank: bytes_[rank] for rank in group.others} for bytes_ in (outgoing, incoming))
-    group.exchange(*pairs).wait()
-    group.any(False)  # reads a result, and so waits for the device
+    """NCCL connects each path when it is first used. See Note [One order]."""
+    if faults := link_check.find_faults(group, link_check.bytes_at_start(group.size)):
+        raise SetupError(link_check.explain(faults, group))
     return group
 
 

@@ -31,7 +31,7 @@ _REPORT = "Please report this, with this output."
 say = functools.partial(print, flush=True)
 
 
-def run(comfyui: Path, wanted: str) -> int:
+def run(comfyui: Path, wanted: str, report: Path | None = None) -> int:
     """Returns 1 if any check fails. `wanted` is as the layout's `devices`."""
     synthetic.import_comfyui(comfyui)
     from ..host import machine
