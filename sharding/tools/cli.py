@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ..checkpoint.containers import read_header
@@ -71,7 +72,7 @@ def _measure(options: argparse.Namespace, argv: Sequence[str]) -> int:
         from . import bench, doctor
 
         if options.command == "doctor":
-            return doctor.run(comfy, options.devices)
+            return doctor.run(comfy, options.devices, options.report)
         return bench.run(comfy, options)
     interpreter = interpreter or workbench.python(
         comfy, _BENCH_PACKAGES * (options.command == "bench")
@@ -97,7 +98,8 @@ def _parser() -> argparse.ArgumentParser:
     option("--checkpoint", metavar="FILE", help="time your own model, and nothing else")
     option("--latent", type=_counts, metavar="C,[T,]H,W", help="its latent's shape")
     option("--prompt", type=_counts, metavar="WORDS,WIDTH", help="its prompt's shape")
-    _with_comfyui(commands, "doctor", "check this machine's devices against stock")
+    option = _with_comfyui(commands, "doctor", "check this machine against stock").add_argument
+    option("--report", type=Path, metavar="FILE", help="the file to write (shardweave-doctor.md)")
 
     summary = "report a model file's dtypes, formats and memory, from its header"
     option = commands.add_parser("inspect", help=summary, description=summary).add_argument
