@@ -54,6 +54,8 @@ class Sizes:
     """Bytes for each activation that is computed with."""
     largest_layer: int = 0
     """The elements of the blocks' largest weight, which is widened or merged as one piece."""
+    ring_merges: bool = False
+    """Whether Ring merges attention over parts of the keys, or else gathers them, head by head."""
 
 
 def width_of(shapes: Iterable[Sequence[int]]) -> int:
@@ -158,7 +160,10 @@ def _replica(
         if ring > 1:
             link = machine.links[ring * ulysses]
             passing = 2 * blocks * tensor * (1 - crew) * own_heads / link.speed
-            busy += passing - min(passing, attending * (1 - crew)) + _MERGING * attending
+            if sizes.ring_merges:
+                busy += passing - min(passing, attending * (1 - crew)) + _MERGING * attending
+            else:
+                busy += passing - hidden * min(passing, attending)
             busy, trading = busy + (ring - 1) * blocks * link.latency, trading + passing
         times.append((busy + _CONTENTION * trading, trading))
     return max(times)

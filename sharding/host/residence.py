@@ -55,7 +55,7 @@ class Residence:
         """Of the layers outside the blocks, where a patch changed them."""
         self.state: object = None
         """The caller's token for the patches that were stored last, in full."""
-        self._sizes = sizes = sizes_of(skeleton, layout.wire)
+        self._sizes = sizes = sizes_of(skeleton, layout)
         sharded = Placement(sizes.blocks, sizes.outside, layout.shard_size)
         self.smallest = sharded.with_offloaded(len(sizes.blocks) * (layout.offload == "cpu"))
         """Without offloading more than the layout asks for."""

@@ -10,14 +10,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..costs import Sizes, TokenSplit, Work, width_of
+from ..layout import XFUSER_KERNELS, Layout
 from ..model.call import Call
 from ..model.skeleton import Skeleton
+from ..model.structure import quantizes_input
 from ..plans.vocabulary import reach
 from ..protocol import OUTSIDE
 from .rows import batch_of, divisible_rows
 
 
-def sizes_of(skeleton: Skeleton, wire: str) -> Sizes:
+def sizes_of(skeleton: Skeleton, layout: Layout) -> Sizes:
+    item = skeleton.model.get_dtype_inference().itemsize
+    rounds_coarsely = item < 4 or any(map(quantizes_input, skeleton.network.modules()))
     keys = (key for path in skeleton.blocks for key in skeleton.units[path])
     shapes = [skeleton.weights[key].recipe.shape for key in keys]
     return Sizes(
@@ -26,8 +30,9 @@ def sizes_of(skeleton: Skeleton, wire: str) -> Sizes:
         parameters=sum(map(math.prod, shapes)) or 1,
         width=width_of(shapes),
         heads=reach(skeleton.network, skeleton.plan.heads) if skeleton.plan else 1,
-        item=1 if wire == "fp8" else skeleton.model.get_dtype_inference().itemsize,
-        compute_item=skeleton.model.get_dtype_inference().itemsize,
+        item=1 if layout.wire == "fp8" else item,
+        compute_item=item,
+        ring_merges=layout.attention in XFUSER_KERNELS or not rounds_coarsely,
         largest_layer=max(map(math.prod, shapes), default=0),
     )
 

@@ -1,11 +1,14 @@
-"""Finds a model's blocks by its structure, where there is no plan, and sees whether a plan fits."""
+"""What a model's modules tell: its blocks, whether a plan fits, and how its layers multiply."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
+from typing import Any
 
+import comfy.ops
 import torch
+from comfy.quant_ops import QUANT_ALGOS
 from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
 from ..plans.vocabulary import Plan, Stage, reach
@@ -46,6 +49,23 @@ def misfit(plan: Plan, network: Module) -> str:
     except (AttributeError, LookupError, TypeError) as error:
         return str(error)
     return ""
+
+
+def quantizes_input(layer: Any) -> bool:
+    """Whether a layer multiplies in a narrow format, by the conditions in ComfyUI's forwards."""
+    if is_plain_fp8_matmul(layer):
+        return True
+    return bool(
+        hasattr(layer, "in_features")
+        and getattr(layer, "layout_type", None)
+        and not layer._full_precision_mm
+        and QUANT_ALGOS[layer.quant_format].get("quantize_input", True)
+    )
+
+
+def is_plain_fp8_matmul(layer: Module) -> bool:
+    """As with `weight_dtype=fp8_e4m3fn_fast`, where there are no scales."""
+    return isinstance(layer, comfy.ops.fp8_ops.Linear) and layer.weight.dtype == torch.float8_e4m3fn
 
 
 def _size(module: torch.nn.Module) -> int:

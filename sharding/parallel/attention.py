@@ -4,10 +4,16 @@ Ulysses trades tokens for heads: after one all-to-all, a worker has some heads o
 group's tokens. Ring then brings the other groups' keys and values past them. The heads go in
 stages, so that one travels while another is attended to. On the way, tensors are
 [tokens, batch, heads, width], so that what arrives from several workers is already joined.
+
+Note [Same sums]: in 16 bits, or where activations are rounded to FP8, a difference in the last bit
+flips a later rounding, and soon grows as large as all of the rounding error. Adding up the keys in
+another order makes such a difference, and so does merging attention over parts of them. So the
+kernel gets the keys in the model's order, and Ring merges parts only where its caller allows.
 """
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -45,13 +51,14 @@ def split_attention(
     values may have fewer heads, each serving a run of the queries'.
 
     Ring merges the results of `partial`. Without it, or with a mask, Ring sends the same bytes
-    but collects them for one call of `kernel`. `mask` covers the whole sequence. `in_order`
-    hands `kernel` the tokens in the model's order, for kernels that care.
+    but gathers them, and `kernel` sees all keys. `mask` covers the whole sequence. `in_order`
+    hands `kernel` the queries too in the model's order, for kernels that care.
     """
     bands = [Band(0, partition.total, mask)] if isinstance(mask, Tensor) else mask
     if in_order and not bands:
         bands = [Band(0, partition.total, None)]
-    return _Exchange(q, k, v, partition, groups).run(kernel, partial, bands)
+    merging = partial if groups.ring.size > 1 and not bands else None
+    return _Exchange(q, k, v, partition, groups, merging).run(kernel, bands)
 
 
 def attention_to_split_keys(
@@ -100,8 +107,16 @@ class _Heads:
 
 class _Exchange:
     def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, partition: Partition, groups: TokenGroups
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        partition: Partition,
+        groups: TokenGroups,
+        partial: Partial | None,
     ) -> None:
+        self._partial = partial
+        self._gathers_keys = groups.ring.size > 1 and partial is None
         self._q, self._k, self._v = (_by_token(tensor) for tensor in (q, k, v))
         self._partition, self._groups = partition, groups
         self._crews = evenly(partition.workers, groups.ring.size)
@@ -109,7 +124,8 @@ class _Exchange:
         batch, heads, _, width = q.shape
         owned = deal(heads, heads_and_crews(partition.shares, groups.ulysses.size)[0])
         head_bytes = partition.total / groups.ring.size * batch * width * q.element_size()
-        count = stages(min(map(len, owned)), head_bytes) if groups.ulysses.size > 1 else 1
+        in_stages = groups.ulysses.size > 1 or self._gathers_keys
+        count = stages(min(map(len, owned)), head_bytes) if in_stages else 1
         self._stages = [
             [_Heads(own[part.start : part.stop], heads // k.shape[1]) for own, part in stage]
             for stage in zip(
@@ -117,18 +133,50 @@ class _Exchange:
             )
         ]
 
-    def run(self, kernel: Kernel, partial: Partial | None, bands: list[Band] | None) -> Tensor:
+    def run(self, kernel: Kernel, bands: list[Band] | None) -> Tensor:
         count, batch, heads, width = self._q.shape
         result = self._q.new_empty((batch, count, heads, width))
-        arrivals, returns = [self._tokens_to_heads(stage) for stage in self._stages], []
-        for stage in self._stages:
-            packed, pending = arrivals.pop(0)
-            pending.wait()
-            out = self._attend(packed, stage[self._groups.ulysses.rank], kernel, partial, bands)
+        returns = []
+        for stage, q, kv in self._arrivals():
+            own = stage[self._groups.ulysses.rank]
+            # With more workers than heads, this one and its whole ring may have none.
+            out = self._attend(_by_head(q), kv, own, kernel, bands) if own.queries else q
             returns.append(self._heads_to_tokens(out, stage, result.transpose(0, 1)))
         for pending in returns:
             pending.wait()
         return result.transpose(1, 2)
+
+    def _arrivals(self) -> Iterator[tuple[list[_Heads], Tensor, Tensor]]:
+        """Yields each stage's queries, and its keys and values. The next travel meanwhile."""
+        travelling = deque(map(self._tokens_to_heads, self._stages))
+        gathering: deque[tuple[list[_Heads], Tensor, Tensor, Pending]] = deque()
+        for stage in self._stages:
+            packed, pending = travelling.popleft()
+            pending.wait()
+            queries = len(stage[self._groups.ulysses.rank].queries)
+            q, kv = packed[:, :, :queries], packed[:, :, queries:]
+            if not self._gathers_keys:
+                yield stage, q, kv
+                continue
+            gathering.append((stage, q, *self._gather_keys(kv)))
+            while len(gathering) > (0 if stage is self._stages[-1] else 1):
+                earlier, q, kv, pending = gathering.popleft()
+                pending.wait()
+                yield earlier, q, kv
+
+    def _gather_keys(self, kv: Tensor) -> tuple[Tensor, Pending]:
+        """Those of the whole ring, worker after worker."""
+        ring = self._groups.ring
+        gathered = kv.new_empty((self._partition.total, *kv.shape[1:]))
+        places = gathered.split([sum(map(self._partition.count, crew)) for crew in self._crews])
+        places[ring.rank].copy_(kv)
+        pending = trade(
+            ring,
+            dict.fromkeys(ring.others, places[ring.rank]),
+            {rank: places[rank] for rank in ring.others},
+            self._groups.fp8,
+        )
+        return gathered, pending
 
     def _tokens_to_heads(self, stage: list[_Heads]) -> tuple[Tensor, Pending]:
         """Along the heads, what arrives has the queries, then the keys, then the values."""
@@ -164,29 +212,18 @@ class _Exchange:
         return pending
 
     def _attend(
-        self,
-        packed: Tensor,
-        heads: _Heads,
-        kernel: Kernel,
-        partial: Partial | None,
-        bands: list[Band] | None,
+        self, q: Tensor, kv: Tensor, heads: _Heads, kernel: Kernel, bands: list[Band] | None
     ) -> Tensor:
-        if not heads.queries:  # more workers than heads; its whole ring has none either
-            return packed
-        ring, q = self._groups.ring, _by_head(packed[:, :, : len(heads.queries)])
-        passing = self._round_the_ring(packed[:, :, len(heads.queries) :])
-        if ring.size > 1 and partial is not None and not bands:
-            out = _merge(partial(q, *heads.for_kernel(kv)) for _, kv in passing)
+        if partial := self._partial:
+            out = _merge(partial(q, *heads.for_kernel(part)) for part in self._round_the_ring(kv))
             return _by_token(out.to(q.dtype))
-        pieces = [kv for _, kv in sorted(passing, key=lambda piece: piece[0])]
-        kv = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        keys_and_values = heads.for_kernel(self._in_models_order(kv))
         if not bands:
-            return _by_token(kernel(q, *heads.for_kernel(kv), None))
+            return _by_token(kernel(q, *keys_and_values, None))
 
-        partition, crew = self._partition, self._crews[ring.rank]
+        partition, crew = self._partition, self._crews[self._groups.ring.rank]
         rows, order = partition.indices(crew, q.device).sort()
-        everyone = partition.indices(range(partition.workers), q.device)
-        q, keys_and_values = q[:, :, order], heads.for_kernel(kv[everyone.argsort()])
+        q = q[:, :, order]
         own = [r for worker in crew for r in partition.ranges(worker)]
         outs = []
         for band in bands:
@@ -197,7 +234,16 @@ class _Exchange:
                 outs.append(kernel(q[:, :, first:last], *keys_and_values, mask))
         return _by_token(torch.cat(outs, 2))[order.argsort()]
 
-    def _round_the_ring(self, kv: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def _in_models_order(self, kv: Tensor) -> Tensor:
+        """From worker after worker, to stream after stream. See Note [Same sums]."""
+        partition = self._partition
+        ranges = [own for worker in range(partition.workers) for own in partition.ranges(worker)]
+        if len(ranges) == partition.workers:
+            return kv
+        pieces = zip(ranges, kv.split([*map(len, ranges)]), strict=True)
+        return torch.cat([piece for _, piece in sorted(pieces, key=lambda pair: pair[0].start)])
+
+    def _round_the_ring(self, kv: Tensor) -> Iterator[Tensor]:
         """Yields each member's keys and values. The next ones travel while the caller works."""
         ring = self._groups.ring
         owner, after, before = ring.rank, (ring.rank + 1) % ring.size, (ring.rank - 1) % ring.size
@@ -206,10 +252,10 @@ class _Exchange:
             length = sum(map(self._partition.count, self._crews[coming]))
             incoming = kv.new_empty((length, *kv.shape[1:]))
             pending = trade(ring, {after: kv}, {before: incoming}, self._groups.fp8)
-            yield owner, kv
+            yield kv
             pending.wait()
             owner, kv = coming, incoming
-        yield owner, kv
+        yield kv
 
 
 def _by_token(tensor: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import comfy.ldm.modules.attention
 import torch
 from torch import Tensor
 
@@ -90,10 +89,9 @@ def reach_without_options(names: dict[str, Any]) -> None:
 
 
 def try_kernels(device: torch.device) -> None:
-    """Finds Ring's kernels at start-up, since a trial waits for the device. Other head widths
-    than FLUX's and Wan's are tried on first use."""
-    for dtype in (torch.float32, torch.bfloat16, torch.float16):
-        partial_kernel(device, dtype, _HEAD_WIDTH)
+    """Finds the kernel by which Ring merges at start-up, since a trial waits for the device. Other
+    head widths than FLUX's and Wan's are tried on first use."""
+    partial_kernel(device, torch.float32, _HEAD_WIDTH)
 
 
 @dataclass
@@ -107,6 +105,8 @@ class SplitAttention:
     mask: Any
     """Over the whole sequence, where the plan takes the block's own away."""
     repeats: int
+    quantizes: bool
+    """Whether the model rounds activations to a narrow format."""
     calls: int = 0
 
     def __call__(
@@ -168,12 +168,11 @@ class SplitAttention:
     def _partial(self, name: str, q: Tensor, kwargs: dict[str, Any]) -> Partial | None:
         if self.chained or not (NOW.kernel or name in _PLAIN_KERNELS):
             return None
-        upcast = comfy.ldm.modules.attention.get_attn_precision(
-            kwargs.get("attn_precision"), q.dtype
-        )
+        if not NOW.kernel and (self.quantizes or q.element_size() < 4):
+            return None  # see Note [Same sums]
         find = NOW.kernel.partial if NOW.kernel else partial_kernel
         kernel = find(q.device, q.dtype, q.shape[-1])
-        if kernel is None or (upcast == torch.float32 != q.dtype):
+        if kernel is None:
             _say_ring_gathers(q.device.type, q.dtype)
             return None
         return lambda q, k, v: kernel(q, k, v, kwargs.get("scale"))

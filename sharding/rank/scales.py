@@ -12,9 +12,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
+from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
 
+from ..model.structure import quantizes_input
 from ..parallel.group import Group
 
 
@@ -28,14 +29,8 @@ def share_scales(
 
 
 def _quantizes_with_no_scale(layer: Any) -> bool:
-    # The conditions in the forward of ComfyUI's mixed-precision Linear.
-    return bool(
-        hasattr(layer, "in_features")
-        and getattr(layer, "layout_type", None)
-        and not layer._full_precision_mm
-        and QUANT_ALGOS[layer.quant_format].get("quantize_input", True)
-        and getattr(layer, "input_scale", None) is None
-    )
+    has_layout = getattr(layer, "layout_type", None) is not None
+    return has_layout and quantizes_input(layer) and getattr(layer, "input_scale", None) is None
 
 
 @functools.cache

@@ -25,6 +25,7 @@ import torch
 from torch import Tensor
 
 from ..errors import PlanError
+from ..model.structure import quantizes_input
 from ..parallel.group import Group
 from ..parallel.mesh import TokenGroups
 from ..parallel.partition import Partition
@@ -71,6 +72,7 @@ class _Site:
 class TokenSplitter:
     def __init__(self, network: torch.nn.Module, plan: Plan | None) -> None:
         self._run: Run | None = None
+        self._quantizes = any(map(quantizes_input, network.modules()))
         if plan is None:
             return
         stages: dict[str, Stage] = {p: k for p, k in plan.schedule(network).items() if k.arguments}
@@ -155,6 +157,7 @@ class TokenSplitter:
                 chained=NOW.outer if chained is attention.attend else chained,
                 mask=streams.mask(stage.arguments, values),
                 repeats=site.repeats,
+                quantizes=self._quantizes,
             )
             NOW.role, NOW.self_attended = ("", False) if stage.attention else (SELF, True)
             if site.takes_options:

@@ -92,4 +92,4 @@ def test_an_impossible_layout_is_refused_before_anything_starts(comfy):
 @pytest.mark.workers(1)
 def test_rings_kernels_are_tried_at_start_up(comfy):
     comfy.ours(WAN, cpus(1))
-    assert comfy.probe("tried_kernels") == [3]
+    assert comfy.probe("tried_kernels") == [1]

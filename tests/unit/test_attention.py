@@ -83,7 +83,7 @@ def test_split_attention_equals_unsplit(workers, staged):
     assert run_on_workers(random_cases, workers, staged) == [CASES] * workers
 
 
-def events_of(mesh, degrees, name):
+def events_of(mesh, degrees, name, merges):
     groups, events, costs._STAGE_BYTES = mesh.token_groups(degrees), [], 1
     exchange = getattr(groups, name).exchange
 
@@ -100,20 +100,47 @@ def events_of(mesh, degrees, name):
 
     getattr(groups, name).exchange = traced
     partition, qkv = Partition((12,), groups.shares), torch.randn(3, 1, 6, 4, 8)
-    split_attention(*qkv, partition, groups, lambda *a: partial(*a)[0], partial=partial)
+    merging = partial if merges else None
+    split_attention(*qkv, partition, groups, lambda *a: partial(*a)[0], partial=merging)
     return " ".join(events)
 
 
 @pytest.mark.parametrize(
-    ("degrees", "name", "expected"),
+    ("degrees", "name", "merges", "expected"),
     [
-        (Degrees(1, 3, 1), "ring", "send attend wait send attend wait attend"),
-        (Degrees(1, 1, 3), "ulysses", "send send wait attend send wait attend send wait wait"),
+        (Degrees(1, 3, 1), "ring", True, "send attend wait send attend wait attend"),
+        (
+            *(Degrees(1, 3, 1), "ring", False),
+            "send send wait attend send wait attend send wait attend wait attend",
+        ),
+        (
+            Degrees(1, 1, 3),
+            "ulysses",
+            True,
+            "send send wait attend send wait attend send wait wait",
+        ),
     ],
 )
-def test_attention_runs_while_the_next_part_travels(degrees, name, expected):
-    found = run_on_workers(lambda mesh: events_of(mesh, degrees, name), 3)
+def test_attention_runs_while_the_next_part_travels(degrees, name, merges, expected):
+    found = run_on_workers(lambda mesh: events_of(mesh, degrees, name, merges), 3)
     assert found == [expected] * 3
+
+
+def identical_in_16_bits(mesh):
+    costs._STAGE_BYTES = 1
+    qkv = torch.randn(3, 2, 6, 150, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+    found = []
+    for degrees in (Degrees(1, 1, 4), Degrees(1, 4, 1), Degrees(1, 2, 2)):
+        groups = mesh.token_groups(degrees)
+        partition = Partition((23, 127), groups.shares)
+        own = (partition.take(tensor, mesh.rank, 2) for tensor in qkv)
+        got = split_attention(*own, partition, groups, attend)
+        found.append(torch.equal(got, partition.take(attend(*qkv), mesh.rank, 2)))
+    return found
+
+
+def test_joined_streams_are_added_up_in_the_models_order():
+    assert run_on_workers(identical_in_16_bits, 4) == [[True] * 3] * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
