@@ -43,6 +43,8 @@ class ModelFile:
     """None on a cluster, where each machine has a copy of its own."""
     weight_dtype: str
     """As in the stock loader."""
+    dynamic_vram: bool = False
+    """Whether the stock loader would use it."""
 
 
 @dataclass(frozen=True)

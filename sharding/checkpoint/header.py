@@ -50,9 +50,9 @@ class Header:
             refuse(self.path, f"is cut off: it has {size:,} of {end:,} bytes")
 
 
-def stamp(path: str) -> tuple[int, int, int]:
-    """Changes when the file is rewritten or replaced."""
-    status = os.stat(path)
+def stamp(file: str | int) -> tuple[int, int, int]:
+    """Changes when the file is rewritten or, where it is given by its path, replaced."""
+    status = os.stat(file)
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 

@@ -47,9 +47,11 @@ class HostLayers:
             slot.clear()
 
     def _load(self, module: torch.nn.Module) -> None:
-        if module not in self._loaded:
+        if module in self._loaded:
+            return
+        with self._skeleton.mapped.reading():
             for key in self._keys[module]:
                 weight = merged(self._skeleton, key, self._patches, self._device)
                 slot = self._skeleton.slots[key]
                 slot.set(slot.adopt(weight.load(self._device)))
-            self._loaded.add(module)
+        self._loaded.add(module)

@@ -15,6 +15,7 @@ from ..checkpoint.header import stamp
 from ..cluster.pool import POOL
 from ..errors import PatchError
 from ..layout import Layout
+from ..model import dynamic_vram
 from ..model.merge import WeightPatches, stock_merges
 from ..model.skeleton import PREFIX, Skeleton
 from ..plans import plan_for
@@ -27,10 +28,13 @@ _ENTRIES = (f"{PREFIX}forward", f"{PREFIX}_forward")
 
 def load_model(path: str, weight_dtype: str, layout: Layout) -> ShardedPatcher:
     """Reads the file's header and no more. Workers start when ComfyUI first loads the model."""
-    skeleton = Skeleton(ModelFile(path, stamp(path), weight_dtype), plan_for)
     device = comfy.model_management.get_torch_device()
+    file = ModelFile(path, stamp(path), weight_dtype, dynamic_vram=dynamic_vram.is_on(device))
+    skeleton = Skeleton(file, plan_for)
     patcher = ShardedPatcher(skeleton.model, device, torch.device("cpu"))
     patcher.remote = RemoteModel(skeleton, layout, device)
+    if skeleton.mapped.container == "gguf" and weight_dtype != "default":
+        patcher.remote.say_once(f"weight_dtype={weight_dtype} has no effect on a GGUF file.")
     return patcher
 
 
@@ -130,23 +134,37 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
         for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
             callback(self, device_to, lowvram_model_memory, force_patch_weights, full_load)
 
+    @property
+    def follows_dynamic_vram(self) -> bool:
+        """For a run with hooks, stock loads a second copy of the model without it."""
+        return self.remote.skeleton.dynamic_vram and not self.hook_patches
+
     def sync_weights(self, show_progress: bool = False) -> None:
         """Brings the workers' weights in line with this patcher's patches and active hooks."""
         self.remote.open()
         hooks = self.current_hooks.hooks if self.current_hooks else ()
-        state = (self.patches_uuid, [(hook.hook_ref, hook.strength) for hook in hooks])
+        skeleton = self.remote.skeleton
+        dtype = self.model.get_dtype_inference() if self.follows_dynamic_vram else None
+        state = (self.patches_uuid, [(hook.hook_ref, hook.strength) for hook in hooks], dtype)
         if self.remote.residence.state != state:
             hooked = self.get_combined_hook_patches(self.current_hooks)
-            skeleton = self.remote.skeleton
             fixed = {
-                k: patches[:] for k, patches in self.patches.items() if stock_merges(skeleton, k)
+                key: patches[:]
+                for key, patches in self.patches.items()
+                if stock_merges(skeleton, key, self.follows_dynamic_vram)
             }
             if unused := sorted(self.patches.keys() - fixed.keys()):
                 self.remote.say_once(
                     f"the patches on {len(unused)} weight(s), such as {unused[0]}, have no effect, "
                     "since the stock loader does not apply them either."
                 )
-            self.remote.residence.store(WeightPatches(fixed, hooked), state, show_progress)
+            layers = (skeleton.slots[key].module for key in skeleton.assigned)
+            if self.hook_patches and any(isinstance(layer, torch.nn.Linear) for layer in layers):
+                self.remote.say_once(
+                    "with hooks and dynamic VRAM, the stock loader leaves most layers in the "
+                    "file's dtype. They are cast here, as with --disable-dynamic-vram."
+                )
+            self.remote.residence.store(WeightPatches(fixed, hooked, dtype), state, show_progress)
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
         if unpatch_weights:
@@ -184,6 +202,7 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
                 "read from a GGUF file. Use a safetensors file with that node."
             )
         self.remote.say_once("a node reads this model's weights, so ComfyUI loads a whole copy.")
+        skeleton.mapped.check_path()
         twin = comfy.sd.load_diffusion_model(skeleton.file.path, dict(skeleton.options))
         twin.patches = {key: patches[:] for key, patches in self.patches.items()}
         return twin

@@ -174,7 +174,7 @@ class RemoteModel:
             {**self._snapshot.changes(objects), **objects},
             patcher.injections,
             patcher.weight_wrapper_patches,
-            patcher.force_cast_weights,
+            patcher.force_cast_weights and not patcher.follows_dynamic_vram,  # as in stock
             _compile_settings(patcher.model_options.get("torch_compile_kwargs")),
         )
         demands = demands_of(call, self.skeleton)

@@ -82,12 +82,14 @@ class Residence:
             return False
         _unload_abandoned()
         file, model = self._skeleton.file, self._skeleton.model
+        self._skeleton.mapped.check_path()
         if cluster_address():
             agreement.check_copies(file.path)
             file = replace(file, stamp=None)
         with node_code_by_value():
             plan = wire.dumps(self._skeleton.plan, self._device)
-        dtypes = self._call("open", self.number, file, plan, agreement.common_abilities())
+        abilities = agreement.common_abilities()
+        dtypes = self._call("open", self.number, file, plan, abilities, model.get_dtype())
         self._generation, self._stored, self.state = POOL.generation, {}, None
         self.placement, self._rounds, self._running = self.smallest, {}, False
         dtype = dtypes[0][1] or dtypes[0][0]
@@ -121,7 +123,8 @@ class Residence:
                 data, home = wire.dumps(wanted[unit], self._device), homes[unit]
                 mergers = max(home.shard, self._layout.shard or POOL.machine.together)
                 arguments = (self.number, unit, data, home, mergers, done == len(todo))
-                stored = _record(self._call("store", *arguments))
+                with self._skeleton.mapped.reading():  # it names the file that a worker died of
+                    stored = _record(self._call("store", *arguments))
                 self._stored[unit] = wanted[unit]
                 if unit == OUTSIDE:
                     self._shapes = stored.shapes

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import mmap
+import os
 import pickle
 import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from comfy.quant_ops import QUANT_ALGOS
@@ -12,35 +16,60 @@ from torch import Tensor
 
 from ..checkpoint.containers import container_of, read_header
 from ..checkpoint.families import model_prefix
-from ..checkpoint.header import Entry, Header, refuse
+from ..checkpoint.header import Entry, Header, refuse, stamp
 from ..checkpoint.quantization import missing_scales, quantized_layers
 from ..parallel import ggml
 from ..parallel.encoded import Encoded, Encoding
 
 
 class MappedFile:
-    def __init__(self, path: str) -> None:
+    """A mapping shows what is written to the file later, and a read past a shortened file's end
+    kills the process. So tensors are read only inside `reading`."""
+
+    def __init__(self, path: str, expected: tuple[int, int, int] | None = None) -> None:
+        """`expected` is the stamp that the file had when another process opened it."""
+        self.path = path
         self.metadata: dict[str, str] = {}
         self.container = container_of(path)
         self._map: mmap.mmap | None = None
-        if self.container == "torch":
-            self.tensors = _map_pickled(path)
-            return
-        header = read_header(path)
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._stamp = expected or stamp(self._descriptor)
+        with self.reading():
+            self.tensors = _map_pickled(path) if self.container == "torch" else self._map_tensors()
+        self.check_path()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Raises if the file has been written to, in place of any error that this caused. A file
+        that was deleted, or replaced by a rename, stays as it was for those who have it open."""
+        self._check(stamp(self._descriptor))
+        try:
+            yield
+        finally:
+            self._check(stamp(self._descriptor))
+            if self._map is not None and hasattr(mmap, "MADV_DONTNEED"):
+                # The pages stay in the disk cache, and stop counting as this process's.
+                self._map.madvise(mmap.MADV_DONTNEED)
+
+    def check_path(self) -> None:
+        """Raises unless opening the path again would give this same file."""
+        self._check(stamp(self.path) if os.path.exists(self.path) else None)
+
+    def _check(self, found: tuple[int, int, int] | None) -> None:
+        if found != self._stamp:
+            refuse(self.path, "changed on disk after it was opened", "Run the workflow again.")
+
+    def _map_tensors(self) -> dict[str, Tensor]:
+        header = read_header(self.path)
         _check_formats(header)
         self.metadata = header.metadata
         # Read-only, unlike the safetensors package's mapping: a writable one counts against the
         # system's commit limit in every worker, and is refused for a file larger than RAM.
-        with open(path, "rb") as file:
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._map = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
         with warnings.catch_warnings(), torch.inference_mode(False):
             warnings.filterwarnings("ignore", "The given buffer is not writable")
-            self.tensors = {name: _view(self._map, e) for name, e in header.tensors.items()}
-
-    def forget_pages(self) -> None:
-        """Stops counting the pages read so far as this process's. They stay in the disk cache."""
-        if self._map is not None and hasattr(mmap, "MADV_DONTNEED"):
-            self._map.madvise(mmap.MADV_DONTNEED)
+            return {name: _view(self._map, entry) for name, entry in header.tensors.items()}
 
 
 def _check_formats(header: Header) -> None:

@@ -16,8 +16,10 @@ import comfy.model_patcher
 import torch
 from torch import Tensor
 
+from ..parallel.deferred import plain
 from ..parallel.encoded import Encoded
 from ..parallel.weights import Weight
+from . import dynamic_vram
 from .skeleton import PREFIX, Skeleton
 
 
@@ -28,12 +30,15 @@ class WeightPatches:
     fixed: dict[str, list[Any]] = field(default_factory=dict)
     hooked: dict[str, list[Any]] = field(default_factory=dict)
     """Those of the hooks that are active now. Stock merges them second, and rounds again."""
+    dynamic_dtype: torch.dtype | None = None
+    """The compute dtype, where stock would load the model with dynamic VRAM."""
 
     def only(self, keys: list[str]) -> WeightPatches:
         names = [PREFIX + key for key in keys]
         return WeightPatches(
             {name: self.fixed[name] for name in names if name in self.fixed},
             {name: self.hooked[name] for name in names if name in self.hooked},
+            self.dynamic_dtype,
         )
 
     def same(self, other: WeightPatches) -> bool:
@@ -42,50 +47,66 @@ class WeightPatches:
             return {key: [(p[0], id(p[1]), *p[2:]) for p in table[key]] for key in table}
 
         pairs = ((self.fixed, other.fixed), (self.hooked, other.hooked))
-        return all(identity(a) == identity(b) for a, b in pairs)
+        alike = all(identity(a) == identity(b) for a, b in pairs)
+        return alike and self.dynamic_dtype == other.dynamic_dtype
 
     def on(self, name: str) -> list[Any]:
         return [*self.fixed.get(name, ()), *self.hooked.get(name, ())]
 
 
-def stock_merges(skeleton: Skeleton, name: str) -> bool:
+def stock_merges(skeleton: Skeleton, name: str, dynamic: bool) -> bool:
     """Stock's loader patches only the parameters of modules with none below them. So it passes
     over Wan's `modulation`, for one, though it accepts a patch for it."""
     slot = skeleton.slots.get(name.removeprefix(PREFIX))
-    if slot is None or not slot.is_parameter:
+    if slot is None or not slot.is_parameter or (dynamic and not dynamic_vram.casts(slot.module)):
         return False
     return not any(True for child in slot.module.children() for _ in child.parameters())
 
 
 def needs_merge(skeleton: Skeleton, key: str, patches: WeightPatches) -> bool:
-    """GGUF cannot be encoded again, so it takes its patches after each decoding instead."""
-    recipe, name = skeleton.weights[key].recipe, PREFIX + key
-    if not skeleton.slots[key].is_parameter or not patches.on(name):
+    """An encoded weight takes its patches after each decoding instead: GGUF cannot be encoded
+    again, and FP8 that stock has widened would have to be rounded again, or stay wide."""
+    if not skeleton.slots[key].is_parameter or not patches.on(PREFIX + key):
         return False
-    if recipe.subclass is not Encoded or not recipe.context.format:
-        return True
-    # But a patch that changes the shape, as FLUX's control LoRAs do, makes it a plain weight.
-    like = torch.empty(recipe.shape, device="meta")
-    return tuple(comfy.lora.calculate_shape(patches.on(name), like, name)) != recipe.shape
+    is_encoded = _pristine(skeleton, key, patches).recipe.subclass is Encoded
+    return not is_encoded or _is_resized(skeleton, key, patches)
 
 
 def merged(skeleton: Skeleton, key: str, patches: WeightPatches, device: torch.device) -> Weight:
     """The weight as stock has it when fully loaded on `device`, whose generator rounds it."""
-    pristine, slot, name = skeleton.weights[key], skeleton.slots[key], PREFIX + key
+    pristine = _pristine(skeleton, key, patches)
+    slot = skeleton.slots[key]
+    name = PREFIX + key
+    if not slot.is_parameter or not patches.on(name):
+        return pristine
+    dtype = None
+    if patches.dynamic_dtype and not _is_preloaded(skeleton, key, patches):
+        # A layer that the model builds in float32, as Wan does its first, is fed float32.
+        is_wider = pristine.recipe.dtype == torch.float32 != skeleton.model.get_dtype_inference()
+        compute = torch.float32 if is_wider else patches.dynamic_dtype
+        dtype = dynamic_vram.merge_dtype(slot.module, compute)
     if not needs_merge(skeleton, key, patches):
-        if pristine.recipe.subclass is not Encoded or not patches.on(name):
-            return pristine
-        finish = functools.partial(_apply, patches.on(name), name)
+        finish = functools.partial(_apply, patches.only([key]), name, dtype)
         encoding = replace(pristine.recipe.context, finish=finish)
         return replace(pristine, recipe=replace(pristine.recipe, context=encoding))
+    if dtype:
+        tensor = dynamic_vram.merge(
+            pristine.load(device), slot.module, name, patches.on(name), dtype
+        )
+        result = Weight.of(tensor)
+    else:
+        result = _merge_by_patcher(skeleton, key, pristine, patches, device)
+    return result.keeping(pristine.recipe.attributes)
 
-    def load() -> Tensor:
-        tensor = pristine.load(device)
-        return tensor.decode() if isinstance(tensor, Encoded) else tensor
 
+def _merge_by_patcher(
+    skeleton: Skeleton, key: str, pristine: Weight, patches: WeightPatches, device: torch.device
+) -> Weight:
+    slot = skeleton.slots[key]
+    name = PREFIX + key
     patcher = comfy.model_patcher.ModelPatcher(skeleton.model, device, device, size=1)
     patcher.hook_mode = comfy.hooks.EnumHookMode.MinVram
-    slot.set(slot.adopt(load()))
+    slot.set(slot.adopt(plain(pristine.load(device))))
     try:
         patcher.patches = patches.fixed
         patcher.patch_weight_to_device(name, device_to=device)
@@ -94,15 +115,45 @@ def merged(skeleton: Skeleton, key: str, patches: WeightPatches, device: torch.d
             patcher.patches = patches.hooked
             patcher.patch_weight_to_device(name, device_to=device)
         elif name in patches.hooked:
-            original = {name: [(load(), None)]}
+            original = {name: [(plain(pristine.load(device)), None)]}
             patcher.patch_hook_weight_to_device(None, patches.hooked, name, original, None)
-        result = Weight.of(slot.get())
+        return Weight.of(slot.get())
     finally:
         slot.clear()
-    return result.keeping(pristine.recipe.attributes)
 
 
-def _apply(patches: list[Any], name: str, weight: Tensor) -> Tensor:
-    wide = weight.to(comfy.model_management.lora_compute_dtype(weight.device))
-    patched: Tensor = comfy.lora.calculate_weight(patches, wide, name)
-    return patched.to(weight.dtype)
+def _apply(
+    patches: WeightPatches, name: str, dynamic_dtype: torch.dtype | None, weight: Tensor
+) -> Tensor:
+    """Patches a freshly decoded weight, in the dtypes in which stock would have merged."""
+    own = weight.dtype
+    calculate = comfy.lora.calculate_weight
+    if name in patches.fixed:
+        dtype = dynamic_dtype or comfy.model_management.lora_compute_dtype(weight.device)
+        intermediate = dynamic_dtype or torch.float32
+        weight = calculate(patches.fixed[name], weight.to(dtype), name, intermediate).to(own)
+    if name in patches.hooked:
+        weight = calculate(patches.hooked[name], weight.float(), name).to(own)
+    return weight
+
+
+def _pristine(skeleton: Skeleton, key: str, patches: WeightPatches) -> Weight:
+    if patches.dynamic_dtype and key in skeleton.assigned and _is_preloaded(skeleton, key, patches):
+        return skeleton.assigned[key]
+    return skeleton.weights[key]
+
+
+def _is_preloaded(skeleton: Skeleton, key: str, patches: WeightPatches) -> bool:
+    """Whether dynamic VRAM leaves this weight in the file's dtype, and to the ordinary merge."""
+    slot = skeleton.slots[key]
+    if slot.module in skeleton.preloaded or slot.name not in ("weight", "bias"):
+        return True
+    siblings = (key.removesuffix(slot.name) + name for name in ("weight", "bias"))
+    return any(_is_resized(skeleton, k, patches) for k in siblings if k in skeleton.weights)
+
+
+def _is_resized(skeleton: Skeleton, key: str, patches: WeightPatches) -> bool:
+    """Whether a patch changes the weight's shape, as FLUX's control LoRAs do."""
+    shape = skeleton.weights[key].recipe.shape
+    like = torch.empty(shape, device="meta")
+    return tuple(comfy.lora.calculate_shape(patches.on(PREFIX + key), like, PREFIX + key)) != shape

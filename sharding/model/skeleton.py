@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import comfy.cli_args
+import comfy.memory_management
+import comfy.model_management
 import comfy.sd
 import torch
 
 from ..checkpoint.dtypes import is_narrow, stored_dtype
 from ..checkpoint.families import family_of
-from ..checkpoint.header import refuse, stamp
+from ..checkpoint.header import refuse
+from ..parallel.deferred import Deferred, DeferredAllocations
 from ..parallel.encoded import Encoded, Encoding
-from ..parallel.weights import Weight, slots_of, take_apart
+from ..parallel.weights import Part, Weight, slots_of, take_apart
 from ..plans import Blocks, Plan
 from ..protocol import OUTSIDE, ModelFile
-from .deferred import DeferredCopies
+from . import dynamic_vram
 from .mapped import MappedFile
+from .overrides import overridden
 from .structure import entry_of, find_blocks, misfit
 
 PREFIX = "diffusion_model."
@@ -31,20 +36,30 @@ WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
 }
 """The loader's `weight_dtype` choices, as options of ComfyUI's loader."""
 
+_FP8_FLAGS = ("fp8_e4m3fn_unet", "fp8_e5m2_unet", "fp8_e8m0fnu_unet")
+
 
 class Skeleton:
     """`model` is ComfyUI's `BaseModel` with all slots clear. `weights` says what belongs there."""
 
-    def __init__(self, file: ModelFile, plan_for: Callable[[type], Plan | None]) -> None:
-        if file.stamp and stamp(file.path) != file.stamp:
-            refuse(file.path, "changed on disk after it was opened", "Run the workflow again.")
+    def __init__(
+        self,
+        file: ModelFile,
+        plan_for: Callable[[type], Plan | None],
+        hosts_dtype: torch.dtype | None = None,
+    ) -> None:
+        """On a worker, `hosts_dtype` is the model's dtype in ComfyUI's process."""
         self.file = file
-        self.mapped = MappedFile(file.path)
-        self.options = dict(WEIGHT_DTYPES[file.weight_dtype])
+        self.mapped = MappedFile(file.path, file.stamp)
+        # GGUF is decoded straight to the compute dtype. FP8 would round it again, and save nothing.
+        self._is_gguf = self.mapped.container == "gguf"
+        self.options = {} if self._is_gguf else dict(WEIGHT_DTYPES[file.weight_dtype])
+        self.dynamic_vram = file.dynamic_vram and not self._is_gguf
         self._build()
-        if "dtype" not in self.options and (narrow := self._widened_dtype()):
-            # Stock widens a plain FP8 file where memory allows. We never do.
-            self.options["dtype"] = narrow
+        if hosts_dtype and is_narrow(hosts_dtype) != is_narrow(self.model.get_dtype()):
+            # Stock widens a plain FP8 file or not by its own card's size, and ours may differ.
+            wide = self.model.get_dtype_inference()
+            self.options["dtype"] = hosts_dtype if is_narrow(hosts_dtype) else wide
             self._build()
 
         self.network = self.model.diffusion_model
@@ -72,24 +87,58 @@ class Skeleton:
         return sum(self.weights[key].nbytes for key in self.units[unit])
 
     def _build(self) -> None:
-        with torch.inference_mode(False), torch.no_grad():
-            with DeferredCopies(self.mapped.tensors.values()) as deferred:
-                self.model = self._load()
+        self.weights: dict[str, Weight] = {}
+        self.assigned: dict[str, Weight] = {}
+        """Under dynamic VRAM, the weights that stock's loader leaves in another dtype."""
+        self.preloaded: set[torch.nn.Module] = set()
+        """The layers that are small enough for dynamic VRAM to keep them so."""
+        with torch.inference_mode(False), torch.no_grad(), self.mapped.reading():
+            self.model = self._load()
             self.slots = slots_of(self.model.diffusion_model)
-            self.weights: dict[str, Weight] = {}
+            if self.dynamic_vram:
+                self._follow_dynamic_vram()
             for key, slot in self.slots.items():
                 recipe, inner = take_apart(slot.get())
-                self.weights[key] = _as_stored(Weight(recipe, tuple(map(deferred.part, inner))))
+                self.weights[key] = _as_stored(Weight(recipe, tuple(map(_part, inner))))
                 slot.clear()
+
+    def _follow_dynamic_vram(self) -> None:
+        """It assigns the file's tensors where our load has copied them, and casts at each use."""
+        layers = filter(dynamic_vram.casts, self.model.diffusion_model.modules())
+        sizes = {layer: comfy.model_management.module_size(layer) for layer in layers}
+        for key, slot in self.slots.items():
+            tensor = slot.get()
+            source = tensor.filled_from() if isinstance(tensor, Deferred) else None
+            if source is None or source.dtype == tensor.dtype:
+                continue
+            if slot.is_parameter and slot.module in sizes:
+                recipe = replace(take_apart(tensor)[0], dtype=source.dtype)
+                self.assigned[key] = Weight(recipe, (Part(source, source.dtype),))
+                sizes[slot.module] += source.nbytes - tensor.nbytes
+                if slot.name == "weight":
+                    dynamic_vram.multiply_as_assigned(slot.module, source.dtype)
+        for layer, size in sizes.items():
+            vars(layer)["comfy_cast_weights"] = True
+            if size <= dynamic_vram.PRELOADED_BYTES:
+                self.preloaded.add(layer)
 
     def _load(self) -> Any:
         path, tensors = self.file.path, self.mapped.tensors
+        state = {key: Deferred.of(tensor) for key, tensor in tensors.items()}
         options = {**self.options, "offload_device": torch.device("cpu")}
+        flags = dict.fromkeys(_FP8_FLAGS if self._is_gguf else (), False)
         cause = "is not a diffusion model that ComfyUI knows"
         try:
-            if patcher := comfy.sd.load_diffusion_model_state_dict(
-                dict(tensors), options, self.mapped.metadata, disable_dynamic=True
+            with (
+                # With it, layers would keep the file's dtype until stock's patcher loads them.
+                overridden(comfy.memory_management, aimdo_enabled=False),
+                overridden(comfy.cli_args.args, **flags),
+                DeferredAllocations(),
             ):
+                patcher = comfy.sd.load_diffusion_model_state_dict(
+                    state, options, self.mapped.metadata, disable_dynamic=True
+                )
+            if patcher:
                 return patcher.model
         except (RuntimeError, LookupError, ValueError, TypeError, AttributeError) as error:
             cause = f"does not fit the model that ComfyUI takes it for ({error!r:.400})"
@@ -98,16 +147,10 @@ class Skeleton:
             refuse(path, cause, f"It belongs in {family.home}.")
         refuse(path, cause, "Pick another file, or update ComfyUI.")
 
-    def _widened_dtype(self) -> torch.dtype | None:
-        """The file's main dtype, if it is narrow and the model would not keep it."""
-        if self.model.model_config.quant_config is not None:
-            return None
-        sizes: Counter[torch.dtype] = Counter()
-        for weight in self.weights.values():
-            for part in weight.parts:
-                sizes[part.source.dtype] += part.source.numel()
-        [(dtype, _)] = sizes.most_common(1)
-        return dtype if is_narrow(dtype) and not is_narrow(self.model.get_dtype()) else None
+
+def _part(tensor: torch.Tensor) -> Part:
+    """Where the contents of a tensor that the loader made are to be read from."""
+    return Part(tensor.origin() if isinstance(tensor, Deferred) else tensor, tensor.dtype)
 
 
 def _as_stored(weight: Weight) -> Weight:
@@ -116,7 +159,9 @@ def _as_stored(weight: Weight) -> Weight:
     source, wanted = weight.parts[0].source, weight.parts[0].dtype
     if isinstance(source, Encoded):
         encoded = source.but(dtype=wanted)
-    elif weight.recipe.subclass is None and stored_dtype(source.dtype, wanted) != wanted:
+    elif weight.recipe.subclass or is_narrow(wanted):
+        return weight
+    elif stored_dtype(source.dtype, wanted) != wanted:
         encoded = Encoded(source, source.shape, Encoding(wanted))
     else:
         return weight

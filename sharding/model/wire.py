@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ..parallel.views import as_bytes, empty_bytes, from_bytes
 from ..parallel.weights import Absent, take_apart
+from . import dynamic_vram
 
 
 class Writer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -42,6 +43,8 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
             raise obj.error()
         if isinstance(obj, Tensor):
             return self.reduce_tensor(obj)
+        if (ordinary := dynamic_vram.reduce(obj)) is not NotImplemented:
+            return ordinary
         reduced = super().reducer_override(obj)
         if type(obj) is FunctionType and obj.__closure__ and reduced is not NotImplemented:
             return self._sharing_cells(obj.__closure__, reduced)

@@ -21,7 +21,7 @@ class Encoding:
     format: str = ""
     """One of GGUF's. Without it, the payload is a plain tensor of a narrower dtype."""
     finish: Callable[[Tensor], Tensor] | None = None
-    """Applied after each decoding, for a LoRA on a format that cannot be encoded again."""
+    """Applied after each decoding, for a LoRA whose result the payload could not hold."""
 
 
 class Encoded(Tensor):
@@ -43,9 +43,10 @@ class Encoded(Tensor):
             return Encoded(self.payload, self.shape, replace(self.encoding, **changes))
 
     def decode(self) -> Tensor:
-        if not self.encoding.format:
-            return self.payload.to(self.dtype)
-        values = ggml.decode(self.payload, self.encoding.format, self.dtype).view(self.shape)
+        if self.encoding.format:
+            values = ggml.decode(self.payload, self.encoding.format, self.dtype).view(self.shape)
+        else:
+            values = self.payload.to(self.dtype)
         return self.encoding.finish(values) if self.encoding.finish else values
 
     def __tensor_flatten__(self) -> tuple[list[str], Encoding]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import PatchError
+from .deferred import Deferred
 from .views import as_bytes, empty_bytes, from_bytes
 
 
@@ -38,6 +39,8 @@ class Recipe:
 
 
 def take_apart(tensor: Tensor) -> tuple[Recipe, list[Tensor]]:
+    if isinstance(tensor, Deferred):  # it stands for a plain tensor
+        return Recipe(tuple(tensor.shape), tensor.dtype, tensor.attributes()), [tensor]
     recipe = Recipe(tuple(tensor.shape), tensor.dtype, dict(vars(tensor)))
     flatten = getattr(tensor, "__tensor_flatten__", None)
     if flatten is None:
@@ -54,7 +57,7 @@ def take_apart(tensor: Tensor) -> tuple[Recipe, list[Tensor]]:
 @dataclass(frozen=True)
 class Part:
     """One plain tensor of a weight. `source` is usually mapped from the file and still unread.
-    It is cast to `dtype` as it is read."""
+    It is cast to `dtype` as it is read. A deferred one is put together for each read."""
 
     source: Tensor
     dtype: torch.dtype
@@ -66,10 +69,11 @@ class Part:
     def read(self, start: int, into: Tensor) -> None:
         """Fills `into` with this part's bytes from `start` on, and touches no others."""
         first, count = start // self.dtype.itemsize, into.numel() // self.dtype.itemsize
-        width = self.source.element_size()
-        data = as_bytes(self.source)[first * width : (first + count) * width]
-        if self.source.dtype != self.dtype:
-            data = as_bytes(from_bytes(data, self.source.dtype, [count]).to(self.dtype))
+        source = self.source.compute() if isinstance(self.source, Deferred) else self.source
+        width = source.element_size()
+        data = as_bytes(source)[first * width : (first + count) * width]
+        if source.dtype != self.dtype:
+            data = as_bytes(from_bytes(data, source.dtype, [count]).to(self.dtype))
         into.copy_(data)
 
     def load(self, device: torch.device) -> Tensor:

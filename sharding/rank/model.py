@@ -79,10 +79,11 @@ class ShardedModel:
         if unit in self.shards:
             self.shards.pop(unit).detach()
         skeleton, merging = self.skeleton, self._mesh.shard_group(mergers)
-        weights = merged_in_group(skeleton, skeleton.units[unit], patches, merging)
-        placed = {skeleton.slots[key]: weight for key, weight in weights.items()}
-        self.shards[unit], self._homes[unit] = Shard(placed, *self._at(home)), home
-        skeleton.mapped.forget_pages()
+        with skeleton.mapped.reading():
+            weights = merged_in_group(skeleton, skeleton.units[unit], patches, merging)
+            placed = {skeleton.slots[key]: weight for key, weight in weights.items()}
+            self.shards[unit] = Shard(placed, *self._at(home))
+        self._homes[unit] = home
         shapes = {key: weight.recipe.shape for key, weight in weights.items()}
         return {
             k: shape for k, shape in shapes.items() if shape != skeleton.weights[k].recipe.shape

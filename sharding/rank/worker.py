@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import pickle
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import comfy.model_management
 import torch
@@ -15,6 +13,7 @@ import torch
 from ..brake import Brake
 from ..checkpoint.header import digest
 from ..model import vae, wire
+from ..model.overrides import overridden
 from ..model.skeleton import Skeleton
 from ..model.torch_state import apply_flags
 from ..parallel.mesh import Mesh
@@ -67,16 +66,14 @@ class Worker:
     def why_no_kernel(self, name: str, dtype: torch.dtype) -> str:
         return xfuser.why_not(name, self.device, dtype)
 
-    def open(self, model: int, file: ModelFile, plan: bytes, able: list[str]) -> tuple[Any, Any]:
+    def open(
+        self, model: int, file: ModelFile, plan: bytes, able: list[str], hosts_dtype: torch.dtype
+    ) -> tuple[Any, Any]:
         """Builds a model without weights, which uses only the `able` abilities. Returns the dtypes
         that stock picks for this device."""
-        with contextlib.ExitStack() as stack:
-            for name in set(self.abilities()) - set(able):
-                target = f"supports_{name}_compute"
-                stack.enter_context(
-                    mock.patch.object(comfy.model_management, target, lambda *_: False)
-                )
-            skeleton = Skeleton(file, lambda _: pickle.loads(plan))
+        unused = {f"supports_{name}_compute": _never for name in _FAST_FORMATS if name not in able}
+        with overridden(comfy.model_management, **unused):
+            skeleton = Skeleton(file, lambda _: pickle.loads(plan), hosts_dtype)
         self.models[model] = ShardedModel(skeleton, self.mesh, self._brake)
         return skeleton.model.get_dtype(), skeleton.model.manual_cast_dtype
 
@@ -160,3 +157,7 @@ class Worker:
         models = self.models.values()
         kept, offloaded = (sum(m.held_bytes(where) for m in models) for where in (False, True))
         return Stored(kept + offloaded, offloaded, self.free_bytes(), shapes)
+
+
+def _never(*_: object) -> bool:
+    return False

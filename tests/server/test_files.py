@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save
 
 from shardweave.sharding.tools import synthetic
-from shardweave.sharding.tools.graph import Graph
+from shardweave.sharding.tools.graph import Graph, randn
 from shardweave.sharding.tools.server import JobFailed
 from support.comfy import UNSPLIT
-from support.scene import WAN
+from support.scene import FLUX1, WAN, Scene
 
 
 def prefixed(tensors):
@@ -127,3 +127,36 @@ def test_the_inspector_node_reports_and_starts_nothing(comfy, library):
     for part in ("**FLUX.2**", "`float8_e4m3fn`", "`bfloat16`", "**fit** this machine"):
         assert part in report
     assert comfy.pids() == []
+
+
+def flux_by_diffusers(diffusers):
+    sizes = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": 2}
+    model = diffusers.FluxTransformer2DModel(**sizes, joint_attention_dim=512, guidance_embeds=True)
+    return model, FLUX1
+
+
+def sd3_by_diffusers(diffusers):
+    sizes = {"num_layers": 2, "num_attention_heads": 2, "caption_projection_dim": 128}
+    model = diffusers.SD3Transformer2DModel(**sizes, pos_embed_max_size=16)
+    return model, Scene("", "", (1, 16, 8, 8), (1, 7, 4096), {"pooled_output": randn(1, 2048)})
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [
+        (flux_by_diffusers, torch.bfloat16),
+        (flux_by_diffusers, torch.float8_e4m3fn),
+        (sd3_by_diffusers, torch.float16),
+    ],
+)
+def test_a_file_with_diffusers_key_names_gives_stocks_latent(comfy, library, make, dtype):
+    """Stock's converter fuses its tensors, and swaps the halves of one in place."""
+    import diffusers
+
+    torch.manual_seed(0)
+    model, scene = make(diffusers)
+    tensors = {key: tensor.to(dtype).contiguous() for key, tensor in model.state_dict().items()}
+    path = synthetic.save(library.path(f"{make.__name__}-{dtype}.safetensors"), tensors)
+    before = path.read_bytes()
+    assert comfy.compare(scene.but(model=path.name), UNSPLIT).identical
+    assert path.read_bytes() == before

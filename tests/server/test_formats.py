@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 
 from shardweave.sharding.tools import synthetic
 from shardweave.sharding.tools.graph import Graph
-from shardweave.sharding.tools.server import relative_error
+from shardweave.sharding.tools.server import JobFailed, relative_error
 from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
+from support.families import UNPLANNED
 from support.quantized import QUANTIZED
 from support.scene import FLUX2, WAN
 from support.variants import VARIANTS
@@ -19,6 +20,16 @@ from support.variants import VARIANTS
 FP8_AND_WIDER = ("bf16", "fp16", "fp8_e4m3fn", "fp8_e5m2", *synthetic.SCALED_FORMATS)
 FORMS = (*FP8_AND_WIDER, *QUANTIZED, "gguf")
 ONE_OF_EACH_KIND = ("fp8_e4m3fn", "mixed", "nvfp4", "int8_convrot", "w4a4", "gguf")
+DTYPE_FLAGS = {
+    "fp32_unet": ["fp8_matrices"],
+    "fp64_unet": ["fp8_e4m3fn"],
+    "bf16_unet": ["fp8_matrices", "mixed"],
+    "fp16_unet+force_fp16": ["fp8_matrices", "scaled"],
+    "fp8_e4m3fn_unet": ["bf16", "scaled"],
+    "fp8_e5m2_unet": ["fp8_e4m3fn"],
+    "fp8_e8m0fnu_unet": ["mixed"],
+}
+"""As ComfyUI's `args` name them, each with the formats that it meets in the default run."""
 SPLIT_BOUNDS = {"int8": 2e-2, "int8_convrot": 2e-2, "w4a4": 1e-1, "gguf": 5e-3}
 """Where they are not the usual one. With quantized activations, a rounding can flip."""
 
@@ -32,8 +43,6 @@ def errors_of(comfy, form, layout, families=(FLUX2, WAN)):
     graph = Graph()
     for family, rewire in itertools.product(families, (None, with_adapters)):
         oracle = scene = family.but(form=form, rewire=rewire, steps=1)
-        if form.startswith("fp8"):  # stock widens a plain FP8 file unless it is told its type
-            oracle = scene.but(weight_dtype=form)
         if form == "gguf":
             oracle = scene.but(form="gguf_decoded")
         comfy.add_ours(comfy.add_stock(graph, oracle), scene, layout)
@@ -48,6 +57,46 @@ def errors_of(comfy, form, layout, families=(FLUX2, WAN)):
 @pytest.mark.parametrize("form", FORMS)
 def test_sharding_a_format_changes_no_bit(comfy, form):
     assert errors_of(comfy, form, UNSPLIT) == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("form", ["fp8_e4m3fn", "fp8_e5m2"])
+def test_a_plain_fp8_file_that_is_kept_as_fp8_changes_no_bit(comfy, form):
+    families = [family.but(weight_dtype=form) for family in (FLUX2, WAN)]
+    assert errors_of(comfy, form, UNSPLIT, families) == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("flag", "form"),
+    [
+        pytest.param(flag, form, marks=() if form in quick else pytest.mark.thorough)
+        for flag, quick in DTYPE_FLAGS.items()
+        for form in (*FORMS, "fp8_matrices")
+        if form != "gguf" and (flag != "fp64_unet" or form in FP8_AND_WIDER)
+    ],
+)
+def test_a_dtype_flag_changes_no_bit_from_stock_under_that_flag(comfy, flag, form):
+    # Stock has no rotary embedding in float64.
+    family = UNPLANNED["SD3, which has no _forward"] if flag == "fp64_unet" else WAN
+    with comfy.like_a_gpu(flags=flag.split("+")):
+        graph = Graph()
+        for rewire in (None, with_adapters):
+            scene = family.but(form=form, rewire=rewire, steps=1)
+            comfy.add_ours(comfy.add_stock(graph, scene), scene, UNSPLIT)
+        latents = comfy.run(graph).latents
+    for stock, ours in zip(latents[::2], latents[1::2], strict=True):
+        # e8m0 has no sign, so stock's own latent may hold NaN.
+        torch.testing.assert_close(ours, stock, rtol=0, atol=0, equal_nan="e8m0" in flag)
+
+
+@pytest.mark.parametrize("flag", [flag for flag in DTYPE_FLAGS if flag != "fp64_unet"])
+def test_gguf_is_never_rounded_to_fp8(comfy, flag):
+    scene, flags = WAN.but(form="gguf", rewire=with_adapters, steps=1), flag.split("+")
+    with comfy.like_a_gpu(flags=[name for name in flags if not name.startswith("fp8")]):
+        stock = comfy.stock(scene.but(form="gguf_decoded"))
+    with comfy.like_a_gpu(flags=flags):
+        job = comfy.ours(scene.but(weight_dtype="fp8_e4m3fn"), UNSPLIT)
+    assert torch.equal(job.latent, stock)
+    assert "weight_dtype=fp8_e4m3fn has no effect on a GGUF file" in job.log
 
 
 @pytest.mark.every_release
@@ -95,12 +144,11 @@ def test_fp8_tensors_stay_fp8_in_a_block_that_is_mostly_wider(comfy, library, lo
 
     result = comfy.compare(WAN.but(model=name, rewire=lora), UNSPLIT)
     assert result.identical
-    if not loras:
-        sizes = [t.numel() * (1 if k in narrow else 4) for k, t in tensors.items() if "blocks" in k]
-        assert result.call["gathered_bytes"] == pytest.approx(sum(sizes), rel=0.005)
+    sizes = [t.numel() * (1 if k in narrow else 4) for k, t in tensors.items() if "blocks" in k]
+    assert result.call["gathered_bytes"] == pytest.approx(sum(sizes), rel=0.005)
 
 
-@pytest.mark.parametrize("form", ["fp8_e4m3fn", "scaled", "mixed"])
+@pytest.mark.parametrize("form", ["fp8_e4m3fn", "fp8_matrices", "scaled", "mixed"])
 def test_fp8_blocks_are_not_widened(comfy, form):
     comfy.ours(WAN.but(form="fp32"), UNSPLIT)
     wide = comfy.status()["last_call"]["gathered_bytes"]
@@ -152,6 +200,32 @@ def test_a_file_replaced_under_its_name_gives_the_new_weights(comfy, library):
         os.replace(shutil.copy(library.path(source), library.path("incoming")), target)
         result = comfy.compare(WAN.but(model=target.name), UNSPLIT, WAN.but(model=source))
         assert result.identical
+
+
+@pytest.mark.parametrize("change", ["copy over", "truncate", "delete", "rename over"])
+def test_a_file_that_changes_between_two_samplers_is_never_blended(comfy, library, change):
+    original, other = (library.path(library.checkpoint("wan", "scaled", seed)) for seed in (0, 1))
+    target = shutil.copy(original, library.path(f"{change}.safetensors"))
+
+    def second_sampler_with_a_lora(wires):
+        wires.latent = wires.sample()
+        if wires.scene.model == target.name:
+            files = {"target": str(target), "source": str(other)}
+            wires.latent = wires.graph.add("ChangeFile", after=wires.latent, how=change, **files)
+        wires.model = wires.graph.lora(wires.model, library.lora("wan", 0))
+
+    oracle = WAN.but(rewire=second_sampler_with_a_lora)
+    scene = oracle.but(model=target.name)
+    if change in ("delete", "rename over"):  # whoever has it open keeps the old contents
+        assert comfy.compare(scene, UNSPLIT, oracle).identical
+        return
+    comfy.ours(WAN, UNSPLIT)
+    pids = comfy.pids()
+    with pytest.raises(JobFailed, match=f"^{target.name} changed on disk"):
+        comfy.ours(scene, UNSPLIT)
+    shutil.copy(other, target)
+    assert comfy.compare(WAN.but(model=target.name), UNSPLIT, WAN.but(model=other.name)).identical
+    assert comfy.pids() == pids
 
 
 @pytest.mark.every_release

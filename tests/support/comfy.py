@@ -15,7 +15,7 @@ from shardweave.sharding.tools import workbench
 from shardweave.sharding.tools.graph import Graph
 from shardweave.sharding.tools.server import Job, Server, relative_error
 
-from .scene import third_party
+from .scene import WAN, third_party
 
 BOUND = 1e-4
 """For any split of tokens or rows. With neither, results are bit-identical."""
@@ -116,6 +116,19 @@ class Comfy(Server):
             yield
         finally:
             self.request("/set", {"name": name, "value": before})
+
+    @contextlib.contextmanager
+    def like_a_gpu(self, workers=2, **branches):
+        """Forces those of `custom_nodes/gpu_branches.py`, for models that are loaded inside."""
+        if len(self.pids()) != workers:
+            self.ours(WAN.but(steps=1), cpus(workers))
+        self.forget()
+        self.request("/gpu_branches", branches)
+        try:
+            yield
+        finally:
+            self.forget()
+            self.request("/gpu_branches", {})
 
     def processes(self):
         """The broker first."""

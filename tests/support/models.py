@@ -3,6 +3,7 @@
 import json
 
 import torch
+from safetensors.torch import load_file
 
 from shardweave.sharding.parallel import ggml
 from shardweave.sharding.tools import synthetic
@@ -72,6 +73,11 @@ class Library:
             elif form == "gguf_decoded":
                 source = self.path(self.checkpoint(model, "gguf"))
                 synthetic.save(path, decoded(source, SHAPES[model]()))
+            elif form == "fp8_matrices":  # with float32 norms, embeddings and head
+                tensors = load_file(self.path(self.checkpoint(model, "fp32")))
+                narrow = [k for k, t in tensors.items() if t.ndim == 2 and "blocks." in k]
+                tensors |= {key: tensors[key].to(torch.float8_e4m3fn) for key in narrow}
+                synthetic.save(path, tensors)
             elif form in QUANTIZED:
                 write_quantized(path, SHAPES[model](), form)
             else:

@@ -2,13 +2,17 @@
 
 import copy
 import json
+import os
+import shutil
 import sys
 import threading
 import time
 import types
 from pathlib import Path
+from unittest import mock
 
 import comfy.ldm.modules.attention
+import comfy.memory_management
 import comfy.model_patcher
 import comfy.ops
 import comfy.patcher_extension
@@ -305,6 +309,22 @@ class ChangedVAE(Node):
         return (changed,)
 
 
+class ChangeFile(Node):
+    """Does to a file what a user might, in the middle of a job."""
+
+    INPUTS = (("after", "LATENT"), ("how", "STRING"), ("target", "STRING"), ("source", "STRING"))
+    RETURN_TYPES = ("LATENT",)
+
+    def run(self, after, how, target, source):
+        {
+            "copy over": lambda: shutil.copyfile(source, target),
+            "truncate": lambda: os.truncate(target, 4096),
+            "delete": lambda: os.remove(target),
+            "rename over": lambda: os.replace(shutil.copy(source, f"{target}.new"), target),
+        }[how]()
+        return (after,)
+
+
 class RandomModelPatch(Node):
     """Stock's loader builds these models only at their real widths."""
 
@@ -314,7 +334,8 @@ class RandomModelPatch(Node):
     def run(self, kind, config):
         module, _, name = kind.rpartition(".")
         module = sys.modules[module or nodes.NODE_CLASS_MAPPINGS["ModelPatchLoader"].__module__]
-        model = getattr(module, name)(**json.loads(config), operations=comfy.ops.manual_cast)
+        with mock.patch.object(comfy.memory_management, "aimdo_enabled", False):  # no lazy layers
+            model = getattr(module, name)(**json.loads(config), operations=comfy.ops.manual_cast)
         generator = torch.Generator().manual_seed(0)
         for weight in model.parameters():
             noise = torch.randn(weight.shape, generator=generator)

@@ -1,0 +1,204 @@
+"""Tensors that note what is copied into them, and take no memory until something computes.
+
+ComfyUI's loader detects the model, renames and fuses keys, picks dtypes and wraps quantized
+formats. Along the way it allocates every weight, and copies, casts or overwrites every tensor of
+the file. We need all of its decisions and none of that memory, which Windows would commit even
+untouched. So it is handed `Deferred` tensors, and their notes later tell a worker where in the file
+its range is. The file's read-only mapping is only ever the source of a copy: no write can reach it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from .encoded import Encoded
+
+_aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class _Write:
+    place: Tensor
+    """A meta tensor with the dtype, shape, strides and offset that are written to."""
+    source: Tensor
+    """Nothing changes it afterwards."""
+    is_cast: bool = False
+    """Whether the write made the tensor, as `to` does, or filled one that was there."""
+
+
+@dataclass
+class _Storage:
+    """What a deferred tensor and its views share. Bytes that no write covers are zero, so a weight
+    that the file lacks is the same on every worker."""
+
+    writes: tuple[_Write, ...] = ()
+
+
+class Deferred(Tensor):
+    """Gives what a plain tensor would, and keeps no values."""
+
+    place: Tensor
+    notes: _Storage
+
+    @staticmethod
+    def __new__(cls: type[Deferred], place: Tensor, notes: _Storage) -> Deferred:
+        self = Tensor._make_wrapper_subclass(
+            cls,
+            place.shape,
+            strides=place.stride(),
+            storage_offset=place.storage_offset(),
+            dtype=place.dtype,
+            device=torch.device("cpu"),
+        )
+        self.place = place
+        self.notes = notes
+        return self
+
+    @classmethod
+    def of(cls, source: Tensor, dtype: torch.dtype | None = None) -> Deferred:
+        """A copy of a tensor that will not change."""
+        place = torch.empty(source.shape, dtype=dtype or source.dtype, device="meta")
+        return cls(place, _Storage((_Write(place, source, is_cast=True),)))
+
+    def origin(self) -> Tensor:
+        """The tensor that gives this one when cast to its dtype: where possible, the file's."""
+        write = self._last_whole_write()
+        return write.source if write else self._frozen()
+
+    def filled_from(self) -> Tensor | None:
+        """What `copy_` filled this whole tensor with, as `load_state_dict` fills a parameter."""
+        write = self._last_whole_write()
+        return write.source if write and not write.is_cast else None
+
+    def attributes(self) -> dict[str, Any]:
+        """Those that a plain tensor would have in its place."""
+        return {k: v for k, v in vars(self).items() if k not in ("place", "notes", "_is_param")}
+
+    def compute(self) -> Tensor:
+        """A plain tensor with these values, in memory of its own."""
+        return _at(self._replay(), self.place)
+
+    def numpy(self, **options: Any) -> Any:
+        return self.compute().numpy(**options)
+
+    def tolist(self) -> Any:
+        return self.compute().tolist()
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if any(kind not in (cls, Encoded, Tensor, torch.nn.Parameter) for kind in types):
+            return NotImplemented  # a QuantizedTensor comes back with its inner tensors
+        # In inference mode `to` and its kin come undecomposed, and their schemas call them views.
+        if torch.is_inference_mode_enabled() and func._can_decompose():
+            return func.decompose(*args, **kwargs)
+        first = args[0]
+        if isinstance(first, cls) and kwargs.get("device") in (None, first.device):
+            if func.is_view:
+                places = func(first.place, *args[1:], **kwargs)
+                with torch.inference_mode(first.is_inference()):
+                    return tree_map_only(Tensor, lambda place: cls(place, first.notes), places)
+            if func is _aten.copy_.default and first.shape == args[1].shape:
+                first._write(_Write(first.place, _snapshot(args[1])))
+                return first
+            if func in (_aten._to_copy.default, _aten.clone.default):
+                return cls.of(_snapshot(first), kwargs.get("dtype"))
+            if func is _aten.empty_like.default:
+                return _empty(first.shape, kwargs.get("dtype") or first.dtype)
+        return _computed(func, args, kwargs)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"Deferred({tuple(self.shape)}, {self.dtype})"
+
+    def _write(self, write: _Write) -> None:
+        place = write.place
+        covers_all = place.is_contiguous() and place.nbytes == place.untyped_storage().nbytes()
+        self.notes.writes = (write,) if covers_all else (*self.notes.writes, write)
+
+    def _last_whole_write(self) -> _Write | None:
+        writes = self.notes.writes
+        return writes[-1] if writes and _layout(writes[-1].place) == _layout(self.place) else None
+
+    def _frozen(self) -> Deferred:
+        return Deferred(self.place, _Storage(self.notes.writes))
+
+    def _replay(self) -> Tensor:
+        data = torch.zeros(self.place.untyped_storage().nbytes(), dtype=torch.uint8)
+        for write in self.notes.writes:
+            target = _at(data, write.place)
+            source = plain(write.source)
+            if source.dtype == target.dtype and source.element_size() == 1:
+                target = target.view(torch.uint8)
+                source = source.view(torch.uint8)
+            target.copy_(source)
+        return data
+
+
+class DeferredAllocations(TorchDispatchMode):
+    """Makes `torch.empty`, by which layers allocate their weights, give deferred tensors."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        on_cpu = kwargs.get("device") in (None, torch.device("cpu"))
+        if func is _aten.empty.memory_format and on_cpu and torch.Size(args[0]).numel() > 0:
+            return _empty(args[0], kwargs.get("dtype"))
+        return (
+            NotImplemented if set(types) - {Tensor, torch.nn.Parameter} else func(*args, **kwargs)
+        )
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The tensor's values, computed if it is deferred or encoded."""
+    if isinstance(tensor, Deferred):
+        return tensor.compute()
+    return tensor.decode() if isinstance(tensor, Encoded) else tensor
+
+
+def _computed(func: Any, args: Any, kwargs: Any) -> Any:
+    """Runs an operation on real values. What it writes to becomes a note again."""
+    replayed: dict[int, tuple[Deferred, Tensor]] = {}
+    stands_for: dict[int, Deferred] = {}
+
+    def real(tensor: Deferred) -> Tensor:
+        if id(tensor.notes) not in replayed:
+            replayed[id(tensor.notes)] = (tensor, tensor._replay())
+        values = _at(replayed[id(tensor.notes)][1], tensor.place)
+        stands_for[id(values)] = tensor
+        return values
+
+    real_args, real_kwargs = tree_map_only(Deferred, real, (args, kwargs))
+    result = func(*real_args, **real_kwargs)
+    for tensor, data in replayed.values() if func._schema.is_mutable else ():
+        place = torch.empty(len(data), dtype=torch.uint8, device="meta")
+        tensor.notes.writes = (_Write(place, data),)
+    return tree_map_only(Tensor, lambda values: stands_for.get(id(values), values), result)
+
+
+def _snapshot(tensor: Tensor) -> Tensor:
+    """The tensor's present values, safe from later writes."""
+    if not isinstance(tensor, Deferred):
+        return tensor.detach().clone()
+    origin = tensor.origin()
+    return origin if origin.dtype == tensor.dtype else tensor._frozen()
+
+
+def _empty(shape: Any, dtype: torch.dtype | None) -> Deferred:
+    return Deferred(torch.empty(shape, dtype=dtype, device="meta"), _Storage())
+
+
+def _layout(place: Tensor) -> tuple[Any, ...]:
+    return place.dtype, place.shape, place.stride(), place.storage_offset()
+
+
+def _at(data: Tensor, place: Tensor) -> Tensor:
+    if place.numel() == 0:
+        return torch.empty(place.shape, dtype=place.dtype)
+    return data.view(place.dtype).as_strided(place.shape, place.stride(), place.storage_offset())

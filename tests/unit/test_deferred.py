@@ -1,0 +1,97 @@
+"""Loading takes no memory for weights, and never reads a file that has changed."""
+
+import os
+import random
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from shardweave.sharding.checkpoint.header import stamp
+from shardweave.sharding.errors import CheckpointError
+from shardweave.sharding.parallel.deferred import Deferred, DeferredAllocations, plain
+from shardweave.sharding.protocol import ModelFile
+from shardweave.sharding.tools import synthetic
+
+
+def skeleton_of(path, hosts_dtype=None):
+    from shardweave.sharding.model.skeleton import Skeleton
+
+    return Skeleton(ModelFile(str(path), stamp(str(path)), "default"), lambda _: None, hosts_dtype)
+
+
+def random_program(seed, tensors):
+    """What loaders and converters do, in any order, to tensors that share memory or not."""
+    rng = random.Random(seed)
+    for _ in range(12):
+        one, other = rng.choice(tensors), rng.choice(tensors)
+        at = rng.randrange(16)
+        match rng.randrange(9):
+            case 0:
+                tensors.append(one.to(rng.choice([torch.float32, torch.bfloat16, torch.float16])))
+            case 1:
+                tensors.append(one.clone())
+            case 2:
+                tensors.append(one.t())
+            case 3:
+                one[at : at + 4] = other[:4].clone()
+            case 4:
+                one[:] = torch.cat(other.chunk(2)[::-1])
+            case 5:
+                one.mul_(1.5)
+            case 6:
+                tensors.append(torch.empty(20, 20).copy_(one))
+            case 7:
+                tensors.append(torch.nn.Parameter(one, requires_grad=False).data)
+            case 8:
+                one[at] = 3.0
+    return tensors
+
+
+def test_deferred_tensors_end_as_plain_ones_do_and_their_sources_are_never_written():
+    for seed in range(150):
+        sources = torch.randn(2, 20, 20, generator=torch.Generator().manual_seed(seed))
+        before = sources.clone()
+        wanted = random_program(seed, list(sources.clone()))
+        with torch.inference_mode(seed % 2 == 0), DeferredAllocations():
+            got = random_program(seed, [*map(Deferred.of, sources)])
+        for one, other in zip(got, wanted, strict=True):
+            assert torch.equal(plain(one), other), seed
+            if isinstance(one, Deferred):
+                assert torch.equal(plain(one.origin()).to(one.dtype), other), seed
+        assert torch.equal(sources, before)
+
+
+@pytest.mark.parametrize("form", ["fp8_e4m3fn", "bf16", "scaled"])
+def test_building_a_model_allocates_nothing_for_its_weights(tmp_path, form):
+    """Windows commits what is allocated, touched or not. So the allocator's own record counts."""
+    path = synthetic.write_checkpoint(tmp_path / "wan.safetensors", synthetic.wan(512, 2), form)
+    skeleton_of(path)  # for the imports
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+        skeleton_of(path)
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in record.events())
+    assert 0 < allocated < 0.02 * path.stat().st_size
+
+
+def test_a_worker_keeps_fp8_or_widens_it_as_comfyuis_own_card_does(tmp_path, monkeypatch):
+    import comfy.model_management
+
+    path = synthetic.write_checkpoint(tmp_path / "m.sft", synthetic.wan(128, 1), "fp8_e4m3fn")
+    assert skeleton_of(path).model.get_dtype() == torch.float32
+    assert skeleton_of(path, torch.float8_e4m3fn).model.get_dtype() == torch.float8_e4m3fn
+    monkeypatch.setattr(comfy.model_management, "maximum_vram_for_weights", lambda _: 0)
+    assert skeleton_of(path).model.get_dtype() == torch.float8_e4m3fn
+    assert skeleton_of(path, torch.float32).model.get_dtype() == torch.float32
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows lets nothing shorten a mapped file.")
+@pytest.mark.parametrize("name", ["wan.safetensors", "wan.pt"])
+def test_a_file_that_is_cut_off_during_a_read_or_before_it_is_named(tmp_path, name):
+    path = tmp_path / name
+    tensors = {key: torch.ones(shape) for key, shape in synthetic.wan(128, 1).items()}
+    torch.save(tensors, path) if path.suffix == ".pt" else synthetic.save(path, tensors)
+    mapped = skeleton_of(path).mapped
+    with pytest.raises(CheckpointError, match=f"{name} changed on disk"), mapped.reading():
+        os.truncate(path, 100)
+    with pytest.raises(CheckpointError, match=f"{name} changed on disk"), mapped.reading():
+        pytest.fail("The file would have been read.")
