@@ -17,7 +17,7 @@ from typing import Any
 
 from ..brake import Brake, Cancelled, Position
 from ..protocol import Launch, Meeting
-from . import frames
+from . import frames, variables
 from .sites import Site
 
 
@@ -26,15 +26,18 @@ class Fault(IntEnum):
 
     DIED = 1
     OUT_OF_MEMORY = 2
-    RAISED = 3
-    SILENT = 4
-    STUCK = 5
-    LOST_A_PEER = 6
+    BAD_LINK = 3
+    RAISED = 4
+    SILENT = 5
+    STUCK = 6
+    LOST_A_PEER = 7
 
 
 _BY_WORDS = {
     # torch's CPU allocator, XPU, gloo and NCCL all raise plain errors.
     Fault.OUT_OF_MEMORY: r"MemoryError|out.of.(device.)?memory|can't allocate memory",
+    # CUDA's errors 217 and 711, and the words of `parallel.link_check`.
+    Fault.BAD_LINK: r"peer access is not supported|peer mapping resources|corrupts data",
     Fault.LOST_A_PEER: r"(closed|reset) by peer|remote process exited",
 }
 
@@ -62,12 +65,9 @@ class _Warnings(logging.Handler):
 class Actor:
     """`ping`, `hold` and `release` run on a second thread, which answers during a collective."""
 
-    def __init__(self, rank: int, environment: dict[str, str | None]) -> None:
-        """`environment` undoes what the broker and Ray changed for Ray's sake."""
-        for name, value in environment.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
+    def __init__(self, rank: int, environment: variables.Changes) -> None:
+        variables.apply(environment)
+        variables.apply(variables.native_allocator(os.environ))  # torch reads it on import
         self._rank, self._brake = rank, Brake()
         self._worker: Any = self
         """What answers requests: until `boot`, the actor itself."""

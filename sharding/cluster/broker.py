@@ -10,12 +10,13 @@ from __future__ import annotations
 import os
 import queue
 import shutil
+import subprocess
+import sys
 import threading
 import traceback
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-import psutil
 import ray
 
 from ..errors import ShardweaveError
@@ -25,6 +26,14 @@ from .sites import cluster_address
 from .supervisor import CONTROL, Supervisor
 
 _OBJECT_STORE_BYTES = 1 << 30
+_SWEEP = """
+import os, shutil, sys, time
+for _ in range(100):
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    if not os.path.exists(sys.argv[1]):
+        break
+    time.sleep(0.1)
+"""
 
 
 class Broker:
@@ -32,6 +41,7 @@ class Broker:
         self._folder = folder
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._cancel = threading.Event()
+        self._leaving = threading.Lock()
         self._actors: list[Any] = []
         self._reservation: Any = None
         threading.Thread(target=self._listen, args=[requests], daemon=True).start()
@@ -102,9 +112,13 @@ class Broker:
     def _leave(self) -> NoReturn:
         """Without Ray's own shutdown, which hangs once a daemon is gone. An existing cluster frees
         the actors and their devices when their driver exits."""
-        while children := [*filter(processes.running, psutil.Process().children(recursive=True))]:
-            processes.end(children)
+        self._leaving.acquire()  # both threads may come here, and the first one exits
+        while frozen := processes.freeze_descendants():
+            processes.end(frozen)
+        os.chdir(os.path.dirname(self._folder))
         shutil.rmtree(self._folder, ignore_errors=True)
+        if os.path.exists(self._folder):  # Windows keeps the logs that Ray has open in this process
+            subprocess.Popen([sys.executable, "-I", "-c", _SWEEP, self._folder])
         os._exit(0)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 import ray
+from ray._private.accelerators import get_accelerator_manager_for_resource
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -19,7 +20,12 @@ from .actor import Actor
 from .sites import Site, software
 
 _RESERVE_SECONDS = 20
-_ALL_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ONEAPI_DEVICE_SELECTOR")
+_ALL_VISIBLE = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ONEAPI_DEVICE_SELECTOR",
+    "ZE_AFFINITY_MASK",
+)
 """Ray would show each worker only its own GPU, and NCCL needs the others for peer access."""
 
 
@@ -70,8 +76,9 @@ class ClusterActor(Actor):
 
 
 def _reserved_gpu() -> int:
-    """Ray names it as the machine's list of visible devices does, and torch counts within that."""
+    """Ray names it as the machine's list of visible devices does, and torch counts within that.
+    Each vendor keeps that list in another variable and form, and Ray has no public call for it."""
     reserved = [str(name) for name in ray.get_gpu_ids()] or ["0"]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("HIP_VISIBLE_DEVICES") or ""
-    names = visible.split(",")
+    vendor: Any = get_accelerator_manager_for_resource("GPU")
+    names: list[str] = vendor.get_current_process_visible_accelerator_ids() or []
     return names.index(reserved[0]) if reserved[0] in names else int(reserved[0])

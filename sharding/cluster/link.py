@@ -21,12 +21,13 @@ from typing import Any
 import psutil
 
 from ..errors import SetupError, ShardweaveError, WorkerError
-from . import frames, privacy, processes
+from . import frames, privacy, processes, variables
 from .sites import SETTING, cluster_address
 
 _ROOT = Path(__file__).resolve().parents[2]
 _ENTRY = (
-    "import sys; sys.path.insert(0, sys.argv[1]);"
+    # Started in the folder, the launcher of a Windows venv would keep it from being removed.
+    "import os, sys; os.chdir(sys.argv[1]); sys.path.insert(0, sys.argv[1]);"
     "from shardweave.sharding.cluster.broker import main; main(sys.argv[1])"
 )
 _VITAL = ("raylet", "gcs_server")
@@ -51,17 +52,18 @@ class BrokerLink:
         _provide_pack(self.folder, copy=bool(self.address))
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (open while the link lives)
         if self.address:
-            variables = privacy.cluster_environment(_inherited())
+            environment = privacy.cluster_environment(_inherited())
         else:
-            variables = privacy.environment(self.folder, _inherited())
+            environment = privacy.environment(self.folder, _inherited())
         self._process = psutil.Popen(
             [sys.executable, *["-s"] * sys.flags.no_user_site, "-c", _ENTRY, str(self.folder)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            cwd=self.folder,
-            env=variables,
-            start_new_session=True,  # Ctrl+C is for ComfyUI; the broker follows by the pipe
+            env=environment,
+            # Ctrl+C is for ComfyUI, and the broker follows by the pipe. Windows ignores the first.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         self._started: set[psutil.Process] = set()
         self._vital = {"broker": self._process}
@@ -136,6 +138,15 @@ class BrokerLink:
         return WorkerError(f"Shardweave: {what}. The next job starts anew.\n\n{said}")
 
 
+def folder_of(process: psutil.Process) -> Path | None:
+    """The folder that a broker owns, and None for any other process."""
+    with contextlib.suppress(psutil.Error):
+        match process.cmdline():
+            case [*_, entry, folder] if entry == _ENTRY:
+                return Path(folder)
+    return None
+
+
 def _provide_pack(folder: Path, copy: bool) -> None:
     """Ray puts the broker's working directory on the workers' path. The pack's own folder may have
     any name and must stay off the path, so there one line stands for it, or a copy to ship."""
@@ -149,7 +160,8 @@ def _provide_pack(folder: Path, copy: bool) -> None:
 
 def _inherited() -> dict[str, str]:
     """Our environment, mended so that the same packages import under another home and folder."""
-    variables = {**os.environ, "PYTHONUSERBASE": site.getuserbase()}
+    mended = {**os.environ, **variables.for_broker(os.environ)}
+    mended["PYTHONUSERBASE"] = site.getuserbase()
     if paths := os.environ.get("PYTHONPATH"):
-        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
-    return variables
+        mended["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    return mended

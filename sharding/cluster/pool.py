@@ -8,10 +8,11 @@ import logging
 import math
 import os
 import pickle
+import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -21,20 +22,31 @@ import psutil
 
 from ..costs import Machine
 from ..errors import ShardweaveError, WorkerError, WorkerMemoryError, WorkerStuckError
-from ..protocol import HUGE_PAGES, Launch, Meeting
-from . import lines, processes, sites
+from ..protocol import Launch, Meeting
+from . import lines, processes, sites, variables
 from .actor import Fault, Reply
 from .link import BrokerLink
-from .privacy import HOME_VARIABLES, RAY_FOLDER
+from .privacy import RAY_FOLDER
 from .status import CallStatus, RunStatus, WorkerStatus
 
 log = logging.getLogger("shardweave")
 
-_NO_PEER_ACCESS = "NCCL_P2P_DISABLE"
 _SPAWN_SECONDS, _BOOT_SECONDS, _SHAKE_SECONDS = 120, 600, 60
 _UNWATCHED_SECONDS = 0.2
 _STOPPED = "Shardweave's workers have stopped. The next job starts new ones."
-_ERRORS = {Fault.OUT_OF_MEMORY: WorkerMemoryError, Fault.STUCK: WorkerStuckError}
+_NCCL_FALLBACKS = (variables.NO_PEER_ACCESS, variables.NO_SHARED_MEMORY)
+"""Each turns off one of NCCL's transports, the fastest first. Sockets are what is left."""
+
+
+class WorkerLinkError(WorkerError):
+    """The devices refuse to copy to each other, or what arrives is not what was sent."""
+
+
+_ERRORS = {
+    Fault.OUT_OF_MEMORY: WorkerMemoryError,
+    Fault.BAD_LINK: WorkerLinkError,
+    Fault.STUCK: WorkerStuckError,
+}
 
 
 class Pool:
@@ -57,6 +69,8 @@ class Pool:
         self._devices: tuple[str, ...] = ()
         self._processes: list[psutil.Process] = []
         self._starting: Future[None] | None = None
+        self._fallbacks: dict[tuple[str, ...], dict[str, str]] = {}
+        """For each set of devices, the NCCL settings with which its workers last connected."""
 
     def status(self) -> dict[str, Any]:
         """Safe from any thread at any time: it takes no lock and asks no worker."""
@@ -179,31 +193,25 @@ class Pool:
 
     def _start(self, devices: tuple[str, ...], launch: Launch) -> None:
         began = time.perf_counter()
-        self._launch(devices, launch, {})
-        try:
-            self._shake()
-        except WorkerStuckError:
-            if not devices[0].startswith("cuda") or os.environ.get(_NO_PEER_ACCESS):
-                raise
-            log.warning(
-                "Shardweave: the GPUs hang when they copy to each other directly, so the workers "
-                "start again with %s=1. Set that yourself to save the wait.",
-                _NO_PEER_ACCESS,
-            )
-            self._launch(devices, launch, {_NO_PEER_ACCESS: "1"})
-            self._shake()
+        fallbacks = self._fallbacks.get(devices, {})
+        while True:
+            self._launch(devices, launch, fallbacks)
+            try:
+                self._shake()
+                break
+            except (WorkerStuckError, WorkerLinkError) as error:
+                fallbacks = _next_fallback(devices, fallbacks, error)
+        self._fallbacks[devices] = fallbacks
         self._devices, took = devices, time.perf_counter() - began
         log.info("Shardweave started workers on %s in %.1f s.", ", ".join(devices), took)
 
     def _launch(self, devices: tuple[str, ...], launch: Launch, more: dict[str, str]) -> None:
         self.stop()
         link = self._connect()
-        restored = ("OMP_NUM_THREADS", *(() if link.address else HOME_VARIABLES))
-        environment = {**{name: os.environ.get(name) for name in restored}, **more}
-        if devices[0] == "cpu":
-            # Page faults on fresh activations take a fifth of a CPU worker's time without it.
-            environment[HUGE_PAGES] = os.environ.get(HUGE_PAGES, "1")
-        self._ask("start", devices, environment)
+        environment = variables.for_workers(
+            os.environ, on_cpu=devices[0] == "cpu", on_cluster=bool(link.address)
+        )
+        self._ask("start", devices, {**environment, **more})
         link.note_processes()
         found = self.call("describe", launch.comfyui, silence=_SPAWN_SECONDS)
         link.note_processes()
@@ -269,6 +277,35 @@ class Pool:
         direct, self._lines = self._lines, None
         if direct:
             direct.close()
+
+
+def _next_fallback(
+    devices: tuple[str, ...], tried: dict[str, str], error: WorkerError
+) -> dict[str, str]:
+    """The settings for another start, once the first exchange has failed. Raises if none helps."""
+    turned_on = {name for name, value in {**os.environ, **tried}.items() if value not in ("", "0")}
+    untried = [name for name in _NCCL_FALLBACKS if name not in turned_on]
+    over_nccl = len(devices) > 1 and devices[0].startswith("cuda") and sys.platform == "linux"
+    if not over_nccl or variables.STAGE_THROUGH_CPU in turned_on:
+        raise error
+    if not untried:
+        raise type(error)(
+            f"The GPUs cannot exchange data through NCCL, even with {_spelled(_NCCL_FALLBACKS)}. "
+            f"Set {variables.STAGE_THROUGH_CPU}=1, or turn off ACS and the IOMMU in the firmware."
+            f"\n\n{error}"
+        ) from None
+    settings = {**tried, untried[0]: "1"}
+    log.warning(
+        "Shardweave: the GPUs %s when they copy to each other, so the workers start again with %s. "
+        "Set that yourself to save the wait.",
+        "hang" if isinstance(error, WorkerStuckError) else "fail or corrupt data",
+        _spelled(settings),
+    )
+    return settings
+
+
+def _spelled(names: Iterable[str]) -> str:
+    return " ".join(f"{name}=1" for name in names)
 
 
 POOL = Pool()

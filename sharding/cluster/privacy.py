@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import os
 import secrets
-import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+
+import psutil
 
 from ..errors import SetupError
 
@@ -55,10 +56,17 @@ def environment(folder: Path, inherited: Mapping[str, str]) -> dict[str, str]:
     variables = {name: value for name, value in inherited.items() if not name.startswith("RAY_")}
     variables.update(_GUARDS, **_TUNING, RAY_AUTH_TOKEN=secrets.token_hex(32))
     variables.update(dict.fromkeys(HOME_VARIABLES, str(folder)))
-    if sys.platform != "win32":
-        loopback = "lo" if sys.platform == "linux" else "lo0"
-        variables.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    variables.update(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback()))
     return variables
+
+
+def loopback() -> str:
+    """That interface's name, which differs by system. Left to itself, gloo listens on the address
+    of the machine's own name, and Windows asks the user to open the firewall."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == "127.0.0.1" for address in addresses):
+            return str(name)
+    raise SetupError("No network interface has the address 127.0.0.1. Bring loopback up.")
 
 
 def cluster_environment(inherited: Mapping[str, str]) -> dict[str, str]:

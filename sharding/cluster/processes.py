@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 _EXIT_SECONDS = 30
+_CRASH = r"\*\*\* SIG\w+ received|Fatal Python error: |Windows fatal exception: "
 
 
 def running(process: psutil.Process) -> bool:
@@ -25,9 +26,26 @@ def end(processes: Sequence[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-    deadline = time.monotonic() + _EXIT_SECONDS
+    wait(processes, _EXIT_SECONDS)
+
+
+def wait(processes: Sequence[psutil.Process], seconds: float) -> None:
+    """Until they are gone, or the time is up."""
+    deadline = time.monotonic() + seconds
     while any(map(_holds_memory, processes)) and time.monotonic() < deadline:
         time.sleep(0.02)
+
+
+def freeze_descendants() -> list[psutil.Process]:
+    """Suspends all processes below this one, to be ended. One that still ran could start another,
+    which nothing would lead to once its parent is gone."""
+    frozen: set[psutil.Process] = set()
+    while found := {*filter(running, psutil.Process().children(recursive=True))} - frozen:
+        frozen |= found
+        for process in found:
+            with contextlib.suppress(psutil.Error):  # Windows denies access to one that is ending
+                process.suspend()
+    return list(frozen)
 
 
 def memory_kills() -> int:
@@ -42,8 +60,8 @@ def cause_of_death(pid: int, ray_folder: Path, earlier_memory_kills: int) -> str
     if memory_kills() > earlier_memory_kills:
         return "the system ran out of RAM, and ended a process"
     for log in ray_folder.glob(f"session_2*/logs/worker-*-{pid}.err"):
-        text = log.read_text(errors="replace")
-        if crash := re.search(r"\*\*\* SIG\w+ received|Fatal Python error: .*", text):
+        text = log.read_text(encoding="utf-8", errors="replace")
+        if crash := re.search(_CRASH, text):
             return f"it crashed. Its last words:\n{text[crash.start() :][-3000:]}"
     return "it was ended from outside, as by kill"
 

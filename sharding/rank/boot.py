@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from ..brake import Brake
+from ..errors import SetupError
 from ..parallel.mesh import Mesh
 from ..protocol import Launch, Meeting
 from . import heap
@@ -37,11 +38,26 @@ def boot(
     sys.path.insert(0, launch.comfyui)
     from comfy.cli_args import args
 
-    vars(args).update(pickle.loads(launch.flags), cpu=device.type == "cpu")
+    vars(args).update(pickle.loads(launch.flags))
+    args.cpu = device.type == "cpu"
+    args.cuda_malloc = False  # as the allocator is: see `cluster.variables.native_allocator`
     from .worker import Worker
 
+    return Worker(connect(meeting, rank, len(devices), device), brake)
+
+
+def connect(meeting: Meeting, rank: int, workers: int, device: torch.device) -> Mesh:
     staged = os.environ.get("SHARDWEAVE_STAGE_THROUGH_CPU", "0") not in ("", "0")
-    return Worker(Mesh(meeting, rank, len(devices), device, staged), brake)
+    try:
+        return Mesh(meeting, rank, workers, device, staged)
+    except RuntimeError as error:
+        if "unsupported gloo device" not in str(error):
+            raise
+        raise SetupError(
+            f"torch {torch.__version__} has no transport for gloo, so the workers cannot reach "
+            "each other. The Windows builds of torch 2.8 to 2.10 have this fault. Install torch "
+            "2.11 or newer, or name one device in the layout."
+        ) from error
 
 
 def _never_preempt() -> None:

@@ -1,0 +1,194 @@
+"""How workers start on machines unlike this one: their variables, their devices and their links."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch.distributed as dist
+
+from shardweave.sharding.brake import Brake
+from shardweave.sharding.cluster import privacy, processes, variables
+from shardweave.sharding.cluster.actor import Actor, Fault, Reply
+from shardweave.sharding.cluster.pool import Pool
+from shardweave.sharding.errors import SetupError, WorkerError
+from shardweave.sharding.parallel import link_check
+from shardweave.sharding.protocol import Meeting
+from shardweave.sharding.rank import boot
+from shardweave.sharding.tools.ranks import run_on_workers
+from shardweave.sharding.tools.workbench import ROOT
+
+ASYNC = "backend:cudaMallocAsync"
+GPUS = ("cuda:0", "cuda:1")
+NO_PEERS = {"NCCL_P2P_DISABLE": "1"}
+SOCKETS = {**NO_PEERS, "NCCL_SHM_DISABLE": "1"}
+ERROR_217 = (
+    "NCCL error in: ProcessGroupNCCL.cpp:3699, unhandled cuda error\nLast error:\n"
+    "Cuda failure 217 'peer access is not supported between these two devices'"
+)
+CORRUPTED = link_check.explain(
+    [], SimpleNamespace(staged=False, device=SimpleNamespace(type="cuda"))
+)
+
+
+@pytest.mark.parametrize("name", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+@pytest.mark.parametrize(
+    ("inherited", "kept"),
+    [
+        (ASYNC, None),
+        (f"expandable_segments:True,{ASYNC}", "expandable_segments:True"),
+        (f"backend : cudaMallocAsync,max_split_size_mb:64,{ASYNC}", "max_split_size_mb:64"),
+        (f"roundup_power2_divisions:[256:1,>:4],{ASYNC}", "roundup_power2_divisions:[256:1,>:4]"),
+        ("backend:native", "backend:native"),
+    ],
+)
+def test_only_the_async_backend_leaves_the_allocators_options(name, inherited, kept):
+    assert variables.native_allocator({name: inherited})[name] == kept
+
+
+def test_a_clusters_workers_get_what_main_py_sets_and_keep_their_own_devices():
+    shared = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "SHARDWEAVE_STAGE_THROUGH_CPU": "1", **NO_PEERS}
+    ours = {**shared, "HOME": "/home/a", "CUDA_VISIBLE_DEVICES": "1", "ROCR_VISIBLE_DEVICES": "1"}
+    changes = variables.for_workers(ours, on_cpu=False, on_cluster=True)
+    assert changes == {**shared, "OMP_NUM_THREADS": None}
+
+
+class Gpus(Pool):
+    """Its first exchange raises `words`, or hangs for None, until it has the `working` settings."""
+
+    def __init__(self, words, working):
+        super().__init__()
+        self.words, self.working, self.launches = words, working, []
+
+    def _launch(self, devices, launch, more):
+        self.launches.append(more)
+
+    def _shake(self):
+        if self.launches[-1] != self.working:
+            self.call("survey")
+
+    def _replies(self, request, *_):
+        if self.words is None:
+            return {0: Reply(fault=Fault.STUCK, details="workers [0, 1] have not finished")}
+
+        def handle(*_):
+            raise RuntimeError(self.words)
+
+        worker = SimpleNamespace(handle=handle)
+        actor = SimpleNamespace(
+            _worker=worker, _brake=Brake(), _warnings=SimpleNamespace(messages=[])
+        )
+        return {1: Actor.run(actor, 0, request)}
+
+
+@pytest.fixture
+def on_linux(monkeypatch):
+    monkeypatch.setattr("shardweave.sharding.cluster.pool.sys", SimpleNamespace(platform="linux"))
+    for name in (*SOCKETS, "SHARDWEAVE_STAGE_THROUGH_CPU"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.usefixtures("on_linux")
+class TestPeerAccess:
+    @pytest.mark.parametrize(
+        "words", [ERROR_217, CORRUPTED, None], ids=["217", "corrupted", "hang"]
+    )
+    def test_a_link_that_fails_is_tried_without_it(self, words, caplog):
+        pool = Gpus(words, working=NO_PEERS)
+        pool.ensure(GPUS, None)
+        assert pool.launches == [{}, NO_PEERS]
+        assert "start again with NCCL_P2P_DISABLE=1." in caplog.text
+
+    def test_shared_memory_goes_next_and_a_restart_begins_with_what_worked(self):
+        pool = Gpus(ERROR_217, working=SOCKETS)
+        pool.ensure(GPUS, None)
+        pool.ensure(GPUS, None)
+        assert pool.launches == [{}, NO_PEERS, SOCKETS, SOCKETS]
+
+    def test_with_no_transport_left_the_error_gives_the_cause_and_the_way_out(self, monkeypatch):
+        monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
+        pool = Gpus(ERROR_217, working=None)
+        with pytest.raises(WorkerError, match=r"(?s)SHARDWEAVE_STAGE_THROUGH_CPU=1.*failure 217"):
+            pool.ensure(GPUS, None)
+        assert pool.launches == [{}, {"NCCL_SHM_DISABLE": "1"}]
+
+    @pytest.mark.parametrize(
+        ("words", "devices", "staged"),
+        [
+            ("no kernel image is available", GPUS, "0"),
+            (CORRUPTED, ("xpu:0", "xpu:1"), "0"),
+            (CORRUPTED, GPUS, "1"),
+        ],
+        ids=["another_error", "intel", "staged"],
+    )
+    def test_what_nccl_did_not_cause_is_not_tried_again(self, monkeypatch, words, devices, staged):
+        monkeypatch.setenv("SHARDWEAVE_STAGE_THROUGH_CPU", staged)
+        pool = Gpus(words, working=NO_PEERS)
+        with pytest.raises(WorkerError, match=words[:20]):
+            pool.ensure(devices, None)
+        assert pool.launches == [{}]
+
+
+def test_a_torch_whose_gloo_has_no_transport_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("GLOO_DEVICE_TRANSPORT", "NOT_BUILT")  # as UV is, in those Windows builds
+    (other := dist.FileStore(str(tmp_path / "store"), 2)).set("here-1", "1")
+
+    def connect(mesh):
+        with pytest.raises(SetupError, match=r"no transport for gloo.*Install torch 2\.11"):
+            boot.connect(Meeting(str(tmp_path / "store")), 0, 2, mesh.device)
+
+    run_on_workers(connect, 1)
+    assert other.check(["here-0"])
+
+
+def test_gloo_is_held_to_windows_loopback_interface(monkeypatch, tmp_path):
+    interfaces = {
+        "Ethernet": [SimpleNamespace(address="192.0.2.7")],
+        "Loopback Pseudo-Interface 1": [SimpleNamespace(address=a) for a in ("::1", "127.0.0.1")],
+    }
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)
+    assert privacy.environment(tmp_path, {})["GLOO_SOCKET_IFNAME"] == "Loopback Pseudo-Interface 1"
+
+
+def test_a_crash_on_windows_is_told_from_a_kill(tmp_path):
+    (logs := tmp_path / "session_2026/logs").mkdir(parents=True)
+    (logs / "worker-ab-01-77.err").write_text("Windows fatal exception: access violation\n")
+    assert "it crashed" in processes.cause_of_death(77, tmp_path, processes.memory_kills())
+
+
+RESERVING = """
+import json, os, runpy, sys
+import ray
+from ray._private import accelerators
+runpy.run_path(sys.argv[1])["register"]()
+from shardweave.sharding.cluster import joined
+
+ray.init = lambda runtime_env, **_: os.environ.update(runtime_env["env_vars"])
+joined.join("", "")
+for vendor, variable, value, reserved in json.loads(sys.argv[2]):
+    manager = getattr(accelerators, f"{vendor}GPUAcceleratorManager")
+    joined.get_accelerator_manager_for_resource = lambda _: manager
+    ray.get_gpu_ids = lambda: [reserved]
+    before = dict(os.environ)
+    os.environ.update({variable: value} if variable else {})
+    machines = dict(os.environ)
+    manager.set_current_process_visible_accelerator_ids([reserved])  # as Ray does for an actor
+    print(joined._reserved_gpu() if os.environ == machines else "hidden")
+    os.environ.clear()
+    os.environ.update(before)
+"""
+
+
+def test_on_a_cluster_a_worker_sees_every_gpu_and_takes_the_one_that_ray_reserved():
+    """By Ray's own code for each vendor, in another process, since ours never imports Ray."""
+    cases = [
+        ("Intel", "", "", "1"),
+        ("Intel", "ZE_AFFINITY_MASK", "2,3", "3"),
+        ("Intel", "ONEAPI_DEVICE_SELECTOR", "level_zero:2,3", "3"),
+        ("Nvidia", "CUDA_VISIBLE_DEVICES", "GPU-a,GPU-b", "GPU-b"),
+        ("AMD", "HIP_VISIBLE_DEVICES", "4,0", "0"),
+    ]
+    command = [sys.executable, "-c", RESERVING, ROOT / "__main__.py", json.dumps(cases)]
+    assert subprocess.check_output(command, text=True).split() == ["1"] * len(cases)
