@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import functools
 import importlib.util
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ import torch
 from ..layout import parse_devices
 from . import memory, overhead_bench, own_model, rivals, synthetic, weights_bench
 from .figures import Figures
-from .server import Server
+from .server import Server, relative_error
 from .speed import Case, Decoding, Rig, Settings
 
 _MIB = 1 << 20
@@ -32,11 +33,27 @@ WAN = Case(
     *("wan.safetensors", "wan_lora.safetensors", (1, 16, 3, 64, 64), (1, 512, 4096)),
 )
 _WAN_CFG = replace(WAN, title="The same Wan with CFG", cfg=3.0)
+_IN_BF16 = (
+    # Smaller, since a CPU without bf16 instructions multiplies about seven times slower in it.
+    replace(
+        _FLUX2,
+        title="FLUX.2 fp8mixed + LoRA, 320 tokens",
+        latent=(1, 128, 16, 16),
+        prompt=(1, 64, 512),
+    ),
+    replace(
+        WAN,
+        title="Wan scaled FP8 + LoRA, 300 tokens",
+        latent=(1, 16, 3, 20, 20),
+        prompt=(1, 64, 4096),
+    ),
+)
 _DECODING = Decoding("Wan VAE, 25 frames of 320 x 320", "wan_vae.safetensors", (1, 16, 7, 40, 40))
 
 
 def run(comfyui: Path, options: argparse.Namespace) -> int:
-    """Returns 1 if a result differs from stock's by more than the bound for CPUs."""
+    """Returns 1 if a result is further from stock's than its bound. On a GPU, the bound for fp32
+    is not held to."""
     synthetic.import_comfyui(comfyui)
     from ..host.machine import gpus  # it imports ComfyUI
 
@@ -57,21 +74,20 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
     elif not own:
         figures.say("Models this small cannot keep a GPU busy. Try `bench --checkpoint FILE`.")
 
+    within_bounds = True
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         models = Path(scratch, "models")
         write_models(models)
-        if own:
-            (models / "diffusion_models" / own.name).unlink(missing_ok=True)
-            (models / "diffusion_models" / own.name).symlink_to(own)
 
         def start(device: str) -> Server:
             # Our small models in fp32, so that the error shows the split and not rounding.
-            flags = (
-                ["--cpu"] if device == "cpu" else [*_on_gpu(device), *["--force-fp32"] * (not own)]
-            )
-            base = Path(tempfile.mkdtemp(dir=scratch))
+            flags = ["--cpu"] if device == "cpu" else _on_gpu(device, found)
+            if device != "cpu" and not own:
+                flags.append("--force-fp32")
+            print(f"Starting ComfyUI on {device or 'the GPUs'}.", flush=True)
+            base, variables = Path(tempfile.mkdtemp(dir=scratch)), {"OMP_NUM_THREADS": "1"}
             return stack.enter_context(
-                Server(comfyui, base, models, flags, {"OMP_NUM_THREADS": "1"})
+                Server(comfyui, base, models, flags, variables, checkpoints=own and own.parent)
             )
 
         ours = start("cpu" if on_cpu else "")
@@ -80,14 +96,43 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
             if "overhead" in parts and not own:
                 overhead_bench.run(rig, WAN, _WIDTH, models, options.rounds, figures)
             cases = [(case, rig.layout(shard=0))] if case else list(_cases(rig, parts, demo))
-            _speed(rig, cases, options.rounds, figures, with_rival=on_cpu and not demo)
+            _speed(
+                rig,
+                cases,
+                options.rounds,
+                figures,
+                with_rival=on_cpu and not demo,
+                precision="" if own else ", in fp32",
+            )
+            if "speed" in parts and not own:
+                within_bounds = compare_in_bf16(rig, figures)
         if "memory" in parts and not own:
             _memory(ours, memory.write_large(models, 22), devices, figures)
         if "weights" in parts and not own:
             weights_bench.run(ours if on_cpu else start("cpu"), models, figures)
     if not demo:
         figures.write(Path(options.out))
-    return 0 if not on_cpu or all(speed.error <= _BOUND for speed in figures.speeds) else 1
+    if on_cpu and not all(speed.error <= _BOUND for speed in figures.speeds):
+        within_bounds = False
+    if not within_bounds:
+        print("\nA result is further from stock's than its bound. Please report this.")
+    return 0 if within_bounds else 1
+
+
+def compare_in_bf16(rig: Rig, figures: Figures) -> bool:
+    """Returns whether the split moves each result less than bf16 itself moves stock's."""
+    titles = ("Job", "Ours from stock's bf16", "Stock's bf16 from its fp32", "Below that")
+    figures.table("The same models, computing in bf16. Relative L2 distances.", *titles)
+    within_bounds = True
+    for case in _IN_BF16:
+        narrow = replace(case, compute="bf16")
+        wide = rig.stock.run(case.graph(None)).latent
+        stock = rig.stock.run(narrow.graph(None)).latent
+        ours = rig.ours.run(narrow.graph(rig.layout(ulysses=len(rig.devices)))).latent
+        error, bound = relative_error(ours, stock), relative_error(stock, wide)
+        figures.verdict(case.title, f"{error:.1e}", f"{bound:.1e}", met=error < bound)
+        within_bounds = within_bounds and error < bound
+    return within_bounds
 
 
 def write_models(models: Path) -> None:
@@ -100,14 +145,16 @@ def write_models(models: Path) -> None:
     synthetic.write_checkpoint(models / "vae" / _DECODING.vae, synthetic.wan_vae(8), "fp32")
 
 
-def _on_gpu(device: str) -> list[str]:
-    """Our own server, which is given no device, must see them all."""
-    kind, _, index = device.partition(":")
-    flags = {
-        "cuda": ["--cuda-device", index],
-        "xpu": ["--oneapi-device-selector", f"level_zero:{index}"],
-    }
-    return flags.get(kind, [])
+def _on_gpu(device: str, found: Sequence[str]) -> list[str]:
+    """ComfyUI's flags for one of the GPUs that were found, or with no `device`, for all of them:
+    unless told, it sees only the first on Windows."""
+    indices = [torch.device(name).index for name in ([device] if device else found)]
+    if found[0].startswith("xpu"):
+        return ["--oneapi-device-selector", f"level_zero:{indices[0]}"] if device else []
+    # The flag replaces the user's own list, within which torch has counted.
+    listed = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [listed.split(",")[index] if listed else str(index) for index in indices]
+    return ["--cuda-device", ",".join(names)]
 
 
 def _cases(rig: Rig, parts: list[str], demo: bool) -> Iterator[tuple[Case | Decoding, Settings]]:
@@ -125,11 +172,12 @@ def _speed(
     rounds: int,
     figures: Figures,
     with_rival: bool,
+    precision: str,
 ) -> None:
     if not cases:
         return
     titles = ("Stock", "Shardweave", "Speed-up", "Of the ceiling", "Weights on a worker", "Error")
-    figures.table(f"Warm jobs of two steps. Medians of {rounds} rounds.", "Job", *titles)
+    figures.table(f"Warm jobs of two steps{precision}. Medians of {rounds} rounds.", "Job", *titles)
     with_rival = with_rival and importlib.util.find_spec("diffusers") is not None
     rival = functools.partial(rivals.diffusers_speed_up, WAN, _WIDTH, _BLOCKS, len(rig.devices))
     for case, layout in cases:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib.util
+import io
 import json
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ from ..checkpoint.report import Device, inspect_file, sizes_of
 from ..described import Described
 from ..errors import ShardweaveError
 from ..protocol import HUGE_PAGES
-from . import hardware, workbench
+from . import children, hardware, workbench
 from .install import install
 
 _INSIDE = "SHARDWEAVE_IN_WORKBENCH"
@@ -31,6 +31,8 @@ _BENCH_PACKAGES = ("diffusers==0.43.0", "matplotlib>=3.7")
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     options = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be in any script
     try:
         if options.command not in ("inspect", "install"):
             return _measure(options, argv)
@@ -40,8 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    encoding = sys.stdout.encoding or "utf-8"  # a file's name may be in any script
-    print(text.rstrip().encode(encoding, "backslashreplace").decode(encoding))
+    except children.Stopped as stop:
+        print(f"\nshardweave: stopped by {stop}. Nothing is left running.", file=sys.stderr)
+        return stop.exit_code
+    print(text.rstrip())
     return 0
 
 
@@ -62,26 +66,37 @@ def _inspect(options: argparse.Namespace) -> str:
 
 
 def _measure(options: argparse.Namespace, argv: Sequence[str]) -> int:
+    """Sets up ComfyUI and an interpreter, and runs the same command again in that."""
     interpreter = options.python
     if options.command == "doctor":  # it examines the user's own set-up, where there is one
         options.comfyui = options.comfyui or workbench.surrounding_comfyui()
         if options.comfyui and importlib.util.find_spec("torch"):
             interpreter = interpreter or sys.executable
-    comfy = workbench.comfyui(options.comfyui)
     if os.environ.pop(_INSIDE, None):
-        from . import bench, doctor
-
-        if options.command == "doctor":
-            return doctor.run(comfy, options.devices, options.report)
-        return bench.run(comfy, options)
-    interpreter = interpreter or workbench.python(
-        comfy, _BENCH_PACKAGES * (options.command == "bench")
-    )
-    command = [str(interpreter), str(workbench.ROOT / "__main__.py"), *argv]
+        return _measure_inside(options)
     environment = {**os.environ, _INSIDE: "1"}
     if options.command != "doctor":  # else what huge pages give our workers counts as the split's
         environment.setdefault(HUGE_PAGES, "1")
-    return subprocess.call(command, env=environment)
+    with children.stopping_on_signals():
+        comfy = workbench.comfyui(options.comfyui)
+        extras = _BENCH_PACKAGES if options.command == "bench" else ()
+        interpreter = interpreter or workbench.python(comfy, extras)
+        command = [str(interpreter), str(workbench.ROOT / "__main__.py"), *argv]
+        return children.call(command, environment)
+
+
+def _measure_inside(options: argparse.Namespace) -> int:
+    from . import lifeline  # these need packages, which only this interpreter has
+
+    lifeline.hold()
+    comfy = workbench.comfyui(options.comfyui)
+    if options.command == "doctor":
+        from . import doctor
+
+        return doctor.run(comfy, options.devices, options.report)
+    from . import bench
+
+    return bench.run(comfy, options)
 
 
 def _parser() -> argparse.ArgumentParser:

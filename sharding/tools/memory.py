@@ -93,7 +93,7 @@ def unload(server: Server) -> list[int]:
         if time.monotonic() > deadline:
             raise TimeoutError("The workers still hold weights after Unload models.")
         time.sleep(0.05)
-    return [server.process.pid, *(worker["pid"] for worker in server.status()["workers"])]
+    return [server.pid, *(worker["pid"] for worker in server.status()["workers"])]
 
 
 def measure(server: Server, file: Path, layout: dict[str, Any], sample: bool = True) -> Memory:

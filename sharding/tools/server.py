@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 import os
 import shutil
@@ -19,15 +20,18 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import psutil
 from safetensors.torch import load
 from torch import Tensor
 
+from ..cluster import processes
 from ..errors import SetupError, ShardweaveError
 from .graph import Graph
 from .workbench import ROOT
 
 _START_SECONDS = 300
 _JOB_SECONDS = 600
+_TIDY_SECONDS = 10
 _PACK = ("__init__.py", "requirements.txt", "nodes", "sharding", "web", "workflows")
 
 
@@ -56,7 +60,8 @@ def relative_error(result: Tensor, reference: Tensor) -> float:
 
 
 class Server:
-    """Writes nothing into `comfyui`. Its own files go to `base`, and it reads `models`."""
+    """Writes nothing into `comfyui`. Its own files go to `base`, and it reads `models`, and
+    the diffusion models in `checkpoints`."""
 
     def __init__(
         self,
@@ -66,9 +71,11 @@ class Server:
         flags: Sequence[str],
         environment: Mapping[str, str] | None = None,
         extra_nodes: Sequence[Path] = (),
+        checkpoints: Path | None = None,
     ) -> None:
         self.base = base
-        _install(base, models, [Path(__file__).with_name("stand_ins.py"), *extra_nodes])
+        _install(base, [Path(__file__).with_name("stand_ins.py"), *extra_nodes])
+        _name_folders(base, models, checkpoints)
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -80,7 +87,7 @@ class Server:
             *("--extra-model-paths-config", str(base / "models.yaml")),
             *("--database-url", "sqlite:///:memory:", *flags),
         ]
-        variables = {**os.environ, **(environment or {})}
+        variables = {**os.environ, "PYTHONIOENCODING": "utf-8", **(environment or {})}
         with open(base / "server.log", "wb") as log:
             self.process = subprocess.Popen(
                 command, cwd=base, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -101,8 +108,25 @@ class Server:
             raise
 
     def __exit__(self, *_: object) -> None:
+        """Returns once the pool is gone too: Windows removes no file that a worker has mapped."""
+        pool = []
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                pool = psutil.Process(self.process.pid).children(recursive=True)
         self.process.kill()
         self.process.wait()
+        processes.wait(pool, _TIDY_SECONDS)  # the broker ends the others, and removes its folder
+        processes.end(pool)
+
+    @property
+    def pid(self) -> int:
+        """ComfyUI's own. The python.exe of a Windows venv is a launcher, with Python as a child."""
+        started = psutil.Process(self.process.pid)
+        for child in started.children():
+            with contextlib.suppress(psutil.Error):
+                if child.cmdline()[1:] == started.cmdline()[1:]:
+                    return int(child.pid)
+        return self.process.pid
 
     def log(self) -> str:
         return (self.base / "server.log").read_text(encoding="utf-8", errors="replace")
@@ -160,7 +184,7 @@ class Server:
         raise JobFailed(f"ComfyUI ended during the job:\n{self.log()[-3000:]}", {})
 
 
-def _install(base: Path, models: Path, node_files: Sequence[Path]) -> None:
+def _install(base: Path, node_files: Sequence[Path]) -> None:
     # Under a name that Python cannot import, as a user's clone may have.
     pack = base / "custom_nodes" / "ComfyUI-Shardweave.main"
     pack.mkdir(parents=True)
@@ -171,7 +195,13 @@ def _install(base: Path, models: Path, node_files: Sequence[Path]) -> None:
             shutil.copy(source, pack)
     for source in node_files:
         shutil.copy(source, pack.parent)
+
+
+def _name_folders(base: Path, models: Path, checkpoints: Path | None) -> None:
     kinds = ("diffusion_models", "loras", "controlnet", "vae")
     paths = {"base_path": str(models), **{kind: kind for kind in kinds}}
-    text = json.dumps({"shardweave": paths}, ensure_ascii=False)  # JSON is YAML
+    sections = {"shardweave": paths}
+    if checkpoints:  # in place of a link, which takes a privilege on Windows
+        sections = {"checkpoints": {"diffusion_models": str(checkpoints)}, **sections}
+    text = json.dumps(sections, ensure_ascii=False)  # JSON is YAML
     (base / "models.yaml").write_text(text, encoding="utf-8")

@@ -28,6 +28,8 @@ class Case:
     prompt: tuple[int, ...]
     cfg: float = 1.0
     conditions: Mapping[str, Any] = field(default_factory=dict)
+    compute: str | None = None
+    """A dtype for stock's ModelComputeDtype node. No flag makes a CPU compute in 16 bits."""
 
     def graph(self, layout: Settings | None, steps: int = 2) -> Graph:
         """With a `layout` of None, the stock loader."""
@@ -35,6 +37,8 @@ class Case:
         name = self.checkpoint
         model = graph.stock(name) if layout is None else graph.sharded(name, layout)
         model = graph.lora(model, self.lora) if self.lora else model
+        if self.compute:
+            model = graph.add("ModelComputeDtype", model=model, dtype=self.compute)
         prompts = (graph.prompt(self.prompt, seed, **self.conditions) for seed in (1, 2))
         inputs = dict(zip(("positive", "negative"), prompts, strict=True))
         inputs["latent_image"] = graph.latent(self.latent)
@@ -95,7 +99,7 @@ class Rig:
 
     def settle(self) -> None:
         """After a job, ComfyUI collects garbage for a while, on a core that the next job needs."""
-        servers = [psutil.Process(s.process.pid) for s in (self.ours, self.stock, *self.others)]
+        servers = [psutil.Process(s.pid) for s in (self.ours, self.stock, *self.others)]
         used = [-1.0]
         while len(used) < 3 or (used[-1] - used[-2] > 0.015 and len(used) < 50):
             time.sleep(0.1)

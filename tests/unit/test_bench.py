@@ -1,11 +1,15 @@
 """The benchmark compares like with like."""
 
-import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+from shardweave.sharding.tools import bench, children
 from shardweave.sharding.tools.cli import main
+from shardweave.sharding.tools.figures import Figures
+from shardweave.sharding.tools.speed import Rig
 
 
 @pytest.mark.parametrize(
@@ -17,6 +21,31 @@ def test_stock_is_timed_with_the_workers_huge_pages(monkeypatch, command, users,
     if users:
         monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", users)
     started = []
-    monkeypatch.setattr(subprocess, "call", lambda _, env: started.append(env))
+    monkeypatch.setattr(children, "call", lambda _, env: started.append(env))
     main([command, "--python", sys.executable])
     assert [env.get("THP_MEM_ALLOC_ENABLE") for env in started] == [given]
+
+
+@pytest.mark.parametrize(("ours", "within"), [(1.011, True), (1.03, False), (float("nan"), False)])
+def test_bf16_is_held_to_stocks_own_distance_from_fp32(ours, within):
+    def run(graph):
+        kinds = {node["class_type"] for node in graph.nodes.values()}
+        value = 1.0
+        if "ModelComputeDtype" in kinds:
+            value = ours if "ShardweaveLoader" in kinds else 1.01
+        return SimpleNamespace(latent=torch.tensor([value]))
+
+    server = SimpleNamespace(run=run)
+    assert bench.compare_in_bf16(Rig(server, server, [], ("cpu", "cpu")), Figures()) == within
+
+
+@pytest.mark.parametrize(
+    ("visible", "device", "named"),
+    [(None, "", "0,1"), (None, "cuda:1", "1"), ("2,5", "", "2,5"), ("2,5", "cuda:1", "5")],
+)
+def test_each_server_is_told_its_gpus_within_the_users_list(monkeypatch, visible, device, named):
+    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert bench._on_gpu(device, ["cuda:0", "cuda:1"]) == ["--cuda-device", named]
