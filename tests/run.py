@@ -3,33 +3,44 @@
 With `--lint` alone, it runs ruff on all code and mypy on the source instead.
 """
 
-import runpy
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import programs  # it makes the pack importable
+
+from shardweave.sharding.errors import SetupError
+from shardweave.sharding.tools import children, workbench
+
 ROOT = Path(__file__).resolve().parents[1]
 
 
 def main(arguments):
-    runpy.run_path(str(ROOT / "__main__.py"))["register"]()
-    from shardweave.sharding.tools import workbench
-
-    newest, *_ = [workbench.comfyui(release=release) for release in workbench.RELEASES]
-    python = workbench.python(newest, workbench.requirements(ROOT / "tests"))
+    try:
+        with children.stopping_on_signals():
+            if not arguments:  # first, so that a lack is known at once; a selection asks later
+                programs.provide([programs.BROWSER, *programs.FOR_NAMESPACES])
+            newest, *_ = [workbench.comfyui(release=release) for release in workbench.RELEASES]
+            python = workbench.python(newest, workbench.requirements(ROOT / "tests"))
+    except SetupError as error:
+        return str(error)
+    except children.Stopped as stop:
+        return stop.exit_code
     if arguments == ["--lint"]:
         return lint(python)
-    pytest = python.with_name("pytest")  # `-m pytest` would put the pack's root on the path
-    return subprocess.call([pytest, *arguments], cwd=ROOT) if arguments else in_two_lanes(pytest)
+    pytest = [python.with_name("pytest")]  # `-m pytest` would put the pack's root on the path
+    if arguments:
+        return subprocess.call([*pytest, "-p", "programs", *arguments], cwd=ROOT)
+    return in_two_lanes(pytest)
 
 
 def in_two_lanes(pytest):
     """A job leaves a core idle half of the time. The second lane's output comes at the end."""
     with tempfile.TemporaryFile("w+") as output:
-        command = [pytest, "-m", "not thorough and not first_lane"]
+        command = [*pytest, "-m", "not thorough and not first_lane"]
         with subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output) as second:
-            failed = subprocess.call([pytest, "-m", "not thorough and first_lane"], cwd=ROOT)
+            failed = subprocess.call([*pytest, "-m", "not thorough and first_lane"], cwd=ROOT)
         output.seek(0)
         print(output.read(), end="")
     return 1 if failed or second.returncode else 0

@@ -1,7 +1,6 @@
 """ComfyUI's real front end in headless Chromium, which can reach nothing but the test's server."""
 
-import os
-import shutil
+import programs
 
 _FLAGS = [
     "--disable-gpu",
@@ -29,9 +28,8 @@ _STAY_HERE = """{
 
 
 def launch(playwright):
-    names = (os.environ.get("CHROMIUM"), "chromium", "chromium-browser", "google-chrome")
-    path = next(filter(None, map(shutil.which, filter(None, names))), None)
-    assert path, "These tests need Chromium. Install it, or set CHROMIUM to its path."
+    path = programs.browser()
+    assert path, "These tests need Chromium. Run them by tests/run.py, which fetches it."
     return playwright.chromium.launch(executable_path=path, args=_FLAGS)
 
 
