@@ -93,12 +93,8 @@ class Group:
         """`sizes` are each worker's bytes, where they differ. `own` may be in its place already."""
         whole, own = as_bytes(whole), as_bytes(own)
         sizes = list(sizes) or [len(own)] * self.size
-        if (
-            self.size > 1
-            and len(set(sizes)) == 1
-            and whole.device.type != "cpu"
-            and not self.staged
-        ):
+        native = self.handle is not None and whole.device.type != "cpu" and not self.staged
+        if native and len(set(sizes)) == 1:
             self.sent += len(own) * (self.size - 1)
             # torch 2.14 deprecates the old name in favour of one that 2.12 lacks.
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

@@ -46,16 +46,20 @@ def partial_kernel(device: torch.device, dtype: torch.dtype, width: int) -> Part
     return next((k for k in candidates if is_right(k, device, dtype, width)), None)
 
 
-def is_right(kernel: PartialKernel, device: torch.device, dtype: torch.dtype, width: int) -> bool:
+def is_right(
+    kernel: PartialKernel, device: torch.device, dtype: torch.dtype, width: int, keys: int = 45
+) -> bool:
+    """Whether `kernel` agrees with plain arithmetic in float64."""
     # Odd sizes, and the strides of the token-major tensors that Ring passes.
+    queries = slice(keys - 8)
     generator = torch.Generator().manual_seed(0)
-    packed = torch.randn(45, 3, 2, 3, width, generator=generator).to(dtype)
+    packed = torch.randn(keys, 3, 2, 3, width, generator=generator).to(dtype)
     q, k, v = packed.double().permute(1, 2, 3, 0, 4)
-    scores = q[:, :, :37] @ k.mT / math.sqrt(width)
+    scores = q[:, :, queries] @ k.mT / math.sqrt(width)
     expected = (scores.softmax(-1) @ v, scores.logsumexp(-1))
     q, k, v = packed.to(device).permute(1, 2, 3, 0, 4)
     try:
-        results = [result.cpu().double() for result in kernel(q[:, :, :37], k, v, None)]
+        results = [result.cpu().double() for result in kernel(q[:, :, queries], k, v, None)]
     except (RuntimeError, AttributeError):  # the op or a result is missing, or the op refuses
         return False
     tolerance = max(8 * torch.finfo(dtype).eps, 1e-4)

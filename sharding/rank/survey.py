@@ -9,36 +9,48 @@ import torch
 
 from ..costs import Link
 from ..layout import divisors
+from ..parallel.group import Group
 from ..parallel.mesh import Mesh
 
-_FIRST_BYTES, _MOST_BYTES = 1 << 18, 1 << 25
+_FIRST_BYTES = 1 << 18
+_MOST_BYTES = 1 << 25
 _ENOUGH_SECONDS = 0.02
+_WAKING_SECONDS = 0.1
 
 
 def speed(device: torch.device) -> float:
     """Operations a second, in a matrix multiplication."""
     side, dtype = (512, torch.float32) if device.type == "cpu" else (4096, torch.float16)
     matrix = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    return 2 * side**3 / _best_of(5, lambda: matrix @ matrix, device)
+
+    def multiply() -> float:
+        return best_of(5, lambda: matrix @ matrix, device)
+
+    seconds = multiply()
+    # An idle GPU runs at a fraction of its clock, and five rounds end before it has sped up.
+    awake = time.perf_counter() + _WAKING_SECONDS
+    while device.type != "cpu" and time.perf_counter() < awake:
+        seconds = min(seconds, multiply())
+    return 2 * side**3 / seconds
 
 
 def links(mesh: Mesh) -> dict[int, Link]:
     """All workers must call this. Messages grow until they take long enough to be timed."""
-    everyone, found = mesh.shard_group(mesh.workers), {}
+    everyone = mesh.shard_group(mesh.workers)
 
-    def trading(neighbours: list[int], size: int) -> float:
-        buffers = torch.zeros(len(neighbours) + 1, size, dtype=torch.uint8, device=mesh.device)
-        sends = dict.fromkeys(neighbours, buffers[-1])
-        receives = dict(zip(neighbours, buffers, strict=False))
-        return _best_of(
-            3, lambda: everyone.exchange(sends, receives).wait(), mesh.device, everyone.any
-        )
+    def time_exchange(neighbours: list[int], size: int) -> float:
+        # A tensor for each, as in Ulysses: staging would copy a shared one off the device once.
+        buffers = torch.zeros(2, len(neighbours), size, dtype=torch.uint8, device=mesh.device)
+        sends, receives = (dict(zip(neighbours, rows, strict=True)) for rows in buffers)
+        return best_of(3, lambda: everyone.exchange(sends, receives).wait(), mesh.device, everyone)
 
+    found = {}
     for workers in divisors(mesh.workers)[1:]:
         neighbours = [rank for rank in everyone.others if rank // workers == mesh.rank // workers]
-        latency, size = trading(neighbours, 1), _FIRST_BYTES
+        latency = time_exchange(neighbours, 1)
+        size = _FIRST_BYTES
         while True:
-            took = trading(neighbours, size // len(neighbours))
+            took = time_exchange(neighbours, size // len(neighbours))
             if everyone.any(took > _ENOUGH_SECONDS) or size >= _MOST_BYTES:
                 break
             size *= 4
@@ -46,15 +58,14 @@ def links(mesh: Mesh) -> dict[int, Link]:
     return found
 
 
-def _best_of(
-    rounds: int,
-    work: Callable[[], object],
-    device: torch.device,
-    line_up: Callable[[bool], object] = bool,
+def best_of(
+    rounds: int, work: Callable[[], object], device: torch.device, line_up: Group | None = None
 ) -> float:
+    """The least seconds that `work` takes. The workers of `line_up` start each round together."""
     times = []
     for _ in range(rounds):
-        line_up(False)
+        if line_up:
+            line_up.any(False)
         began = time.perf_counter()
         work()
         torch.get_device_module(device).synchronize(device)

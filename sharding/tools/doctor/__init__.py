@@ -1,0 +1,39 @@
+"""`shardweave doctor`: checks this machine's devices, and writes the file for a bug report.
+
+Every check goes through one real ComfyUI that is started with no flags. So it meets the dtypes,
+the allocator, the dynamic VRAM and the workers that the user's own jobs meet.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from . import sampling, system, workers
+from .report import Report
+from .session import Session, start_session
+
+DEFAULT_REPORT = Path("shardweave-doctor.md")
+
+
+def run(comfyui: Path, wanted: str, report: Path | None = None) -> int:
+    """Returns 1 if any check fails. `wanted` is as the layout's `devices`."""
+    with Report(report or DEFAULT_REPORT, title="Shardweave doctor", comfyui=comfyui) as written:
+        devices: tuple[str, ...] = ()
+        with written.check("System"):
+            system.describe(written, comfyui)
+            devices = system.choose_devices(comfyui, wanted)
+        if devices:
+            with start_session(written, comfyui, devices) as session:
+                if session:
+                    _examine(session)
+    return 0 if written.passed else 1
+
+
+def _examine(session: Session) -> None:
+    if not session.check("Workers", workers.describe):
+        return
+    session.check("Links", workers.check_links)
+    session.check("Sampling", sampling.compare_with_stock)
+    session.check("Speed", sampling.time_against_stock)
+    # Last, since a collective that the back end refuses may spoil the workers' group.
+    session.check("Collectives", workers.check_collectives)

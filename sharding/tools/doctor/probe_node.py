@@ -1,0 +1,74 @@
+"""The node through which the doctor questions its ComfyUI, and that ComfyUI's workers.
+
+This file is copied into a scratch ComfyUI's `custom_nodes`. It is not part of the pack's nodes.
+The pack may load after it, so it imports the pack only when it runs.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import pickle
+from importlib import import_module
+from typing import Any
+
+import comfy.ldm.modules.attention
+import comfy.memory_management
+import comfy.model_management
+
+_OF_WORKERS = ("machine", "arithmetic", "check_links", "try_collectives")
+"""Functions of `rank.diagnosis`. Any local user can reach the server, so it runs no others."""
+
+
+def _part(name: str) -> Any:
+    return import_module(f"shardweave.sharding.{name}")
+
+
+def _defaults() -> dict[str, Any]:
+    memory = comfy.model_management
+    return {
+        "device": memory.get_torch_device_name(memory.get_torch_device()),
+        "gpus": _part("host.machine").gpus(),
+        "dynamic_vram": comfy.memory_management.aimdo_enabled,
+        "attention": comfy.ldm.modules.attention.optimized_attention.__name__,
+    }
+
+
+def _start(devices: list[str]) -> dict[str, Any]:
+    _part("host.pooling").start_pool(_part("host.machine").devices(",".join(devices)))
+    measured = _part("cluster.pool").POOL.machine
+    return {
+        "speeds": measured.speeds,
+        "links": {size: [link.speed, link.latency] for size, link in measured.links.items()},
+    }
+
+
+def _ask_workers(question: str, **arguments: Any) -> Any:
+    function = functools.partial(getattr(_part("rank.diagnosis"), question), **arguments)
+    return _part("cluster.pool").POOL.call("inspect", pickle.dumps(function), limit=120)
+
+
+_QUESTIONS: dict[str, Any] = {
+    "defaults": _defaults,
+    "start": _start,
+    **{name: functools.partial(_ask_workers, name) for name in _OF_WORKERS},
+}
+
+
+class DoctorProbe:
+    """Answers a question. `arguments` are in JSON, and a new `nonce` defeats ComfyUI's cache."""
+
+    RETURN_TYPES = ()
+    FUNCTION = "answer"
+    CATEGORY = "shardweave/stand-ins"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": dict.fromkeys(("question", "arguments", "nonce"), ("STRING", {}))}
+
+    def answer(self, question: str, arguments: str, nonce: str) -> dict[str, Any]:
+        return {"ui": {"answer": [_QUESTIONS[question](**json.loads(arguments))]}}
+
+
+NODE_CLASS_MAPPINGS = {"DoctorProbe": DoctorProbe}

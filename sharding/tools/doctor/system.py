@@ -1,0 +1,96 @@
+"""What can be said of a machine before ComfyUI runs on it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import re
+import runpy
+import subprocess
+from pathlib import Path
+
+import psutil
+import torch
+
+from ...layout import parse_devices
+from .. import synthetic
+from ..workbench import ROOT
+from .report import Report
+
+_NEEDED = ("torch", "ray", "cloudpickle", "gguf", "comfy-kitchen", "comfy-aimdo")
+_OPTIONAL = ("xformers", "sageattention", "flash-attn", "xfuser")
+
+_SETTINGS = re.compile(r"(SHARDWEAVE|NCCL|CCL|GLOO|HSA|ZE|PYTORCH)_.*|.*_VISIBLE_DEVICES")
+
+_NVIDIA_FIELDS = "index,name,driver_version,pcie.link.gen.max,pcie.link.width.current,memory.used"
+
+
+def describe(report: Report, comfyui: Path) -> None:
+    release = runpy.run_path(str(comfyui / "comfyui_version.py"))["__version__"]
+    report.say(
+        f"Shardweave {_own_version()}, ComfyUI {release}, Python {platform.python_version()}"
+    )
+    memory = psutil.virtual_memory()
+    report.say(
+        f"{platform.platform()}, {os.cpu_count()} CPU threads, "
+        f"{memory.available / 2**30:.0f} of {memory.total / 2**30:.0f} GiB of RAM free"
+    )
+    versions = {name: _version(name) for name in (*_NEEDED, *_OPTIONAL)}
+    report.say(", ".join(f"{name} {version}" for name, version in versions.items() if version))
+    if missing := [name for name in _NEEDED if not versions[name]]:
+        report.fail(
+            f"{', '.join(missing)} is missing. Install the pack's requirements.txt, and ComfyUI's."
+        )
+    report.say(f"CUDA {torch.version.cuda}, ROCm {torch.version.hip}, back ends: {_backends()}")
+    report.say(f"Settings: {', '.join(_settings()) or 'none'}")
+    with contextlib.suppress(OSError, subprocess.SubprocessError):  # only NVIDIA's driver has it
+        query = ["nvidia-smi", f"--query-gpu={_NVIDIA_FIELDS}", "--format=csv"]
+        report.say(subprocess.check_output(query, text=True, errors="replace", timeout=20))
+
+
+def choose_devices(comfyui: Path, wanted: str) -> tuple[str, ...]:
+    """Also makes that ComfyUI importable, from which the random models take their shapes."""
+    synthetic.import_comfyui(comfyui)
+    from ...host import machine
+
+    machine.check_versions()
+    gpus = machine.gpus()
+    return parse_devices(wanted, gpus, cpu_mode=not gpus)
+
+
+def _own_version() -> str | None:
+    project = ROOT / "pyproject.toml"
+    if not project.exists():  # a wheel has none
+        return _version("shardweave")
+    return str(re.findall(r'^version = "(.*)"', project.read_text(encoding="utf-8"), re.M)[0])
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _backends() -> str:
+    if not torch.distributed.is_available():
+        return "none"
+    names = [n for n in ("nccl", "xccl", "gloo") if torch.distributed.is_backend_available(n)]
+    if "nccl" in names:
+        names[0] += " " + ".".join(map(str, torch.cuda.nccl.version()))
+    return ", ".join(names)
+
+
+def _settings() -> list[str]:
+    return [
+        f"{name}={value}" if _is_harmless(name, value) else f"{name} is set"
+        for name, value in sorted(os.environ.items())
+        if _SETTINGS.fullmatch(name)
+    ]
+
+
+def _is_harmless(name: str, value: str) -> bool:
+    """Other values than numbers and the allocator's options may be hosts, paths or secrets."""
+    return name.endswith("_ALLOC_CONF") or re.fullmatch(r"[\d,]{0,32}", value) is not None
