@@ -1,0 +1,170 @@
+"""A custom node whose functions run on the workers. Each yields claims, and whether they hold."""
+
+import functools
+import os
+import sys
+from importlib import import_module
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+from torch.nn.functional import scaled_dot_product_attention
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def part(name):
+    """The pack may load after this file."""
+    return import_module(f"shardweave.sharding.{name}")
+
+
+def noise(*shape, seed):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def back_end_alone(worker):
+    """A pool of one forms no group. This one does, so that a single card runs real NCCL."""
+    device = worker.device
+    backend = part("parallel.mesh").BACKENDS[device.type]
+    if worker.mesh.staged:
+        yield f"This torch has no {backend}, so there is none to test.", True
+        return
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        group = part("parallel.group").Group(dist.group.WORLD, device)
+        sent = noise(2 << 20, seed=0).view(torch.uint8).to(device)
+        paths = {"all-gather": lambda place: group.all_gather(place, sent)}
+        if backend == "nccl":  # the others cannot send to themselves
+            paths["exchange"] = lambda place: group.exchange({0: sent}, {0: place})
+        for name, carry in paths.items():
+            place = torch.zeros_like(sent)
+            carry(place.view(torch.float8_e4m3fn)).wait()
+            yield f"The {name} carries FP8 over {backend}.", torch.equal(place, sent)
+        carried = part("rank.diagnosis").try_collectives(worker, plain=False)
+        right = all(all(row.values()) for row in carried.values())
+        yield f"The public collectives carry every dtype over {backend}.", right
+    finally:
+        dist.destroy_process_group()
+
+
+def ring_kernels(worker):
+    """At a length that takes several of a kernel's tiles, unlike the trial at start-up."""
+    kernels = part("parallel.kernels")
+    device = worker.device
+    for dtype in FLOATS:
+        for width in (64, 128):
+            case = f"{dtype}, heads of {width}"
+            if kernel := kernels.partial_kernel(device, dtype, width):
+                right = kernels.is_right(kernel, device, dtype, width, keys=531)
+                yield f"{case}: {kernel.__name__} is right.", right
+            else:
+                # Every NVIDIA card that torch runs on has the memory-efficient kernel in these two.
+                nvidia = device.type == "cuda" and not torch.version.hip
+                needed = nvidia and dtype != torch.bfloat16
+                yield f"{case}: Ring may do without a kernel here, and does.", not needed
+
+
+def split_attention(worker):
+    """Ulysses and Ring, on enough tokens that a transfer is in flight while a kernel runs."""
+    device = worker.device
+    count = worker.mesh.workers
+    tokens, heads = (131, 2 * count) if device.type == "cpu" else (4099, 24)
+    kernels = part("parallel.kernels")
+    degrees = part("layout").Degrees
+
+    def distance(result, exact):
+        return float((result.float() - exact).norm() / exact.norm())
+
+    for dtype in FLOATS:
+        whole = noise(3, 1, heads, tokens, 128, seed=1).to(device, dtype)
+        exact = scaled_dot_product_attention(*whole.float())
+        # Ring rounds each part, and then their sum.
+        bound = max(2 * distance(scaled_dot_product_attention(*whole), exact), 1e-4)
+        kernel = kernels.partial_kernel(device, dtype, 128)
+        for name, split in (("Ulysses", degrees(1, 1, count)), ("Ring", degrees(1, count, 1))):
+            groups = worker.mesh.token_groups(split)
+            partition = part("parallel.partition").Partition((tokens,), groups.shares)
+            own = functools.partial(partition.take, worker=groups.tokens.rank, dim=2)
+            result = part("parallel.attention").split_attention(
+                *map(own, whole),
+                partition,
+                groups,
+                scaled_dot_product_attention,
+                partial=kernel and functools.partial(kernel, scale=None),
+            )
+            found = distance(result, own(exact))
+            yield f"{name} in {dtype} is {found:.1e} from fp32, under {bound:.1e}.", found < bound
+
+
+def streams(worker):
+    """Reads each block as soon as it is handed over, which shows a missing wait, and again after
+    slow kernels, which shows a buffer that is reused too early. Nothing waits for the device."""
+    device = worker.device
+    weights = part("parallel.weights")
+    size, side = (1 << 16, 64) if device.type == "cpu" else (64 << 20, 4096)
+    group = worker.mesh.shard_group(worker.mesh.workers)
+    matrix = noise(side, side, seed=2).to(device)
+    for offloaded in (True, False) if group.size > 1 else (True,):
+        blocks = []
+        for number in range(1, 7):
+            module = torch.nn.Module()
+            module.register_buffer("data", torch.full([size], number, dtype=torch.uint8))
+            [slot] = weights.slots_of(module).values()
+            placed = {slot: weights.Weight.of(slot.get())}
+            slot.clear()
+            blocks.append((number, module, part("parallel.shards").Shard(placed, group, offloaded)))
+        gatherer = part("parallel.gather").Gatherer([shard for _, _, shard in blocks])
+        readings = []
+        for slow in (False, True, True):
+            with gatherer.forward(one_lap=True):
+                for number, module, shard in blocks:
+                    gatherer.use(shard)
+                    readings.append((module.data == number).all())
+                    for _ in range(8 if slow else 0):
+                        torch.mm(matrix, matrix)
+                    readings.append((module.data == number).all())
+        right = bool(torch.stack(readings).all())
+        gatherer.close()
+        source = "RAM" if offloaded else "the other workers"
+        yield f"Blocks from {source} are whole from their first kernel to their last.", right
+
+
+def stage():
+    """The next workers are staged through RAM, and may share a card, which users' may not."""
+    part("cluster.pool").POOL.close()
+    os.environ["SHARDWEAVE_STAGE_THROUGH_CPU"] = "1"
+    part("host.machine").parse_devices = lambda text, *_: tuple(text.split(","))
+
+
+def on_workers(probe):
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    try:
+        function = cloudpickle.dumps(lambda worker: list(probe(worker)))
+    finally:
+        cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
+    return part("cluster.pool").POOL.call("inspect", function, limit=120)
+
+
+QUESTIONS = {
+    "stage": stage,
+    **{
+        probe.__name__: functools.partial(on_workers, probe)
+        for probe in (back_end_alone, ring_kernels, split_attention, streams)
+    },
+}
+
+
+class GpuProbe:
+    RETURN_TYPES = ()
+    FUNCTION = "answer"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": dict.fromkeys(("question", "nonce"), ("STRING", {}))}
+
+    def answer(self, question, nonce):
+        return {"ui": {"answer": [QUESTIONS[question]()]}}
+
+
+NODE_CLASS_MAPPINGS = {"GpuProbe": GpuProbe}

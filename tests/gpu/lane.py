@@ -1,0 +1,97 @@
+"""The checks for real GPUs: the doctor's, and those of `gpu_probes`, on up to three pools."""
+
+import functools
+from dataclasses import replace
+from pathlib import Path
+
+from shardweave.sharding.tools.doctor import sampling, system, workers
+from shardweave.sharding.tools.doctor.report import Report
+from shardweave.sharding.tools.doctor.session import start_session
+
+PROBES = Path(__file__).with_name("gpu_probes.py")
+
+
+def run(comfyui, wanted, path, deadline):
+    """Returns whether each check passed, by its title."""
+    with Report(path, title="Shardweave GPU tests", comfyui=comfyui) as report:
+        devices = ()
+        with report.check("System"):
+            system.describe(report, comfyui)
+            devices = system.choose_devices(comfyui, wanted)
+        if devices:
+            # A rehearsal on the CPU takes the FP8 matmul's branch too.
+            flags = ["--supports-fp8-compute"] if devices[0] == "cpu" else []
+            with start_session(report, comfyui, devices, flags, [PROBES]) as session:
+                if session:
+                    examine(replace(session, deadline=deadline))
+    return report.verdicts
+
+
+def examine(session):
+    oracles = []
+    if not session.check("Stock", lambda session: oracles.extend(sampling.ask_stock(session))):
+        return
+    main_job = {
+        "main job": functools.partial(sampling.compare, oracles=oracles),
+        "FP8 matmul": fp8_matmul,
+    }
+    alone = {"streams": probe("streams"), "Ring kernels": probe("ring_kernels"), **main_job}
+    together = {
+        "links": workers.check_links,
+        "streams": probe("streams"),
+        "split attention": probe("split_attention"),
+        **main_job,
+    }
+    speed = {"speed": sampling.time_against_stock}
+    collectives = {"collectives": workers.check_collectives}  # last, as they may spoil the group
+
+    devices = session.devices
+    first = replace(session, devices=devices[:1])
+    if len(devices) > 1:
+        on_pool(session, "All devices", together | speed | collectives)
+    else:
+        alone |= speed
+    on_pool(first, "One worker", alone | {"back end": probe("back_end_alone")})
+
+    # NCCL refuses two workers on one card. Staged, they share it, and that is Windows' path too.
+    pair = replace(session, devices=(devices * 2)[:2])
+    on_pool(pair, "Two staged workers", together | collectives, start=start_staged)
+
+
+def on_pool(session, name, checks, start=workers.describe):
+    if session.check(name, start):
+        for title, body in checks.items():
+            session.check(f"{name}: {title}", body)
+
+
+def start_staged(session):
+    session.ask("stage", node="GpuProbe")
+    workers.describe(session)
+    if not all("staged" in found["backend"] for found in session.ask("machine")):
+        session.report.fail("The workers are not staged.")
+
+
+def probe(name):
+    """A check from one of `gpu_probes`, which give pairs of a claim and whether it holds."""
+
+    def check(session):
+        session.start_workers()
+        by_worker = session.ask(name, node="GpuProbe")
+        for rank, claims in enumerate(by_worker):
+            for claim, holds in claims:
+                if not holds:
+                    session.report.fail(f"On worker {rank}, this is untrue: {claim}")
+                elif rank == 0:
+                    session.report.say(claim)
+
+    return check
+
+
+def fp8_matmul(session):
+    session.start_workers()
+    able = all("fp8" in found["abilities"] for found in session.ask("machine"))
+    sampling.sample(session, sampling.FLUX2, {"shard": len(session.devices)}, steps=1)
+    layers = session.ask("arithmetic", file=sampling.FLUX2.checkpoint)[0]["fp8_layers"]
+    session.report.say(f"The devices {'have' if able else 'lack'} it, and {layers} layers used it.")
+    if able != (layers > 0):
+        session.report.fail("The main job must use FP8 matmul just where all devices have it.")
