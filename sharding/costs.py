@@ -9,11 +9,15 @@ from dataclasses import dataclass
 from enum import Enum
 
 from .layout import Degrees
-from .placement import Placement
+from .placement import Home, Placement
 from .shares import Shares, deal, heads_and_crews
 
-_RAM_SPEED = 12e9
-"""Bytes a second from pinned RAM to a device."""
+_HOST_RAM_SPEED = 25e9
+"""Bytes a second that a desktop's RAM gives to all devices together: half of dual-channel DDR4."""
+_FILE_SPEED = 2e9
+"""Bytes a second from a model file that was read before, merging included."""
+_MERGE_OPERATIONS = 5000
+"""Merging a LoRA into one byte of a weight takes about as long as this many in a matmul."""
 _UNSPLIT_TOKENS = 128
 """Reading and widening a block's weights costs each worker about as much as this many tokens."""
 _MERGING = 0.05
@@ -38,6 +42,8 @@ class Machine:
     """Within groups of that many neighbouring workers, for each size above 1 that divides them."""
     together: int
     """How many neighbouring workers are sure to be on one host."""
+    ram_speed: float = 12e9
+    """Bytes a second from RAM to a device."""
 
 
 @dataclass(frozen=True)
@@ -103,9 +109,18 @@ class Round:
         """Of the busiest replica."""
         return max(math.ceil(n / parts) for n, parts in zip(work.rows, self.parts, strict=True))
 
+    @property
+    def busy(self) -> int:
+        """How many workers compute."""
+        return len(self.seats) * self.degrees.tokens
+
+    def alone(self, placement: Placement) -> int | None:
+        """The one worker that computes, if it needs nothing of the others."""
+        worker = self.seats[0]
+        return worker if self.busy == 1 and placement.holds_all(worker, len(self.shares)) else None
+
     def is_alone(self, placement: Placement) -> bool:
-        """Whether one worker computes, and needs nothing of the others."""
-        return len(self.seats) == self.degrees.tokens == 1 and placement.holds_all(self.seats[0])
+        return self.alone(placement) is not None
 
 
 def stages(heads: int, head_bytes: float) -> int:
@@ -114,21 +129,44 @@ def stages(heads: int, head_bytes: float) -> int:
     return max(1, min(heads, _MOST_STAGES, int(heads * head_bytes // _STAGE_BYTES)))
 
 
-def gathering_seconds(machine: Machine, placement: Placement) -> float:
-    """For the weights that one forward gathers or streams in."""
-    workers, seconds = len(machine.speeds), 0.0
+def gathering_seconds(machine: Machine, placement: Placement, alone: int | None = None) -> float:
+    """For the weights that one forward gathers or streams in. A worker `alone` only streams."""
+    workers = len(machine.speeds)
+    offloaded = placement.size_of(placement.offloaded)
+    in_ram = [placement.offloaded_fraction(worker, workers) for worker in range(workers)]
+    seconds = offloaded * max(in_ram) / machine.ram_speed
+    if alone is not None:
+        return seconds
+    seconds = max(seconds, offloaded * sum(in_ram[: machine.together]) / _HOST_RAM_SPEED)
     if placement.sharded:
-        link, size = machine.links[placement.shard], placement.size_of(placement.sharded)
+        link = machine.links[placement.shard]
         fractions = [placement.fraction(worker) for worker in range(workers)]
-        busiest = max(1 - min(fractions), max(fractions) * (placement.shard - 1))
-        seconds += size * busiest / link.speed + len(placement.sharded) * link.latency
-    own = placement.size_of(placement.offloaded) / workers
-    others = own * (workers - 1) / machine.links[workers].speed if workers > 1 else 0
-    return seconds + own / _RAM_SPEED + others
+        seconds += _gather(link, placement.size_of(placement.sharded), fractions, placement.shard)
+        seconds += len(placement.sharded) * link.latency
+    if min(in_ram) < 1:
+        seconds += _gather(machine.links[workers], offloaded, in_ram, workers)
+    return seconds
+
+
+def merging_together_pays(machine: Machine, workers: int) -> bool:
+    """Whether a weight that another worker has merged arrives sooner than one can merge it."""
+    merging = _MERGE_OPERATIONS / min(machine.speeds) + 1 / machine.ram_speed
+    return workers > 1 and 1 / machine.links[workers].speed < merging
+
+
+def reading_again_pays(machine: Machine, before: Home, after: Home) -> bool:
+    """Whether a block gets to its new home sooner from the file than over the link."""
+    stays = (before.shard, before.shares) == (after.shard, after.shares)
+    return before.shard > 1 and not stays and machine.links[before.shard].speed < _FILE_SPEED
+
+
+def _gather(link: Link, size: int, fractions: Sequence[float], workers: int) -> float:
+    """The worker with the least receives most, and the one with the most sends most."""
+    return size * max(1 - min(fractions), max(fractions) * (workers - 1)) / link.speed
 
 
 def seconds(machine: Machine, sizes: Sizes, work: Work, plan: Round, placement: Placement) -> float:
-    gathering = 0 if plan.is_alone(placement) else gathering_seconds(machine, placement)
+    gathering = gathering_seconds(machine, placement, plan.alone(placement))
     replicas = (_replica(machine, sizes, work, plan, seat) for seat in plan.seats)
     # Gathers hide behind the rest, but share the link with attention.
     slowest = max(max(busy, trading + gathering) for busy, trading in replicas)

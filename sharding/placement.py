@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .shares import Shares, of_group
@@ -21,6 +21,8 @@ class Home:
     shard: int = 1
     shares: Shares = ()
     offloaded: bool = False
+    evicted: frozenset[int] = frozenset()
+    """Workers whose part rests in RAM all the same."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,18 @@ class Placement:
     offloaded: frozenset[int] = frozenset()
     whole: frozenset[int] = frozenset()
     shares: Shares = ()
+    own_copies: bool = False
+    """Whether each worker streams offloaded blocks from a copy of its own, and needs no link.
+    Otherwise the workers share one copy in RAM, and gather it."""
+    evicted: tuple[frozenset[int], ...] = ()
+    """For each worker, the blocks of which it has moved its part to RAM, while the model is idle.
+    A forward needs them back, since all workers must fetch the same blocks."""
+
+    @classmethod
+    def on_one(cls, blocks: tuple[int, ...], outside: int, worker: int, workers: int) -> Placement:
+        """That worker holds every block, on its device or in RAM, and the others none."""
+        shares = tuple(int(other == worker) for other in range(workers))
+        return cls(blocks, outside, workers, shares=shares)
 
     @functools.cached_property
     def sharded(self) -> list[int]:
@@ -47,24 +61,50 @@ class Placement:
         group = of_group(self.shares, worker, self.shard)
         return group[worker % self.shard] / sum(group)
 
+    def offloaded_fraction(self, worker: int, workers: int) -> float:
+        """Of each offloaded block. All workers share it whatever `shard` is, as they do the RAM."""
+        if self.own_copies:
+            return 1
+        return self.fraction(worker) if self._is_on_one else 1 / workers
+
     def resting_bytes(self, worker: int = 0) -> int:
+        """On the worker's device."""
         sharded = self.size_of(self.sharded)
         whole = sum(self.blocks) - sharded - self.size_of(self.offloaded)
-        return self.outside + whole + int(sharded * self.fraction(worker))
+        held = self.outside + whole + int(sharded * self.fraction(worker))
+        return held - self._evicted_bytes(worker)
 
-    def sampling_bytes(self, worker: int = 0) -> int:
-        """With two buffers for the blocks that are gathered or streamed in."""
-        moving = (self.blocks[index] for index in (*self.sharded, *self.offloaded))
-        return self.resting_bytes(worker) + 2 * max(moving, default=0)
+    def ram_bytes(self, worker: int, workers: int) -> int:
+        offloaded = self.size_of(self.offloaded) * self.offloaded_fraction(worker, workers)
+        return int(offloaded) + self._evicted_bytes(worker)
 
-    def holds_all(self, worker: int) -> bool:
-        return not self.offloaded and (not self.sharded or self.fraction(worker) == 1)
+    def sampling_bytes(self, worker: int = 0, alone: int | None = None) -> int:
+        """With two buffers for the blocks that are gathered or streamed in. `alone` is the worker
+        that computes by itself, if there is one."""
+        moving = {None: (*self.sharded, *self.offloaded), worker: self.offloaded}.get(alone, ())
+        return self.resting_bytes(worker) + 2 * max((self.blocks[i] for i in moving), default=0)
+
+    def holds_all(self, worker: int, workers: int) -> bool:
+        """Whether the worker needs no other's bytes."""
+        if self.sharded and self.fraction(worker) < 1:
+            return False
+        return not self.offloaded or self.offloaded_fraction(worker, workers) == 1
 
     def homes(self, workers: int) -> list[Home]:
-        """All workers share an offloaded block, whatever `shard` is: they share the RAM too."""
+        in_ram = Home(
+            shard=1 if self.own_copies else workers,
+            shares=self.shares if self._is_on_one else (),
+            offloaded=True,
+        )
         homes = dict.fromkeys(self.sharded, Home(self.shard, self.shares))
-        homes.update(dict.fromkeys(self.offloaded, Home(workers, (), offloaded=True)))
-        return [homes.get(index, Home()) for index in range(len(self.blocks))]
+        homes.update(dict.fromkeys(self.offloaded, in_ram))
+        return [
+            replace(
+                homes.get(index, Home()),
+                evicted=frozenset(w for w, blocks in enumerate(self.evicted) if index in blocks),
+            )
+            for index in range(len(self.blocks))
+        ]
 
     def with_whole(self, count: int) -> Placement:
         return replace(self, whole=frozenset(self._order()[len(self.blocks) - count :]))
@@ -72,15 +112,31 @@ class Placement:
     def with_offloaded(self, count: int) -> Placement:
         return replace(self, whole=frozenset(), offloaded=frozenset(self._order()[:count]))
 
-    def ladder(self, offload: str) -> Iterator[Placement]:
-        """This placement and ever smaller ones: whole blocks are sharded, and then go to RAM."""
-        yield from map(self.with_whole, range(len(self.whole), 0, -1))
-        last = len(self.offloaded) if offload == "off" else len(self.blocks)
-        yield from map(self.with_offloaded, range(len(self.offloaded), last + 1))
+    def evicting(self, sizes: Sequence[float]) -> Placement | None:
+        """With that much more of each worker's own bytes in RAM, or None if one has too few."""
+        evicted = []
+        for worker, size in enumerate(sizes):
+            blocks = set(self.evicted[worker] if self.evicted else ())
+            for index in self._order():
+                if size > 0 and index not in blocks and (own := self._own_bytes(index, worker)):
+                    blocks.add(index)
+                    size -= own
+            if size > 0:
+                return None
+            evicted.append(frozenset(blocks))
+        return replace(self, evicted=tuple(evicted))
 
-    def lacking(self, rooms: Sequence[float]) -> float:
+    def sharding(self, sizes: Sequence[float]) -> Placement | None:
+        """With as few whole blocks sharded as free that much on each worker, or None."""
+        for rung in map(self.with_whole, reversed(range(len(self.whole)))):
+            freed = (self.resting_bytes(w) - rung.resting_bytes(w) for w in range(len(sizes)))
+            if all(size <= some for size, some in zip(sizes, freed, strict=True)):
+                return rung
+        return None
+
+    def lacking(self, rooms: Sequence[float], alone: int | None = None) -> float:
         """On the worker where most is lacking. It fits if this is 0."""
-        return max(0, *(self.sampling_bytes(worker) - room for worker, room in enumerate(rooms)))
+        return max(0, *(self.sampling_bytes(w, alone) - room for w, room in enumerate(rooms)))
 
     def balanced(self, rooms: Sequence[float]) -> Placement:
         """With equal shares if those fit, and else with shares that follow the room."""
@@ -107,13 +163,31 @@ class Placement:
         )
         return self.with_whole(fitting).balanced(rooms)
 
-    def least_offloaded(self, rooms: Sequence[float], offload: str) -> Placement:
+    def least_offloaded(
+        self, rooms: Sequence[float], offload: str, alone: int | None = None
+    ) -> Placement:
         """The first that fits of those which the `offload` mode allows, or else the smallest."""
         count = len(self.blocks)
         for offloaded in {"off": [0], "cpu": [count], "auto": range(count + 1)}[offload]:
-            if not (rung := self.with_offloaded(offloaded).balanced(rooms)).lacking(rooms):
+            rung = self.with_offloaded(offloaded)
+            rung = rung.balanced(rooms) if alone is None else rung
+            if not rung.lacking(rooms, alone):
                 break
         return rung
+
+    @property
+    def _is_on_one(self) -> bool:
+        return sum(map(bool, self.shares)) == 1
+
+    def _own_bytes(self, index: int, worker: int) -> int:
+        """Of one block, on the worker's device."""
+        if index in self.offloaded:
+            return 0
+        return int(self.blocks[index] * (self.fraction(worker) if index in self.sharded else 1))
+
+    def _evicted_bytes(self, worker: int) -> int:
+        blocks = self.evicted[worker] if self.evicted else ()
+        return sum(self._own_bytes(index, worker) for index in blocks)
 
     def _order(self) -> list[int]:
         return _bit_reversed(len(self.blocks))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any
 
 from . import activations, costs
-from .costs import Machine, Round, Sizes, TokenSplit, Work
+from .costs import Link, Machine, Round, Sizes, TokenSplit, Work
 from .layout import Degrees, Layout, divisors
 from .placement import Placement
 
@@ -25,11 +28,22 @@ class Room:
     """On each worker, for this model's weights."""
     reserve: float = 0
     """What has been set aside beyond that, and serves for activations."""
+    ram: float = math.inf
+    """For the blocks that all workers together offload."""
 
     def beside(self, peaks: Sequence[float]) -> tuple[float, ...]:
         """What is left for the weights, where activations take `peaks`."""
         pairs = zip(self.free, peaks, strict=True)
         return tuple(free - max(peak - self.reserve, 0) for free, peak in pairs)
+
+
+class Unused(Enum):
+    """Why a decision leaves workers without work."""
+
+    INDIVISIBLE = "indivisible"
+    MEMORY = "memory"
+    LINK = "link"
+    NO_GAIN = "no gain"
 
 
 @dataclass(frozen=True)
@@ -40,7 +54,8 @@ class Decision:
     lacking: float
     """The bytes by which it does not fit, even so."""
     speed_up: float = 1.0
-    """Predicted, over the fastest device alone, were the model to fit on it."""
+    """Predicted, over the best device alone, which streams from RAM what does not fit on it."""
+    unused: Unused | None = None
 
 
 def plan(
@@ -54,28 +69,53 @@ def plan(
 ) -> Decision:
     """Weights stay in the `present` placement unless moving them pays. Once `settled`, as in the
     middle of a sampling run, they stay wherever that fits."""
+
+    def obstacles(option: Decision) -> tuple[float, bool, bool]:
+        in_ram = sum(option.placement.ram_bytes(w, layout.workers) for w in range(layout.workers))
+        return option.lacking, in_ram > room.ram, settled and option.placement != present
+
+    def decide(candidate: Round, placement: Placement, rooms: Sequence[float]) -> Decision:
+        seconds = costs.seconds(machine, sizes, work, candidate, placement)
+        lacking = placement.lacking(rooms, candidate.alone(placement))
+        return Decision(candidate, placement, seconds, lacking)
+
+    shared_placement = functools.cache(functools.partial(_shared_placement, machine, sizes, layout))
     options = []
-    found: dict[tuple[float, ...], Placement] = {}
     for candidate in _rounds(machine, layout, work):
         rooms = room.beside(activations.peak_bytes(sizes, work, candidate))
-        placement = found[rooms] = found.get(rooms) or _placement(machine, sizes, layout, rooms)
-        if present and _may_stay(machine, present, placement, rooms, settled):
-            placement = present
-        lacking = placement.lacking(rooms)
-        if alone := _all_on_one(sizes, layout, candidate, rooms, placement):
-            placement, lacking = alone, 0
-        seconds = costs.seconds(machine, sizes, work, candidate, placement)
-        options.append(Decision(candidate, placement, seconds, lacking))
+        placements = _placements(shared_placement(rooms), layout, candidate, rooms)
+        fresh = [decide(candidate, placement, rooms) for placement in placements]
+        option = _fastest(fresh, lambda option: obstacles(option)[:2])[0]
+        if present and _may_stay(
+            machine, kept := decide(candidate, present, rooms), option, settled
+        ):
+            option = kept
+        options.append(option)
 
-    def obstacles(option: Decision) -> tuple[float, bool]:
-        return option.lacking, settled and option.placement != present
+    best = min(_fastest(options, obstacles), key=lambda o: _awkwardness(o.round, sizes, work))
+    if present and best.round.busy == 1 and not best.round.is_alone(present):
+        # All weights would go to another card, for the little that it has more room.
+        staying = (o for o in options if o.round.busy == 1 and o.round.is_alone(present))
+        close = (o for o in staying if o.seconds <= _WORTH_MOVING * best.seconds)
+        best = next((o for o in close if obstacles(o) == obstacles(best)), best)
+    wider = [option for option in options if option.round.busy > best.round.busy]
+    unused = None
+    if wider:
+        feasible = [option for option in wider if obstacles(option)[:2] <= obstacles(best)[:2]]
+        unused = _why_unused(machine, sizes, work, best, feasible)
+    elif best.round.busy < layout.workers:
+        unused = Unused.INDIVISIBLE
+    speed_up = _one_device(machine, sizes, work, room) / best.seconds
+    return replace(best, speed_up=speed_up, unused=unused)
 
-    options = [o for o in options if obstacles(o) == min(map(obstacles, options))]
-    alone_seconds = [o.seconds for o in options if o.round.is_alone(o.placement)]
-    limit = min([_TIE * min(option.seconds for option in options), *alone_seconds])
-    tied = (option for option in options if option.seconds <= limit)
-    best = min(tied, key=lambda option: _awkwardness(option.round, sizes, work))
-    return replace(best, speed_up=_one_device(machine, sizes, work) / best.seconds)
+
+def fits(machine: Machine, sizes: Sizes, layout: Layout, work: Work, room: Room) -> bool:
+    """Whether some round has room for its activations, with the fewest weights on the devices."""
+    smallest = Placement(sizes.blocks, sizes.outside, layout.shard_size)
+    if layout.offload != "off" and sum(sizes.blocks) <= room.ram:
+        smallest = smallest.with_offloaded(len(sizes.blocks))
+    peaks = (activations.peak_bytes(sizes, work, plan) for plan in _rounds(machine, layout, work))
+    return any(not smallest.balanced(rooms).lacking(rooms) for rooms in map(room.beside, peaks))
 
 
 def most_replicas(layout: Layout) -> int:
@@ -106,7 +146,34 @@ def _rounds(machine: Machine, layout: Layout, work: Work) -> Iterator[Round]:
                 yield Round(degrees, (1,), (seat,), shares)
 
 
-def _placement(machine: Machine, sizes: Sizes, layout: Layout, rooms: Sequence[float]) -> Placement:
+def _fastest(options: list[Decision], obstacles: Callable[[Decision], Any]) -> list[Decision]:
+    """Those that tie, in their order. None of them is slower than a worker alone."""
+    fewest = min(map(obstacles, options))
+    options = [option for option in options if obstacles(option) == fewest]
+    alone = [option.seconds for option in options if option.round.is_alone(option.placement)]
+    limit = min([_TIE * min(option.seconds for option in options), *alone])
+    return [option for option in options if option.seconds <= limit]
+
+
+def _placements(
+    shared: Placement, layout: Layout, plan: Round, rooms: Sequence[float]
+) -> Iterator[Placement]:
+    """First the `shared` one, which takes the least RAM, and then one that spares the link."""
+    yield shared
+    if plan.is_alone(shared) and not shared.offloaded:
+        return
+    if plan.busy == 1 and not layout.shard:
+        worker = plan.seats[0]
+        on_one = Placement.on_one(shared.blocks, shared.outside, worker, layout.workers)
+        yield on_one.least_offloaded(rooms, layout.offload, alone=worker)
+    elif plan.busy > 1 and (shared.offloaded or (shared.sharded and not layout.shard)):
+        streaming = Placement(shared.blocks, shared.outside, layout.shard or 1, own_copies=True)
+        yield streaming.least_offloaded(rooms, layout.offload)
+
+
+def _shared_placement(
+    machine: Machine, sizes: Sizes, layout: Layout, rooms: Sequence[float]
+) -> Placement:
     smallest = Placement(sizes.blocks, sizes.outside, layout.shard_size)
     if not layout.shard and layout.offload != "cpu":
         spare = [_SPARE * room for room in rooms]
@@ -125,25 +192,26 @@ def _placement(machine: Machine, sizes: Sizes, layout: Layout, rooms: Sequence[f
     return smallest.least_offloaded(rooms, layout.offload)
 
 
-def _may_stay(
-    machine: Machine, present: Placement, best: Placement, rooms: Sequence[float], settled: bool
-) -> bool:
-    if present.lacking(rooms) > best.lacking(rooms):
+def _may_stay(machine: Machine, present: Decision, best: Decision, settled: bool) -> bool:
+    if present.lacking > best.lacking:
         return False
-    now, then = (costs.gathering_seconds(machine, placement) for placement in (present, best))
-    return settled or (now <= _WORTH_MOVING * then and present.offloaded <= best.offloaded)
+    now, then = (
+        costs.gathering_seconds(machine, option.placement, option.round.alone(option.placement))
+        for option in (present, best)
+    )
+    no_more_in_ram = present.placement.offloaded <= best.placement.offloaded
+    return settled or (now <= _WORTH_MOVING * then and no_more_in_ram)
 
 
-def _all_on_one(
-    sizes: Sizes, layout: Layout, plan: Round, rooms: Sequence[float], other: Placement
-) -> Placement | None:
-    """Where one worker computes and the model fits on it, nothing need be gathered."""
-    free = not layout.shard and layout.offload != "cpu"
-    if not free or len(plan.seats) * plan.degrees.tokens > 1 or plan.is_alone(other):
-        return None
-    shares = tuple(int(worker == plan.seats[0]) for worker in range(layout.workers))
-    fits = sum(sizes.blocks) + sizes.outside <= rooms[plan.seats[0]]
-    return Placement(sizes.blocks, sizes.outside, layout.workers, shares=shares) if fits else None
+def _why_unused(
+    machine: Machine, sizes: Sizes, work: Work, best: Decision, wider: Sequence[Decision]
+) -> Unused:
+    """`wider` are the options that fit as well, and keep more workers busy."""
+    if not wider:
+        return Unused.MEMORY
+    ideal = replace(machine, links=dict.fromkeys(machine.links, Link(math.inf, 0)))
+    seconds = min(costs.seconds(ideal, sizes, work, o.round, o.placement) for o in wider)
+    return Unused.LINK if seconds * _TIE < best.seconds else Unused.NO_GAIN
 
 
 def _awkwardness(plan: Round, sizes: Sizes, work: Work) -> tuple[int, ...]:
@@ -153,8 +221,14 @@ def _awkwardness(plan: Round, sizes: Sizes, work: Work) -> tuple[int, ...]:
     return replicas - len(plan.seats), uneven, -replicas, sizes.heads % ulysses > 0, ring
 
 
-def _one_device(machine: Machine, sizes: Sizes, work: Work) -> float:
-    one = Machine((max(machine.speeds),), {}, 1)
-    whole = Placement(sizes.blocks, sizes.outside, 1)
+def _one_device(machine: Machine, sizes: Sizes, work: Work, room: Room) -> float:
     alone = Round(Degrees(1, 1, 1), (1,), (0,), (1,))
-    return sum(costs.seconds(one, sizes, replace(work, rows=(n,)), alone, whole) for n in work.rows)
+    calls = [replace(work, rows=(rows,)) for rows in work.rows]
+    peak = max(activations.peak_bytes(sizes, call, alone)[0] for call in calls)
+    rooms = room.beside([peak] * len(room.free))
+    times = []
+    for speed, left in set(zip(machine.speeds, rooms, strict=True)):
+        one = replace(machine, speeds=(speed,), links={}, together=1)
+        placement = Placement(sizes.blocks, sizes.outside, 1).least_offloaded([left], "auto")
+        times.append(sum(costs.seconds(one, sizes, call, alone, placement) for call in calls))
+    return min(times)

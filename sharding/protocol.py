@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from .costs import Link
+from .costs import Link, Machine
 from .layout import Degrees
 from .shares import Shares
 
@@ -48,12 +48,22 @@ class ModelFile:
 
 
 @dataclass(frozen=True)
+class Mergers:
+    """Groups of `size` workers share the merging of a block's LoRAs."""
+
+    size: int
+    ranks: tuple[int, ...]
+    """Those of each group that merge. The others only receive."""
+
+
+@dataclass(frozen=True)
 class Stored:
     """What a worker holds after loading."""
 
     weight_bytes: int
     offloaded_bytes: int
     """The part of them that rests in RAM."""
+    pinned_bytes: int
     free_bytes: int
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """Weights whose shape a patch changed."""
@@ -139,3 +149,4 @@ class Survey:
     free_bytes: int
     speed: float
     links: dict[int, Link]
+    ram_speed: float = Machine.ram_speed

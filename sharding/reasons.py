@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .costs import Machine, TokenSplit, Work
+from .costs import Machine, Work
 from .layout import Layout
-from .planner import Decision
+from .planner import Decision, Unused
 
 
 def explain(decision: Decision, machine: Machine, layout: Layout, work: Work) -> str:
@@ -23,18 +23,32 @@ def _degrees(decision: Decision, machine: Machine, layout: Layout, work: Work) -
         return "one worker"
     if layout.choices() == [degrees]:
         cause = "as given"
+    elif decision.unused:
+        cause = (
+            f"on {plan.busy} of {layout.workers} workers, {_why_unused(decision, machine, work)}"
+        )
     elif degrees.tokens > 1:
         link = machine.links[degrees.tokens].speed / 1e9
         rows = sum(work.rows)
         cause = f"the fastest for {rows} x {work.tokens:,} tokens over {link:.2g} GB/s"
-    elif degrees.replicas > 1:
-        cause = "since rows need no attention traffic"
-    elif work.split is TokenSplit.NONE or layout.replicas == layout.workers:
-        cause = "since this call cannot be split"
     else:
-        cause = f"since the link is too slow for a split of {work.tokens:,} tokens to pay"
+        cause = "since rows need no attention traffic"
     shares = [plan.shares[worker] for worker in plan.members(plan.seats[0])]
     return f"{degrees}, {cause}{_in_parts('tokens', shares)}"
+
+
+def _why_unused(decision: Decision, machine: Machine, work: Work) -> str:
+    if decision.unused is Unused.LINK:
+        speed = min(link.speed for link in machine.links.values()) / 1e9
+        return (
+            f"since the link is too slow, at {speed:.2g} GB/s, for a split of {work.tokens:,} "
+            "tokens to pay"
+        )
+    if decision.unused is Unused.MEMORY:
+        return "since more of them would run out of memory"
+    if decision.unused is Unused.NO_GAIN:
+        return "since more of them would be no faster"
+    return f"since this call cannot be split{' further' if decision.round.busy > 1 else ''}"
 
 
 def _weights(decision: Decision, layout: Layout) -> str:
@@ -44,7 +58,10 @@ def _weights(decision: Decision, layout: Layout) -> str:
         cause = (
             "rest in RAM, as given" if layout.offload == "cpu" else "do not fit, and rest in RAM"
         )
-        return f"{len(placement.offloaded)} of {blocks} blocks {cause}"
+        streamed = f"{len(placement.offloaded)} of {blocks} blocks {cause}"
+        if layout.workers > 1 and decision.round.is_alone(placement):
+            return f"{streamed}, from where worker {decision.round.seats[0]} streams them"
+        return f"{streamed}, once for each worker" if placement.own_copies else streamed
     if not sharded:
         cause = "as given" if layout.shard else "since they fit"
         return f"all blocks whole, {cause}"

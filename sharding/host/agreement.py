@@ -6,11 +6,15 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import torch
+
 from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.header import digest, refuse
 from ..cluster.pool import POOL
+from ..costs import merging_together_pays
 from ..errors import LayoutError, SetupError
 from ..layout import XFUSER_KERNELS
+from ..protocol import Mergers
 
 log = logging.getLogger("shardweave")
 
@@ -26,6 +30,21 @@ def common_abilities() -> list[str]:
             )
             log.warning(message, lacking, name)
     return sorted(set.intersection(*map(set, abilities)))
+
+
+def mergers(together: int, own_device: torch.device) -> Mergers:
+    """Who merges LoRAs, where `together` workers could share that work.
+
+    FP8 is rounded by the device's generator, whose numbers depend on the card's size. So among
+    unlike cards only those merge that are like ComfyUI's own, on which stock would.
+    """
+    workers = POOL.workers
+    own = next((worker for worker in workers if worker.device == str(own_device)), workers[0])
+    alike = tuple(worker.rank for worker in workers if worker.name == own.name)
+    if len(alike) < len(workers):
+        return Mergers(size=len(workers), ranks=alike)
+    size = together if merging_together_pays(POOL.machine, together) else 1
+    return Mergers(size=size, ranks=tuple(range(size)))
 
 
 def check_copies(path: str) -> None:

@@ -12,7 +12,6 @@ import torch
 from comfy.patcher_extension import CallbacksMP
 
 from ..checkpoint.header import stamp
-from ..cluster.pool import POOL
 from ..errors import PatchError
 from ..layout import Layout
 from ..model import dynamic_vram
@@ -21,9 +20,12 @@ from ..model.skeleton import PREFIX, Skeleton
 from ..plans import plan_for
 from ..protocol import ModelFile
 from .remote import RemoteModel
+from .workload import batch_of_two
 
 _ENTRIES = (f"{PREFIX}forward", f"{PREFIX}_forward")
 """Object patches that apply on the workers alone: here they would cut off the way to them."""
+_BATCH_MARGIN = 1.5
+"""That of `calc_cond_batch`."""
 
 
 def load_model(path: str, weight_dtype: str, layout: Layout) -> ShardedPatcher:
@@ -75,7 +77,8 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
     def partially_unload(self, _: Any, memory_to_free: float = 0, *__: Any, **___: Any) -> int:
         """Where this frees too little, ComfyUI unloads the whole model."""
         before = self.loaded_size()
-        self.remote.residence.give_up({self._worker or 0: memory_to_free})
+        workers = range(self.remote.layout.workers)
+        self.remote.residence.give_up([memory_to_free if w == self._worker else 0 for w in workers])
         return before - self.loaded_size()
 
     @property
@@ -84,15 +87,15 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
         return devices.index(own) if own in devices else None
 
     def get_free_memory(self, device: torch.device) -> float:
-        """Decides whether prompts are batched. Workers each hold a share of the activations."""
-        workers = POOL.workers
-        if not workers or workers[0].device == "cpu":
-            return float(comfy.model_management.get_free_memory(torch.device("cpu")))
+        """Stock batches prompts if this exceeds its estimate for them, with a margin. So it is
+        as much as has that happen wherever the planner has room for the batch."""
+        self.remote.open()
         options = self.model_options["transformer_options"]
         may_run_whole = options.get("patches") or any(
             path.startswith(PREFIX) for path in self.object_patches
         )
-        return min(worker.free_bytes for worker in workers) * (1 if may_run_whole else len(workers))
+        unit = batch_of_two(self.remote.skeleton, whole=bool(may_run_whole))
+        return _BATCH_MARGIN * self.remote.residence.batch_bytes(unit)
 
     def model_patches_models(self) -> list[Any]:
         return []  # patches run on the workers, and take their models along

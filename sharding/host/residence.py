@@ -3,12 +3,14 @@ patches."""
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import itertools
+import operator
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ import comfy.model_management
 import comfy.utils
 import torch
 
-from .. import planner
+from .. import costs, planner
 from ..cluster.pool import POOL
 from ..cluster.sites import cluster_address
 from ..costs import Round, Work
@@ -29,7 +31,7 @@ from ..model.skeleton import Skeleton
 from ..placement import Home, Placement
 from ..protocol import OUTSIDE, Stored
 from ..reasons import explain
-from . import agreement
+from . import accounts, agreement
 from .layers import HostLayers
 from .objects import node_code_by_value
 from .pooling import call_pool, end_if_cancelled, start_pool
@@ -38,6 +40,8 @@ from .workload import sizes_of
 
 _MERGE_BYTES = 12
 """For each element of the layer being merged: about three copies in fp32."""
+_TOKENS = range(64, 1 << 21, 64)
+"""The lengths of call that `batch_bytes` considers."""
 
 _numbers = itertools.count()
 _abandoned: list[int] = []
@@ -65,6 +69,8 @@ class Residence:
         self._running = False
         self._rounds: dict[Work, tuple[Round, str]] = {}
         """Those of this sampling run that were planned for the present placement."""
+        self._batch_bytes: dict[Work, float] = {}
+        """What `batch_bytes` has answered in this sampling run."""
         self._last_use = 0.0
         _residences.add(self)
         weakref.finalize(self, _abandon, self.number).atexit = False
@@ -80,6 +86,7 @@ class Residence:
         start_pool(self._layout.devices)
         if self.loaded:
             return False
+        accounts.show_workers_to_comfyui()
         _unload_abandoned()
         file, model = self._skeleton.file, self._skeleton.model
         self._skeleton.mapped.check_path()
@@ -115,19 +122,14 @@ class Residence:
                 self._work, _MERGE_BYTES * merging * max(torch.Size(s).numel() for s in shapes)
             )
         homes = {OUTSIDE: Home(), **self._homes()}
+        if todo:
+            accounts.allow_pinning(self._ram_bytes())
         bar = comfy.utils.ProgressBar(len(todo)) if show_progress else None
         title = "Loading weights and merging LoRAs" if merging else "Loading weights"
-        with node_code_by_value(), doing(title) if todo and bar else contextlib.nullcontext():
+        with doing(title) if todo and bar else contextlib.nullcontext():
             for done, unit in enumerate(todo, 1):
                 end_if_cancelled()
-                data, home = wire.dumps(wanted[unit], self._device), homes[unit]
-                mergers = max(home.shard, self._layout.shard or POOL.machine.together)
-                arguments = (self.number, unit, data, home, mergers, done == len(todo))
-                with self._skeleton.mapped.reading():  # it names the file that a worker died of
-                    stored = _record(self._call("store", *arguments))
-                self._stored[unit] = wanted[unit]
-                if unit == OUTSIDE:
-                    self._shapes = stored.shapes
+                self._store_unit(unit, wanted[unit], homes[unit], last=done == len(todo))
                 if bar:
                     bar.update_absolute(done)
         self._layers.reset(patches, self._shapes)
@@ -142,24 +144,47 @@ class Residence:
             self._rounds[work] = decision.round, explain(decision, POOL.machine, self._layout, work)
         return self._rounds[work]
 
+    def batch_bytes(self, unit: Work) -> float:
+        """The most activations, by ComfyUI's estimate, for which the planner has room in a call
+        like `unit`, with any number of tokens."""
+        if unit not in self._batch_bytes:
+            room = self._room()
+            for other in _idle():  # `_fit` would unload them
+                if other is not self:
+                    held = map(other.placement.resting_bytes, itertools.count())
+                    room = replace(room, free=tuple(map(operator.add, room.free, held)))
+
+            def is_too_large(tokens: int) -> bool:
+                work = replace(unit, tokens=tokens, row_bytes=unit.row_bytes * tokens / unit.tokens)
+                return not planner.fits(POOL.machine, self._sizes, self._layout, work, room)
+
+            tokens = _TOKENS.step * bisect.bisect_left(_TOKENS, True, key=is_too_large)
+            self._batch_bytes[unit] = sum(unit.rows) * unit.row_bytes * tokens / unit.tokens
+        return self._batch_bytes[unit]
+
     def rest(self) -> None:
         running, self._running, self._rounds = self._running, False, {}
+        self._batch_bytes = {}
         if running:
             self._tidy("rest", self.number)
 
-    def give_up(self, sizes: Mapping[int, float]) -> bool:
-        """Frees that much on each of these workers, if sharding and then offloading can."""
-        before = self.placement
-        for rung in before.ladder(self._layout.offload) if self.loaded else ():
-            if all(before.resting_bytes(w) - rung.resting_bytes(w) >= n for w, n in sizes.items()):
-                with contextlib.suppress(WorkerError):  # see _tidy
-                    self._place(rung)
-                    return True
-                break
+    def give_up(self, sizes: Sequence[float]) -> bool:
+        """Frees that much on each worker, if it can. Each moves only its own bytes to RAM, so that
+        nothing crosses a link, now or when they come back. Failing that, blocks are sharded."""
+        if not self.loaded:
+            return False
+        may_evict = self._layout.offload != "off" and sum(sizes) <= accounts.spare_ram()
+        evicting = self.placement.evicting(sizes) if may_evict else None
+        if smaller := evicting or self.placement.sharding(sizes):
+            with contextlib.suppress(WorkerError):  # see _tidy
+                self._place(smaller)
+                return True
         return False
 
     def unload(self) -> None:
         self._tidy("unload", [self.number])
+        if not POOL.workers:
+            accounts.record([])
         self._generation, self._stored = None, {}
         self._layers.reset(WeightPatches(), {})
         POOL.models.pop(self.number, None)
@@ -171,6 +196,18 @@ class Residence:
         changes += ["replicas=1"] * (layout.workers > 1 and layout.replicas != 1)
         on_layout = f"Set {' or '.join(changes)} on a Shardweave Layout node. " * bool(changes)
         return f"{on_layout}Fewer pixels, frames or images at once need less, too."
+
+    def _store_unit(self, unit: str, patches: WeightPatches, home: Home, last: bool) -> None:
+        self._stored.pop(unit, None)
+        with node_code_by_value() if patches.fixed or patches.hooked else contextlib.nullcontext():
+            data = wire.dumps(patches, self._device)
+        together = max(home.shard, self._layout.shard or POOL.machine.together)
+        mergers = agreement.mergers(together, self._device)
+        with self._skeleton.mapped.reading():  # it names the file that a worker died of
+            stored = _record(self._call("store", self.number, unit, data, home, mergers, last))
+        self._stored[unit] = patches
+        if unit == OUTSIDE:
+            self._shapes = stored.shapes
 
     def _call(self, method: str, *arguments: object) -> list[Any]:
         return call_pool(method, *arguments, advice=self.advice, cancellable=False)
@@ -186,14 +223,10 @@ class Residence:
     def _fit(self, work: Work, merging: float = 0) -> planner.Decision:
         """ComfyUI makes room on its own device only. On all, idle models are sharded so that this
         one's blocks can stay whole, and unloaded so that none need be offloaded."""
-        memory = comfy.model_management
-        memory.soft_empty_cache()  # what this process has cached is not free for a worker
-        aside = max(merging + memory.extra_reserved_memory(), memory.minimum_inference_memory())
         self._last_use = time.monotonic()
-        present = self.placement if self._stored else None
+        present = replace(self.placement, evicted=()) if self._stored else None
         while True:
-            free = tuple(room - aside for room in self._call("room", self.number))
-            room = planner.Room(free, aside - memory.extra_reserved_memory())
+            room = self._room(merging)
             situation = (POOL.machine, self._sizes, self._layout, work, room)
             decision = planner.plan(*situation, present, settled=self._running)
             placement, idle = decision.placement, [r for r in _idle() if r is not self]
@@ -209,11 +242,40 @@ class Residence:
                 self._place(placement)
                 return decision
 
+    def _room(self, merging: float = 0) -> planner.Room:
+        """What this model could have, counting what it has."""
+        memory = comfy.model_management
+        memory.soft_empty_cache()  # what this process has cached is not free for a worker
+        aside = max(merging + memory.extra_reserved_memory(), memory.minimum_inference_memory())
+        rooms = zip(self._call("room", self.number), accounts.unseen_by_workers(), strict=True)
+        return planner.Room(
+            free=tuple(room - unseen - aside for room, unseen in rooms),
+            reserve=aside - memory.extra_reserved_memory(),
+            ram=accounts.spare_ram() + (sum(self._ram_bytes()) if self._stored else 0),
+        )
+
+    def _ram_bytes(self) -> list[int]:
+        workers = self._layout.workers
+        return [self.placement.ram_bytes(worker, workers) for worker in range(workers)]
+
     def _place(self, placement: Placement) -> None:
-        if placement != self.placement:
-            self.placement, self._rounds = placement, {}
-            _record(self._call("place", self.number, self._homes()))
-            self._announce()
+        if placement == self.placement:
+            return
+        before = self._homes()
+        self.placement, self._rounds = placement, {}
+        homes = self._homes()
+        read_again = {
+            unit: homes.pop(unit)
+            for unit in self._stored.keys() & before.keys()
+            if costs.reading_again_pays(POOL.machine, before[unit], homes[unit])
+        }
+        accounts.allow_pinning(self._ram_bytes())
+        _record(self._call("place", self.number, homes))
+        # Those that free a device's memory go first.
+        units = sorted(read_again, key=lambda unit: (not read_again[unit].offloaded, unit))
+        for unit in units:
+            self._store_unit(unit, self._stored[unit], read_again[unit], last=unit == units[-1])
+        self._announce()
 
     def _homes(self) -> dict[str, Home]:
         homes = self.placement.homes(self._layout.workers)
@@ -234,8 +296,9 @@ class Residence:
 def make_room(size: float) -> None:
     """On every worker, for something other than a model, as far as idle models can give it."""
     for residence in _idle():
-        lacking = {w: size - free for w, free in enumerate(POOL.call("free_bytes")) if free < size}
-        if lacking and not residence.give_up(lacking):
+        pairs = zip(POOL.call("free_bytes"), accounts.unseen_by_workers(), strict=True)
+        lacking = [max(size - free + unseen, 0) for free, unseen in pairs]
+        if any(lacking) and not residence.give_up(lacking):
             residence.unload()
 
 
@@ -246,9 +309,7 @@ def _idle() -> list[Residence]:
 
 
 def _record(replies: list[Stored]) -> Stored:
-    for worker, stored in zip(POOL.workers, replies, strict=True):
-        worker.weight_bytes, worker.offloaded_bytes = stored.weight_bytes, stored.offloaded_bytes
-        worker.free_bytes = stored.free_bytes
+    accounts.record(replies)
     return replies[0]
 
 

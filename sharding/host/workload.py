@@ -50,6 +50,25 @@ def work_of(skeleton: Skeleton, calls: Sequence[Call], together: bool, split: To
     )
 
 
+def batch_of_two(skeleton: Skeleton, whole: bool) -> Work:
+    """A prompt and a negative prompt, of some size. With `whole`, one worker computes both."""
+    side = 64
+    return Work(
+        rows=(1,) if whole else (2,),
+        tokens=side**2 // _patch_area(skeleton),
+        batch=2 if whole else 1,
+        split=TokenSplit.ANY if skeleton.plan and not whole else TokenSplit.NONE,
+        row_bytes=float(skeleton.model.memory_required([2 if whole else 1, 1, side, side])),
+    )
+
+
+def _patch_area(skeleton: Skeleton) -> int:
+    """How many of the latent's positions make one token."""
+    network = skeleton.network
+    patch = getattr(network, "patch_size", None) or getattr(network, "patch_spatial", 1)
+    return int(patch**2 if isinstance(patch, int) else math.prod(patch))
+
+
 def _shapes(value: Any) -> list[Any]:
     return [leaf.shape for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
@@ -60,12 +79,9 @@ def _latent(call: Call) -> Any:
 
 def _tokens(skeleton: Skeleton, call: Call) -> int:
     """Near enough: those of the latent, of its references and of the prompt."""
-    network = skeleton.network
-    patch = getattr(network, "patch_size", None) or getattr(network, "patch_spatial", 1)
-    area = patch**2 if isinstance(patch, int) else math.prod(patch)
     latents = [_latent(call), *_shapes(call.arguments.get("ref_latents"))]
     words = sum(shape[-2] for shape in _shapes(call.arguments.get("context")) if len(shape) > 2)
-    return int(sum(math.prod(shape[2:]) for shape in latents) // area + words)
+    return int(sum(math.prod(shape[2:]) for shape in latents) // _patch_area(skeleton) + words)
 
 
 def _activation_bytes(skeleton: Skeleton, call: Call) -> float:

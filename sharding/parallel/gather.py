@@ -22,7 +22,11 @@ from .views import empty_bytes
 
 
 class Gatherer:
-    def __init__(self, shards: Sequence[Shard], brake: Brake | None = None) -> None:
+    def __init__(
+        self, shards: Sequence[Shard], brake: Brake | None = None, alone: bool = False
+    ) -> None:
+        """A worker that is `alone` streams its own offloaded blocks, and waits for no other."""
+        self._alone = alone
         # Offloaded blocks may be shared more widely than the rest. Groups nest, so the widest
         # holds every worker that must keep step.
         group = max((shard.group for shard in shards), key=lambda group: group.size)
@@ -38,6 +42,9 @@ class Gatherer:
             shard.attach(self._buffers[index % 2])
         self._at, self._one_lap = -1, False
         self._pending = Pending()
+
+    def __contains__(self, shard: Shard) -> bool:
+        return shard in self._places
 
     @property
     def buffer_bytes(self) -> int:
@@ -84,7 +91,7 @@ class Gatherer:
 
     def _another_lap(self, wanted: bool) -> bool:
         self._brake.before_gather()
-        return self._group.any(wanted)
+        return wanted if self._alone else self._group.any(wanted)
 
     def _start_lap(self) -> None:
         self._at = -1
@@ -108,4 +115,4 @@ class Gatherer:
             self._brake.before_gather()
             shard = self._shards[index]
             whole = self._buffers[index % 2][: shard.whole_bytes]
-            self._pending = shard.fetch(whole, self._stream)
+            self._pending = shard.fetch(whole, self._stream, self._alone)

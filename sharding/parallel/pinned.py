@@ -1,4 +1,4 @@
-"""RAM from which a GPU can copy while it computes."""
+"""RAM for offloaded blocks. While it is pinned, a GPU can copy from it as it computes."""
 
 from __future__ import annotations
 
@@ -12,26 +12,38 @@ import torch
 from torch import Tensor
 
 
-def pinned_bytes(size: int, device: torch.device) -> Tensor:
-    """Keep the tensor itself, and not only views of it, for as long as it is copied from."""
-    if device.type != "cuda":
-        return torch.empty(size, dtype=torch.uint8, pin_memory=device.type != "cpu")
-    # torch's own pinned allocator rounds up to a power of two, and never gives memory back. So
-    # these are pages of our own, registered with the driver.
-    data = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
-    driver = torch.cuda.cudart()
-    if int(driver.cudaHostRegister(data.data_ptr(), size, 0)) == 0:
-        weakref.finalize(data, _unregister, data.untyped_storage(), device).atexit = False
-    else:
-        with contextlib.suppress(RuntimeError):  # the next kernel reports the failure again
-            torch.ones(1, device=device).add_(1).item()
-        _say_not_pinned()
-    return data
+class PinnedRam:
+    """One worker's. Beyond `limit` it gives ordinary RAM, from which blocks stream more slowly."""
 
+    def __init__(self, device: torch.device, limit: float = 0) -> None:
+        self.limit = limit
+        self.pinned = 0
+        self._device = device
 
-def _unregister(storage: torch.UntypedStorage, device: torch.device) -> None:
-    torch.cuda.synchronize(device)
-    torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
+    def allocate(self, size: int) -> Tensor:
+        """Keep the tensor itself, and not only views of it, for as long as it is copied from."""
+        if not size or self.pinned + size > self.limit:
+            return torch.empty(size, dtype=torch.uint8, device="cpu")
+        if self._device.type != "cuda":
+            data = torch.empty(size, dtype=torch.uint8, pin_memory=self._device.type != "cpu")
+        else:
+            # torch's own pinned allocator rounds up to a power of two, and never gives memory
+            # back. So these are pages of our own, registered with the driver.
+            data = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+            if int(torch.cuda.cudart().cudaHostRegister(data.data_ptr(), size, 0)) != 0:
+                with contextlib.suppress(RuntimeError):  # the next kernel reports the failure again
+                    torch.ones(1, device=self._device).add_(1).item()
+                _say_not_pinned()
+                return data
+        self.pinned += size
+        weakref.finalize(data, self._release, data.untyped_storage()).atexit = False
+        return data
+
+    def _release(self, storage: torch.UntypedStorage) -> None:
+        self.pinned -= storage.nbytes()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+            torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
 
 
 @functools.cache

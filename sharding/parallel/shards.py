@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..shares import Shares, deal
 from .group import Group, Pending
-from .pinned import pinned_bytes
+from .pinned import PinnedRam
 from .views import ALIGNMENT, aligned, empty_bytes, from_bytes
 from .weights import Slot, Weight
 
@@ -18,13 +18,19 @@ from .weights import Slot, Weight
 class Shard:
     """This worker's range of one block, and the way from the whole buffer back to its weights.
 
-    An `offloaded` range rests in pinned RAM. A block that is whole on the device is bound for good.
+    An `offloaded` range rests in RAM. A block that is whole on the device is bound for good.
     """
 
     def __init__(
-        self, weights: Mapping[Slot, Weight], group: Group, offloaded: bool, shares: Shares = ()
+        self,
+        weights: Mapping[Slot, Weight],
+        group: Group,
+        offloaded: bool,
+        shares: Shares = (),
+        ram: PinnedRam | None = None,
     ) -> None:
         """`shares` are those of the group's workers, where they are not equal."""
+        self._ram = ram or PinnedRam(group.device)
         self._bytes = sum(aligned(part.nbytes) for w in weights.values() for part in w.parts)
         self._entries = []
         self._views: list[tuple[Slot, Tensor]] = []
@@ -49,16 +55,18 @@ class Shard:
     def travels(self) -> bool:
         return self.offloaded or self.group.size > 1
 
-    def fetch(self, whole: Tensor, stream: Any) -> Pending:
-        """Starts to fill `whole`. An offloaded range comes in on `stream`, beside the compute."""
+    def fetch(self, whole: Tensor, stream: Any, alone: bool = False) -> Pending:
+        """Starts to fill `whole`. An offloaded range comes in on `stream`, beside the compute.
+        A worker that is `alone` has the whole block, and sends it to no other."""
         if not self.offloaded:
             return self.group.all_gather(whole, self.data, self._sizes)
         streams = torch.get_device_module(whole.device)
-        own = whole.view(self.group.size, -1)[self.group.rank]
+        own = whole.split(self._sizes)[self.group.rank]
+        gathers = self.group.size > 1 and not alone
         stream.wait_stream(streams.current_stream())  # for the kernels that still read `whole`
         with streams.stream(stream):
             own.copy_(self.data, non_blocking=True)
-            pending = self.group.all_gather(whole, own) if self.group.size > 1 else Pending()
+            pending = self.group.all_gather(whole, own, self._sizes) if gathers else Pending()
         return Pending(
             [pending], (), lambda: streams.current_stream().wait_stream(stream), self.group.timed
         )
@@ -108,7 +116,7 @@ class Shard:
         else:
             self._sizes = [aligned(-(-self._bytes // group.size))] * group.size
         low, size = sum(self._sizes[: group.rank]), self._sizes[group.rank]
-        self.data = (pinned_bytes if offloaded else empty_bytes)(size, group.device)
+        self.data = self._ram.allocate(size) if offloaded else empty_bytes(size, group.device)
         return low, low + size
 
     def _bind_if_whole(self) -> None:

@@ -17,7 +17,7 @@ from ..checkpoint.dtypes import NARROW, dtype_name
 from ..parallel import collectives, link_check
 from ..parallel.kernels import partial_kernel
 from ..parallel.mesh import BACKENDS, Mesh
-from ..parallel.pinned import pinned_bytes
+from ..parallel.pinned import PinnedRam
 from ..parallel.views import as_bytes, empty_bytes, from_bytes
 from .survey import best_of
 
@@ -100,7 +100,8 @@ def _pair_speeds(mesh: Mesh, size: int) -> list[float | None]:
 
 def _from_ram(device: torch.device, size: int) -> tuple[float, bool]:
     """The speed at which offloaded weights come in, and whether they come unchanged."""
-    source = pinned_bytes(size, device).random_(generator=torch.Generator().manual_seed(0))
+    source = PinnedRam(device, limit=size).allocate(size)
+    source.random_(generator=torch.Generator().manual_seed(0))
     place = torch.zeros(size, dtype=torch.uint8, device=device)
     seconds = best_of(3, lambda: place.copy_(source, non_blocking=True), device)
     return size / seconds, link_check.intact(place.cpu(), source)

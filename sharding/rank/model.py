@@ -21,9 +21,10 @@ from ..model.torch_state import apply_generators, read_generators
 from ..parallel.gather import Gatherer
 from ..parallel.group import Group
 from ..parallel.mesh import Mesh, TokenGroups
+from ..parallel.pinned import PinnedRam
 from ..parallel.shards import Shard
 from ..placement import Home
-from ..protocol import Forward
+from ..protocol import Forward, Mergers
 from ..shares import Shares, of_group
 from . import attention, xfuser
 from .compiling import CompiledBlocks
@@ -35,7 +36,8 @@ from .split import TokenSplitter
 
 
 class ShardedModel:
-    def __init__(self, skeleton: Skeleton, mesh: Mesh, brake: Brake) -> None:
+    def __init__(self, skeleton: Skeleton, mesh: Mesh, brake: Brake, ram: PinnedRam) -> None:
+        self._ram = ram
         self._brake, self._replica = brake, 0
         self._started: Any = None
         """On a GPU, an event at the start of the latest block."""
@@ -43,7 +45,8 @@ class ShardedModel:
         self.shards: dict[str, Shard] = {}
         self.gatherer: Gatherer | None = None
         self._homes: dict[str, Home] = {}
-        self._order: tuple[str, ...] = ()
+        self._prepared: object = None
+        """What the gatherer was made for."""
         self._used: list[str] = []
         self._mesh, self._device = mesh, mesh.device
         skeleton.model.device = self._device
@@ -72,17 +75,19 @@ class ShardedModel:
         return self.held_bytes(False) + (self.gatherer.buffer_bytes if self.gatherer else 0)
 
     def store(
-        self, unit: str, patches: WeightPatches, home: Home, mergers: int
+        self, unit: str, patches: WeightPatches, home: Home, mergers: Mergers
     ) -> dict[str, tuple[int, ...]]:
         """Returns the shapes that the patches changed."""
         self._release_buffers()
         if unit in self.shards:
             self.shards.pop(unit).detach()
-        skeleton, merging = self.skeleton, self._mesh.shard_group(mergers)
+        skeleton, merging = self.skeleton, self._mesh.shard_group(mergers.size)
         with skeleton.mapped.reading():
-            weights = merged_in_group(skeleton, skeleton.units[unit], patches, merging)
+            weights = merged_in_group(
+                skeleton, skeleton.units[unit], patches, merging, mergers.ranks
+            )
             placed = {skeleton.slots[key]: weight for key, weight in weights.items()}
-            self.shards[unit] = Shard(placed, *self._at(home))
+            self.shards[unit] = Shard(placed, *self._at(home), self._ram)
         self._homes[unit] = home
         shapes = {key: weight.recipe.shape for key, weight in weights.items()}
         return {
@@ -125,15 +130,19 @@ class ShardedModel:
         self._inbox = Inbox(self._device, self._shared)
 
     def _prepare(self, request: Forward, busy: bool) -> None:
-        if request.alone or request.order != self._order:
+        wanted = (request.order, request.alone, request.alone and busy)
+        if wanted != self._prepared:
             self._release_buffers()
-        self._order = request.order
+            self._prepared = wanted
         travelling = [self.shards[path] for path in request.order if self.shards[path].travels]
         if request.alone:
-            for shard in travelling if busy else ():
-                shard.bind_own()
-        elif self.gatherer is None and travelling:
-            self.gatherer = Gatherer(travelling, self._brake)
+            held = travelling if busy else []
+            travelling = [shard for shard in held if shard.offloaded]
+            for shard in held:
+                if not shard.offloaded:
+                    shard.bind_own()
+        if self.gatherer is None and travelling:
+            self.gatherer = Gatherer(travelling, self._brake, request.alone)
 
     def _run(
         self, call: Call, request: Forward, groups: TokenGroups, fill: float
@@ -163,7 +172,8 @@ class ShardedModel:
 
     def _at(self, home: Home) -> tuple[Group, bool, Shares]:
         shares = of_group(home.shares, self._mesh.rank, home.shard)
-        return self._mesh.shard_group(home.shard), home.offloaded, shares
+        in_ram = home.offloaded or self._mesh.rank in home.evicted
+        return self._mesh.shard_group(home.shard), in_ram, shares
 
     def _use(self, path: str) -> None:
         if self._device.type != "cpu":
@@ -173,7 +183,7 @@ class ShardedModel:
             self._started = torch.get_device_module(self._device).current_stream().record_event()
         self._brake.before_block(self._replica)
         self._used.append(path)
-        if self.gatherer and self.shards[path].travels:
+        if self.gatherer and self.shards[path] in self.gatherer:
             self.gatherer.use(self.shards[path])
 
     def _use_part(self, path: str) -> None:

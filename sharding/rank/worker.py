@@ -17,9 +17,10 @@ from ..model.overrides import overridden
 from ..model.skeleton import Skeleton
 from ..model.torch_state import apply_flags
 from ..parallel.mesh import Mesh
+from ..parallel.pinned import PinnedRam
 from ..parallel.stopwatch import Stopwatch
 from ..placement import Home
-from ..protocol import Forward, ModelFile, Outcome, Spent, Stored, Survey
+from ..protocol import Forward, Mergers, ModelFile, Outcome, Spent, Stored, Survey
 from . import heap, survey, xfuser
 from .attention import try_kernels
 from .model import ShardedModel
@@ -36,6 +37,7 @@ class Worker:
         self.models: dict[int, ShardedModel] = {}
         self.foreign_rows: float | None = None
         """What fills the other workers' rows between blocks. Tests make it NaN in every call."""
+        self._ram = PinnedRam(self.device)
         self._decoder: TileDecoder | None = None
         try_kernels(self.device)
         gc.freeze()  # or each unloading would walk all that torch and ComfyUI have imported
@@ -49,7 +51,9 @@ class Worker:
 
     def survey(self) -> Survey:
         """Connects to all other workers, and measures the links and the device."""
-        links, speed, name = survey.links(self.mesh), survey.speed(self.device), "CPU"
+        speed = survey.speed(self.device)  # first, since an idle card slows its PCIe link too
+        links = survey.links(self.mesh)
+        name = "CPU"
         if self.device.type != "cpu":
             name = torch.get_device_module(self.device).get_device_name(self.device)
         total = int(comfy.model_management.get_total_memory(self.device)) // self._sharing
@@ -74,15 +78,19 @@ class Worker:
         unused = {f"supports_{name}_compute": _never for name in _FAST_FORMATS if name not in able}
         with overridden(comfy.model_management, **unused):
             skeleton = Skeleton(file, lambda _: pickle.loads(plan), hosts_dtype)
-        self.models[model] = ShardedModel(skeleton, self.mesh, self._brake)
+        self.models[model] = ShardedModel(skeleton, self.mesh, self._brake, self._ram)
         return skeleton.model.get_dtype(), skeleton.model.manual_cast_dtype
 
     def store(
-        self, model: int, unit: str, patches: bytes, home: Home, mergers: int, last: bool
+        self, model: int, unit: str, patches: bytes, home: Home, mergers: Mergers, last: bool
     ) -> Stored:
         """Reads one block's range from the file, merging patches if there are any."""
         shapes = self.models[model].store(unit, wire.loads(patches, self.device), home, mergers)
         return self._stored(shapes, tidy=last)
+
+    def limit_pinning(self, limits: Sequence[float]) -> None:
+        """To that many bytes in all, for each worker."""
+        self._ram.limit = limits[self.mesh.rank]
 
     def place(self, model: int, homes: dict[str, Home]) -> Stored:
         self.models[model].place(homes)
@@ -156,7 +164,13 @@ class Worker:
             heap.trim()
         models = self.models.values()
         kept, offloaded = (sum(m.held_bytes(where) for m in models) for where in (False, True))
-        return Stored(kept + offloaded, offloaded, self.free_bytes(), shapes)
+        return Stored(
+            weight_bytes=kept + offloaded,
+            offloaded_bytes=offloaded,
+            pinned_bytes=self._ram.pinned,
+            free_bytes=self.free_bytes(),
+            shapes=shapes,
+        )
 
 
 def _never(*_: object) -> bool:

@@ -110,12 +110,39 @@ def test_comfyui_evicts_as_much_of_the_model_as_it_needs(comfy):
     [[left, _]], [offloaded, _] = comfy.request("/host")["sizes"], held(comfy, "offloaded_bytes")
     assert loaded // 4 <= offloaded < loaded // 2
     assert left == pytest.approx(loaded - offloaded, rel=0.02)
+    assert (held(comfy)[1], held(comfy, "offloaded_bytes")[1]) == (weights, 0)  # nothing else moved
     assert torch.equal(comfy.ours(SMALL, UNSPLIT).latent, before)
     assert held(comfy, "offloaded_bytes") == [0, 0]
 
     comfy.request("/make_room", {"bytes": 2 * loaded})
     assert held(comfy) == [0, 0]
     assert torch.equal(comfy.ours(SMALL, UNSPLIT).latent, before)
+
+
+@pytest.mark.parametrize(("cap", "pinned"), [(-1, 0), (2.5, 2), (9, 4)])
+def test_workers_pin_no_more_than_comfyuis_cap_and_it_counts_their_pins(comfy, cap, pinned):
+    """A cap of -1 is that of --disable-pinned-memory. Caps and pins are in blocks."""
+    total = "comfy.model_management:TOTAL_PINNED_MEMORY"
+    comfy.ours(SMALL, UNSPLIT)
+    memory.unload(comfy)
+    with comfy.setting("comfy.model_management:MAX_PINNED_MEMORY", cap * BLOCK):
+        assert comfy.compare(SMALL, {**UNSPLIT, "offload": "cpu"}).identical
+    assert sum(held(comfy, "offloaded_bytes")) == pytest.approx(4 * BLOCK, rel=0.1)
+    assert sum(comfy.probe("pinned_bytes")) == comfy.value(total)
+    assert comfy.value(total) == pytest.approx(pinned * BLOCK, rel=0.1)
+    memory.unload(comfy)
+    assert comfy.value(total) == 0
+
+
+@pytest.mark.parametrize(("rows", "replicas"), [(1.1, 2), (0.8, 1)])
+def test_stock_batches_its_prompts_if_each_replica_has_room_for_one(comfy, rows, replicas):
+    """`rows` is the room on each device, in activations of one prompt."""
+    estimate, scene = 10 << 30, WAN.but(cfg=3.0, steps=1)
+    with room_for(comfy, 1):
+        comfy.probe("limit_memory", room=int(rows * estimate))
+        result = comfy.compare(scene.but(rewire=third_party("needs_10_gib_a_row")), UNSPLIT, scene)
+    assert result.error <= BOUND
+    assert result.call["replicas"] == replicas
 
 
 def test_changing_models_and_loras_leaves_no_tensor_behind(comfy):

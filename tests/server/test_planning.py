@@ -27,6 +27,8 @@ def rooms(comfy):
     yield limit
     comfy.probe("limit_memory", room=None)
     comfy.request("/speeds", [3e10] * 2)
+    comfy.request("/link", 1e10)
+    comfy.request("/names", ["CPU"] * 2)
 
 
 def blocks(comfy):
@@ -65,6 +67,47 @@ def test_a_card_that_is_better_off_alone_gathers_nothing(comfy, rooms):
     result = comfy.compare(DEEP, None)
     assert result.identical
     assert (result.degrees, result.call["gathered_bytes"]) == ({}, 0)
+
+
+@pytest.mark.parametrize(("cfg", "degrees", "copies"), [(1.0, {}, 1), (3.0, {"replicas": 2}, 2)])
+def test_over_a_slow_link_workers_stream_from_ram_and_send_nothing(
+    comfy, rooms, cfg, degrees, copies
+):
+    rooms(9, 9)
+    comfy.request("/link", 1e6)
+    result = comfy.compare(DEEP.but(cfg=cfg), None)
+    assert result.error <= BOUND
+    assert (result.degrees, result.call["gathered_bytes"]) == (degrees, 0)
+    [model], workers = comfy.status()["models"], comfy.status()["workers"]
+    assert 0 < model["offloaded_blocks"] < 12
+    in_ram = sum(worker["offloaded_bytes"] for worker in workers)
+    assert in_ram == pytest.approx(copies * model["offloaded_blocks"] * BLOCK, rel=0.1)
+
+    job = comfy.begin(DEEP.but(cfg=cfg), None)
+    comfy.request("/interrupt", {})
+    with pytest.raises(JobFailed, match="interrupted"):
+        job.result(60)
+    comfy.request("/link", 1e10)  # and from there to shards, with no new merge
+    comfy.probe("count_merges")
+    assert comfy.compare(DEEP, None).error <= BOUND
+    assert (comfy.status()["last_call"]["ulysses"], comfy.probe("count_merges")) == (2, [{}, {}])
+    assert comfy.pids() == [worker["pid"] for worker in workers]
+
+
+def test_over_a_slow_link_blocks_that_move_are_read_from_the_file_again(comfy, rooms):
+    rooms(9, 9)
+    comfy.ours(DEEP, None)
+    comfy.request("/link", 1e6)
+    before = comfy.probe("weight_bytes_sent")
+    assert comfy.compare(DEEP, None).identical
+    assert comfy.probe("weight_bytes_sent") == before
+
+
+def test_among_unlike_cards_only_one_like_comfyuis_own_rounds_loras(comfy, rooms):
+    comfy.probe("count_merges")
+    comfy.request("/names", ["RTX 3090", "RTX 3060"])
+    assert comfy.compare(WAN.but(loras=1), ULYSSES).error <= BOUND
+    assert [bool(merges) for merges in comfy.probe("count_merges")] == [True, False]
 
 
 def test_an_idle_model_is_sharded_to_make_room_and_not_unloaded(comfy, rooms):

@@ -109,6 +109,9 @@ class Comfy(Server):
         wait_until(lambda: marker.exists() or job.done(), 300)
         return job
 
+    def value(self, name):
+        return self.request("/set", {"name": name})
+
     @contextlib.contextmanager
     def setting(self, name, value):
         before = self.request("/set", {"name": name, "value": value})

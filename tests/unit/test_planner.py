@@ -1,6 +1,7 @@
 """The planner is a pure function, and chooses well on machines that are only described."""
 
 import itertools
+import math
 import random
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from shardweave.sharding.described import Described
 from shardweave.sharding.layout import Degrees, Layout
 from shardweave.sharding.planner import Room, plan
 from shardweave.sharding.protocol import Survey
+from shardweave.sharding.reasons import explain
 from shardweave.sharding.tools.workbench import ROOT
 
 GIB = 2**30
@@ -105,6 +107,71 @@ def test_it_is_never_slower_than_one_card_that_the_model_fits_on():
                 assert decision.lacking == 0
 
 
+@pytest.mark.parametrize("link", [0.36, 3, 6, 25, 200])
+@pytest.mark.parametrize("machine", [TWO, FOUR, THREE, UNEQUAL, NVLINK, TWO_HOSTS])
+def test_it_is_never_slower_than_one_card_that_streams_and_says_why_cards_idle(machine, link):
+    machine = replace(machine, link=link, network=min(link, machine.network))
+    cards = set(zip(machine.gibibytes, itertools.cycle(machine.teraflops)))
+    for (sizes, tokens), rows in itertools.product(
+        [(FLUX2, IMAGE), (FLUX2, 1_536), (WAN, IMAGE), (WAN, VIDEO)], (1, 2, 3)
+    ):
+        decision, reason = machine.predict(sizes, tokens, rows)
+        ones = [
+            Described((size,), (speed,)).predict(sizes, tokens, rows)[0] for size, speed in cards
+        ]
+        fitting = [one.seconds for one in ones if not one.lacking]
+        assert decision.seconds <= min(fitting, default=math.inf) * (1 + 1e-9), reason
+        assert decision.lacking <= min(one.lacking for one in ones)
+        busy, given = decision.round.busy, len(machine.gibibytes)
+        assert (f"on {busy} of {given} workers, since " in reason) == (busy < given)
+
+
+def test_over_a_slow_link_one_card_streams_from_ram():
+    decision, reason = replace(TWO, link=0.36).predict(FLUX2, IMAGE, 1)
+    assert decision.round.is_alone(decision.placement)
+    assert decision.placement.ram_bytes(1, 2) == 0 < decision.placement.ram_bytes(0, 2)
+    assert "on 1 of 2 workers, since the link is too slow, at 0.36 GB/s" in reason
+    assert "worker 0 streams them" in reason
+
+
+def test_over_a_slow_link_replicas_stream_copies_of_their_own_if_the_ram_holds_them():
+    machine, layout, work = replace(TWO, link=0.36).machine, Layout(("cpu",) * 2), Work((2,), IMAGE)
+    ample = plan(machine, FLUX2, layout, work, Room((22 * GIB,) * 2))
+    assert (ample.round.busy, ample.placement.own_copies) == (2, True)
+    assert ample.speed_up > 1.9
+    tight = plan(machine, FLUX2, layout, work, Room((22 * GIB,) * 2, ram=16 * GIB))
+    assert sum(tight.placement.ram_bytes(worker, 2) for worker in (0, 1)) <= 16 * GIB
+    assert tight.round.is_alone(tight.placement)
+
+
+@pytest.mark.parametrize(
+    ("machine", "free", "split", "cause"),
+    [
+        (TWO, 1e12, TokenSplit.NONE, "this call cannot be split"),
+        (TWO, (1e12, 0.3 * GIB), TokenSplit.ANY, "more of them would run out of memory"),
+        (Described((24, 24), (100, 1)), 1e12, TokenSplit.ANY, "more of them would be no faster"),
+    ],
+)
+def test_the_reason_for_an_idle_card_is_the_true_one(machine, free, split, cause):
+    work = Work((1,), VIDEO, split=split, row_bytes=4 * GIB)
+    decision = decide(machine, WAN, work, free)
+    reason = explain(decision, machine.machine, Layout(("cpu",) * 2), work)
+    assert f"on 1 of 2 workers, since {cause}" in reason
+
+
+def test_a_card_that_streams_is_not_traded_for_one_with_a_little_more_room():
+    slow, work = replace(TWO, link=0.36), Work((1,), IMAGE)
+    first = decide(slow, FLUX2, work, (22 * GIB, 21 * GIB))
+    assert first.round.seats == (0,)
+    assert decide(slow, FLUX2, work, (20 * GIB, 21 * GIB)).round.seats == (1,)
+    assert decide(slow, FLUX2, work, (20 * GIB, 21 * GIB), first.placement).round.seats == (0,)
+
+
+def test_loras_are_merged_together_only_over_a_link_that_is_faster_than_merging():
+    pays = [costs.merging_together_pays(replace(TWO, link=n).machine, 2) for n in (0.36, 3, 25)]
+    assert pays == [False, False, True]
+
+
 def test_every_plan_keeps_the_given_numbers():
     sizes = replace(WAN, blocks=WAN.blocks[:2])
     for workers, rows in itertools.product(range(1, 9), (1, 2, 5)):
@@ -152,17 +219,23 @@ def test_a_survey_counts_cards_of_one_name_as_equal_and_takes_the_slowest_link()
 
 def test_the_docs_hold_its_predictions():
     machines = {
+        "2 x 24 GB, 0.36 GB/s": replace(TWO, link=0.36),
+        "2 x 24 GB, 6 GB/s": replace(TWO, link=6),
         "2 x 24 GB, 12 GB/s": TWO,
         "3 x 24 GB, 12 GB/s": THREE,
         "4 x 24 GB, 12 GB/s": FOUR,
         "8 x 80 GB, 350 GB/s": replace(NVLINK, teraflops=(100,)),
         "Two hosts of 4 x 24 GB, 1.2 GB/s apart": TWO_HOSTS,
     }
-    rows = ["| Cards | Split | Sharded blocks, of 56 | Predicted speed-up |", "|---|---|---|---|"]
+    rows = ["| Cards | Split | Of 56 blocks | Predicted speed-up |", "|---|---|---|---|"]
     for title, machine in machines.items():
         decision, reason = machine.predict(FLUX2, IMAGE, 1)
-        count, shard = len(decision.placement.sharded), decision.placement.shard
-        cells = (title, reason.partition(",")[0], f"{count}, `shard={shard}`" if count else "None")
-        rows.append("| {} | `{}` | {} | {:.1f}x |".format(*cells, decision.speed_up))
+        placement, weights = decision.placement, "All whole"
+        if placement.offloaded:
+            weights = f"{len(placement.offloaded)} stream from RAM"
+        elif placement.sharded:
+            weights = f"{len(placement.sharded)} sharded, `shard={placement.shard}`"
+        cells = (title, reason.partition(",")[0], weights, decision.speed_up)
+        rows.append("| {} | `{}` | {} | {:.1f}x |".format(*cells))
     table = "\n".join(rows)
     assert table in (ROOT / "docs/layouts.md").read_text(encoding="utf-8"), f"Put in:\n{table}"

@@ -146,6 +146,14 @@ def limit_memory(worker, room):
         worker.free_bytes = free_bytes
 
 
+def pinned_bytes(worker):
+    return worker._ram.pinned
+
+
+def weight_bytes_sent(worker):
+    return worker.mesh.sent("shard")
+
+
 def holdings(worker):
     """The models that are loaded, and the bytes of all live tensors."""
     gc.collect()
@@ -232,6 +240,23 @@ async def speeds(request):
     return web.json_response(None)
 
 
+@PromptServer.instance.routes.post("/link")
+async def link(request):
+    """As if the workers' links carried that many bytes a second."""
+    speed, links = await request.json(), pool().machine.links
+    links = {size: dataclasses.replace(link, speed=speed) for size, link in links.items()}
+    pool().machine = dataclasses.replace(pool().machine, links=links)
+    return web.json_response(None)
+
+
+@PromptServer.instance.routes.post("/names")
+async def names(request):
+    """As if the workers' devices were those models of card."""
+    for worker, name in zip(pool().workers, await request.json(), strict=True):
+        worker.name = name
+    return web.json_response(None)
+
+
 def poison_every_pool(prompt):
     """In all tests, a worker sees NaN in the other workers' rows, and knows the small models.
     The planner is told of an idle machine, since the measurements of a busy one are noise."""
@@ -288,13 +313,13 @@ async def make_room(request):
 
 @PromptServer.instance.routes.post("/set")
 async def set_attribute(request):
-    """Sets `module:attribute.attribute` in this process, and answers with its old value."""
+    """Sets `module:attribute.attribute` here, if a value is given. Answers with its old one."""
     body = await request.json()
     module, _, path = body["name"].partition(":")
     *owners, name = path.split(".")
     owner = functools.reduce(getattr, owners, importlib.import_module(module))
     before = getattr(owner, name)
-    setattr(owner, name, body["value"])
+    setattr(owner, name, body.get("value", before))
     return web.json_response(before)
 
 

@@ -76,6 +76,13 @@ def layer_in_every_block(model):
 
 
 @patch
+def needs_10_gib_a_row(model):
+    """By ComfyUI's estimate, for the tests' usual latent."""
+    row = model.model.memory_required([1, 16, 3, 18, 14])
+    model.model.memory_usage_factor *= (10 << 30) / row
+
+
+@patch
 def text_on_the_host(model):
     """As third-party NAG does, it embeds a prompt with the model's own layer in this process."""
     comfy.model_management.load_models_gpu([model.parent])
