@@ -59,7 +59,7 @@ class Sizes:
     compute_item: int = 2
     """Bytes for each activation that is computed with."""
     largest_layer: int = 0
-    """The elements of the blocks' largest weight, which is widened or merged as one piece."""
+    """The elements of the model's largest weight, which is widened or merged as one piece."""
     ring_merges: bool = False
     """Whether Ring merges attention over parts of the keys, or else gathers them, head by head."""
 
@@ -90,6 +90,10 @@ class Work:
     split: TokenSplit = TokenSplit.ANY
     row_bytes: float = 0
     """The activations of one part."""
+    merges_patches: bool = False
+    """Whether some weight takes its LoRAs at each use, as an encoded one does."""
+    has_whole_blocks: bool = False
+    """Whether a patch has some block run on all tokens, even where the others are split."""
 
 
 @dataclass(frozen=True)

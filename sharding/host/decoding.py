@@ -39,6 +39,9 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 _ROUND_BYTES = 1 << 29
 """Of decoded tiles, beyond one for each worker: a round's results cross all at once."""
 _ROUND_TILES = 16
+_MARGIN = 1.5
+"""Over stock's estimate of a tile, which is a third too low for short clips with Wan's VAE. Stock
+recovers from running out of memory, but the workers would have to start again."""
 
 
 def decode(
@@ -105,7 +108,7 @@ def _on_workers(
     recipe, dtype = vae.patcher.cached_patcher_init, vae.vae_dtype
     if cluster_address():
         agreement.check_copies(recipe[1][0])
-    needed = max((vae.memory_used_decode(tile.shape, dtype) for tile in tiles), default=0)
+    needed = _MARGIN * max((vae.memory_used_decode(tile.shape, dtype) for tile in tiles), default=0)
     needed += vae.model_size() + comfy.model_management.extra_reserved_memory()
     if str(vae.device) in devices:
         comfy.model_management.free_memory(needed, vae.device)

@@ -12,7 +12,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import comfy.model_management
@@ -111,6 +111,7 @@ class RemoteModel:
         demands, calls = requests[0].demands, [request.call for request in requests]
         allowed = demands.tokens if self._planned else TokenSplit.NONE
         work = work_of(self.skeleton, calls, bool(demands.rows_together), allowed)
+        work = replace(work, has_whole_blocks=bool(demands.whole))
         plan, reason = self.residence.reserve(work)
         if reason not in self._reasons:
             self._reasons.add(reason)

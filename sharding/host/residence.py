@@ -26,8 +26,8 @@ from ..costs import Round, Work
 from ..errors import WorkerError
 from ..layout import Layout
 from ..model import wire
-from ..model.merge import WeightPatches
-from ..model.skeleton import Skeleton
+from ..model.merge import WeightPatches, needs_merge
+from ..model.skeleton import PREFIX, Skeleton
 from ..placement import Home, Placement
 from ..protocol import OUTSIDE, Stored
 from ..reasons import explain
@@ -38,8 +38,9 @@ from .pooling import call_pool, end_if_cancelled, start_pool
 from .progress import doing
 from .workload import sizes_of
 
-_MERGE_BYTES = 12
-"""For each element of the layer being merged: about three copies in fp32."""
+_MERGE_BYTES = 18
+"""For each element of the layer being merged. Stock's stochastic rounding to FP8 takes most of
+them, where comfy-kitchen has no kernel for it."""
 _TOKENS = range(64, 1 << 21, 64)
 """The lengths of call that `batch_bytes` considers."""
 
@@ -66,6 +67,8 @@ class Residence:
         self.placement = self.smallest
         self._work = Work(rows=(1,), tokens=4096)
         """The latest, by which weights are placed before the next is known."""
+        self._merges_patches = False
+        """See `Work.merges_patches`."""
         self._running = False
         self._rounds: dict[Work, tuple[Round, str]] = {}
         """Those of this sampling run that were planned for the present placement."""
@@ -116,11 +119,12 @@ class Residence:
         wanted = {unit: patches.only(keys) for unit, keys in self._skeleton.units.items()}
         todo = [u for u in wanted if u not in self._stored or not wanted[u].same(self._stored[u])]
         self.state, merging = None, bool(patches.fixed or patches.hooked)
+        self._merges_patches = any(
+            patches.on(PREFIX + key) and not needs_merge(self._skeleton, key, patches)
+            for key in self._skeleton.weights
+        )
         if todo and not self._running:
-            shapes = (weight.recipe.shape for weight in self._skeleton.weights.values())
-            self._fit(
-                self._work, _MERGE_BYTES * merging * max(torch.Size(s).numel() for s in shapes)
-            )
+            self._fit(self._work, _MERGE_BYTES * self._sizes.largest_layer if merging else 0)
         homes = {OUTSIDE: Home(), **self._homes()}
         if todo:
             accounts.allow_pinning(self._ram_bytes())
@@ -147,6 +151,7 @@ class Residence:
     def batch_bytes(self, unit: Work) -> float:
         """The most activations, by ComfyUI's estimate, for which the planner has room in a call
         like `unit`, with any number of tokens."""
+        unit = replace(unit, merges_patches=self._merges_patches)
         if unit not in self._batch_bytes:
             room = self._room()
             for other in _idle():  # `_fit` would unload them
@@ -224,6 +229,7 @@ class Residence:
         """ComfyUI makes room on its own device only. On all, idle models are sharded so that this
         one's blocks can stay whole, and unloaded so that none need be offloaded."""
         self._last_use = time.monotonic()
+        work = replace(work, merges_patches=self._merges_patches)
         present = replace(self.placement, evicted=()) if self._stored else None
         while True:
             room = self._room(merging)

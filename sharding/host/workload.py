@@ -33,7 +33,7 @@ def sizes_of(skeleton: Skeleton, layout: Layout) -> Sizes:
         item=1 if layout.wire == "fp8" else item,
         compute_item=item,
         ring_merges=layout.attention in XFUSER_KERNELS or not rounds_coarsely,
-        largest_layer=max(map(math.prod, shapes), default=0),
+        largest_layer=max(math.prod(weight.recipe.shape) for weight in skeleton.weights.values()),
     )
 
 
