@@ -40,7 +40,8 @@ def warm_stock_and_ours(comfy, scene, *layouts):
     ],
 )
 def test_a_split_is_closer_to_stock_than_stock_is_to_fp32(comfy, scene, branches):
-    scene = scene.but(loras=1, cfg=3.0, steps=1)
+    # bf16 cannot hold FLUX's usual guidance times 1000, which alone would be most of the bound.
+    scene = scene.but(loras=1, cfg=3.0, steps=1, conditions={"guidance": 4.0})
     with comfy.like_a_gpu(dynamic_vram=branches.get("dynamic_vram", False)):
         [in_fp32] = warm_stock_and_ours(comfy, scene)
     with comfy.like_a_gpu(**branches):

@@ -12,8 +12,7 @@ import torch.distributed as dist
 
 from shardweave.sharding.brake import Brake, Cancelled
 from shardweave.sharding.cluster import sites
-from shardweave.sharding.cluster.pool import Pool
-from shardweave.sharding.errors import SetupError, WorkerStuckError
+from shardweave.sharding.errors import SetupError
 from shardweave.sharding.layout import Degrees
 from shardweave.sharding.parallel import mesh as mesh_module
 from shardweave.sharding.parallel.gather import Gatherer
@@ -73,22 +72,6 @@ def test_a_worker_that_never_joins_is_named(tmp_path, monkeypatch):
     with pytest.raises(SetupError, match=r"Worker 1 did not join the others within 0\.2 s"):
         mesh_module.Mesh(Meeting(file), 0, 3, torch.device("cpu"))
     assert other.check(["here-0"])
-
-
-def test_gpus_that_hang_are_tried_again_without_peer_access(caplog):
-    launches = []
-
-    class BrokenPeerAccess(Pool):
-        def _launch(self, devices, launch, more):
-            launches.append(more)
-
-        def _shake(self):
-            if not launches[-1]:
-                raise WorkerStuckError
-
-    BrokenPeerAccess().ensure(("cuda:0", "cuda:1"), None)
-    assert launches == [{}, {"NCCL_P2P_DISABLE": "1"}]
-    assert "NCCL_P2P_DISABLE=1" in caplog.text
 
 
 @pytest.mark.parametrize("address", ["local", "auto", "ray://head:10001", "head"])

@@ -1,6 +1,7 @@
 """The inspector reads headers rightly, and no header makes it crash."""
 
 import json
+import os
 import random
 import struct
 import subprocess
@@ -27,8 +28,12 @@ def write_raw(path, table, data_bytes=0):
     """With a hole in place of the data."""
     text = json.dumps(table).encode()
     with open(path, "wb") as file:
+        if os.name == "nt":  # it would write the zeros, as its `truncate` does even then
+            subprocess.run(["fsutil", "sparse", "setflag", path], check=True)
         file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(8 + len(text) + data_bytes)
+        if data_bytes:
+            file.seek(data_bytes - 1, os.SEEK_CUR)
+            file.write(b"\0")
     return str(path)
 
 

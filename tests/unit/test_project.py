@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+import os
 import re
 import shutil
 import sys
@@ -103,6 +104,6 @@ def test_ray_is_not_started_outside_its_private_surroundings(monkeypatch, tmp_pa
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         privacy.check()
-        assert folder.stat().st_mode & 0o777 == 0o700
+        assert os.name == "nt" or folder.stat().st_mode & 0o777 == 0o700
     finally:
         shutil.rmtree(folder)
