@@ -34,30 +34,32 @@ class MappedFile:
         self._map: mmap.mmap | None = None
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        self._stamp = expected or stamp(self._descriptor)
+        # Each is compared with its own kind, since Windows may number a file in two ways.
+        self._open_stamp = stamp(self._descriptor)
+        self._path_stamp = expected or stamp(path)
+        self.check_path()
         with self.reading():
             self.tensors = _map_pickled(path) if self.container == "torch" else self._map_tensors()
-        self.check_path()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Raises if the file has been written to, in place of any error that this caused. A file
         that was deleted, or replaced by a rename, stays as it was for those who have it open."""
-        self._check(stamp(self._descriptor))
+        self._check(stamp(self._descriptor) == self._open_stamp)
         try:
             yield
         finally:
-            self._check(stamp(self._descriptor))
+            self._check(stamp(self._descriptor) == self._open_stamp)
             if self._map is not None and hasattr(mmap, "MADV_DONTNEED"):
                 # The pages stay in the disk cache, and stop counting as this process's.
                 self._map.madvise(mmap.MADV_DONTNEED)
 
     def check_path(self) -> None:
         """Raises unless opening the path again would give this same file."""
-        self._check(stamp(self.path) if os.path.exists(self.path) else None)
+        self._check(os.path.exists(self.path) and stamp(self.path) == self._path_stamp)
 
-    def _check(self, found: tuple[int, int, int] | None) -> None:
-        if found != self._stamp:
+    def _check(self, is_unchanged: bool) -> None:
+        if not is_unchanged:
             refuse(self.path, "changed on disk after it was opened", "Run the workflow again.")
 
     def _map_tensors(self) -> dict[str, Tensor]:

@@ -133,7 +133,7 @@ class Skeleton:
                 # With it, layers would keep the file's dtype until stock's patcher loads them.
                 overridden(comfy.memory_management, aimdo_enabled=False),
                 overridden(comfy.cli_args.args, **flags),
-                DeferredAllocations(),  # type: ignore[no-untyped-call]
+                DeferredAllocations(),
             ):
                 patcher = comfy.sd.load_diffusion_model_state_dict(
                     state, options, self.mapped.metadata, disable_dynamic=True

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from .encoded import Encoded
@@ -84,6 +84,18 @@ class Deferred(Tensor):
         """A plain tensor with these values, in memory of its own."""
         return _at(self._replay(), self.place)
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, tensor: Tensor) -> None:
+        """`Module.to` casts its parameters in this way, which no dispatch sees."""
+        other = tensor if isinstance(tensor, Deferred) else Deferred.of(_snapshot(tensor))
+        torch._C.TensorBase.data.__set__(self, other)  # type: ignore[attr-defined]
+        self.place = other.place
+        self.notes = other.notes
+
     def numpy(self, **options: Any) -> Any:
         return self.compute().numpy(**options)
 
@@ -112,7 +124,7 @@ class Deferred(Tensor):
             if func in (_aten._to_copy.default, _aten.clone.default):
                 return cls.of(_snapshot(first), kwargs.get("dtype"))
             if func is _aten.empty_like.default:
-                return _empty(first.shape, kwargs.get("dtype") or first.dtype)
+                return cls(func(first.place, dtype=kwargs.get("dtype")), _Storage())
         return _computed(func, args, kwargs)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -142,17 +154,20 @@ class Deferred(Tensor):
         return data
 
 
-class DeferredAllocations(TorchDispatchMode):
-    """Makes `torch.empty`, by which layers allocate their weights, give deferred tensors."""
+class DeferredAllocations(TorchFunctionMode):
+    """Makes `torch.empty`, by which layers allocate their weights, give deferred tensors.
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    Not at dispatch, where it would also catch the buffers that torch's own kernels write to.
+    """
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        on_cpu = kwargs.get("device") in (None, torch.device("cpu"))
-        if func is _aten.empty.memory_format and on_cpu and torch.Size(args[0]).numel() > 0:
-            return _empty(args[0], kwargs.get("dtype"))
-        return (
-            NotImplemented if set(types) - {Tensor, torch.nn.Parameter} else func(*args, **kwargs)
-        )
+        is_plain_empty = func is torch.empty and kwargs.keys() <= {"device", "dtype"}
+        if is_plain_empty and torch.device(kwargs.get("device") or "cpu").type == "cpu":
+            place = torch.empty(*args, dtype=kwargs.get("dtype"), device="meta")
+            if place.numel():
+                return Deferred(place, _Storage())
+        return func(*args, **kwargs)
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -188,10 +203,6 @@ def _snapshot(tensor: Tensor) -> Tensor:
         return tensor.detach().clone()
     origin = tensor.origin()
     return origin if origin.dtype == tensor.dtype else tensor._frozen()
-
-
-def _empty(shape: Any, dtype: torch.dtype | None) -> Deferred:
-    return Deferred(torch.empty(shape, dtype=dtype, device="meta"), _Storage())
 
 
 def _layout(place: Tensor) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Loading takes no memory for weights, and never reads a file that has changed."""
 
+import copy
 import os
 import random
 
@@ -60,6 +61,27 @@ def test_deferred_tensors_end_as_plain_ones_do_and_their_sources_are_never_writt
             if isinstance(one, Deferred):
                 assert torch.equal(plain(one.origin()).to(one.dtype), other), seed
         assert torch.equal(sources, before)
+
+
+def test_a_module_of_deferred_weights_can_be_cast_copied_and_given_new_data():
+    def build():
+        torch.manual_seed(0)
+        layer = torch.nn.Conv2d(3, 4, 2).to(torch.bfloat16, memory_format=torch.channels_last)
+        layer.bias.data = torch.arange(4.0)
+        return copy.deepcopy(layer).state_dict()
+
+    with torch.no_grad(), DeferredAllocations():
+        got = build()
+    for name, wanted in build().items():
+        assert isinstance(got[name], Deferred)
+        torch.testing.assert_close(plain(got[name]), wanted, rtol=0, atol=0)
+
+
+def test_torchs_own_kernels_keep_real_buffers():
+    """As in TripoSplat's constructor."""
+    with DeferredAllocations():
+        points = torch.quasirandom.SobolEngine(3).draw(300)
+    assert torch.equal(points, torch.quasirandom.SobolEngine(3).draw(300))
 
 
 @pytest.mark.parametrize("form", ["fp8_e4m3fn", "bf16", "scaled"])
