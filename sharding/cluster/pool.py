@@ -285,14 +285,15 @@ def _next_fallback(
     """The settings for another start, once the first exchange has failed. Raises if none helps."""
     turned_on = {name for name, value in {**os.environ, **tried}.items() if value not in ("", "0")}
     untried = [name for name in _NCCL_FALLBACKS if name not in turned_on]
-    over_nccl = len(devices) > 1 and devices[0].startswith("cuda") and sys.platform == "linux"
-    if not over_nccl or variables.STAGE_THROUGH_CPU in turned_on:
+    staged = sys.platform == "win32" or variables.STAGE_THROUGH_CPU in turned_on
+    if len(devices) == 1 or devices[0] == "cpu" or staged:
         raise error
-    if not untried:
+    on_intel = devices[0].startswith("xpu")
+    if on_intel or not untried:
+        route = "oneCCL" if on_intel else f"NCCL, even with {_spelled(_NCCL_FALLBACKS)}"
         raise type(error)(
-            f"The GPUs cannot exchange data through NCCL, even with {_spelled(_NCCL_FALLBACKS)}. "
-            f"Set {variables.STAGE_THROUGH_CPU}=1, or turn off ACS and the IOMMU in the firmware."
-            f"\n\n{error}"
+            f"The GPUs cannot exchange data through {route}. Set {variables.STAGE_THROUGH_CPU}=1, "
+            f"or turn off ACS and the IOMMU in the firmware.\n\n{error}"
         ) from None
     settings = {**tried, untried[0]: "1"}
     log.warning(

@@ -40,6 +40,8 @@ _IN_BF16 = (
         title="FLUX.2 fp8mixed + LoRA, 320 tokens",
         latent=(1, 128, 16, 16),
         prompt=(1, 64, 512),
+        # Stock rounds a thousand times this to bf16. Its default, 3.5, would dwarf all other error.
+        conditions={"guidance": 4.0},
     ),
     replace(
         WAN,
@@ -79,20 +81,22 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
         models = Path(scratch, "models")
         write_models(models)
 
-        def start(device: str) -> Server:
+        def start(device: str, purpose: str) -> Server:
             # Our small models in fp32, so that the error shows the split and not rounding.
             flags = ["--cpu"] if device == "cpu" else _on_gpu(device, found)
             if device != "cpu" and not own:
                 flags.append("--force-fp32")
-            print(f"Starting ComfyUI on {device or 'the GPUs'}.", flush=True)
+            print(f"Starting a ComfyUI for {purpose}.", flush=True)
             base, variables = Path(tempfile.mkdtemp(dir=scratch)), {"OMP_NUM_THREADS": "1"}
             return stack.enter_context(
                 Server(comfyui, base, models, flags, variables, checkpoints=own and own.parent)
             )
 
-        ours = start("cpu" if on_cpu else "")
+        ours = start("cpu" if on_cpu else "", "the workers")
         if own or {"speed", "overhead", "decode"}.intersection(parts):
-            rig = Rig(ours, start(devices[0]), [*map(start, devices[1:])], devices)
+            stock = start(devices[0], "the stock loader")
+            others = [start(device, "the ceiling") for device in devices[1:]]
+            rig = Rig(ours, stock, others, devices)
             if "overhead" in parts and not own:
                 overhead_bench.run(rig, WAN, _WIDTH, models, options.rounds, figures)
             cases = [(case, rig.layout(shard=0))] if case else list(_cases(rig, parts, demo))
@@ -109,7 +113,7 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
         if "memory" in parts and not own:
             _memory(ours, memory.write_large(models, 22), devices, figures)
         if "weights" in parts and not own:
-            weights_bench.run(ours if on_cpu else start("cpu"), models, figures)
+            weights_bench.run(ours if on_cpu else start("cpu", "CPU workers"), models, figures)
     if not demo:
         figures.write(Path(options.out))
     if on_cpu and not all(speed.error <= _BOUND for speed in figures.speeds):
@@ -126,7 +130,7 @@ def compare_in_bf16(rig: Rig, figures: Figures) -> bool:
     within_bounds = True
     for case in _IN_BF16:
         narrow = replace(case, compute="bf16")
-        wide = rig.stock.run(case.graph(None)).latent
+        wide = rig.stock.run(replace(case, compute="fp32").graph(None)).latent
         stock = rig.stock.run(narrow.graph(None)).latent
         ours = rig.ours.run(narrow.graph(rig.layout(ulysses=len(rig.devices)))).latent
         error, bound = relative_error(ours, stock), relative_error(stock, wide)

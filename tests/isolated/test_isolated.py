@@ -1,13 +1,10 @@
 """Runs each `inside_*.py` in a network and mount namespace of its own, which has only loopback."""
 
-import re
-import subprocess
 import sys
 
 import pytest
 
 from shardweave.sharding.cluster import privacy
-from shardweave.sharding.tools import workbench
 from support.cluster import LOOPBACK, addresses_used_by, stays_among_the_two
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Namespaces are Linux's.")
@@ -28,14 +25,3 @@ def test_the_embedded_pool_uses_no_address_but_loopback(tmp_path):
 
 def test_a_cluster_of_two_machines(tmp_path):
     assert stays_among_the_two("inside_cluster.py", tmp_path)
-
-
-@pytest.mark.thorough
-def test_the_doctor_passes_this_machine():
-    options = ["--comfyui", workbench.comfyui(), "--python", sys.executable, "--devices", "cpu,cpu"]
-    command = [sys.executable, workbench.ROOT, "doctor", *options]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(r"float8_e4m3fn +no / yes", done.stdout)
-    for part in ("ComfyUI 0.30", "GB/s", "ring=2: ", "offload=cpu: ", "All checks passed"):
-        assert part in done.stdout

@@ -23,6 +23,8 @@ _REPLACED = {
     "multiprocessing": {"get_all_start_methods": lambda: ["spawn"]},
     "os": {"name": "nt"},
     "sys": {"platform": "win32"},
+    # Ray's build for Linux still needs a short path for its sockets, which we then do not choose.
+    "tempfile": {"gettempdir": lambda: "/tmp"},
 }
 _NO_SUCH_MODULE = {"fcntl", "grp", "pty", "pwd", "resource", "termios"}
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__), "<frozen")

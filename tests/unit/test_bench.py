@@ -31,7 +31,7 @@ def test_bf16_is_held_to_stocks_own_distance_from_fp32(ours, within):
     def run(graph):
         kinds = {node["class_type"] for node in graph.nodes.values()}
         value = 1.0
-        if "ModelComputeDtype" in kinds:
+        if any(node["inputs"].get("dtype") == "bf16" for node in graph.nodes.values()):
             value = ours if "ShardweaveLoader" in kinds else 1.01
         return SimpleNamespace(latent=torch.tensor([value]))
 

@@ -114,14 +114,20 @@ class TestPeerAccess:
             pool.ensure(GPUS, None)
         assert pool.launches == [{}, {"NCCL_SHM_DISABLE": "1"}]
 
+    def test_a_hang_on_intel_offers_the_route_through_the_cpu(self):
+        pool = Gpus(None, working=NO_PEERS)
+        with pytest.raises(WorkerError, match=r"oneCCL\. Set SHARDWEAVE_STAGE_THROUGH_CPU=1"):
+            pool.ensure(("xpu:0", "xpu:1"), None)
+        assert pool.launches == [{}]
+
     @pytest.mark.parametrize(
         ("words", "devices", "staged"),
         [
             ("no kernel image is available", GPUS, "0"),
-            (CORRUPTED, ("xpu:0", "xpu:1"), "0"),
+            (CORRUPTED, ("cpu", "cpu"), "0"),
             (CORRUPTED, GPUS, "1"),
         ],
-        ids=["another_error", "intel", "staged"],
+        ids=["another_error", "cpu", "staged"],
     )
     def test_what_nccl_did_not_cause_is_not_tried_again(self, monkeypatch, words, devices, staged):
         monkeypatch.setenv("SHARDWEAVE_STAGE_THROUGH_CPU", staged)
