@@ -74,4 +74,9 @@ def machine_of(surveys: Sequence[Survey], hosts: Sequence[str]) -> Machine:
         )
         for size in surveys[0].links
     }
-    return Machine(tuple(speeds), links, together=math.gcd(*Counter(hosts).values()))
+    return Machine(
+        tuple(speeds),
+        links,
+        together=math.gcd(*Counter(hosts).values()),
+        ram_speed=min(survey.ram_speed for survey in surveys),
+    )

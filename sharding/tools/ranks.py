@@ -108,7 +108,11 @@ def _fork(work: _Work, workers: int) -> _Started:
 def _spawn(work: _Work, workers: int, scratch: Path) -> _Started:
     """multiprocessing's own spawning would run the caller's script again, and takes no lambda."""
     cli_args = sys.modules.get("comfy.cli_args")
-    with open(scratch / "job", "wb") as job, _scripts_by_value():
+    with open(scratch / "job", "wb") as job, contextlib.ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            if _is_script(name, module):
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
         pickle.dump((sys.path, cli_args and pickle.dumps(vars(cli_args.args))), job)
         cloudpickle.dump(work, job)
     for rank in range(workers):
@@ -117,20 +121,8 @@ def _spawn(work: _Work, workers: int, scratch: Path) -> _Started:
         yield process.pid, process.poll
 
 
-@contextlib.contextmanager
-def _scripts_by_value() -> Iterator[None]:
-    """A fresh process cannot import a module that was loaded by its path, as tests are."""
-    modules = [module for name, module in list(sys.modules.items()) if _is_script(name, module)]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
-
-
 def _is_script(name: str, module: object) -> bool:
+    """Whether it was loaded by its path, as tests are. A fresh process cannot import it."""
     if type(module) is not ModuleType or module.__name__ != name or name.startswith("shardweave"):
         return False
     file = vars(module).get("__file__") or ""

@@ -10,12 +10,12 @@ import pytest
 import torch.distributed as dist
 
 from shardweave.sharding.brake import Brake
-from shardweave.sharding.cluster import privacy, processes, variables
+from shardweave.sharding.cluster import privacy, processes, sites, variables
 from shardweave.sharding.cluster.actor import Actor, Fault, Reply
 from shardweave.sharding.cluster.pool import Pool
 from shardweave.sharding.errors import SetupError, WorkerError
 from shardweave.sharding.parallel import link_check
-from shardweave.sharding.protocol import Meeting
+from shardweave.sharding.protocol import Meeting, Survey
 from shardweave.sharding.rank import boot
 from shardweave.sharding.tools.ranks import run_on_workers
 from shardweave.sharding.tools.workbench import ROOT
@@ -135,6 +135,11 @@ class TestPeerAccess:
         with pytest.raises(WorkerError, match=words[:20]):
             pool.ensure(devices, None)
         assert pool.launches == [{}]
+
+
+def test_the_planner_is_told_the_slowest_copy_from_ram():
+    surveys = [Survey("card", 0, 0, 1e12, {}, ram_speed=speed) for speed in (25e9, 3e9)]
+    assert sites.machine_of(surveys, ["", ""]).ram_speed == 3e9
 
 
 def test_a_torch_whose_gloo_has_no_transport_is_named(monkeypatch, tmp_path):
