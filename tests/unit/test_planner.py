@@ -202,7 +202,7 @@ def test_a_patch_can_forbid_the_token_split_or_ring():
 
 
 def test_weights_move_only_when_it_pays_and_never_grow_during_a_run():
-    work = Work((2,), VIDEO)
+    work = Work((2,), IMAGE)
     tight = decide(TWO, WAN, work, 10 * GIB).placement
     assert decide(TWO, WAN, work, 10.05 * GIB, tight).placement == tight
     assert decide(TWO, WAN, work, 20 * GIB, tight, settled=True).placement == tight

@@ -1,0 +1,16 @@
+"""The simulation changes torch for good, so all of it runs in other processes."""
+
+import sys
+
+import pytest
+
+from shardweave.sharding.tools import workbench
+from simulated.machine import Simulator
+
+
+@pytest.fixture(scope="session")
+def simulate():
+    if sys.platform != "linux":
+        pytest.skip("The simulation forks, and reaches into torch's Linux library.")
+    with Simulator(workbench.comfyui()) as simulator:
+        yield simulator.run

@@ -1,0 +1,131 @@
+"""What a workflow does, node by node. All of this runs in the simulated ComfyUI's process."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from unittest import mock
+
+import torch
+
+from . import files
+from .cards import GIB
+
+
+@dataclass(frozen=True)
+class Job:
+    """Loads a model, samples, and perhaps decodes. It returns the shape of what it made."""
+
+    shapes: Callable
+    form: str
+    latent: tuple[int, ...]
+    prompt: tuple[int, ...]
+    vae: Callable
+    cfg: float = 1.0
+    steps: int = 1
+    lora: bool = False
+    decoder: str = ""
+    """`stock` in ComfyUI's process, `parallel` on the workers, or none."""
+    weight_dtype: str = "default"
+    layout: dict = field(default_factory=dict)
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+    def on(self, **layout):
+        return replace(self, layout=layout)
+
+    def __call__(self, folder):
+        latent = self.sample(self.load(folder))
+        return tuple((self.decode(folder, latent) if self.decoder else latent["samples"]).shape)
+
+    def load(self, folder):
+        from shardweave.sharding.host.patcher import load_model
+        from shardweave.sharding.layout import Layout
+
+        shapes = _without_lazy_layers(self.shapes)
+        if self.form == "gguf":
+            path = files.write_gguf(folder / "model.gguf", shapes)
+        else:
+            path = files.write_model(folder / "model.safetensors", shapes, self.form)
+        model = load_model(str(path), self.weight_dtype, Layout(_devices(), **self.layout))
+        return self.with_lora(folder, model) if self.lora else model
+
+    def with_lora(self, folder, model):
+        import comfy.sd
+        import comfy.utils
+
+        path = files.write_lora(folder / "lora.safetensors", _without_lazy_layers(self.shapes))
+        lora = comfy.utils.load_torch_file(str(path))
+        model, _ = comfy.sd.load_lora_for_models(model, None, lora, 1.0, 0.0)
+        assert len(model.patches) == len(lora) // 2
+        return model
+
+    def sample(self, model):
+        import nodes
+
+        positive, negative = ([[torch.zeros(self.prompt), {}]] for _ in range(2))
+        latent = {"samples": torch.zeros(self.latent)}
+        settings = (self.steps, self.cfg, "euler", "simple")
+        [latent] = nodes.KSampler().sample(model, 0, *settings, positive, negative, latent)
+        return latent
+
+    def decode(self, folder, latent):
+        import folder_paths
+        import nodes
+
+        from shardweave.sharding.host.decoding import decode
+
+        shapes = _without_lazy_layers(self.vae)
+        path = files.write_model(folder / "vae.safetensors", shapes, "bf16")
+        folder_paths.add_model_folder_path("vae", str(folder))
+        [vae] = nodes.VAELoader().load_vae(path.name)
+        if self.decoder == "stock":
+            return nodes.VAEDecode().decode(vae, latent)[0]
+        return decode(vae, latent, {"tile_size": 512, "overlap": 64}, _devices())
+
+
+def encode_prompt(gibibytes):
+    """Loads a text encoder of that size on the first card, as stock does, and runs its layers.
+    Returns its patcher, which must be kept for it to stay loaded."""
+    import comfy.model_management as memory
+    import comfy.model_patcher
+    import comfy.ops
+
+    width = 8192
+    weight = torch.zeros(width, width, dtype=torch.float16)
+    count = gibibytes * GIB // weight.nbytes
+    layers = (
+        comfy.ops.manual_cast.Linear(width, width, False, dtype=weight.dtype) for _ in range(count)
+    )
+    encoder = torch.nn.Module()
+    encoder.layers = torch.nn.Sequential(*layers)
+    encoder.layers.load_state_dict({f"{index}.weight": weight for index in range(count)})
+    device = memory.get_torch_device()
+    patcher = comfy.model_patcher.CoreModelPatcher(encoder, device, torch.device("cpu"))
+    memory.load_models_gpu([patcher])
+    encoder.layers(torch.zeros(512, width, dtype=weight.dtype, device=device))
+    memory.reset_cast_buffers()
+    return patcher
+
+
+def _without_lazy_layers(shapes):
+    """Under dynamic VRAM, a layer has no weights until it is loaded."""
+    with mock.patch("comfy.memory_management.aimdo_enabled", False):
+        return shapes()
+
+
+def _devices():
+    from shardweave.sharding.host import machine
+
+    return machine.devices("auto")
+
+
+FLUX2_DEV = Job(files.flux2_dev, "mixed", (1, 128, 64, 64), (1, 512, 15360), files.flux2_vae)
+"""At 1024 x 1024."""
+WAN_14B = Job(files.wan_14b, "scaled", (1, 16, 21, 60, 104), (1, 512, 4096), files.wan_vae)
+"""At 832 x 480, with 81 frames."""
+WAN_720P = (1, 16, 21, 90, 160)
+
+SHORT_FLUX2 = FLUX2_DEV.but(shapes=partial(files.flux2_dev, double=2, single=2))
+SHORT_WAN = WAN_14B.but(shapes=partial(files.wan_14b, blocks=3))
+"""Real widths and sizes of the picture, with enough blocks to use both gather buffers twice."""

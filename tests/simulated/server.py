@@ -1,0 +1,96 @@
+"""Imports torch and ComfyUI once, on simulated cards, and forks a fresh process for each job."""
+
+import gc
+import importlib
+import logging
+import os
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import torch
+
+from . import aimdo, driver
+from .cards import ARC_B60, GIB, RTX_3090
+from .faults import Crash, Fault
+from .gpu import Gpu
+from .pool import FORK, SimulatedPool, as_fault
+
+_RAM_BYTES = 128 * GIB
+_PRELOADED = (
+    "torch._dynamo",  # torch would import it in each process, to infer the first result's shape
+    "nodes",
+    "shardweave.sharding.host.patcher",
+    "shardweave.sharding.host.decoding",
+    "shardweave.sharding.rank.boot",
+    "shardweave.sharding.rank.worker",
+)
+
+
+def main():
+    _, _, comfyui, kind = sys.argv
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    sys.path.insert(0, comfyui)
+    gc.disable()
+    ram = psutil.virtual_memory()._replace(total=_RAM_BYTES, available=_RAM_BYTES * 3 // 4)
+    psutil.virtual_memory = lambda: ram
+    gpu = Gpu([{"cuda": RTX_3090, "xpu": ARC_B60}[kind]])
+    importlib.import_module(_PRELOADED[0])
+    driver.install(gpu)
+    for name in _PRELOADED:
+        importlib.import_module(name)
+    # Its CUDA kernels need a driver. Its eager code, which other cards run, takes more memory.
+    sys.modules["comfy_kitchen"].registry.disable("cuda")
+    sys.modules["comfy.utils"].set_progress_bar_enabled(False)
+    gc.freeze()
+    gc.enable()
+    while sys.stdin.buffer.peek(1):
+        pickle.dump(_in_new_process(gpu, pickle.load(sys.stdin.buffer)), replies)
+        replies.flush()
+    os._exit(0)
+
+
+def _in_new_process(gpu, request):
+    receiver, sender = FORK.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory() as folder, receiver:
+        host = FORK.Process(target=_host, args=(gpu, request, Path(folder), sender))
+        host.start()
+        sender.close()
+        try:
+            return receiver.recv()
+        except EOFError:
+            return Crash("ComfyUI's process died")
+        finally:
+            host.join()
+
+
+def _host(gpu, request, folder, sender):
+    machine, job = pickle.loads(request)
+    pool = SimulatedPool(gpu, machine, folder)
+    try:
+        pool.install()
+        logging.getLogger("shardweave").addFilter(_noting(pool.report.warnings))
+        if gpu.card.kind == "cuda":  # it is ComfyUI's default there, and does not exist for Intel
+            aimdo.turn_on(gpu)
+        with torch.inference_mode():
+            pool.report.result = job(folder)
+        gpu.raise_late_faults()
+        sender.send(pool.report)
+    except Fault as fault:
+        sender.send(fault if str(fault).startswith("Worker") else as_fault(fault, "ComfyUI"))
+    except Exception as error:
+        sender.send(as_fault(error, "ComfyUI"))
+    finally:
+        pool.close()
+
+
+def _noting(warnings):
+    def note(record):
+        if record.levelno >= logging.WARNING:
+            warnings.append(record.getMessage())
+        return False
+
+    return note

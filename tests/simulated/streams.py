@@ -1,0 +1,98 @@
+"""Streams and events with vector clocks, and the record of who used which bytes.
+
+Note [Clocks]: a stream's clock holds, for each stream, the latest launch that is sure to end before
+its own next one starts. The host counts as a stream. Every launch comes after all that the host has
+waited for. Nothing ever ends by itself, so the checks hold for any timing.
+"""
+
+from .faults import Race
+
+
+class Stream:
+    def __init__(self, name, host=None):
+        """The host's own stream has no `host`."""
+        self.name = name
+        self.clock = {self: 0}
+        self._host = host
+
+    def launch(self):
+        self.clock[self] += 1
+
+    def follow(self, clock):
+        for stream, tick in clock.items():
+            if self.clock.get(stream, 0) < tick:
+                self.clock[stream] = tick
+
+    def is_after(self, stream, tick):
+        return max(self.clock.get(stream, 0), (self._host or self).clock.get(stream, 0)) >= tick
+
+    # The rest is torch's interface.
+
+    def wait_stream(self, stream):
+        self.follow(stream.clock)
+
+    def wait_event(self, event):
+        self.follow(event.clock)
+
+    def record_event(self, event=None):
+        event = event or Event(self._host)
+        event.record(self)
+        return event
+
+    def synchronize(self):
+        self._host.follow(self.clock)
+
+
+class Event:
+    def __init__(self, host, current_stream=None, enable_timing=False):
+        self.clock = {}
+        self._host = host
+        self._current_stream = current_stream
+        self._timed = enable_timing
+
+    def record(self, stream=None):
+        self.clock = dict((stream or self._current_stream()).clock)
+
+    def wait(self, stream=None):
+        (stream or self._current_stream()).follow(self.clock)
+
+    def synchronize(self):
+        self._host.follow(self.clock)
+
+    def query(self):
+        return all(self._host.is_after(*launch) for launch in self.clock.items())
+
+    def elapsed_time(self, end):
+        if not all(event._timed and event.clock and event.query() for event in (self, end)):
+            raise RuntimeError("Both events must be timed, recorded and completed.")
+        return 1.0
+
+
+class Uses:
+    """Of one buffer: the latest read and write of each range of addresses, by each stream."""
+
+    def __init__(self):
+        self._by_stream = {}
+
+    def add(self, stream, start, stop, writes, what):
+        """Notes a use by the stream's latest launch."""
+        for other, uses in self._by_stream.items():
+            if other is stream:
+                continue
+            for (low, high, wrote), (tick, earlier) in uses.items():
+                conflicts = (writes or wrote) and low < stop and start < high
+                if conflicts and not stream.is_after(other, tick):
+                    raise Race(
+                        f"{what} on {stream.name} {'writes' if writes else 'reads'} bytes that "
+                        f"{earlier} on {other.name} may still {'write' if wrote else 'read'}"
+                    )
+        self._by_stream.setdefault(stream, {})[start, stop, writes] = (stream.clock[stream], what)
+
+    def unfinished(self, stream, but=()):
+        """Describes a use that need not have ended by the stream's next launch, if there is one."""
+        for other, uses in self._by_stream.items():
+            if other is not stream and other not in but:
+                tick, what = max(uses.values())
+                if not stream.is_after(other, tick):
+                    return f"{what} on {other.name}"
+        return None

@@ -1,0 +1,209 @@
+"""Every layout, at the real widths and sizes of the picture, with a few blocks.
+
+Each passes only if the simulation finds no fault, and every peak is within its reservation.
+"""
+
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from shardweave.sharding import activations
+from shardweave.sharding.layout import Degrees, Layout
+from simulated.cards import ARC_B60, GIB, RTX_3060, RTX_3090, RTX_4090
+from simulated.faults import OverReservation
+from simulated.jobs import SHORT_FLUX2, SHORT_WAN, WAN_720P
+from simulated.machine import Machine
+
+FLUX2_4MP = SHORT_FLUX2.but(latent=(1, 128, 128, 128))
+MODELS = {"flux2": SHORT_FLUX2, "wan": SHORT_WAN}
+MACHINES = {
+    "3090": lambda count: Machine((RTX_3090,) * count),
+    "4090": lambda count: Machine((RTX_4090,) * count),
+    "b60": lambda count: Machine((ARC_B60,) * count),
+    "windows": lambda count: Machine((RTX_4090,) * count, backends=("gloo",)),
+}
+BACKENDS = {"3090": "nccl", "4090": "nccl", "b60": "xccl", "windows": "gloo"}
+
+# The degrees are replicas, ring and Ulysses.
+CHOSEN = [
+    ("4090", "flux2", Degrees(1, 1, 2), {"shard": 2}),
+    ("3090", "flux2", Degrees(1, 2, 1), {"offload": "cpu"}),
+    ("3090", "wan", Degrees(1, 3, 1), {"shard": 3, "wire": "fp8"}),
+    ("3090", "wan", Degrees(2, 1, 2), {"shard": 2}),
+    ("b60", "wan", Degrees(1, 2, 2), {"shard": 2}),
+    ("b60", "flux2", Degrees(2, 1, 1), {"offload": "cpu"}),
+    ("windows", "flux2", Degrees(1, 1, 2), {"shard": 2}),
+]
+EVERY = [
+    (machine, model, degrees, weights)
+    for machine in MACHINES
+    for model in MODELS
+    for degrees in Layout(("cpu",) * 4).choices()
+    for weights in ({"shard": 2}, {"offload": "cpu"})
+]
+
+
+def case(machine, model, degrees, weights):
+    name = "-".join([machine, model, "x".join(map(str, degrees)), *map(str, weights.values())])
+    marks = () if (machine, model, degrees, weights) in CHOSEN else pytest.mark.thorough
+    return pytest.param(machine, model, degrees, weights, id=name, marks=marks)
+
+
+def beside_weights(report):
+    """The first worker's peak and reservation, in the first model call."""
+    usage = report.of("forward")[0][0]
+    return usage.peak - usage.weights, usage.reserved - usage.weights
+
+
+@pytest.mark.parametrize(
+    ("machine", "model", "degrees", "weights"),
+    [case(*each) for each in CHOSEN + [each for each in EVERY if each not in CHOSEN]],
+)
+def test_a_layout_runs_as_it_was_given(simulate, machine, model, degrees, weights):
+    job = MODELS[model].on(**degrees._asdict(), **weights)
+    job = job.but(latent=(degrees.replicas, *job.latent[1:]), steps=2)
+    report = simulate(MACHINES[machine](degrees.replicas * degrees.tokens), job)
+    assert (report.result, report.warnings) == (job.latent, [])
+    assert {backend for backend, _ in report.transfers} == {BACKENDS[machine]}
+    for decision in report.decisions:
+        placement = decision.placement
+        assert (decision.round.degrees, len(decision.round.seats)) == (degrees, degrees.replicas)
+        assert len(placement.offloaded) == (len(placement.blocks) if "offload" in weights else 0)
+        assert bool(placement.sharded) == (weights.get("shard", 1) > 1)
+    first, second = report.of("forward")
+    assert [usage.held for usage in second] == [usage.held for usage in first]  # nothing leaks
+
+
+def test_unequal_cards_run_with_uneven_shares_of_tokens_and_weights(simulate):
+    small = replace(RTX_3060, gibibytes=3.6)
+    report = simulate(Machine((RTX_3090, small)), SHORT_WAN.on(ulysses=2, shard=2, offload="off"))
+    [decision] = report.decisions
+    assert decision.round.shares[0] > 2 * decision.round.shares[1]
+    assert decision.placement.fraction(0) > 0.6
+    fast, slow = report.of("forward")[0]
+    assert fast.peak - fast.weights > 1.5 * (slow.peak - slow.weights)
+
+
+@pytest.mark.parametrize(
+    ("form", "weight_dtype"),
+    [
+        ("gguf", "default"),
+        pytest.param("mixed", "default", marks=pytest.mark.thorough),
+        pytest.param("fp8", "fp8_e4m3fn_fast", marks=pytest.mark.thorough),
+        pytest.param("fp8", "default", marks=pytest.mark.thorough),
+        pytest.param("bf16", "default", marks=pytest.mark.thorough),
+    ],
+)
+def test_a_lora_is_merged_in_each_format(simulate, form, weight_dtype):
+    job = SHORT_WAN.but(form=form, weight_dtype=weight_dtype, lora=True, latent=(1, 16, 1, 60, 104))
+    report = simulate(Machine((RTX_4090,) * 2), job.on(ulysses=2, shard=2))
+    assert (report.result, report.warnings) == (job.latent, [])
+
+
+def with_a_lora_added(job, folder):
+    model = job.load(folder)
+    job.sample(model)
+    job.sample(job.with_lora(folder, model))
+
+
+def test_a_lora_is_merged_into_blocks_that_are_offloaded(simulate):
+    job = partial(with_a_lora_added, SHORT_WAN.on(ring=2, offload="cpu"))
+    report = simulate(Machine((RTX_4090,) * 2, backends=("gloo",)), job)
+    assert len(report.of("store")) == 2 * 4
+    before, after = report.of("rest")
+    assert [(u.held, u.pinned) for u in after] == [(u.held, u.pinned) for u in before]
+
+
+@pytest.mark.parametrize(
+    ("card", "job", "shape"),
+    [
+        (ARC_B60, SHORT_FLUX2, (1, 1024, 1024, 3)),
+        (RTX_3090, SHORT_WAN.but(latent=(1, 16, 3, 60, 104)), (9, 480, 832, 3)),
+    ],
+    ids=["flux2", "wan"],
+)
+def test_the_workers_decode_within_the_room_that_was_made(simulate, card, job, shape):
+    report = simulate(Machine((card,) * 2), job.but(decoder="parallel"))
+    assert (report.result, report.warnings) == (shape, [])
+    assert all(usage.peak > usage.weights + GIB / 4 for usage in report.of("decode")[0])
+
+
+def embed_a_prompt_in_the_host(job, folder):
+    """As NAG's node does."""
+    import comfy.memory_management
+    import comfy.model_management
+
+    model = job.load(folder)
+    comfy.model_management.load_models_gpu([model])
+    prompt = torch.zeros(job.prompt, dtype=model.model.get_dtype_inference())
+    embedded = model.model.diffusion_model.text_embedding(prompt.to(model.load_device))
+    return comfy.memory_management.aimdo_enabled, str(embedded.device), tuple(embedded.shape)
+
+
+def test_a_layer_runs_in_the_host_under_dynamic_vram(simulate):
+    job = SHORT_WAN.but(form="bf16", weight_dtype="fp8_e4m3fn", lora=True)
+    report = simulate(Machine((RTX_3090,) * 2), partial(embed_a_prompt_in_the_host, job))
+    assert report.result == (True, "cuda:0", (1, 512, 5120))
+
+
+# The planner's reservation
+
+
+def dividing_evenly(job, folder):
+    def peak_bytes(sizes, work, plan):
+        return (work.row_bytes * plan.rows(work) / plan.degrees.tokens,) * len(plan.shares)
+
+    with mock.patch.object(activations, "peak_bytes", peak_bytes):
+        return job(folder)
+
+
+def test_an_even_share_of_comfyuis_estimate_is_too_little(simulate):
+    with pytest.raises(OverReservation, match="in forward"):
+        simulate(Machine((RTX_3090,) * 2), partial(dividing_evenly, SHORT_FLUX2.on(ring=2)))
+
+
+def with_a_patched_block(job, folder):
+    model = job.load(folder).clone()
+    path = "diffusion_model.blocks.1.ffn"
+    first, activation, second = model.get_model_object(path)
+    model.add_object_patch(f"{path}.forward", lambda x: second(activation(first(x))))
+    job.sample(model)
+
+
+def test_a_block_that_must_see_every_token_gets_its_room(simulate):
+    job = partial(with_a_patched_block, SHORT_WAN.on(ulysses=4))
+    peak, _ = beside_weights(simulate(Machine((RTX_3090,) * 4), job))
+    assert peak > 2.5 * GIB  # a split block takes half of that
+
+
+PEAKS = {
+    "Wan, 720p": SHORT_WAN.but(latent=WAN_720P),
+    "FLUX.2, 1 MP": SHORT_FLUX2,
+    "FLUX.2, 4 MP": FLUX2_4MP,
+}
+SPLITS = [Degrees(1, *split) for split in ((1, 1), (1, 2), (2, 1), (2, 2), (1, 8), (8, 1))]
+
+
+def reservation(simulate, model, degrees):
+    job = PEAKS[model].on(**degrees._asdict())
+    return beside_weights(simulate(Machine((RTX_3090,) * degrees.tokens), job))
+
+
+def test_eight_workers_on_ring_get_their_peak_and_less_than_twice_it(simulate):
+    peak, reserved = reservation(simulate, "Wan, 720p", Degrees(1, 8, 1))
+    assert peak <= reserved < 2 * peak
+
+
+@pytest.mark.thorough
+def test_the_docs_hold_the_peaks(simulate, request):
+    rows = [f"| Split | {' | '.join(PEAKS)} |", "|---" * (len(PEAKS) + 1) + "|"]
+    for degrees in SPLITS:
+        pairs = (reservation(simulate, model, degrees) for model in PEAKS)
+        cells = (f"{peak / GIB:.1f} of {reserved / GIB:.1f}" for peak, reserved in pairs)
+        rows.append(f"| `ulysses={degrees.ulysses} ring={degrees.ring}` | {' | '.join(cells)} |")
+    table = "\n".join(rows)
+    page = request.config.rootpath / "docs/simulated-gpus.md"
+    assert table in page.read_text(encoding="utf-8"), f"Put in:\n{table}"
