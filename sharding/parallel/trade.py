@@ -18,7 +18,10 @@ def trade(
 ) -> Pending:
     """Fills each of `places`, which may be strided, with what that worker sends."""
     if fp8:
-        outgoing = {rank: narrow(tensor) for rank, tensor in outgoing.items()}
+        # By tensor, since Ring sends the same keys to every worker.
+        distinct = {id(tensor): tensor for tensor in outgoing.values()}
+        narrowed = {key: narrow(tensor) for key, tensor in distinct.items()}
+        outgoing = {rank: narrowed[id(tensor)] for rank, tensor in outgoing.items()}
     landings = {rank: _landing(place, fp8) for rank, place in places.items()}
 
     def land() -> None:
