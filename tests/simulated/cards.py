@@ -16,6 +16,8 @@ class Card:
     """Whether it has kernels that copy, fill or join FP8 tensors."""
     batched_transfers: bool = True
     """Whether `batch_isend_irecv` and `all_to_all_single` deliver what was sent."""
+    timed_events: bool = True
+    """Whether they are cheap enough to be used while sampling."""
 
     @property
     def total_memory(self):
@@ -34,5 +36,11 @@ RTX_3060 = Card("NVIDIA GeForce RTX 3060", "cuda", 12, teraflops=25, capability=
 RTX_3090 = Card("NVIDIA GeForce RTX 3090", "cuda", 24, teraflops=70, capability=(8, 6))
 RTX_4090 = Card("NVIDIA GeForce RTX 4090", "cuda", 24, teraflops=165, capability=(8, 9))
 ARC_B60 = Card(
-    "Intel Arc Pro B60", "xpu", 24, teraflops=90, fp8_copies=False, batched_transfers=False
+    "Intel Arc Pro B60",
+    "xpu",
+    24,
+    teraflops=90,
+    fp8_copies=False,
+    batched_transfers=False,
+    timed_events=False,
 )

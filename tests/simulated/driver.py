@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from .faults import EarlyReuse
+from .faults import EarlyReuse, MissingKernel
 from .gpu import Buffer
 from .kernels import Kernels
 from .streams import Event
@@ -116,6 +116,8 @@ class _Functions:
         return self._gpu.new_stream(f"side stream {len(self._gpu.streams)}")
 
     def Event(self, enable_timing=False, **_):
+        if enable_timing and not self._gpu.card.timed_events:
+            raise MissingKernel(f"timed events slow the {self._gpu.card.name} down")
         return Event(self._gpu.host, self.current_stream, enable_timing)
 
     def current_stream(self, device=None):
