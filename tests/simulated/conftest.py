@@ -8,7 +8,7 @@ from shardweave.sharding.tools import workbench
 from simulated.machine import Simulator
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def simulate():
     if sys.platform != "linux":
         pytest.skip("The simulation forks, and reaches into torch's Linux library.")
