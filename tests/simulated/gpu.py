@@ -46,12 +46,12 @@ class Buffer:
 
 
 class Gpu:
-    """`usage` has the bytes that each process takes on each card, and is shared among them."""
+    """`on_cards` has the bytes that each process takes on each card, and is shared among them."""
 
     def __init__(self, cards):
-        self.join(cards, usage=[0] * len(cards), process=0)
+        self.join(cards, on_cards=[0] * len(cards), process=0)
 
-    def join(self, cards, usage, process):
+    def join(self, cards, on_cards, process):
         self.cards = cards
         self.index = 0
         self.host = Stream("the host")
@@ -64,7 +64,7 @@ class Gpu:
         """RAM that was pinned with `cudaHostRegister`: address to size and buffer."""
         self.late_faults = []
         """Those that could not be raised where they were found."""
-        self._usage = usage
+        self._on_cards = on_cards
         self._process = process
         self._freed = []
 
@@ -89,7 +89,7 @@ class Gpu:
             raise fault
 
     def free_bytes(self, index):
-        used = self._usage[index :: len(self.cards)]
+        used = self._on_cards[index :: len(self.cards)]
         return self.cards[index].total_memory - sum(n + CONTEXT_BYTES for n in used if n)
 
     def allocate(self, device, size, pages=None, cached=True):
@@ -103,12 +103,12 @@ class Gpu:
         if cached:
             self._reuse_freed_blocks(home)
         slot = self._process * len(self.cards) + self.index
-        self._usage[slot] += taken
+        self._on_cards[slot] += taken
         self.allocated += taken * cached
         self.peak = max(self.peak, self.allocated)
 
         def freed(buffer):
-            self._usage[slot] -= taken
+            self._on_cards[slot] -= taken
             self.allocated -= taken * cached
             if cached and buffer.uses.unfinished(home, buffer.recorded_streams):
                 self._freed.append((home, buffer.uses, buffer.recorded_streams))

@@ -28,6 +28,7 @@ class Machine:
     plant: Callable[[int], None] | None = None
     """Changes a worker's code before it starts. It is given the rank."""
     holds_to_reservations: bool = True
+    """Turn it off for a job with several models: a reservation counts only the latest."""
 
 
 class Simulator(contextlib.ExitStack):

@@ -4,6 +4,7 @@ It takes the place of Ray, and is the one file of the simulation that knows the 
 """
 
 import contextlib
+import logging
 import math
 import multiprocessing
 import pickle
@@ -50,10 +51,28 @@ class Report:
     transfers: Counter = field(default_factory=Counter)
     """How often the first worker issued each operation, by back end and name."""
     warnings: list[str] = field(default_factory=list)
+    """Of all processes. ComfyUI only logs it when a LoRA fails to merge."""
     result: object = None
 
     def of(self, method):
         return [workers for name, workers in self.calls if name == method]
+
+
+@dataclass(frozen=True)
+class _Reply:
+    value: object
+    usage: Usage
+    transfers: Counter
+    warnings: list[str]
+
+
+class _Warnings(logging.Handler):
+    def __init__(self, messages):
+        super().__init__(logging.WARNING)
+        self._messages = messages
+
+    def emit(self, record):
+        self._messages.append(record.getMessage())
 
 
 class SimulatedPool:
@@ -68,22 +87,23 @@ class SimulatedPool:
         self._decision = None
         self._fault = None
         count = len(machine.cards)
-        usage = FORK.RawArray("q", (count + 1) * count)
+        on_cards = FORK.RawArray("q", (count + 1) * count)
         mailboxes = [FORK.Queue() for _ in range(count)]
         self._pipes = []
         self._processes = []
         for rank in range(count):
             ours, theirs = FORK.Pipe()
             self._pipes.append(ours)
-            arguments = (gpu, machine, usage, rank, mailboxes, theirs, self._pipes)
+            arguments = (gpu, machine, on_cards, rank, mailboxes, theirs, self._pipes)
             self._processes.append(FORK.Process(target=_work, args=arguments))
             self._processes[-1].start()
             theirs.close()
-        gpu.join(machine.cards, usage, process=count)
+        gpu.join(machine.cards, on_cards, process=count)
 
     def install(self):
         from shardweave.sharding.host import decoding
 
+        logging.root.handlers = [_Warnings(self.report.warnings)]
         POOL.ensure = self._ensure
         POOL.call = self._call
         planner.plan = self._noting_decision(planner.plan)
@@ -119,13 +139,14 @@ class SimulatedPool:
             raise self._fault
         try:
             with POOL.lock:
-                values, usages, transfers = zip(*self._replies(method, arguments), strict=True)
-            self._check_peaks(method, usages)
+                replies = self._replies(method, arguments)
+            self._check_peaks(method, [reply.usage for reply in replies])
         except Fault as fault:
             self._fault = fault
             raise
-        self.report.transfers = transfers[0]
-        return list(values)
+        self.report.transfers = replies[0].transfers
+        self.report.warnings += [warning for reply in replies for warning in reply.warnings]
+        return [reply.value for reply in replies]
 
     def _replies(self, method, arguments):
         request = pickle.dumps((method, arguments))
@@ -187,22 +208,25 @@ class SimulatedPool:
         return noting
 
 
-def _work(gpu, machine, usage, rank, mailboxes, pipe, hosts_ends):
+def _work(gpu, machine, on_cards, rank, mailboxes, pipe, hosts_ends):
     from shardweave.sharding.rank.boot import boot
 
     for end in hosts_ends:  # so that this process ends with the host
         end.close()
-    gpu.join(machine.cards, usage, process=rank)
+    gpu.join(machine.cards, on_cards, process=rank)
     network = Network(gpu, rank, mailboxes, machine.backends)
     network.install()
     if machine.plant:
         machine.plant(rank)
     worker = None
+    warnings = []
+    logging.root.handlers = [_Warnings(warnings)]
     with contextlib.suppress(EOFError):
         while True:
             method, arguments = pickle.loads(pipe.recv_bytes())
             gpu.peak = gpu.allocated
             network.sent = 0
+            warnings.clear()
             value = None
             try:
                 if method == "boot":
@@ -215,9 +239,8 @@ def _work(gpu, machine, usage, rank, mailboxes, pipe, hosts_ends):
                 pipe.send(as_fault(error, f"Worker {rank}, in {method}"))
             else:
                 pinned = sum(size for size, _ in gpu.registered.values())
-                pipe.send(
-                    (value, Usage(gpu.peak, gpu.allocated, pinned, network.sent), network.log)
-                )
+                usage = Usage(gpu.peak, gpu.allocated, pinned, network.sent)
+                pipe.send(_Reply(value, usage, network.log, warnings))
 
 
 def as_fault(error, where):

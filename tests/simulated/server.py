@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import logging
 import os
 import pickle
 import sys
@@ -72,7 +71,6 @@ def _host(gpu, request, folder, sender):
     pool = SimulatedPool(gpu, machine, folder)
     try:
         pool.install()
-        logging.getLogger("shardweave").addFilter(_noting(pool.report.warnings))
         if gpu.card.kind == "cuda":  # it is ComfyUI's default there, and does not exist for Intel
             aimdo.turn_on(gpu)
         with torch.inference_mode():
@@ -85,12 +83,3 @@ def _host(gpu, request, folder, sender):
         sender.send(as_fault(error, "ComfyUI"))
     finally:
         pool.close()
-
-
-def _noting(warnings):
-    def note(record):
-        if record.levelno >= logging.WARNING:
-            warnings.append(record.getMessage())
-        return False
-
-    return note

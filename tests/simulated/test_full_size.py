@@ -101,3 +101,23 @@ def test_a_text_encoder_moves_only_what_it_needs_and_pins_what_is_allowed(
     assert pin_limit - GIB < evicted[0].pinned <= max(pin_limit, 0)
     assert (evicted[1].held, evicted[1].pinned) == (loaded[1].held, 0)
     assert [(usage.held, usage.pinned) for usage in restored] == [(loaded[0].held, 0)] * 2
+
+
+def with_two_experts(job, folder):
+    """As Wan 2.2 samples, for two videos."""
+    experts = []
+    for name in ("high", "low"):
+        (folder / name).mkdir()
+        experts.append(job.load(folder / name))
+    for model in experts * 2:
+        job.sample(model)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("card", [RTX_3090, ARC_B60], ids=["nvidia", "intel"])
+def test_two_experts_with_loras_take_turns_without_being_read_again(simulate, card):
+    machine = Machine((card,) * 2, holds_to_reservations=False)
+    report = simulate(machine, partial(with_two_experts, WAN_14B.but(lora=True)))
+    assert report.warnings == []
+    assert len(report.decisions) == 4
+    assert len(report.of("store")) == 2 * (1 + 40)

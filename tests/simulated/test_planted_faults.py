@@ -77,24 +77,24 @@ def both_gather_buffers_are_one(rank):
         attach(self, buffers[0] if self.travels else whole)
 
     Shard.attach = attach_to_first
-    Shard.fetch = lambda self, whole, stream: fetch(self, buffers[0][: len(whole)], stream)
+    Shard.fetch = lambda self, whole, *more: fetch(self, buffers[0][: len(whole)], *more)
 
 
 def a_staging_buffer_is_dropped_in_flight(rank):
     fetch = Shard.fetch
 
-    def staging(self, whole, stream):
+    def staging(self, whole, stream, *more):
         staged = torch.empty_like(self.data, device=whole.device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             staged.copy_(self.data, non_blocking=True)
-        return fetch(self, whole, stream)
+        return fetch(self, whole, stream, *more)
 
     Shard.fetch = staging
 
 
 def blocks_are_gathered_as_fp8(rank):
-    def fetch(self, whole, stream):
+    def fetch(self, whole, *_):
         tensors = (data.view(torch.float8_e4m3fn) for data in (whole, self.data))
         return Pending([torch.distributed.all_gather_single(*tensors, self.group.handle, True)])
 
@@ -102,7 +102,7 @@ def blocks_are_gathered_as_fp8(rank):
 
 
 def blocks_are_copied_as_fp8(rank):
-    def fetch(self, whole, stream):
+    def fetch(self, whole, *_):
         own, data = (
             data.view(torch.float8_e4m3fn) for data in (whole[: len(self.data)], self.data)
         )
