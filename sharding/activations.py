@@ -28,7 +28,7 @@ def peak_bytes(sizes: Sizes, work: Work, plan: Round) -> tuple[float, ...]:
     """For each worker. An idle one needs none."""
     rows = plan.rows(work)
     sequence = rows * work.batch * work.tokens * sizes.width * sizes.compute_item
-    undivided = _BETWEEN_BLOCKS * sequence + _weight_bytes(sizes, work)
+    undivided: float = _BETWEEN_BLOCKS * sequence + _weight_bytes(sizes, work)
     divided = max(rows * work.row_bytes - undivided, _INSIDE_A_BLOCK * sequence)
     if plan.degrees.ring > 1:
         undivided += _GATHERED_KEYS * sequence / plan.degrees.ulysses
