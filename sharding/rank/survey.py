@@ -11,6 +11,7 @@ from ..costs import Link
 from ..layout import divisors
 from ..parallel.group import Group
 from ..parallel.mesh import Mesh
+from ..parallel.pinned import PinnedRam
 
 _FIRST_BYTES = 1 << 18
 _MOST_BYTES = 1 << 25
@@ -32,6 +33,14 @@ def speed(device: torch.device) -> float:
     while device.type != "cpu" and time.perf_counter() < awake:
         seconds = min(seconds, multiply())
     return 2 * side**3 / seconds
+
+
+def ram_speed(device: torch.device, pin_limit: float) -> float:
+    """Bytes a second from RAM to the device, as offloaded blocks come: pinned, if allowed."""
+    # Written first, since pages that nothing has touched all read from one page of zeros.
+    source = PinnedRam(device, pin_limit).allocate(_MOST_BYTES).fill_(1)
+    place = torch.empty_like(source, device=device)
+    return _MOST_BYTES / best_of(3, lambda: place.copy_(source, non_blocking=True), device)
 
 
 def links(mesh: Mesh) -> dict[int, Link]:

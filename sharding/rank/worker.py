@@ -52,12 +52,13 @@ class Worker:
     def survey(self) -> Survey:
         """Connects to all other workers, and measures the links and the device."""
         speed = survey.speed(self.device)  # first, since an idle card slows its PCIe link too
+        ram_speed = survey.ram_speed(self.device, comfy.model_management.MAX_PINNED_MEMORY)
         links = survey.links(self.mesh)
         name = "CPU"
         if self.device.type != "cpu":
             name = torch.get_device_module(self.device).get_device_name(self.device)
         total = int(comfy.model_management.get_total_memory(self.device)) // self._sharing
-        return Survey(name, total, self._stored({}, tidy=True).free_bytes, speed, links)
+        return Survey(name, total, self._stored({}, tidy=True).free_bytes, speed, links, ram_speed)
 
     def abilities(self) -> list[str]:
         """The narrow formats in which ComfyUI would multiply on this device."""

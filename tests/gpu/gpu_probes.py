@@ -1,6 +1,7 @@
 """A custom node whose functions run on the workers. Each yields claims, and whether they hold."""
 
 import functools
+import math
 import os
 import sys
 from importlib import import_module
@@ -104,6 +105,8 @@ def streams(worker):
     size, side = (1 << 16, 64) if device.type == "cpu" else (64 << 20, 4096)
     group = worker.mesh.shard_group(worker.mesh.workers)
     matrix = noise(side, side, seed=2).to(device)
+    # Only a copy from pinned RAM runs beside the kernels, and so could race with them.
+    ram = part("parallel.pinned").PinnedRam(device, limit=math.inf)
     for offloaded in (True, False) if group.size > 1 else (True,):
         blocks = []
         for number in range(1, 7):
@@ -112,7 +115,8 @@ def streams(worker):
             [slot] = weights.slots_of(module).values()
             placed = {slot: weights.Weight.of(slot.get())}
             slot.clear()
-            blocks.append((number, module, part("parallel.shards").Shard(placed, group, offloaded)))
+            shard = part("parallel.shards").Shard(placed, group, offloaded, ram=ram)
+            blocks.append((number, module, shard))
         gatherer = part("parallel.gather").Gatherer([shard for _, _, shard in blocks])
         readings = []
         for slow in (False, True, True):
@@ -125,6 +129,8 @@ def streams(worker):
                     readings.append((module.data == number).all())
         right = bool(torch.stack(readings).all())
         gatherer.close()
+        if offloaded:
+            yield "Offloaded blocks are pinned.", ram.pinned > 0
         source = "RAM" if offloaded else "the other workers"
         yield f"Blocks from {source} are whole from their first kernel to their last.", right
 

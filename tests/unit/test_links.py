@@ -13,7 +13,9 @@ from shardweave.sharding.errors import SetupError, WorkerError
 from shardweave.sharding.layout import Degrees
 from shardweave.sharding.parallel import collectives, group, link_check
 from shardweave.sharding.parallel.mesh import Mesh
+from shardweave.sharding.parallel.pinned import PinnedRam
 from shardweave.sharding.protocol import Meeting
+from shardweave.sharding.rank import survey
 from shardweave.sharding.tools.ranks import run_on_workers
 
 
@@ -119,3 +121,42 @@ def test_a_torch_without_distributed_runs_one_worker_and_refuses_two(monkeypatch
     assert not Mesh(Meeting(), 0, 1, torch.device("cpu")).shard_group(1).any(False)
     with pytest.raises(SetupError, match=r"built without torch\.distributed"):
         Mesh(Meeting(), 0, 2, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(("limit", "pinned"), [(-1, 0), (1 << 30, 32 << 20)])
+def test_the_link_from_ram_is_timed_pinned_only_where_comfyui_allows(monkeypatch, limit, pinned):
+    rams = []
+
+    def new_ram(*arguments):
+        rams.append(PinnedRam(*arguments))
+        return rams[-1]
+
+    def half_a_second(rounds, copy, device):
+        assert copy().eq(1).all()
+        assert rams[0].pinned == pinned
+        return 0.5
+
+    monkeypatch.setattr(survey, "PinnedRam", new_ram)
+    monkeypatch.setattr(survey, "best_of", half_a_second)
+    assert survey.ram_speed(torch.device("cpu"), limit) == 64 << 20
+    assert rams[0].pinned == 0
+
+
+def copies_off_the_device(mesh):
+    everyone = mesh.shard_group(3)
+    whole = torch.zeros(3, 8, dtype=torch.uint8)
+    pending = everyone.all_gather(whole, torch.full([8], mesh.rank, dtype=torch.uint8))
+    first, second, *_ = pending.buffers
+    pending.wait()
+    return first is second, whole[:, 0].tolist()
+
+
+def test_staging_copies_a_tensor_once_however_many_workers_get_it():
+    assert run_on_workers(copies_off_the_device, 3, staged=True) == [(True, [0, 1, 2])] * 3
+
+
+def test_collectives_find_the_gpu_of_a_group_whose_back_end_torch_chose(monkeypatch):
+    monkeypatch.setattr(dist, "get_backend", lambda _: "undefined")
+    monkeypatch.setattr(dist, "get_backend_config", lambda _: "cuda:nccl")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    assert collectives._device(None) == torch.device("cuda:1")

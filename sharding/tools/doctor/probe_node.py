@@ -39,6 +39,7 @@ def _start(devices: list[str]) -> dict[str, Any]:
     measured = _part("cluster.pool").POOL.machine
     return {
         "speeds": measured.speeds,
+        "ram_speed": measured.ram_speed,
         "links": {size: [link.speed, link.latency] for size, link in measured.links.items()},
     }
 
