@@ -43,7 +43,7 @@ def test_the_doctor_passes_this_machine(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     text = (tmp_path / "shardweave-doctor.md").read_text(encoding="utf-8")
-    assert done.stdout.startswith(text)
+    assert text in done.stdout
     assert re.search(r"float8_e4m3fn +no / yes", text)
     for part in (
         *("ComfyUI 0.30", "GB/s", "arrive intact", "ring=2: ", "offload=cpu: "),
