@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 
 import programs  # it makes the pack importable
-
 from shardweave.sharding.errors import SetupError
 from shardweave.sharding.tools import children, workbench
 

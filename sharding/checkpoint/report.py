@@ -154,7 +154,14 @@ def sizes_of(header: Header) -> Sizes:
         if _BLOCK.match(key[:500])
     ]
     width, parameters = width_of(shapes), sum(rows * columns for rows, columns in shapes)
-    return Sizes(tuple(blocks), outside, parameters, width, max(1, width // 128))
+    return Sizes(
+        blocks=tuple(blocks),
+        outside=outside,
+        parameters=parameters,
+        width=width,
+        heads=max(1, width // 128),
+        largest_layer=max((rows * columns for rows, columns in shapes), default=0),
+    )
 
 
 def _memory(header: Header, workers: int) -> WorkerMemory:

@@ -5,9 +5,9 @@ import os
 import shutil
 import subprocess
 
-import programs
 import pytest
 
+import programs
 from shardweave.sharding.errors import SetupError
 
 needs_apt = pytest.mark.skipif(not shutil.which("apt-get"), reason="It runs Debian's apt.")
