@@ -49,11 +49,10 @@ def run(title: str, command: Sequence[str], folder: Path) -> str:
 
 
 def _latest(output: bytes) -> str:
-    """The last line with words in it, without the addresses and folders before files' names."""
-    lines = reversed(output[-20_000:].decode(errors="replace").splitlines())
-    line = _ADDRESS.sub(
-        "", next((line for line in lines if line.strip()[:1].isalpha()), "")
-    ).strip()
+    """The last line that tells of progress, less the addresses and folders before files' names."""
+    lines = map(str.strip, reversed(output[-20_000:].decode(errors="replace").splitlines()))
+    news = (line for line in lines if line[:1].isalpha() and not line.startswith("WARNING"))
+    line = _ADDRESS.sub("", next(news, ""))
     if line.startswith("Installing collected packages:"):  # pip's last word for minutes
         return f"Unpacking {line.count(',') + 1} packages"
     return line if len(line) <= _WIDTH else f"{line[: _WIDTH - 3]}..."
