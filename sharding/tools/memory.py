@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -56,7 +55,9 @@ def stored_units(file: Path) -> tuple[list[int], int]:
 def private_bytes(pid: int) -> int:
     """Pages mapped from a file belong to the disk cache, and do not count."""
     process = psutil.Process(pid)
-    if sys.platform == "linux":
+    if psutil.WINDOWS:  # its USS counts a file's pages that only this process has read
+        return int(process.memory_info().vms)  # there, the private memory that it has committed
+    if psutil.LINUX:
         usage = process.memory_info()
         return int(usage.rss - usage.shared)
     return int(process.memory_full_info().uss)
