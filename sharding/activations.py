@@ -7,7 +7,7 @@ constants were measured on simulated GPUs: docs/simulated-gpus.md has the peaks.
 
 from __future__ import annotations
 
-from .costs import Round, Sizes, Work
+from .costs import Round, Sizes, TokenSplit, Work
 
 _BETWEEN_BLOCKS = 3
 """Sequences that every worker holds at full length: a block's input and output, and one more that
@@ -27,8 +27,11 @@ product in fp32, before and after its strength and its cast."""
 def peak_bytes(sizes: Sizes, work: Work, plan: Round) -> tuple[float, ...]:
     """For each worker. An idle one needs none."""
     rows = plan.rows(work)
-    sequence = rows * work.batch * work.tokens * sizes.width * sizes.compute_item
-    undivided: float = _BETWEEN_BLOCKS * sequence + _weight_bytes(sizes, work)
+    sequence: float = rows * work.batch * work.tokens * sizes.width * sizes.compute_item
+    if work.split is TokenSplit.NONE:
+        # A model with no plan may have fewer tokens than we count, as one that works on pixels has.
+        sequence = min(sequence, rows * work.row_bytes / (_BETWEEN_BLOCKS + _INSIDE_A_BLOCK))
+    undivided = _BETWEEN_BLOCKS * sequence + _weight_bytes(sizes, work)
     divided = max(rows * work.row_bytes - undivided, _INSIDE_A_BLOCK * sequence)
     if plan.degrees.ring > 1:
         undivided += _GATHERED_KEYS * sequence / plan.degrees.ulysses

@@ -52,7 +52,7 @@ def work_of(skeleton: Skeleton, calls: Sequence[Call], together: bool, split: To
 
 def batch_of_two(skeleton: Skeleton, whole: bool) -> Work:
     """A prompt and a negative prompt, of some size. With `whole`, one worker computes both."""
-    side = 64
+    side = 256
     return Work(
         rows=(1,) if whole else (2,),
         tokens=side**2 // _patch_area(skeleton),

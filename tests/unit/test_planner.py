@@ -167,6 +167,12 @@ def test_a_card_that_streams_is_not_traded_for_one_with_a_little_more_room():
     assert decide(slow, FLUX2, work, (20 * GIB, 21 * GIB), first.placement).round.seats == (0,)
 
 
+def test_a_model_with_no_plan_is_held_to_comfyuis_estimate_and_not_to_our_count_of_tokens():
+    work = Work((1,), tokens=1024 * 1024, split=TokenSplit.NONE, row_bytes=2 * GIB)
+    decision = decide(TWO, WAN, work, 20 * GIB)
+    assert (decision.lacking, decision.placement.offloaded) == (0, set())
+
+
 def test_loras_are_merged_together_only_over_a_link_that_is_faster_than_merging():
     pays = [costs.merging_together_pays(replace(TWO, link=n).machine, 2) for n in (0.36, 3, 25)]
     assert pays == [False, False, True]

@@ -222,7 +222,8 @@ def sample(session: Session, case: Case, layout: dict[str, Any] | None, steps: i
 
 
 def _in_fp32(graph: Graph) -> Graph:
-    """Stock's node for the compute dtype also turns FP8 matmul off."""
+    """Without dynamic VRAM, stock's node for the compute dtype also turns FP8 matmul off. With it,
+    the LoRA is merged anew in fp32, and that rounding is part of the distance."""
     [sampler] = (n["inputs"] for n in graph.nodes.values() if n["class_type"] == "KSampler")
     sampler["model"] = graph.add("ModelComputeDtype", model=sampler["model"], dtype="fp32")
     return graph
