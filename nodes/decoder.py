@@ -7,11 +7,11 @@ from typing import Any
 import nodes  # ComfyUI's
 from comfy_api.latest import io
 
-from ..sharding.cluster.link import require_ray
-from ..sharding.cluster.pool import POOL
+from ..sharding.cluster.client import require_ray
 from ..sharding.host import machine
 from ..sharding.layout import Layout
 from .layout import LayoutType, checked
+from .runtime import RUNTIME
 from .stock import inputs_of
 
 _TOOLTIPS = {
@@ -43,7 +43,8 @@ class ShardweaveVAEDecode(io.ComfyNode):  # type: ignore[misc]
     ) -> io.NodeOutput:
         machine.check_versions()
         require_ray()
-        from ..sharding.host.decoding import decode
+        from ..sharding.host.tiled_decode import decode
 
-        devices = checked(layout).devices if layout or not POOL.devices else POOL.devices
-        return io.NodeOutput(decode(vae, samples, settings, devices))
+        running = RUNTIME.pool.devices
+        devices = running if running and layout is None else checked(layout).devices
+        return io.NodeOutput(decode(RUNTIME, vae, samples, settings, devices))

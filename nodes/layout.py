@@ -9,6 +9,7 @@ from comfy_api.latest import io
 from ..sharding.errors import LayoutError
 from ..sharding.host import machine
 from ..sharding.layout import ATTENTION_MODES, OFFLOAD_MODES, WIRE_MODES, Layout
+from .runtime import RUNTIME
 
 LayoutType = io.Custom("SHARDWEAVE_LAYOUT")
 
@@ -17,7 +18,7 @@ def checked(layout: Any) -> Layout:
     """What another node got as its optional layout."""
     if not isinstance(layout, Layout | None):
         raise LayoutError("layout must come from a Shardweave Layout node.")
-    return layout or Layout(machine.devices("auto"))
+    return layout or Layout(machine.devices("auto", RUNTIME.pool))
 
 
 def _degree(name: str, tooltip: str) -> io.Int.Input:
@@ -40,10 +41,12 @@ class ShardweaveLayout(io.ComfyNode):  # type: ignore[misc]
                     tooltip="auto for every GPU, or one entry for each worker: "
                     "0,1,3 or cuda:1,cuda:0 or xpu:0,xpu:1 or cpu,cpu.",
                 ),
-                _degree("ulysses", "Workers that split the tokens and trade them for heads."),
+                _degree("ulysses", "Workers that split the tokens and exchange them for heads."),
                 _degree("ring", "Groups that split the tokens and pass keys and values round."),
                 _degree("replicas", "Groups that take different rows: prompts, images or jobs."),
-                _degree("shard", "Workers that share one copy of the weights. 1 is no sharding."),
+                _degree(
+                    "shard", "Workers that share one copy of the weights (FSDP). 1 is no sharding."
+                ),
                 io.Combo.Input(
                     "offload",
                     options=list(OFFLOAD_MODES),
@@ -82,7 +85,15 @@ class ShardweaveLayout(io.ComfyNode):  # type: ignore[misc]
         wire: str = "exact",
     ) -> io.NodeOutput:
         machine.check_versions()
-        degrees = (ulysses, ring, replicas, shard)
-        layout = Layout(machine.devices(devices), *degrees, offload, attention, wire)
+        layout = Layout(
+            devices=machine.devices(devices, RUNTIME.pool),
+            ulysses=ulysses,
+            ring=ring,
+            replicas=replicas,
+            shard=shard,
+            offload=offload,
+            attention=attention,
+            wire=wire,
+        )
         machine.require_kernel(attention)
         return io.NodeOutput(layout)

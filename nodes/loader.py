@@ -6,11 +6,12 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..sharding.cluster.link import require_ray
+from ..sharding.cluster.client import require_ray
 from ..sharding.host import machine
 from ..sharding.layout import Layout
 from . import files
 from .layout import LayoutType, checked
+from .runtime import RUNTIME
 
 
 class ShardweaveLoader(io.ComfyNode):  # type: ignore[misc]
@@ -44,6 +45,7 @@ class ShardweaveLoader(io.ComfyNode):  # type: ignore[misc]
     ) -> io.NodeOutput:
         machine.check_versions()
         require_ray()
-        from ..sharding.host.patcher import load_model
+        from ..sharding.host.diffusion.patcher import load_model
 
-        return io.NodeOutput(load_model(files.model_path(unet_name), weight_dtype, checked(layout)))
+        path = files.model_path(unet_name)
+        return io.NodeOutput(load_model(RUNTIME, path, weight_dtype, checked(layout)))

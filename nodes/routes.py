@@ -8,17 +8,17 @@ from collections.abc import Callable
 from aiohttp import web
 from server import PromptServer
 
-from ..sharding.cluster.pool import POOL
 from ..sharding.errors import ShardweaveError
 from ..sharding.host import machine
+from .runtime import RUNTIME
 
 
 async def status(_: web.Request) -> web.Response:
-    return web.json_response(POOL.status())
+    return web.json_response(RUNTIME.status())
 
 
 async def devices(_: web.Request) -> web.Response:
-    return web.json_response(await asyncio.to_thread(machine.described))
+    return web.json_response(await asyncio.to_thread(machine.device_list))
 
 
 async def free(_: web.Request) -> web.Response:
@@ -27,16 +27,16 @@ async def free(_: web.Request) -> web.Response:
 
 async def restart(_: web.Request) -> web.Response:
     def again() -> None:
-        if wanted := POOL.devices:
+        if wanted := RUNTIME.pool.devices:
             _close()
-            POOL.ensure(wanted, machine.launch())
+            RUNTIME.pool.ensure(wanted, machine.launch())
 
     return await _between_jobs(again)
 
 
 def _close() -> None:
-    with POOL.lock:
-        POOL.close()
+    with RUNTIME.pool.lock:
+        RUNTIME.pool.close()
 
 
 async def _between_jobs(action: Callable[[], None]) -> web.Response:
@@ -46,7 +46,7 @@ async def _between_jobs(action: Callable[[], None]) -> web.Response:
         await asyncio.to_thread(action)
     except ShardweaveError as error:
         return web.json_response({"error": str(error)}, status=500)
-    return web.json_response(POOL.status())
+    return web.json_response(RUNTIME.status())
 
 
 def register() -> None:

@@ -9,8 +9,9 @@ import math
 import pytest
 import torch
 
-from shardweave.sharding.parallel.views import as_bytes
-from shardweave.sharding.tools import memory, synthetic
+from shardweave.sharding.tensors.views import as_bytes
+from shardweave.sharding.tools.bench import memory
+from shardweave.sharding.tools.harness import synthetic
 from support.comfy import BOUND, ULYSSES
 from support.families import MODELS, PLANNED, UNPLANNED
 
@@ -24,7 +25,10 @@ def write(path, shapes, metadata):
     """Tensor by tensor, since the largest would not fit in RAM twice."""
     generator = torch.Generator().manual_seed(0)
     values = as_bytes(torch.randn(_STOCK, generator=generator).to(torch.float8_e4m3fn))
-    header, layers, pieces, end = {}, {}, [], 0
+    header = {}
+    layers = {}
+    pieces = []
+    end = 0
 
     def add(key, dtype, shape, size, make):
         nonlocal end
@@ -37,7 +41,8 @@ def write(path, shapes, metadata):
         return values.repeat((start + count) // _STOCK + 1)[start : start + count]
 
     for key, shape in shapes.items():
-        count, layer = math.prod(shape), key.removesuffix(".weight")
+        count = math.prod(shape)
+        layer = key.removesuffix(".weight")
         if synthetic.is_quantized(key, shape, "mixed"):
             layers[layer] = {"format": "float8_e4m3fn"}
             add(key, "F8_E4M3", shape, count, lambda n=count: matrix(n))
@@ -61,7 +66,8 @@ def write(path, shapes, metadata):
 
 @pytest.mark.parametrize("name", SCENES)
 def test_a_family_from_its_file_is_stocks(comfy, library, name):
-    scene, path = SCENES[name], library.path("full.safetensors")
+    scene = SCENES[name]
+    path = library.path("full.safetensors")
     model = MODELS[scene.model]
     # As the real files of LTX-2 do, this one carries its sizes.
     metadata = {"config": json.dumps({"transformer": model.config})} if name == "LTX-2" else {}

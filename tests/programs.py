@@ -17,7 +17,7 @@ from pathlib import Path
 runpy.run_path(str(Path(__file__).resolve().parents[1] / "__main__.py"))["register"]()
 
 from shardweave.sharding.errors import SetupError  # noqa: E402
-from shardweave.sharding.tools import steps, workbench  # noqa: E402
+from shardweave.sharding.tools.setup import steps, workbench  # noqa: E402
 
 BROWSER = "chromium-headless-shell"
 PACKAGES = {
@@ -128,7 +128,8 @@ def _why_not(script):
 def _unpack(name, scripts):
     if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
         raise SetupError("This system has no apt to fetch Debian's packages with.")
-    root, script = scripts.parent / name, scripts / name
+    root = scripts.parent / name
+    script = scripts / name
     scripts.mkdir(parents=True, exist_ok=True)
     script.unlink(missing_ok=True)
     shutil.rmtree(root, ignore_errors=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import programs  # it makes the pack importable
 from shardweave.sharding.errors import SetupError
-from shardweave.sharding.tools import children, workbench
+from shardweave.sharding.tools.setup import children, workbench
 
 ROOT = Path(__file__).resolve().parents[1]
 

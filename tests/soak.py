@@ -7,8 +7,8 @@ import psutil
 import pytest
 import torch
 
-from shardweave.sharding.tools import memory
-from shardweave.sharding.tools.server import JobFailed
+from shardweave.sharding.tools.bench import memory
+from shardweave.sharding.tools.harness.server import JobFailed
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT
 from support.scene import WAN, third_party
 
@@ -28,7 +28,8 @@ def suffer(comfy, fault, scene, layout, rng):
     if fault == "raise":
         comfy.ours(scene.but(rewire=third_party("fails_on_one_worker")), ULYSSES)
     job = comfy.begin(scene, layout)
-    worker, processes = psutil.Process(rng.choice(comfy.pids())), comfy.processes()
+    worker = psutil.Process(rng.choice(comfy.pids()))
+    processes = comfy.processes()
     if fault == "cancel":
         comfy.request("/interrupt", {})
     elif fault == "freeze":
@@ -52,7 +53,8 @@ def test_soak(comfy):
     expected = [comfy.compare(scene, ULYSSES).stock for scene in SCENES]
     before = footprint(comfy)
     for fault in faults:
-        number, layout = rng.randrange(len(SCENES)), rng.choice([ULYSSES, RING, UNSPLIT, None])
+        number = rng.randrange(len(SCENES))
+        layout = rng.choice([ULYSSES, RING, UNSPLIT, None])
         if fault:
             with pytest.raises(JobFailed):
                 suffer(comfy, fault, SCENES[number], layout, rng)

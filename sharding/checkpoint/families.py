@@ -12,7 +12,7 @@ _PREFIXES = ("model.diffusion_model.", "model.model.", "net.")
 class Family(NamedTuple):
     name: str
     pattern: str
-    home: str = ""
+    folder: str = ""
     """For what is not a diffusion model: its folder, and the node that loads it."""
 
 

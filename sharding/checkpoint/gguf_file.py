@@ -65,14 +65,16 @@ class _HeaderReader(GGUFReader):
     def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
         for field in fields:
             *_, dimensions, [number], [offset] = field.parts
-            kind, shape = GGMLQuantizationType(number), dimensions.tolist()[::-1]
+            kind = GGMLQuantizationType(number)
+            shape = dimensions.tolist()[::-1]
             if true_shape := self.get_field(_TRUE_SHAPE + field.name):
                 shape = [int(size) for size in true_shape.contents()]
             block, block_bytes = GGML_QUANT_SIZES[kind]
             blocks, rest = divmod(math.prod(dimensions.tolist()), block)
             if rest or min(shape, default=0) < 0 or math.prod(shape) != blocks * block:
                 raise ValueError(f"the shape of {field.name!r} does not fit its blocks")
-            dtype, start = _PLAIN.get(kind.name, kind.name), int(start_offs) + int(offset)
+            dtype = _PLAIN.get(kind.name, kind.name)
+            start = int(start_offs) + int(offset)
             self.entries[field.name] = Entry(dtype, tuple(shape), start, blocks * block_bytes)
 
 

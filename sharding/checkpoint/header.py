@@ -60,7 +60,8 @@ def digest(path: str) -> str:
     """The size, and a hash of 256 pieces from all over the file: reading it all takes minutes."""
     if not os.path.isfile(path):
         return "missing"
-    size, hashed = os.path.getsize(path), hashlib.sha256()
+    size = os.path.getsize(path)
+    hashed = hashlib.sha256()
     with open(path, "rb") as file:
         for piece in range(256):
             file.seek(size * piece // 256)

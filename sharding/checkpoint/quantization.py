@@ -28,7 +28,8 @@ class Layer:
 
 def quantized_layers(header: Header) -> dict[str, Layer]:
     """From any of the three ways in which a file can list them."""
-    tensors, prefix = header.tensors, model_prefix(header.tensors)
+    tensors = header.tensors
+    prefix = model_prefix(header.tensors)
     layers = {}
     if f"{prefix}scaled_fp8" in tensors:
         for key in tensors:

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..costs import Sizes, width_of
-from ..placement import Placement
+from ..planner.inputs import ModelSizes, width_of
+from ..planner.placement import Placement
 from .containers import read_header
 from .dtypes import NARROW
 from .families import family_of, model_prefix
@@ -66,7 +66,8 @@ class Report:
 
 def inspect_file(path: str, devices: Sequence[Device]) -> Report:
     header = read_header(path)
-    layers, family = quantized_layers(header), family_of(header.tensors)
+    layers = quantized_layers(header)
+    family = family_of(header.tensors)
     formats = _formats(header, layers)
     memory = [_memory(header, workers) for workers in _WORKERS]
     needed = _memory(header, len(devices) or 1).sampling_bytes
@@ -75,7 +76,7 @@ def inspect_file(path: str, devices: Sequence[Device]) -> Report:
         container=header.container,
         bytes=os.path.getsize(path),
         family=family.name if family else None,
-        is_diffusion_model=bool(family and not family.home),
+        is_diffusion_model=bool(family and not family.folder),
         dtypes=_tally((entry.dtype, entry.nbytes) for entry in header.tensors.values()),
         formats=_tally(formats.values()),
         missing_scales=missing_scales(header, layers),
@@ -93,7 +94,8 @@ def inspect_file(path: str, devices: Sequence[Device]) -> Report:
 
 
 def _tally(items: Iterable[tuple[str, int]]) -> dict[str, Amount]:
-    counts, sizes = Counter[str](), Counter[str]()
+    counts = Counter[str]()
+    sizes = Counter[str]()
     for name, size in items:
         counts[name] += 1
         sizes[name] += size
@@ -133,7 +135,8 @@ def _widening(header: Header, layers: dict[str, Layer], formats: dict[str, tuple
 
 def unit_bytes(header: Header) -> tuple[list[int], int]:
     """The bytes of each of the model's blocks, found by their names, and of the rest of it."""
-    prefix, units = model_prefix(header.tensors), Counter[str]()
+    prefix = model_prefix(header.tensors)
+    units = Counter[str]()
     for key, entry in header.tensors.items():
         if key.startswith(prefix):
             block = _BLOCK.match(key[:500])
@@ -142,7 +145,7 @@ def unit_bytes(header: Header) -> tuple[list[int], int]:
     return list(units.values()), outside
 
 
-def sizes_of(header: Header) -> Sizes:
+def sizes_of(header: Header) -> ModelSizes:
     """For the planner. The header does not say how many heads there are, so they are 128 wide."""
     blocks, outside = unit_bytes(header)
     prefix = model_prefix(header.tensors)
@@ -153,8 +156,9 @@ def sizes_of(header: Header) -> Sizes:
         if key.startswith(prefix) and key.endswith(".weight") and len(entry.shape) == 2
         if _BLOCK.match(key[:500])
     ]
-    width, parameters = width_of(shapes), sum(rows * columns for rows, columns in shapes)
-    return Sizes(
+    width = width_of(shapes)
+    parameters = sum(rows * columns for rows, columns in shapes)
+    return ModelSizes(
         blocks=tuple(blocks),
         outside=outside,
         parameters=parameters,

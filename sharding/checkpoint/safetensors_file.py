@@ -49,7 +49,8 @@ def _entry(name: str, fields: dict[str, Any], base: int) -> Entry:
     if fields["dtype"] not in _DTYPES:
         raise ValueError(f"{name!r} has the unknown dtype {fields['dtype']!r}")
     dtype, bits = _DTYPES[fields["dtype"]]
-    shape, (start, stop) = tuple(fields["shape"]), fields["data_offsets"]
+    shape = tuple(fields["shape"])
+    (start, stop) = fields["data_offsets"]
     if len(shape) > 64 or not all(type(n) is int and n >= 0 for n in (*shape, start, stop)):
         raise ValueError(f"{name!r} has a shape or offset that cannot be")
     if (stop - start) * 8 != math.prod(shape) * bits:

@@ -5,35 +5,23 @@ from __future__ import annotations
 import gc
 import logging
 import os
-import pickle
 import re
 import socket
 import threading
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..brake import Brake, Cancelled, Position
-from ..protocol import Launch, Meeting
-from . import frames, variables
-from .sites import Site
+from ..protocol.api import StartupApi
+from ..protocol.cancel import CancelBarrier, Cancelled, Progress
+from ..protocol.messages import Launch, Rendezvous, Site
+from ..protocol.request import Fault, Frames, Reply, Request, Result, pack, read, unpack, write
+from . import variables
 
+if TYPE_CHECKING:
+    from ..worker.worker import Worker
 
-class Fault(IntEnum):
-    """When several workers fail, the lowest of these is the likeliest cause."""
-
-    DIED = 1
-    OUT_OF_MEMORY = 2
-    BAD_LINK = 3
-    RAISED = 4
-    SILENT = 5
-    STUCK = 6
-    LOST_A_PEER = 7
-
-
-_BY_WORDS = {
+_FAULTS_BY_WORDS = {
     # torch's CPU allocator, XPU, gloo and NCCL all raise plain errors.
     Fault.OUT_OF_MEMORY: r"MemoryError|out.of.(device.)?memory|can't allocate memory",
     # CUDA's errors 217 and 711, and the words of `parallel.link_check`.
@@ -42,15 +30,12 @@ _BY_WORDS = {
 }
 
 
-@dataclass(frozen=True)
-class Reply:
-    value: bytes = pickle.dumps(None)
-    """Pickled, so that the broker needs none of its classes."""
-    fault: Fault | None = None
-    details: str = ""
-    """A traceback, or what else is known of the fault."""
-    warnings: tuple[str, ...] = ()
-    """What ComfyUI's code logged meanwhile, such as a LoRA that does not fit its layer."""
+def fault_of(error: Exception) -> Fault:
+    words = f"{type(error).__name__}: {error}"
+    for fault, pattern in _FAULTS_BY_WORDS.items():
+        if re.search(pattern, words, re.IGNORECASE):
+            return fault
+    return Fault.RAISED
 
 
 class _Warnings(logging.Handler):
@@ -62,77 +47,77 @@ class _Warnings(logging.Handler):
         self.messages.append(record.getMessage())
 
 
-class Actor:
+class Actor(StartupApi):
     """`ping`, `hold` and `release` run on a second thread, which answers during a collective."""
 
-    def __init__(self, rank: int, environment: variables.Changes) -> None:
+    def __init__(self, rank: int, environment: variables.Changes, socket_path: str) -> None:
+        """With a `socket_path`, requests may also come from `transport.direct`."""
         variables.apply(environment)
         variables.apply(variables.native_allocator(os.environ))  # torch reads it on import
-        self._rank, self._brake = rank, Brake()
-        self._worker: Any = self
-        """What answers requests: until `boot`, the actor itself."""
-        self._finished, self._outcome = threading.Condition(), (-1, Reply())
+        self._rank = rank
+        self._barrier = CancelBarrier()
+        self._worker: Worker | None = None
+        self._finished = threading.Condition()
+        self._last_number = -1
+        self._last_reply = Reply()
         self._warnings = _Warnings()
         logging.getLogger().addHandler(self._warnings)
+        if socket_path:
+            listener = socket.socket(socket.AF_UNIX)
+            listener.bind(socket_path)
+            listener.listen()
+            threading.Thread(target=self._serve, args=[listener], daemon=True).start()
 
-    def run(self, call: int, request: bytes) -> Reply:
+    def run(self, number: int, frames: Frames) -> Reply:
         self._warnings.messages.clear()
-        self._brake.begin(call)
+        self._barrier.begin(number)
         try:
-            value = pickle.dumps(self._worker.handle(*pickle.loads(request)))
+            result = pack(self.answer(unpack(frames)))
         except Cancelled:
             return Reply()
         except Exception as error:
-            words = f"{type(error).__name__}: {error}"
-            faults = (fault for fault, sign in _BY_WORDS.items() if re.search(sign, words, re.I))
-            return Reply(fault=next(faults, Fault.RAISED), details=traceback.format_exc())
-        return Reply(value, warnings=tuple(self._warnings.messages))
+            return Reply(fault=fault_of(error), details=traceback.format_exc())
+        return Reply(result, warnings=tuple(self._warnings.messages))
 
-    def outcome(self, call: int) -> Reply:
-        """How a call on the direct line ends, without its value."""
+    def answer(self, request: Request[Any, Result]) -> Result:
+        return self._worker.handle(request) if self._worker else request.run(self)
+
+    def wait_for(self, number: int) -> Reply:
+        """Tells the broker how a request that came by the socket has ended, without its result."""
         with self._finished:
-            self._finished.wait_for(lambda: self._outcome[0] >= call)
-            return self._outcome[1]
+            self._finished.wait_for(lambda: self._last_number >= number)
+            return self._last_reply
 
     def ping(self) -> None:
         pass
 
-    def hold(self, call: int) -> Position:
-        return self._brake.hold(call)
+    def hold(self, number: int) -> Progress:
+        return self._barrier.hold(number)
 
-    def release(self, call: int, everyone: Sequence[Position]) -> None:
-        self._brake.release(call, everyone)
-
-    def handle(self, method: str, arguments: Sequence[Any]) -> Any:
-        return getattr(self, method)(*arguments)
+    def release(self, number: int, everyone: Sequence[Progress]) -> None:
+        self._barrier.release(number, everyone)
 
     def describe(self, comfyui: str) -> Site:
         return Site(os.getpid())
 
-    def listen(self, paths: Sequence[str]) -> None:
-        """Opens this worker's direct line. See `lines`."""
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(paths[self._rank])
-        listener.listen()
-        threading.Thread(target=self._serve, args=[listener], daemon=True).start()
+    def boot(self, devices: tuple[str, ...], rendezvous: Rendezvous, launch: Launch) -> None:
+        gc.disable()  # a fifth of the imports' time; the worker turns it on again
+        from ..worker.boot import boot  # torch loads only now, in the restored environment
+
+        self._worker = boot(self._rank, devices, rendezvous, launch, self._barrier)
 
     def _serve(self, listener: socket.socket) -> None:
         try:
             with listener:
                 pipe = listener.accept()[0].makefile("rwb")
             while True:
-                call, request = frames.read(pipe)
-                reply = self.run(call, request)
+                number, frames = read(pipe)
+                reply = self.run(number, frames)
                 with self._finished:
-                    self._outcome = call, Reply(fault=reply.fault, details=reply.details)
+                    self._last_number = number
+                    self._last_reply = Reply(fault=reply.fault, details=reply.details)
                     self._finished.notify_all()
-                frames.write(pipe, reply)
-                del request, reply  # they may be large, and the next may be long in coming
+                write(pipe, reply)
+                del frames, reply  # they may be large, and the next may be long in coming
         finally:
             os._exit(1)
-
-    def boot(self, devices: tuple[str, ...], meeting: Meeting, launch: Launch) -> None:
-        gc.disable()  # a fifth of the imports' time; the worker turns it on again
-        from ..rank.boot import boot  # torch loads only now, in the restored environment
-
-        self._worker = boot(self._rank, devices, meeting, launch, self._brake)

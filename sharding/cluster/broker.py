@@ -14,14 +14,18 @@ import subprocess
 import sys
 import threading
 import traceback
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
 import ray
 
 from ..errors import ShardweaveError
-from . import frames, joined, privacy, processes
-from .actor import Actor, Reply
+from ..protocol.api import CANCEL, BrokerApi
+from ..protocol.messages import TimeLimits
+from ..protocol.request import Frames, Reply, Request, read, write
+from . import joined, privacy, processes
+from .actor import Actor
 from .sites import cluster_address
 from .supervisor import CONTROL, Supervisor
 
@@ -36,10 +40,10 @@ for _ in range(100):
 """
 
 
-class Broker:
+class Broker(BrokerApi):
     def __init__(self, folder: str, requests: IO[bytes]) -> None:
         self._folder = folder
-        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[Request[BrokerApi, Any]] = queue.SimpleQueue()
         self._cancel = threading.Event()
         self._leaving = threading.Lock()
         self._actors: list[Any] = []
@@ -50,38 +54,48 @@ class Broker:
         try:
             self._connect()
             while True:
-                command, *arguments = self._inbox.get()
+                request = self._requests.get()
                 try:
-                    frames.write(replies, getattr(self, command)(*arguments))
+                    write(replies, request.run(self))
                 except ShardweaveError as error:
-                    frames.write(replies, error)
+                    write(replies, error)
         except BaseException:
             traceback.print_exc()
         self._leave()
 
-    def gpus(self) -> int:
+    def gpu_count(self) -> int:
         return int(ray.cluster_resources().get("GPU", 0))
 
-    def start(self, devices: tuple[str, ...], environment: dict[str, str | None]) -> None:
+    def start(
+        self,
+        devices: tuple[str, ...],
+        environment: Mapping[str, str | None],
+        socket_paths: Sequence[str],
+    ) -> None:
         kind: Any = Actor
         options: list[dict[str, Any]] = [{} for _ in devices]
         if cluster_address():
-            kind, (self._reservation, options) = joined.ClusterActor, joined.reserve(devices)
+            kind = joined.ClusterActor
+            self._reservation, options = joined.reserve(devices)
         remote = ray.remote(num_cpus=0, concurrency_groups={CONTROL: 1})(kind)  # type: ignore[call-overload]
-        self._actors = [remote.options(**o).remote(r, environment) for r, o in enumerate(options)]
+        paths = socket_paths or [""] * len(devices)
+        self._actors = [
+            remote.options(**options[rank]).remote(rank, environment, paths[rank])
+            for rank in range(len(devices))
+        ]
 
     def stop(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
         if self._reservation:
             ray.util.remove_placement_group(self._reservation)
-        self._actors, self._reservation = [], None
+        self._actors = []
+        self._reservation = None
 
-    def call(
-        self, call: int, request: bytes | None, silence: float, limit: float
+    def supervise(
+        self, number: int, request: Frames | None, limits: TimeLimits
     ) -> dict[int, Reply]:
-        supervisor = Supervisor(self._actors, call, request)
-        return supervisor.replies(silence, limit, self._cancel)
+        return Supervisor(self._actors, number, request).replies(limits, self._cancel)
 
     def _connect(self) -> None:
         if address := cluster_address():
@@ -101,17 +115,17 @@ class Broker:
     def _listen(self, requests: IO[bytes]) -> None:
         try:
             while True:
-                if (message := frames.read(requests)) == frames.CANCEL:
+                if (message := read(requests)) == CANCEL:
                     self._cancel.set()
                 else:
                     self._cancel.clear()
-                    self._inbox.put(message)
+                    self._requests.put(message)
         except (EOFError, OSError):
             self._leave()
 
     def _leave(self) -> NoReturn:
-        """Without Ray's own shutdown, which hangs once a daemon is gone. An existing cluster frees
-        the actors and their devices when their driver exits."""
+        """Exits without Ray's own shutdown, which hangs once a daemon is gone. An existing cluster
+        frees the actors and their devices when their driver exits."""
         self._leaving.acquire()  # both threads may come here, and the first one exits
         while frozen := processes.freeze_descendants():
             processes.end(frozen)
@@ -124,14 +138,15 @@ class Broker:
 
 def main(folder: str) -> None:
     # The pipes move to private descriptors, which Ray's processes neither inherit nor print to.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     Broker(folder, requests).serve(replies)
 
 
 def _object_store_bytes() -> int:
-    """Small, since NCCL needs shared memory too. Larger messages spill to the folder."""
+    """The store is small, since NCCL needs shared memory too. Larger messages spill to disk."""
     if not Path("/dev/shm").is_dir():
         return _OBJECT_STORE_BYTES
     return min(_OBJECT_STORE_BYTES, max(shutil.disk_usage("/dev/shm").free // 4, 80 << 20))

@@ -15,9 +15,9 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..errors import LayoutError
-from ..protocol import Launch, Meeting
+from ..protocol.messages import Launch, Rendezvous, Site
 from .actor import Actor
-from .sites import Site, software
+from .sites import software
 
 _RESERVE_SECONDS = 20
 _ALL_VISIBLE = (
@@ -42,7 +42,8 @@ def reserve(devices: tuple[str, ...]) -> tuple[PlacementGroup, list[dict[str, An
     group = ray.util.placement_group([{kind: 1.0} for _ in devices], strategy="PACK")
     if not group.wait(_RESERVE_SECONDS):
         ray.util.remove_placement_group(group)
-        total, free = ray.cluster_resources().get(kind, 0), ray.available_resources().get(kind, 0)
+        total = ray.cluster_resources().get(kind, 0)
+        free = ray.available_resources().get(kind, 0)
         raise LayoutError(
             f"The layout needs {len(devices)} {kind}s, but {free:g} of the cluster's {total:g} are "
             "free. Name fewer devices, or wait for its other jobs."
@@ -58,7 +59,8 @@ class ClusterActor(Actor):
     _listener: socket.socket | None = None
 
     def describe(self, comfyui: str) -> Site:
-        host, port = ray.util.get_node_ip_address(), 0  # type: ignore[no-untyped-call]
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        port = 0
         for interface, addresses in psutil.net_if_addrs().items():
             if any(address.address == host for address in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -67,16 +69,24 @@ class ClusterActor(Actor):
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             self._listener = socket.create_server((host, 0), family=family)
             port = self._listener.getsockname()[1]
-        return Site(os.getpid(), host, _reserved_gpu(), port, software(comfyui))
+        return Site(
+            pid=os.getpid(),
+            host=host,
+            gpu=_reserved_gpu(),
+            port=port,
+            software=software(comfyui),
+        )
 
-    def boot(self, devices: tuple[str, ...], meeting: Meeting, launch: Launch) -> None:
+    def boot(self, devices: tuple[str, ...], rendezvous: Rendezvous, launch: Launch) -> None:
         if self._listener:
-            meeting = replace(meeting, listener=self._listener.detach())
-        super().boot(devices, meeting, launch)
+            rendezvous = replace(rendezvous, listener=self._listener.detach())
+        super().boot(devices, rendezvous, launch)
 
 
 def _reserved_gpu() -> int:
-    """Ray names it as the machine's list of visible devices does, and torch counts within that.
+    """torch's index of the GPU that Ray has reserved for this process.
+
+    Ray names it as the machine's list of visible devices does, and torch counts within that list.
     Each vendor keeps that list in another variable and form, and Ray has no public call for it."""
     reserved = [str(name) for name in ray.get_gpu_ids()] or ["0"]
     vendor: Any = get_accelerator_manager_for_resource("GPU")

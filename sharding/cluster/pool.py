@@ -2,45 +2,38 @@
 
 from __future__ import annotations
 
-import atexit
-import itertools
 import logging
 import math
-import os
-import pickle
-import sys
 import threading
 import time
-import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
-import psutil
-
-from ..costs import Machine
-from ..errors import ShardweaveError, WorkerError, WorkerMemoryError, WorkerStuckError
-from ..protocol import Launch, Meeting
-from . import lines, processes, sites, variables
-from .actor import Fault, Reply
-from .link import BrokerLink
-from .privacy import RAY_FOLDER
-from .status import CallStatus, RunStatus, WorkerStatus
+from ..errors import (
+    ShardweaveError,
+    WorkerError,
+    WorkerLinkError,
+    WorkerMemoryError,
+    WorkerStuckError,
+)
+from ..planner.inputs import Link, Machine
+from ..protocol.api import StartupApi, WorkerApi
+from ..protocol.cancel import Cancelled, never
+from ..protocol.messages import DeviceProfile, Launch, MemoryReport, TimeLimits
+from ..protocol.request import Fault, Reply, Request, Result, pack, unpack
+from .fallbacks import next_fallback
+from .transport.base import UNKNOWN_DEATH, Transport
 
 log = logging.getLogger("shardweave")
 
-_SPAWN_SECONDS, _BOOT_SECONDS, _SHAKE_SECONDS = 120, 600, 60
-_UNWATCHED_SECONDS = 0.2
-_STOPPED = "Shardweave's workers have stopped. The next job starts new ones."
-_NCCL_FALLBACKS = (variables.NO_PEER_ACCESS, variables.NO_SHARED_MEMORY)
-"""Each turns off one of NCCL's transports, the fastest first. Sockets are what is left."""
-
-
-class WorkerLinkError(WorkerError):
-    """The devices refuse to copy to each other, or what arrives is not what was sent."""
-
+_SPAWN_SECONDS = 120
+_BOOT_SECONDS = 600
+_PROFILE_SECONDS = 60
 
 _ERRORS = {
     Fault.OUT_OF_MEMORY: WorkerMemoryError,
@@ -49,218 +42,200 @@ _ERRORS = {
 }
 
 
+@dataclass
+class WorkerStatus:
+    rank: int
+    pid: int
+    device: str
+    host: str = ""
+    """Empty on the embedded pool."""
+    name: str = ""
+    total_bytes: int = 0
+    weight_bytes: int = 0
+    offloaded_bytes: int = 0
+    free_bytes: int = 0
+
+
 class Pool:
-    def __init__(self) -> None:
+    def __init__(self, connect: Callable[[], Transport]) -> None:
+        """`connect` is called on first use, and again once its transport has broken."""
         self.workers: list[WorkerStatus] = []
-        self.last_call: CallStatus | None = None
-        self.last_run: RunStatus | None = None
-        self.models: dict[int, dict[str, Any]] = {}
-        """What the status route says of each model that the workers hold."""
+        self.devices: tuple[str, ...] = ()
+        """The devices that the running workers were asked for."""
         self.generation = 0
         """Grows whenever the workers stop, and with them all that they held."""
-        self.machine = Machine((), {}, 0)
-        """As measured when the workers started."""
+        self.machine = Machine(speeds=(), links={}, workers_per_host=0)
+        """What the workers measured when they started."""
         self.silence = 30.0
-        """Seconds without an answer to a ping, after which a worker counts as frozen."""
+        """See `TimeLimits.silence`."""
         self.lock = threading.RLock()
-        self._link: BrokerLink | None = None
-        self._lines: lines.Lines | None = None
-        self._calls = itertools.count()
-        self._devices: tuple[str, ...] = ()
-        self._processes: list[psutil.Process] = []
+        self._connect = connect
+        self._transport: Transport | None = None
         self._starting: Future[None] | None = None
         self._fallbacks: dict[tuple[str, ...], dict[str, str]] = {}
-        """For each set of devices, the NCCL settings with which its workers last connected."""
+        """For each set of devices, the NCCL variables with which its workers last connected."""
 
-    def status(self) -> dict[str, Any]:
-        """Safe from any thread at any time: it takes no lock and asks no worker."""
-        call, run = self.last_call, self.last_run
-        return {
-            "workers": [*map(asdict, self.workers)],
-            "last_call": call and asdict(call),
-            "last_run": run and asdict(run),
-            "models": list(self.models.copy().values()),
-        }
+    def call(
+        self,
+        request: Request[WorkerApi, Result],
+        cancelled: Callable[[], bool] = never,
+        limit: float = math.inf,
+    ) -> list[Result]:
+        """Runs a request on every worker, and returns the results by rank. Raises `Cancelled` once
+        the workers have stopped for a cancel, and a `WorkerError` after `limit` seconds."""
+        return self._deliver(request, TimeLimits(self.silence, total=limit), cancelled)
 
-    @property
-    def devices(self) -> tuple[str, ...]:
-        """Those that the running workers were asked for."""
-        return self._devices
+    def run_function(self, pickled: bytes, limit: float = math.inf) -> list[Any]:
+        """For nodes that are copied into a scratch ComfyUI, and so cannot import `WorkerApi`."""
+        return self.call(Request(WorkerApi.run_function, pickled), limit=limit)
 
     def ensure(
-        self, devices: tuple[str, ...], launch: Launch, interrupt: Callable[[], object] = bool
+        self, devices: tuple[str, ...], launch: Launch, interrupt: Callable[[], object] = never
     ) -> None:
         """Makes sure that there is one live worker for each of these devices, and no other.
 
         `interrupt` may raise. The workers then go on starting, for the next job.
         """
         self._await_start(interrupt)
-        healthy = (
-            self._link and not self._link.broken and all(map(processes.running, self._processes))
-        )
-        if healthy and devices == self._devices:
+        if devices == self.devices and self._transport and self._transport.workers_are_alive():
             return
-        self._starting = starting = Future[None]()
+        starting = Future[None]()
+        self._starting = starting
 
         def start() -> None:
             try:
                 with self.lock:
-                    starting.set_result(self._start(devices, launch))  # type: ignore[func-returns-value]
+                    self._start(devices, launch)
             except BaseException as error:
                 starting.set_exception(error)
+            else:
+                starting.set_result(None)
 
         threading.Thread(target=start, daemon=True).start()
         self._await_start(interrupt)
         starting.result()
 
     def cluster_gpus(self) -> int:
-        with self.lock:
-            self._connect()
-            return int(self._ask("gpus"))
+        with self.lock, self._closing_on_error():
+            return self._connected().gpu_count()
 
-    def call(
-        self,
-        method: str,
-        *arguments: object,
-        cancelled: Callable[[], bool] = bool,
-        silence: float | None = None,
-        limit: float = math.inf,
-    ) -> list[Any]:
-        """Runs a method of `rank.worker.Worker` on every worker. Returns the values by rank, which
-        mean nothing once `cancelled`."""
-        with self.lock:
-            request = pickle.dumps((method, arguments), protocol=pickle.HIGHEST_PROTOCOL)
-            kills = processes.memory_kills()
-            replies = self._replies(request, silence or self.silence, limit, cancelled)
-            if not replies:
-                raise WorkerError(_STOPPED)
-            for rank, reply in replies.items():
-                if reply.fault:
-                    error = _ERRORS.get(reply.fault, WorkerError)(self._explain(rank, reply, kills))
-                    self.stop()  # its groups are out of step now, and could give wrong numbers
-                    raise error
-        for warning in dict.fromkeys(w for reply in replies.values() for w in reply.warnings):
-            log.warning("Shardweave worker: %s", warning)
-        return [pickle.loads(replies[rank].value) for rank in sorted(replies)]
+    def note_memory(self, reports: Sequence[MemoryReport]) -> None:
+        for worker, report in zip(self.workers, reports, strict=True):
+            worker.weight_bytes = report.weight_bytes
+            worker.offloaded_bytes = report.offloaded_bytes
+            worker.free_bytes = report.free_bytes
 
     def stop(self) -> None:
         """Ends the workers, and returns once their memory is free. Ray stays for the next ones."""
-        with self.lock:
-            if self._link and not self._link.broken:
-                self._ask("stop")
+        with self.lock, self._closing_on_error():
             self._forget_workers()
+            if self._transport:
+                self._transport.stop()
 
     def close(self) -> None:
-        link, self._link = self._link, None
-        if link:
-            link.close()
+        """Ends the workers and Ray. It takes no lock, so that it also ends a request that waits."""
+        transport = self._transport
+        self._transport = None
+        if transport:
+            transport.close()
         self._forget_workers()
 
-    def _replies(
-        self, request: bytes, silence: float, limit: float, cancelled: Callable[[], bool]
-    ) -> dict[int, Reply]:
-        call, direct = next(self._calls), self._lines
-
-        def watch(sending: bytes | None) -> dict[int, Reply]:
-            return dict(self._ask("call", call, sending, silence, limit, cancelled=cancelled))
-
-        if direct is None:
-            return watch(request)
-        with self._closing_on_error():
-            direct.send(call, request, silence)
-            replies = direct.collect(_UNWATCHED_SECONDS)
-            faults = {reply.fault for reply in replies.values() if reply.fault}
-            finished = len(replies) == len(self.workers) and not faults
-            if finished or faults & {Fault.DIED, Fault.SILENT}:
-                return replies
-            watched = watch(None)
-            if any(reply.fault for reply in watched.values()):
-                return watched
-            frozen = Reply(fault=Fault.SILENT, details="it finished, but sent no reply")
-            replies = direct.collect(silence)
-            return {**replies, **{rank: frozen for rank in watched if rank not in replies}}
+    def _deliver(
+        self,
+        request: Request[Any, Result],
+        limits: TimeLimits,
+        cancelled: Callable[[], bool] = never,
+    ) -> list[Result]:
+        with self.lock:
+            transport = self._transport
+            replies = {}
+            if transport:
+                frames = pack(request)
+                with self._closing_on_error():
+                    replies = transport.deliver(frames, limits, cancelled)
+            if not transport or not replies:
+                raise WorkerError(
+                    "Shardweave's workers have stopped. The next job starts new ones."
+                )
+            for rank, reply in replies.items():
+                if reply.fault:
+                    message = self._explain(rank, reply, transport)
+                    self.stop()  # its groups are out of step now, and could give wrong numbers
+                    raise _ERRORS.get(reply.fault, WorkerError)(message)
+        for warning in dict.fromkeys(w for reply in replies.values() for w in reply.warnings):
+            log.warning("Shardweave worker: %s", warning)
+        if cancelled() or not all(reply.result for reply in replies.values()):
+            raise Cancelled
+        return [unpack(replies[rank].result) for rank in sorted(replies)]
 
     def _await_start(self, interrupt: Callable[[], object]) -> None:
         while self._starting and wait([self._starting], timeout=0.05).not_done:
             interrupt()
         self._starting = None
 
-    def _connect(self) -> BrokerLink:
-        if self._link and self._link.broken:
+    def _connected(self) -> Transport:
+        if self._transport and self._transport.is_broken():
             self.close()
-        self._link = self._link or BrokerLink()
-        return self._link
+        if self._transport is None:
+            self._transport = self._connect()
+        return self._transport
 
     def _start(self, devices: tuple[str, ...], launch: Launch) -> None:
         began = time.perf_counter()
         fallbacks = self._fallbacks.get(devices, {})
         while True:
-            self._launch(devices, launch, fallbacks)
+            self._boot(devices, launch, fallbacks)
             try:
-                self._shake()
+                self._profile_devices()
                 break
             except (WorkerStuckError, WorkerLinkError) as error:
-                fallbacks = _next_fallback(devices, fallbacks, error)
+                fallbacks = next_fallback(devices, fallbacks, error)
         self._fallbacks[devices] = fallbacks
-        self._devices, took = devices, time.perf_counter() - began
+        self.devices = devices
+        took = time.perf_counter() - began
         log.info("Shardweave started workers on %s in %.1f s.", ", ".join(devices), took)
 
-    def _launch(self, devices: tuple[str, ...], launch: Launch, more: dict[str, str]) -> None:
+    def _boot(self, devices: tuple[str, ...], launch: Launch, variables: dict[str, str]) -> None:
         self.stop()
-        link = self._connect()
-        environment = variables.for_workers(
-            os.environ, on_cpu=devices[0] == "cpu", on_cluster=bool(link.address)
-        )
-        self._ask("start", devices, {**environment, **more})
-        link.note_processes()
-        found = self.call("describe", launch.comfyui, silence=_SPAWN_SECONDS)
-        link.note_processes()
-        meeting = Meeting(file=str(link.folder / f"store-{uuid.uuid4().hex}"))
-        if link.address:
-            kind, meeting = devices[0].partition(":")[0], Meeting("", found[0].host, found[0].port)
-            devices = tuple(kind if kind == "cpu" else f"{kind}:{site.gpu}" for site in found)
-            try:
-                sites.check_alike(found, launch.comfyui)
-            except ShardweaveError:
-                self.stop()
-                raise
-        else:
-            self._processes = [psutil.Process(site.pid) for site in found]
-        self.workers = [WorkerStatus(r, s.pid, devices[r], s.host) for r, s in enumerate(found)]
-        if lines.AVAILABLE and not link.address:
-            paths = [str(link.folder / f"{self.generation}-{site.pid}") for site in found]
-            self.call("listen", paths)
-            self._lines = lines.Lines(paths)
-        self.call("boot", devices, meeting, launch, limit=_BOOT_SECONDS)
-
-    def _shake(self) -> None:
-        """With broken peer access, a first collective hangs while the pings are still answered."""
-        surveys = self.call("survey", limit=_SHAKE_SECONDS)
-        for worker, found in zip(self.workers, surveys, strict=True):
-            worker.name, worker.total_bytes = found.name, found.total_bytes
-            worker.free_bytes = found.free_bytes
-        self.machine = sites.machine_of(surveys, [worker.host for worker in self.workers])
-
-    def _explain(self, rank: int, reply: Reply, earlier_memory_kills: int) -> str:
-        who, what = f"Worker {rank}", f"failed: {reply.details.strip().splitlines()[-1]}"
-        if worker := next(iter(self.workers[rank:]), None):
-            who += f" ({worker.device}{worker.host and ' on '}{worker.host}, pid {worker.pid})"
-        if reply.fault is Fault.DIED:
-            what = "died, or its machine is cut off"
-            if worker and self._link and not worker.host:
-                cause = processes.cause_of_death(
-                    worker.pid, self._link.folder / RAY_FOLDER, earlier_memory_kills
-                )
-                what = f"died: {cause}"
-        if reply.fault is Fault.SILENT:
-            what = f"is frozen or cut off: {reply.details}"
-        return f"{who} {what}\nThe next job starts new workers.\n\n{reply.details}"
-
-    def _ask(self, command: str, *arguments: object, cancelled: Callable[[], bool] = bool) -> Any:
-        if self._link is None:
-            raise WorkerError(_STOPPED)
+        transport = self._connected()
         with self._closing_on_error():
-            return self._link.ask(command, *arguments, cancelled=cancelled)
+            transport.spawn(devices, variables)
+        describe = Request(StartupApi.describe, launch.comfyui)
+        sites = self._deliver(describe, TimeLimits(silence=_SPAWN_SECONDS))
+        try:
+            devices, rendezvous = transport.attach(sites, devices, launch)
+        except ShardweaveError:
+            self.stop()
+            raise
+        self.workers = [
+            WorkerStatus(rank=rank, pid=site.pid, device=devices[rank], host=site.host)
+            for rank, site in enumerate(sites)
+        ]
+        boot = Request(StartupApi.boot, devices, rendezvous, launch)
+        self._deliver(boot, TimeLimits(self.silence, total=_BOOT_SECONDS))
+
+    def _profile_devices(self) -> None:
+        # With broken peer access, a first collective hangs while the pings are still answered.
+        profiles = self.call(Request(WorkerApi.profile), limit=_PROFILE_SECONDS)
+        for worker, profile in zip(self.workers, profiles, strict=True):
+            worker.name = profile.name
+            worker.total_bytes = profile.total_bytes
+            worker.free_bytes = profile.free_bytes
+        self.machine = machine_of(profiles, [worker.host for worker in self.workers])
+
+    def _explain(self, rank: int, reply: Reply, transport: Transport) -> str:
+        who = f"Worker {rank}"
+        worker = self.workers[rank] if self.workers else None
+        if worker:
+            where = f"{worker.device} on {worker.host}" if worker.host else worker.device
+            who += f" ({where}, pid {worker.pid})"
+        if reply.fault is Fault.DIED:
+            what = transport.explain_death(worker.pid) if worker else UNKNOWN_DEATH
+        elif reply.fault is Fault.SILENT:
+            what = f"is frozen or cut off: {reply.details}"
+        else:
+            what = f"failed: {reply.details.strip().splitlines()[-1]}"
+        return f"{who} {what}\nThe next job starts new workers.\n\n{reply.details}"
 
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:
@@ -271,43 +246,24 @@ class Pool:
             raise
 
     def _forget_workers(self) -> None:
-        ending, self._processes, self.workers, self._devices = self._processes, [], [], ()
-        self.generation, self.models = self.generation + 1, {}
-        processes.end(ending)
-        direct, self._lines = self._lines, None
-        if direct:
-            direct.close()
+        self.workers = []
+        self.devices = ()
+        self.generation += 1
 
 
-def _next_fallback(
-    devices: tuple[str, ...], tried: dict[str, str], error: WorkerError
-) -> dict[str, str]:
-    """The settings for another start, once the first exchange has failed. Raises if none helps."""
-    turned_on = {name for name, value in {**os.environ, **tried}.items() if value not in ("", "0")}
-    untried = [name for name in _NCCL_FALLBACKS if name not in turned_on]
-    staged = sys.platform == "win32" or variables.STAGE_THROUGH_CPU in turned_on
-    if len(devices) == 1 or devices[0] == "cpu" or staged:
-        raise error
-    on_intel = devices[0].startswith("xpu")
-    if on_intel or not untried:
-        route = "oneCCL" if on_intel else f"NCCL, even with {_spelled(_NCCL_FALLBACKS)}"
-        raise type(error)(
-            f"The GPUs cannot exchange data through {route}. Set {variables.STAGE_THROUGH_CPU}=1, "
-            f"or turn off ACS and the IOMMU in the firmware.\n\n{error}"
-        ) from None
-    settings = {**tried, untried[0]: "1"}
-    log.warning(
-        "Shardweave: the GPUs %s when they copy to each other, so the workers start again with %s. "
-        "Set that yourself to save the wait.",
-        "hang" if isinstance(error, WorkerStuckError) else "fail or corrupt data",
-        _spelled(settings),
+def machine_of(profiles: Sequence[DeviceProfile], hosts: Sequence[str]) -> Machine:
+    """Devices of one name count as equally fast, so that noise does not move the shares."""
+    speeds = (median(p.speed for p in profiles if p.name == own.name) for own in profiles)
+    links = {
+        size: Link(
+            speed=min(profile.links[size].speed for profile in profiles),
+            latency=max(profile.links[size].latency for profile in profiles),
+        )
+        for size in profiles[0].links
+    }
+    return Machine(
+        speeds=tuple(speeds),
+        links=links,
+        workers_per_host=math.gcd(*Counter(hosts).values()),
+        ram_speed=min(profile.ram_speed for profile in profiles),
     )
-    return settings
-
-
-def _spelled(names: Iterable[str]) -> str:
-    return " ".join(f"{name}=1" for name in names)
-
-
-POOL = Pool()
-atexit.register(POOL.close)

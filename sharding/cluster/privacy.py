@@ -21,7 +21,7 @@ HOME_VARIABLES = ("HOME", "USERPROFILE")
 
 _DESCRIPTION = "ray_bootstrap_config.yaml"
 RAY_FOLDER = "r"
-"""Inside ours, since Ray opens the folder that it is given to all users."""
+"""Ray's folder is inside ours, since Ray opens the folder that it is given to all users."""
 _LONGEST_FOLDER = 43 - len(f"/{RAY_FOLDER}")
 """Ray puts Unix sockets below its folder, and their paths are limited to 107 bytes."""
 
@@ -61,8 +61,8 @@ def environment(folder: Path, inherited: Mapping[str, str]) -> dict[str, str]:
 
 
 def loopback() -> str:
-    """That interface's name, which differs by system. Left to itself, gloo listens on the address
-    of the machine's own name, and Windows asks the user to open the firewall."""
+    """The loopback interface's name, which differs by system. Left to itself, gloo listens on the
+    address of the machine's own name, and Windows asks the user to open the firewall."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == "127.0.0.1" for address in addresses):
             return str(name)
@@ -70,8 +70,8 @@ def loopback() -> str:
 
 
 def cluster_environment(inherited: Mapping[str, str]) -> dict[str, str]:
-    """For a broker that joins a cluster, with the user's token. It starts no daemon, and the guard
-    keeps it from finding its own address by a route to a public name server."""
+    """The environment of a broker that joins a cluster, with the user's token. It starts no daemon,
+    and the guard keeps it from finding its own address by a route to a public name server."""
     return {**inherited, **{name: _GUARDS[name] for name in _GUARDS if name != "RAY_AUTH_MODE"}}
 
 

@@ -30,7 +30,7 @@ def end(processes: Sequence[psutil.Process]) -> None:
 
 
 def wait(processes: Sequence[psutil.Process], seconds: float) -> None:
-    """Until they are gone, or the time is up."""
+    """Waits until they are gone, or the time is up."""
     deadline = time.monotonic() + seconds
     while any(map(_holds_memory, processes)) and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -10,38 +10,46 @@ from typing import Any
 
 import ray
 
-from .actor import Fault, Reply
+from ..protocol.messages import TimeLimits
+from ..protocol.request import Fault, Frames, Reply
 
 CONTROL = "control"
 """The actors' second thread."""
 
+_INLINE_BYTES = 1 << 16
 _POLL_SECONDS = 0.05
 _PING_SECONDS = 1.0
 _BLAME_SECONDS = 0.5
 _CANCEL_SECONDS = 60.0
-"""For workers to reach the end of a block. After that they are taken to be stuck, and restart."""
+"""The time that workers get to reach the end of a block. Then they count as stuck, and restart."""
 
 
 class Supervisor:
-    def __init__(self, actors: Sequence[Any], call: int, request: bytes | None) -> None:
-        """A `request` of None has gone by the direct lines."""
-        self._actors, self._call = actors, call
-        shared: Any = ray.put(request) if request and len(request) > 1 << 16 else request
-        runs = (a.run.remote(call, shared) if request else a.outcome.remote(call) for a in actors)
+    def __init__(self, actors: Sequence[Any], number: int, request: Frames | None) -> None:
+        """A `request` of None has gone by the workers' own sockets."""
+        self._actors = actors
+        self._number = number
+        if request is None:
+            runs = [actor.wait_for.remote(number) for actor in actors]
+        else:
+            is_large = sum(map(len, request)) > _INLINE_BYTES
+            shared = ray.put(request) if is_large else request
+            runs = [actor.run.remote(number, shared) for actor in actors]
         self._waiting = {run: rank for rank, run in enumerate(runs)}
         self._replies: dict[int, Reply] = {}
         self._clock = 0.0
         self._pings: dict[int, tuple[Any, float]] = {}
         self._holds: list[Any] | None = None
 
-    def replies(self, silence: float, limit: float, cancel: threading.Event) -> dict[int, Reply]:
+    def replies(self, limits: TimeLimits, cancel: threading.Event) -> dict[int, Reply]:
         """Every worker's reply by rank, or one fault alone: the others may be waiting for that
-        worker in a collective. One may compute for `limit`, and ignore pings for `silence`."""
+        worker in a collective."""
+        limit = limits.total
         while self._waiting:
             began = time.monotonic()
             self._collect(_POLL_SECONDS)
             self._clock += min(time.monotonic() - began, 1.0)  # a machine's sleep does not count
-            self._listen(silence)
+            self._ping(limits.silence)
             if cancel.is_set():
                 limit = min(limit, self._clock + _CANCEL_SECONDS)
                 self._cancel()
@@ -58,7 +66,7 @@ class Supervisor:
             rank = self._waiting.pop(done)
             self._replies[rank] = _fetch(done)
 
-    def _listen(self, silence: float) -> None:
+    def _ping(self, silence: float) -> None:
         """Ray itself never notices a frozen worker."""
         for rank, actor in enumerate(self._actors):
             ping, sent = self._pings.get(rank, (None, 0.0))
@@ -74,14 +82,15 @@ class Supervisor:
                 self._pings[rank] = (_control(actor.ping), self._clock)
 
     def _cancel(self) -> None:
-        """See Note [Two phases]."""
+        """See Note [Two-phase cancel]."""
         if self._holds is None:
-            self._holds = [_control(actor.hold, self._call) for actor in self._actors]
+            self._holds = [_control(actor.hold, self._number) for actor in self._actors]
         if self._holds and not ray.wait(self._holds, num_returns=len(self._holds), timeout=0)[1]:
-            everyone, self._holds = [*map(_fetch, self._holds)], []
-            if not any(isinstance(position, Reply) for position in everyone):
+            everyone = [*map(_fetch, self._holds)]
+            self._holds = []
+            if not any(isinstance(progress, Reply) for progress in everyone):
                 for actor in self._actors:
-                    _control(actor.release, self._call, everyone)
+                    _control(actor.release, self._number, everyone)
 
     def _blame(self) -> dict[int, Reply]:
         """A worker that only lost its peer may report before that peer's death is known."""

@@ -10,10 +10,10 @@ import os
 import re
 from collections.abc import Mapping
 
-from ..protocol import HUGE_PAGES
+from ..protocol.messages import HUGE_PAGES
 from .privacy import HOME_VARIABLES
 
-Changes = dict[str, str | None]
+Changes = Mapping[str, str | None]
 """None removes a variable."""
 
 NO_PEER_ACCESS = "NCCL_P2P_DISABLE"
@@ -44,7 +44,9 @@ def for_broker(ours: Mapping[str, str]) -> dict[str, str]:
 
 
 def for_workers(ours: Mapping[str, str], on_cpu: bool, on_cluster: bool) -> Changes:
-    changes: Changes = {"OMP_NUM_THREADS": ours.get("OMP_NUM_THREADS")}  # Ray sets it to 1
+    changes: dict[str, str | None] = {
+        "OMP_NUM_THREADS": ours.get("OMP_NUM_THREADS")
+    }  # Ray sets it to 1
     if on_cluster:
         changes.update({name: ours[name] for name in _FOR_EVERY_MACHINE if name in ours})
     else:
@@ -59,7 +61,7 @@ def native_allocator(inherited: Mapping[str, str]) -> Changes:
     """ComfyUI chooses cudaMallocAsync by default, under which workers that use NCCL run out of
     memory within a few steps. A variable with no option left goes, since torch reads only the
     first one that is set."""
-    changes: Changes = {}
+    changes: dict[str, str | None] = {}
     for name in _ALLOCATOR:
         options = inherited.get(name, "").split(",")
         kept = [text for text in options if text.strip() and not _ASYNC_BACKEND.fullmatch(text)]

@@ -1,1 +1,1 @@
-"""What runs in ComfyUI's process: a model without weights, its patcher, and what crosses over."""
+"""What runs in ComfyUI's process: the weight manager, and the callers of each kind of component."""

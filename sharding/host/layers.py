@@ -14,18 +14,19 @@ import torch
 
 from ..model.merge import WeightPatches, merged
 from ..model.skeleton import Skeleton
-from ..protocol import OUTSIDE
+from ..protocol.messages import OUTSIDE
 
 
 class HostLayers:
     def __init__(self, skeleton: Skeleton, device: torch.device) -> None:
-        self._skeleton, self._device = skeleton, device
+        self._skeleton = skeleton
+        self._device = device
         self._patches = WeightPatches()
         self._keys: dict[torch.nn.Module, list[str]] = defaultdict(list)
         self._loaded: set[torch.nn.Module] = set()
         # Nothing says that a model with no plan calls none of its blocks here.
-        self._all = skeleton.units[OUTSIDE] if skeleton.plan else list(skeleton.slots)
-        for key in self._all:
+        self._all_keys = skeleton.units[OUTSIDE] if skeleton.plan else list(skeleton.slots)
+        for key in self._all_keys:
             self._keys[skeleton.slots[key].module].append(key)
         owner = weakref.ref(self)  # a cycle through the model would delay its unloading
 
@@ -41,8 +42,9 @@ class HostLayers:
         the input layer, and ComfyUI reads that to decide what to feed it."""
         self._patches = patches
         self._loaded.clear()
-        for key in self._all:
-            recipe, slot = self._skeleton.weights[key].recipe, self._skeleton.slots[key]
+        for key in self._all_keys:
+            recipe = self._skeleton.weights[key].recipe
+            slot = self._skeleton.slots[key]
             slot.reshape(shapes.get(key, recipe.shape), recipe.dtype)
             slot.clear()
 

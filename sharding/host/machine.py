@@ -15,11 +15,11 @@ import psutil
 import torch
 
 from ..checkpoint.report import Device
-from ..cluster.pool import POOL
+from ..cluster.pool import Pool
 from ..cluster.sites import cluster_address
 from ..errors import SetupError
 from ..layout import XFUSER_KERNELS, parse_devices
-from ..protocol import Launch
+from ..protocol.messages import Launch
 
 OLDEST = {"torch": (2, 8), "ComfyUI": (0, 24)}
 
@@ -50,14 +50,14 @@ def gpus() -> list[str]:
 
 
 def memories() -> list[Device]:
-    """Of the devices that `auto` takes."""
+    """The memory of each device that `auto` takes."""
     if comfy.cli_args.args.cpu or not gpus():
         return [Device("RAM", psutil.virtual_memory().total)]
     cards = [torch.get_device_module(torch.device(n)).get_device_properties(n) for n in gpus()]
     return [Device(card.name, card.total_memory) for card in cards]
 
 
-def described() -> list[dict[str, Any]]:
+def device_list() -> list[dict[str, Any]]:
     """The devices that `auto` takes on this machine, for the layout node to list."""
     names = ["cpu"] if comfy.cli_args.args.cpu or not gpus() else gpus()
     return [
@@ -65,12 +65,12 @@ def described() -> list[dict[str, Any]]:
     ]
 
 
-def devices(text: str) -> tuple[str, ...]:
-    """On a cluster its GPUs are numbered through, and only their count matters."""
+def devices(text: str, pool: Pool) -> tuple[str, ...]:
+    """Reads the layout's `devices`. Of a cluster's GPUs, only the count matters."""
     known = gpus()
     if cluster_address():
         kind = known[0].partition(":")[0] if known else "cuda"
-        known = [f"{kind}:{index}" for index in range(POOL.cluster_gpus())]
+        known = [f"{kind}:{index}" for index in range(pool.cluster_gpus())]
     return parse_devices(text, known, comfy.cli_args.args.cpu)
 
 

@@ -1,1 +1,1 @@
-"""ComfyUI's model without its weights, and what ComfyUI's process and the workers both do to it."""
+"""ComfyUI's models without their weights, and what ComfyUI's process and the workers do to them."""

@@ -21,8 +21,8 @@ import comfy.ops
 import torch
 from torch import Tensor
 
-from ..parallel.views import as_bytes, empty_bytes
-from ..parallel.weights import take_apart
+from ..tensors.views import as_bytes, empty_bytes
+from ..tensors.weights import take_apart
 from .structure import is_plain_fp8_matmul
 
 PRELOADED_BYTES = 16 * 1024

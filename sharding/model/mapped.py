@@ -7,8 +7,10 @@ import os
 import pickle
 import warnings
 import weakref
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from comfy.quant_ops import QUANT_ALGOS
@@ -18,16 +20,28 @@ from ..checkpoint.containers import container_of, read_header
 from ..checkpoint.families import model_prefix
 from ..checkpoint.header import Entry, Header, refuse, stamp
 from ..checkpoint.quantization import missing_scales, quantized_layers
-from ..parallel import ggml
-from ..parallel.encoded import Encoded, Encoding
+from ..tensors import ggml
+from ..tensors.deferred import Deferred
+from ..tensors.encoded import Encoded, Encoding
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: str
+    stamp: tuple[int, int, int] | None = None
+    """What the file must still have when it is opened. With None, any version of it will do."""
+
+    @classmethod
+    def as_it_is_now(cls, path: str) -> ModelFile:
+        return cls(path, stamp(path))
 
 
 class MappedFile:
     """A mapping shows what is written to the file later, and a read past a shortened file's end
     kills the process. So tensors are read only inside `reading`."""
 
-    def __init__(self, path: str, expected: tuple[int, int, int] | None = None) -> None:
-        """`expected` is the stamp that the file had when another process opened it."""
+    def __init__(self, file: ModelFile) -> None:
+        path = file.path
         self.path = path
         self.metadata: dict[str, str] = {}
         self.container = container_of(path)
@@ -36,10 +50,14 @@ class MappedFile:
         weakref.finalize(self, os.close, self._descriptor)
         # Each is compared with its own kind, since Windows may number a file in two ways.
         self._open_stamp = stamp(self._descriptor)
-        self._path_stamp = expected or stamp(path)
+        self._path_stamp = file.stamp or stamp(path)
         self.check_path()
         with self.reading():
             self.tensors = _map_pickled(path) if self.container == "torch" else self._map_tensors()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A new one for each load, since ComfyUI's loaders change it and write to its tensors."""
+        return {key: Deferred.of(tensor) for key, tensor in self.tensors.items()}
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -102,7 +120,9 @@ def _view(data: mmap.mmap, entry: Entry) -> Tensor:
 
 def _map_pickled(path: str) -> dict[str, Tensor]:
     try:
-        loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        # torch cannot map its format from before 1.6, which is no zip archive. That is read whole.
+        can_map = zipfile.is_zipfile(path)
+        loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
     except (RuntimeError, pickle.UnpicklingError, EOFError, OSError) as error:
         cause = f"cannot be mapped as a torch file ({str(error).partition(chr(10))[0]})"
         refuse(path, cause, "Download it again, or convert it to safetensors.")

@@ -6,6 +6,7 @@ The file is the backup: every merge starts from its bytes, so nothing drifts.
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,11 +17,13 @@ import comfy.model_patcher
 import torch
 from torch import Tensor
 
-from ..parallel.deferred import plain
-from ..parallel.encoded import Encoded
-from ..parallel.weights import Weight
+from ..parallel import collectives
+from ..parallel.group import Group
+from ..tensors.deferred import plain
+from ..tensors.encoded import Encoded
+from ..tensors.weights import Weight
 from . import dynamic_vram
-from .skeleton import PREFIX, Skeleton
+from .skeleton import Skeleton
 
 
 @dataclass(frozen=True)
@@ -29,16 +32,19 @@ class WeightPatches:
 
     fixed: dict[str, list[Any]] = field(default_factory=dict)
     hooked: dict[str, list[Any]] = field(default_factory=dict)
-    """Those of the hooks that are active now. Stock merges them second, and rounds again."""
+    """The patches of the hooks that are active now. Stock merges them second, and rounds again."""
     dynamic_dtype: torch.dtype | None = None
     """The compute dtype, where stock would load the model with dynamic VRAM."""
 
-    def only(self, keys: list[str]) -> WeightPatches:
-        names = [PREFIX + key for key in keys]
+    @property
+    def is_empty(self) -> bool:
+        return not self.fixed and not self.hooked
+
+    def only(self, names: Sequence[str]) -> WeightPatches:
         return WeightPatches(
-            {name: self.fixed[name] for name in names if name in self.fixed},
-            {name: self.hooked[name] for name in names if name in self.hooked},
-            self.dynamic_dtype,
+            fixed={name: self.fixed[name] for name in names if name in self.fixed},
+            hooked={name: self.hooked[name] for name in names if name in self.hooked},
+            dynamic_dtype=self.dynamic_dtype,
         )
 
     def same(self, other: WeightPatches) -> bool:
@@ -57,7 +63,7 @@ class WeightPatches:
 def stock_merges(skeleton: Skeleton, name: str, dynamic: bool) -> bool:
     """Stock's loader patches only the parameters of modules with none below them. So it passes
     over Wan's `modulation`, for one, though it accepts a patch for it."""
-    slot = skeleton.slots.get(name.removeprefix(PREFIX))
+    slot = skeleton.slots.get(name.removeprefix(skeleton.prefix))
     if slot is None or not slot.is_parameter or (dynamic and not dynamic_vram.casts(slot.module)):
         return False
     return not any(True for child in slot.module.children() for _ in child.parameters())
@@ -66,7 +72,7 @@ def stock_merges(skeleton: Skeleton, name: str, dynamic: bool) -> bool:
 def needs_merge(skeleton: Skeleton, key: str, patches: WeightPatches) -> bool:
     """An encoded weight takes its patches after each decoding instead: GGUF cannot be encoded
     again, and FP8 that stock has widened would have to be rounded again, or stay wide."""
-    if not skeleton.slots[key].is_parameter or not patches.on(PREFIX + key):
+    if not skeleton.slots[key].is_parameter or not patches.on(skeleton.prefix + key):
         return False
     is_encoded = _pristine(skeleton, key, patches).recipe.subclass is Encoded
     return not is_encoded or _is_resized(skeleton, key, patches)
@@ -76,17 +82,17 @@ def merged(skeleton: Skeleton, key: str, patches: WeightPatches, device: torch.d
     """The weight as stock has it when fully loaded on `device`, whose generator rounds it."""
     pristine = _pristine(skeleton, key, patches)
     slot = skeleton.slots[key]
-    name = PREFIX + key
+    name = skeleton.prefix + key
     if not slot.is_parameter or not patches.on(name):
         return pristine
     dtype = None
     if patches.dynamic_dtype and not _is_preloaded(skeleton, key, patches):
         # A layer that the model builds in float32, as Wan does its first, is fed float32.
-        is_wider = pristine.recipe.dtype == torch.float32 != skeleton.model.get_dtype_inference()
+        is_wider = pristine.recipe.dtype == torch.float32 != skeleton.dtypes.compute
         compute = torch.float32 if is_wider else patches.dynamic_dtype
         dtype = dynamic_vram.merge_dtype(slot.module, compute)
     if not needs_merge(skeleton, key, patches):
-        finish = functools.partial(_apply, patches.only([key]), name, dtype)
+        finish = functools.partial(_apply, patches.only([name]), name, dtype)
         encoding = replace(pristine.recipe.context, finish=finish)
         return replace(pristine, recipe=replace(pristine.recipe, context=encoding))
     if dtype:
@@ -99,11 +105,35 @@ def merged(skeleton: Skeleton, key: str, patches: WeightPatches, device: torch.d
     return result.keeping(pristine.recipe.attributes)
 
 
+def merged_in_group(
+    skeleton: Skeleton,
+    unit: str,
+    patches: WeightPatches,
+    group: Group,
+    merging_ranks: Sequence[int],
+) -> dict[str, Weight]:
+    """A unit's weights. One of `merging_ranks` merges all of each, since its scale and rounding
+    depend on all of it. They work at the same time, and then broadcast the results."""
+    keys = skeleton.units[unit]
+    shared = [key for key in keys if group.size > 1 and needs_merge(skeleton, key, patches)]
+    owners = {}
+    loads = dict.fromkeys(merging_ranks, 0)
+    for key in sorted(shared, key=lambda key: -skeleton.weights[key].nbytes):
+        owners[key] = min(loads, key=loads.__getitem__)
+        loads[owners[key]] += skeleton.weights[key].nbytes
+    own_keys = [key for key in keys if owners.get(key, group.rank) == group.rank]
+    weights = {key: merged(skeleton, key, patches, group.device) for key in own_keys}
+    for key, owner in owners.items():
+        own = weights.pop(key).view() if owner == group.rank else None
+        weights[key] = Weight.of(collectives.broadcast(own, owner, group.handle))
+    return {key: weights[key] for key in keys}
+
+
 def _merge_by_patcher(
     skeleton: Skeleton, key: str, pristine: Weight, patches: WeightPatches, device: torch.device
 ) -> Weight:
     slot = skeleton.slots[key]
-    name = PREFIX + key
+    name = skeleton.prefix + key
     patcher = comfy.model_patcher.ModelPatcher(skeleton.model, device, device, size=1)
     patcher.hook_mode = comfy.hooks.EnumHookMode.MinVram
     slot.set(slot.adopt(plain(pristine.load(device))))
@@ -156,4 +186,11 @@ def _is_resized(skeleton: Skeleton, key: str, patches: WeightPatches) -> bool:
     """Whether a patch changes the weight's shape, as FLUX's control LoRAs do."""
     shape = skeleton.weights[key].recipe.shape
     like = torch.empty(shape, device="meta")
-    return tuple(comfy.lora.calculate_shape(patches.on(PREFIX + key), like, PREFIX + key)) != shape
+    return (
+        tuple(
+            comfy.lora.calculate_shape(
+                patches.on(skeleton.prefix + key), like, skeleton.prefix + key
+            )
+        )
+        != shape
+    )

@@ -1,4 +1,4 @@
-"""Changes one of ComfyUI's globals for a moment, where its code takes no parameter for it."""
+"""Changes another package's globals for a moment, where its code takes no parameter for it."""
 
 from __future__ import annotations
 

@@ -1,78 +1,94 @@
-"""Builds ComfyUI's own model from a checkpoint, with every weight still in the file."""
+"""ComfyUI's own model, built by its own loader, with every weight still in the file."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import comfy.cli_args
 import comfy.memory_management
 import comfy.model_management
-import comfy.sd
+import comfy.model_patcher
 import torch
 
 from ..checkpoint.dtypes import is_narrow, stored_dtype
-from ..checkpoint.families import family_of
-from ..checkpoint.header import refuse
-from ..parallel.deferred import Deferred, DeferredAllocations
-from ..parallel.encoded import Encoded, Encoding
-from ..parallel.weights import Part, Weight, slots_of, take_apart
-from ..plans import Blocks, Plan
-from ..protocol import OUTSIDE, ModelFile
+from ..layout import XFUSER_KERNELS, Layout
+from ..planner.inputs import ModelSizes, width_of
+from ..plans.vocabulary import Blocks, Plan, reach
+from ..protocol.messages import OUTSIDE, Dtypes
+from ..tensors.deferred import Deferred, DeferredAllocations
+from ..tensors.encoded import Encoded, Encoding
+from ..tensors.weights import Part, Weight, slots_of, take_apart
 from . import dynamic_vram
 from .mapped import MappedFile
 from .overrides import overridden
-from .structure import entry_of, find_blocks, misfit
+from .structure import find_blocks, quantizes_input
 
-PREFIX = "diffusion_model."
-"""What ComfyUI's patch keys have in front of ours."""
 
-WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
-    "default": {},
-    "fp8_e4m3fn": {"dtype": torch.float8_e4m3fn},
-    "fp8_e4m3fn_fast": {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True},
-    "fp8_e5m2": {"dtype": torch.float8_e5m2},
-}
-"""The loader's `weight_dtype` choices, as options of ComfyUI's loader."""
-
-_FP8_FLAGS = ("fp8_e4m3fn_unet", "fp8_e5m2_unet", "fp8_e8m0fnu_unet")
+@contextmanager
+def loading_without_weights(mapped: MappedFile) -> Iterator[None]:
+    """Inside, one of ComfyUI's loaders builds a model from `mapped.state_dict()` in no memory."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        mapped.reading(),
+        # With dynamic VRAM, layers would keep the file's dtype until stock's patcher loads them.
+        overridden(comfy.memory_management, aimdo_enabled=False),
+        overridden(comfy.model_patcher, CoreModelPatcher=comfy.model_patcher.ModelPatcher),
+        DeferredAllocations(),
+    ):
+        yield
 
 
 class Skeleton:
-    """`model` is ComfyUI's `BaseModel` with all slots clear. `weights` says what belongs there."""
+    """Takes over a model from `loading_without_weights`. All of its slots are then clear, and
+    `weights` says what belongs in each."""
 
     def __init__(
         self,
-        file: ModelFile,
-        plan_for: Callable[[type], Plan | None],
-        hosts_dtype: torch.dtype | None = None,
+        mapped: MappedFile,
+        model: Any,
+        dtypes: Dtypes,
+        network_path: str = "",
+        plan: Plan | None = None,
+        has_blocks: bool = True,
+        follows_dynamic_vram: bool = False,
     ) -> None:
-        """On a worker, `hosts_dtype` is the model's dtype in ComfyUI's process."""
-        self.file = file
-        self.mapped = MappedFile(file.path, file.stamp)
-        # GGUF is decoded straight to the compute dtype. FP8 would round it again, and save nothing.
-        self._is_gguf = self.mapped.container == "gguf"
-        self.options = {} if self._is_gguf else dict(WEIGHT_DTYPES[file.weight_dtype])
-        self.dynamic_vram = file.dynamic_vram and not self._is_gguf
-        self._build()
-        if hosts_dtype and is_narrow(hosts_dtype) != is_narrow(self.model.get_dtype()):
-            # Stock widens a plain FP8 file or not by its own card's size, and ours may differ.
-            wide = self.model.get_dtype_inference()
-            self.options["dtype"] = hosts_dtype if is_narrow(hosts_dtype) else wide
-            self._build()
+        """`model` is what stock's patcher would hold, and `network_path` leads from it to the
+        module whose weights the workers take. Blocks come from the `plan`, or are found by their
+        structure. A network without `has_blocks` is one unit, whole on every worker."""
+        self.mapped = mapped
+        self.model = model
+        self.dtypes = dtypes
+        self.network = model.get_submodule(network_path)
+        self.prefix = f"{network_path}." if network_path else ""
+        """What the keys of ComfyUI's patches have in front of ours."""
+        self.plan = plan
+        self.follows_dynamic_vram = follows_dynamic_vram
+        self.modules = dict(model.named_modules())
 
-        self.network = self.model.diffusion_model
-        self.entry = entry_of(self.network)
-        plan = plan_for(type(self.network))
-        self.misfit = misfit(plan, self.network) if plan else ""
-        self.plan = None if self.misfit else plan
-        if self.plan:
-            self.blocks = self.plan.schedule(self.network)
-        else:
+        self.weights: dict[str, Weight] = {}
+        self.assigned: dict[str, Weight] = {}
+        """Under dynamic VRAM, the weights that stock's loader leaves in another dtype."""
+        self.preloaded: set[torch.nn.Module] = set()
+        """The layers that are small enough for dynamic VRAM to keep them so."""
+        with torch.inference_mode(False), torch.no_grad(), mapped.reading():
+            self.slots = slots_of(self.network)
+            if follows_dynamic_vram:
+                self._follow_dynamic_vram()
+            for key, slot in self.slots.items():
+                recipe, inner = take_apart(slot.get())
+                self.weights[key] = _as_stored(Weight(recipe, tuple(map(_part, inner))))
+                slot.clear()
+
+        self.blocks: Mapping[str, Blocks] = {}
+        if plan:
+            self.blocks = plan.block_order(self.network)
+        elif has_blocks:
             self.blocks = {path: Blocks(path) for path in find_blocks(self.network)}
-        self.modules = dict(self.model.named_modules())
-        self.units: dict[str, list[str]] = {OUTSIDE: [], **{path: [] for path in self.blocks}}
+        self.units: dict[str, list[str]] = {unit: [] for unit in (OUTSIDE, *self.blocks)}
         """The keys of the weights in each block, and of those outside."""
         for key in self.slots:
             self.units[self.unit_of(key)].append(key)
@@ -86,25 +102,32 @@ class Skeleton:
     def unit_bytes(self, unit: str) -> int:
         return sum(self.weights[key].nbytes for key in self.units[unit])
 
-    def _build(self) -> None:
-        self.weights: dict[str, Weight] = {}
-        self.assigned: dict[str, Weight] = {}
-        """Under dynamic VRAM, the weights that stock's loader leaves in another dtype."""
-        self.preloaded: set[torch.nn.Module] = set()
-        """The layers that are small enough for dynamic VRAM to keep them so."""
-        with torch.inference_mode(False), torch.no_grad(), self.mapped.reading():
-            self.model = self._load()
-            self.slots = slots_of(self.model.diffusion_model)
-            if self.dynamic_vram:
-                self._follow_dynamic_vram()
-            for key, slot in self.slots.items():
-                recipe, inner = take_apart(slot.get())
-                self.weights[key] = _as_stored(Weight(recipe, tuple(map(_part, inner))))
-                slot.clear()
+    def has_narrow_weights(self) -> bool:
+        return any(
+            weight.recipe.subclass or is_narrow(weight.recipe.dtype)
+            for weight in self.weights.values()
+        )
+
+    def sizes(self, layout: Layout) -> ModelSizes:
+        """The model in the planner's terms."""
+        itemsize = self.dtypes.compute.itemsize
+        rounds_coarsely = itemsize < 4 or any(map(quantizes_input, self.network.modules()))
+        shapes = [self.weights[k].recipe.shape for path in self.blocks for k in self.units[path]]
+        return ModelSizes(
+            blocks=tuple(map(self.unit_bytes, self.blocks)),
+            outside=self.unit_bytes(OUTSIDE),
+            parameters=sum(map(math.prod, shapes)) or 1,
+            width=width_of(shapes),
+            heads=reach(self.network, self.plan.heads) if self.plan else 1,
+            wire_itemsize=1 if layout.wire == "fp8" else itemsize,
+            compute_itemsize=itemsize,
+            ring_merges=layout.attention in XFUSER_KERNELS or not rounds_coarsely,
+            largest_layer=max(math.prod(weight.recipe.shape) for weight in self.weights.values()),
+        )
 
     def _follow_dynamic_vram(self) -> None:
         """It assigns the file's tensors where our load has copied them, and casts at each use."""
-        layers = filter(dynamic_vram.casts, self.model.diffusion_model.modules())
+        layers = filter(dynamic_vram.casts, self.network.modules())
         sizes = {layer: comfy.model_management.module_size(layer) for layer in layers}
         for key, slot in self.slots.items():
             tensor = slot.get()
@@ -122,31 +145,6 @@ class Skeleton:
             if size <= dynamic_vram.PRELOADED_BYTES:
                 self.preloaded.add(layer)
 
-    def _load(self) -> Any:
-        path, tensors = self.file.path, self.mapped.tensors
-        state = {key: Deferred.of(tensor) for key, tensor in tensors.items()}
-        options = {**self.options, "offload_device": torch.device("cpu")}
-        flags = dict.fromkeys(_FP8_FLAGS if self._is_gguf else (), False)
-        cause = "is not a diffusion model that ComfyUI knows"
-        try:
-            with (
-                # With it, layers would keep the file's dtype until stock's patcher loads them.
-                overridden(comfy.memory_management, aimdo_enabled=False),
-                overridden(comfy.cli_args.args, **flags),
-                DeferredAllocations(),
-            ):
-                patcher = comfy.sd.load_diffusion_model_state_dict(
-                    state, options, self.mapped.metadata, disable_dynamic=True
-                )
-            if patcher:
-                return patcher.model
-        except (RuntimeError, LookupError, ValueError, TypeError, AttributeError) as error:
-            cause = f"does not fit the model that ComfyUI takes it for ({error!r:.400})"
-        if (family := family_of(tensors)) and family.home:
-            cause = f"is a {family.name}, not a diffusion model"
-            refuse(path, cause, f"It belongs in {family.home}.")
-        refuse(path, cause, "Pick another file, or update ComfyUI.")
-
 
 def _part(tensor: torch.Tensor) -> Part:
     """Where the contents of a tensor that the loader made are to be read from."""
@@ -156,7 +154,8 @@ def _part(tensor: torch.Tensor) -> Part:
 def _as_stored(weight: Weight) -> Weight:
     """Where stock would widen a weight for good, ours stays as it is, and is widened for each use.
     The parts of a quantized weight are left to its own format."""
-    source, wanted = weight.parts[0].source, weight.parts[0].dtype
+    source = weight.parts[0].source
+    wanted = weight.parts[0].dtype
     if isinstance(source, Encoded):
         encoded = source.but(dtype=wanted)
     elif weight.recipe.subclass or is_narrow(wanted):

@@ -35,12 +35,13 @@ def find_blocks(module: Module, path: str = "", listed: bool = False) -> Iterato
         yield from find_blocks(child, f"{path}.{name}".lstrip("."), isinstance(module, _LISTS))
 
 
-def misfit(plan: Plan, network: Module) -> str:
+def plan_mismatch(plan: Plan, network: Module) -> str:
     """How the model differs from the plan, as far as that shows before it runs."""
     try:
         int(reach(network, plan.heads))
-        stages: dict[str, Stage] = dict(plan.schedule(network))
-        stages.update({plan.final.path: plan.final} if plan.final else {})
+        stages: dict[str, Stage] = dict(plan.block_order(network))
+        if plan.final:
+            stages[plan.final.path] = plan.final
         stages.update({path: Stage(path) for path in plan.embedders})
         for path, stage in stages.items():
             module = network.get_submodule(path)
@@ -64,7 +65,7 @@ def quantizes_input(layer: Any) -> bool:
 
 
 def is_plain_fp8_matmul(layer: Module) -> bool:
-    """As with `weight_dtype=fp8_e4m3fn_fast`, where there are no scales."""
+    """Whether a layer multiplies in FP8 without scales, as `fp8_e4m3fn_fast` has it do."""
     return isinstance(layer, comfy.ops.fp8_ops.Linear) and layer.weight.dtype == torch.float8_e4m3fn
 
 

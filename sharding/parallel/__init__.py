@@ -1,1 +1,1 @@
-"""Sharded weights and split attention in plain torch: no ComfyUI and no Ray."""
+"""FSDP, Ulysses and Ring in plain torch: no ComfyUI and no Ray."""

@@ -19,13 +19,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..tensors.views import aligned, as_bytes, empty_bytes, from_bytes
+from ..tensors.weights import take_apart
 from .group import Group, Pending
 from .mesh import BACKENDS
-from .views import aligned, as_bytes, empty_bytes, from_bytes
-from .weights import take_apart
 
 _COUNT = 8
-"""The bytes of a size on the wire."""
+"""The bytes of a size in a message."""
 
 
 @dataclass
@@ -47,9 +47,11 @@ def all_gather(tensor: Tensor, group: Any = None, async_op: bool = False) -> Any
     sizes = empty_bytes(_COUNT * everyone.size, device)
     everyone.all_gather(sizes, _counts([len(message)], device)).wait()
     room = max(_numbers(sizes))
-    whole = empty_bytes(room * everyone.size, device)
-    pending = everyone.all_gather(whole, torch.nn.functional.pad(message, (0, room - len(message))))
-    return _end(pending, lambda: [*map(_unpack, whole.view(-1, room))], async_op)
+    gathered = empty_bytes(room * everyone.size, device)
+    pending = everyone.all_gather(
+        gathered, torch.nn.functional.pad(message, (0, room - len(message)))
+    )
+    return _end(pending, lambda: [*map(_unpack, gathered.view(-1, room))], async_op)
 
 
 def broadcast(tensor: Tensor | None, src: int, group: Any = None, async_op: bool = False) -> Any:
@@ -84,8 +86,8 @@ def scatter(
 ) -> Any:
     """This worker's entry of the list of worker `src`. The others may pass None."""
     nothing: Sequence[Tensor | None] = [None] * dist.get_world_size(group)
-    dealt = all_to_all((tensors or ()) if dist.get_rank(group) == src else nothing, group, True)
-    return _end(Pending(), lambda: dealt.wait()[src], async_op)
+    transfer = all_to_all((tensors or ()) if dist.get_rank(group) == src else nothing, group, True)
+    return _end(Pending(), lambda: transfer.wait()[src], async_op)
 
 
 def send(tensor: Tensor, dst: int, group: Any = None, async_op: bool = False) -> Any:

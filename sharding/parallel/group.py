@@ -1,4 +1,4 @@
-"""A group of workers and the collectives among them. The wire sees nothing but bytes.
+"""A group of workers and the collectives among them. Back ends see nothing but bytes.
 
 Note [Intel's exchange]: on Arc cards, XCCL's `batch_isend_irecv` and `all_to_all_single` are both
 reported to deliver zeros or garbage (intel/torch-xpu-ops#3022 and #3021), while a lone `isend` or
@@ -18,13 +18,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .views import as_bytes
+from ..tensors.views import as_bytes
 
 _TAG = 1
 """Keeps an exchange on gloo apart from a caller's own sends, which have the tag 0."""
 
 
-def _nothing() -> None:
+def _do_nothing() -> None:
     pass
 
 
@@ -34,7 +34,7 @@ class Pending:
 
     works: Sequence[Any] = ()
     buffers: Sequence[Tensor] = field(default=(), repr=False)  # alive until the transfer ends
-    then: Callable[[], Any] = _nothing
+    then: Callable[[], Any] = _do_nothing
     timed: AbstractContextManager[Any] = field(default_factory=nullcontext)
 
     def wait(self) -> None:
@@ -44,7 +44,7 @@ class Pending:
             self.then()
         self.works = ()
         self.buffers = ()
-        self.then = _nothing
+        self.then = _do_nothing
         self.timed = nullcontext()
 
 
@@ -80,28 +80,29 @@ class Group:
         receives = {rank: self._inbound(place) for rank, place in places.items()}
         self.sent += sum(map(len, sends.values()))
 
-        def land() -> None:
+        def fill_places() -> None:
             for rank, place in places.items():
                 if receives[rank] is not place:
                     place.copy_(receives[rank])
 
         with self.timed:
             works = self._post(self, sends, receives) if sends or receives else []
-        return Pending(works, [*sends.values(), *places.values()], land, self.timed)
+        return Pending(works, [*sends.values(), *places.values()], fill_places, self.timed)
 
-    def all_gather(self, whole: Tensor, own: Tensor, sizes: Sequence[int] = ()) -> Pending:
+    def all_gather(self, gathered: Tensor, own: Tensor, sizes: Sequence[int] = ()) -> Pending:
         """`sizes` are each worker's bytes, where they differ. `own` may be in its place already."""
-        whole, own = as_bytes(whole), as_bytes(own)
+        gathered = as_bytes(gathered)
+        own = as_bytes(own)
         sizes = list(sizes) or [len(own)] * self.size
-        native = self.handle is not None and whole.device.type != "cpu" and not self.staged
+        native = self.handle is not None and gathered.device.type != "cpu" and not self.staged
         if native and len(set(sizes)) == 1:
             self.sent += len(own) * (self.size - 1)
             # torch 2.14 deprecates the old name in favour of one that 2.12 lacks.
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-            work = gather(whole, own, group=self.handle, async_op=True)
-            return Pending([work], [whole, own], timed=self.timed)
+            work = gather(gathered, own, group=self.handle, async_op=True)
+            return Pending([work], [gathered, own], timed=self.timed)
         # gloo's own gather copies everything twice more, and no back end's takes uneven sizes.
-        places = whole.split(sizes)
+        places = gathered.split(sizes)
         pending = self.exchange(
             dict.fromkeys(self.others, own), {rank: places[rank] for rank in self.others}
         )
@@ -117,12 +118,12 @@ class Group:
         if sending:
             self.sent += len(data) * (self.size - 1)
 
-        def land() -> None:
+        def fill_places() -> None:
             if not sending and data is not place:
                 place.copy_(data)
 
         work = dist.broadcast(data, group=self.handle, group_src=source, async_op=True)
-        return Pending([work], [data, place], land, self.timed)
+        return Pending([work], [data, place], fill_places, self.timed)
 
     def any(self, flag: bool) -> bool:
         """Whether any worker's flag is set. Blocks until all have answered."""
@@ -154,7 +155,7 @@ def post_as_batch(
 def post_in_pairs(
     group: Group, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
 ) -> list[Any]:
-    """Lone transfers, of which the lower rank's goes first. See Note [Intel's exchange]."""
+    """Posts lone transfers, of which the lower rank's goes first. See Note [Intel's exchange]."""
     works = []
     # Both workers of a pair give it the same place, and pairs of one place share no worker.
     for peer in sorted({*sends, *receives}, key=lambda peer: peer ^ group.rank):

@@ -31,7 +31,7 @@ _WAYS_OUT = {
 
 
 @dataclass(frozen=True)
-class Fault:
+class Corruption:
     """A message that arrived changed. Workers are numbered as in the pool."""
 
     path: str
@@ -44,11 +44,11 @@ class Fault:
 
 
 def bytes_at_start(workers: int) -> int:
-    """The large message when a group connects: 4 MiB dealt among the peers, but 1 MiB at least."""
+    """The large message when a group connects: 4 MiB shared among the peers, but 1 MiB at least."""
     return max((4 << 20) // max(workers - 1, 1), 1 << 20)
 
 
-def find_faults(group: Group, size: int) -> list[Fault]:
+def find_corruption(group: Group, size: int) -> list[Corruption]:
     """What reached this worker changed, in a small message and in one of `size` bytes.
 
     All members must call this. Each keeps its own findings, since the link may spoil those too.
@@ -56,16 +56,16 @@ def find_faults(group: Group, size: int) -> list[Fault]:
     if group.handle is None:
         return []
     workers = dist.get_process_group_ranks(group.handle)
-    faults = []
+    corruptions = []
     for length in (_SMALL_BYTES, size):
         pattern = _Pattern(group, length)
         for path, carry in PATHS.items():
-            faults += [
-                Fault(path, workers[sender], workers[group.rank], length)
+            corruptions += [
+                Corruption(path, workers[sender], workers[group.rank], length)
                 for sender, received, expected in carry(group, pattern)
                 if not intact(received, expected)
             ]
-    return faults
+    return corruptions
 
 
 def intact(received: Tensor, expected: Tensor) -> bool:
@@ -73,10 +73,10 @@ def intact(received: Tensor, expected: Tensor) -> bool:
     return torch.equal(received, expected)
 
 
-def explain(faults: Sequence[Fault], group: Group) -> str:
+def explain(corruptions: Sequence[Corruption], group: Group) -> str:
     """One line, with the way out."""
     return (
-        f"The link between the workers corrupts data: {'; '.join(map(str, faults))}. "
+        f"The link between the workers corrupts data: {'; '.join(map(str, corruptions))}. "
         + _WAYS_OUT["cpu" if group.staged else group.device.type]
     )
 

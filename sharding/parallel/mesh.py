@@ -1,6 +1,6 @@
 """Forms the groups that a layout needs out of all the workers.
 
-Note [One order]: weight gathers, Ulysses and Ring overlap, each on a communicator of its own.
+Note [Collective order]: FSDP's all-gathers, Ulysses and Ring overlap, each on its own communicator.
 NCCL can deadlock unless every worker launches them in the same order, and also if a communicator
 connects while another has a kernel waiting. So all workers form each group together while
 nothing is in flight, connect it at once, and launch from a single thread in the model's order.
@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 from ..errors import SetupError
 from ..layout import Degrees
-from ..protocol import Meeting
-from ..shares import Shares, of_group
+from ..layout.shares import Shares, group_shares
+from ..protocol.messages import Rendezvous
 from . import link_check
 from .group import Group
 from .stopwatch import Stopwatch
@@ -32,7 +32,7 @@ _TIMEOUT = timedelta(hours=24)
 watchdog, 10 minutes, would end it."""
 
 JOIN_SECONDS = 120.0
-"""From the moment that a worker is ready, for all the others to be."""
+"""How long a worker that is ready waits for all the others."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,15 @@ class TokenGroups:
 
 
 class Mesh:
-    """Every worker must call the same methods in the same order. See Note [One order]."""
+    """Every worker must call the same methods in the same order. See Note [Collective order]."""
 
     def __init__(
-        self, meeting: Meeting, rank: int, workers: int, device: torch.device, staged: bool = False
+        self,
+        rendezvous: Rendezvous,
+        rank: int,
+        workers: int,
+        device: torch.device,
+        staged: bool = False,
     ) -> None:
         """With `staged`, or where torch lacks the device's own back end, as on Windows, traffic
         goes through the CPU over gloo."""
@@ -64,36 +69,43 @@ class Mesh:
                     "workers cannot reach each other. Install a build that has it, or name one "
                     "device in the layout."
                 )
-            backend, store = "gloo" if self.staged else backend, _meet(meeting, rank, workers)
             dist.init_process_group(
-                backend, store=store, rank=rank, world_size=workers, timeout=_TIMEOUT
+                backend="gloo" if self.staged else backend,
+                store=_join_store(rendezvous, rank, workers),
+                rank=rank,
+                world_size=workers,
+                timeout=_TIMEOUT,
             )
-        self.rank, self.workers, self.device = rank, workers, device
-        self.exchanging, self.gathering = Stopwatch(device), Stopwatch(device)
+        self.rank = rank
+        self.workers = workers
+        self.device = device
+        self.exchange_time = Stopwatch(device)
+        self.weights_time = Stopwatch(device)
         self._groups: dict[tuple[str, int, int], Group] = {}
 
     def shard_group(self, size: int) -> Group:
-        return self._group("shard", size, 1)
+        """FSDP's group. With fewer than all workers, this is HSDP."""
+        return self._group("shard", size, stride=1)
 
     def token_groups(self, degrees: Degrees, shares: Shares = (), fp8: bool = False) -> TokenGroups:
         return TokenGroups(
-            self._group("tokens", degrees.tokens, 1),
-            self._group("ring", degrees.ring, degrees.ulysses),
-            self._group("ulysses", degrees.ulysses, 1),
-            of_group(shares, self.rank, degrees.tokens),
-            fp8,
+            tokens=self._group("tokens", degrees.tokens, stride=1),
+            ring=self._group("ring", degrees.ring, stride=degrees.ulysses),
+            ulysses=self._group("ulysses", degrees.ulysses, stride=1),
+            shares=group_shares(shares, self.rank, degrees.tokens),
+            fp8=fp8,
         )
 
     def sent(self, *purposes: str) -> int:
-        """By this worker, since it started."""
+        """The bytes that this worker has sent in groups of these purposes, since it started."""
         return sum(group.sent for key, group in self._groups.items() if key[0] in purposes)
 
     def _group(self, purpose: str, size: int, stride: int) -> Group:
-        """This worker's group, when all are dealt into groups of `size` ranks, `stride` apart."""
+        """This worker's group, with all divided into groups of `size` ranks, `stride` apart."""
         key = (purpose, size, stride)
         if key not in self._groups:
             handle = self._form(size, stride) if size > 1 else None
-            timed = self.gathering if purpose == "shard" else self.exchanging
+            timed = self.weights_time if purpose == "shard" else self.exchange_time
             self._groups[key] = _connected(Group(handle, self.device, self.staged, timed))
         return self._groups[key]
 
@@ -110,22 +122,26 @@ class Mesh:
 
 
 def _connected(group: Group) -> Group:
-    """NCCL connects each path when it is first used. See Note [One order]."""
-    if faults := link_check.find_faults(group, link_check.bytes_at_start(group.size)):
-        raise SetupError(link_check.explain(faults, group))
+    """NCCL connects each path when it is first used. See Note [Collective order]."""
+    if corruptions := link_check.find_corruption(group, link_check.bytes_at_start(group.size)):
+        raise SetupError(link_check.explain(corruptions, group))
     return group
 
 
-def _meet(meeting: Meeting, rank: int, workers: int) -> Any:
+def _join_store(rendezvous: Rendezvous, rank: int, workers: int) -> Any:
     """Returns the store once all workers have come. torch would wait without naming any."""
     stores: Any = dist
-    if meeting.file:
-        store = stores.FileStore(meeting.file, workers)
+    if rendezvous.file:
+        store = stores.FileStore(rendezvous.file, workers)
     else:
         store = stores.TCPStore(
-            *(meeting.host, meeting.port, workers, rank == 0, timedelta(seconds=JOIN_SECONDS)),
+            host_name=rendezvous.host,
+            port=rendezvous.port,
+            world_size=workers,
+            is_master=rank == 0,
+            timeout=timedelta(seconds=JOIN_SECONDS),
             wait_for_workers=False,
-            master_listen_fd=meeting.listener,
+            master_listen_fd=rendezvous.listener,
         )
     store.set(f"here-{rank}", "1")
     deadline = time.monotonic() + JOIN_SECONDS

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ..errors import FormatError
-from .views import as_bytes, from_bytes
-from .weights import Recipe, take_apart
+from ..tensors.views import as_bytes, from_bytes
+from ..tensors.weights import Recipe, take_apart
 
 _TRIED_ROWS = [1 << power for power in range(10)]
 
@@ -55,7 +55,8 @@ def join(tensors: Sequence[Tensor]) -> Tensor:
     _check_cuts(grains, [*accumulate(map(len, tensors))], total)
     joined = []
     for grain, pieces in zip(grains, zip(*parts, strict=True), strict=True):
-        first, data = pieces[0], [as_bytes(piece) for piece in pieces]
+        first = pieces[0]
+        data = [as_bytes(piece) for piece in pieces]
         if grain:
             shape = (grain.rows(total), *first.shape[1:])
             first = from_bytes(torch.cat(data), first.dtype, shape)
@@ -137,7 +138,8 @@ def _grains(tensor: Any) -> list[_Grain | None]:
 
 
 def _resized(recipe: Recipe, rows: int) -> Recipe:
-    shape, context = (rows, *recipe.shape[1:]), recipe.context
+    shape = (rows, *recipe.shape[1:])
+    context = recipe.context
     if recipe.subclass is not None:  # comfy-kitchen takes the shape from here
         fields = {**context["non_tensor_fields"], "orig_shape": shape}
         context = {**context, "non_tensor_fields": fields}

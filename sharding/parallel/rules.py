@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..errors import PlanError
+from ..layout.shares import Shares
 from ..plans.vocabulary import Custom, Frames, Mask, Positions, Rule, Tokens
-from ..shares import Shares
-from .partition import Partition
+from .sequence.partition import Partition
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Own:
     worker: int
 
     def take(self, tensor: Tensor, dim: int = 1) -> Tensor:
-        """Of a tensor with one entry for each token along `dim`."""
+        """This worker's part of a tensor with one entry for each token along `dim`."""
         if tensor.shape[dim] != self.partition.total:
             raise PlanError(f"it has {tensor.shape[dim]} tokens, not {self.partition.total}")
         return self.partition.take(tensor, self.worker, dim)
@@ -36,22 +36,26 @@ class Own:
         return math.gcd(-(-self.partition.total // frames), *edges)
 
     def frames(self, tensor: Tensor) -> Tensor:
-        """Of a tensor with one entry along dimension 1 for each frame: one for each `run`."""
-        step, frame = self.run(tensor.shape[1]), -(-self.partition.total // tensor.shape[1])
+        """From a tensor with one entry along dimension 1 for each frame, one for each `run`."""
+        step = self.run(tensor.shape[1])
+        frame = -(-self.partition.total // tensor.shape[1])
         ranges = self.partition.ranges(self.worker)
         starts = [torch.arange(r.start, r.stop, step, device=tensor.device) for r in ranges]
         return tensor.index_select(1, torch.cat(starts) // frame)
 
     def position(self, offset: int | None) -> int | None:
-        ranges = self.partition.ranges(self.worker)
-        return offset and sum(len(r[: max(offset - r.start, 0)]) for r in ranges)
+        """An offset into all tokens, as one into this worker's."""
+        if offset is None:
+            return None
+        return self.partition.count_before(offset, self.worker)
 
 
 class Streams:
     """The token streams seen so far, and one worker's share of them."""
 
     def __init__(self, worker: int, shares: Shares) -> None:
-        self._worker, self._shares = worker, shares
+        self._worker = worker
+        self._shares = shares
         self._grids: dict[str, tuple[int, ...]] = {}
         self._partitions: dict[str, Partition] = {}
 
@@ -92,7 +96,7 @@ class Streams:
         return local
 
     def mask(self, rules: Mapping[str, Rule], values: Mapping[str, Any]) -> Any:
-        """Self-attention's mask over the whole sequence, where a rule takes it out of the block."""
+        """Self-attention's mask over the full sequence, where a rule takes it out of the block."""
         for name, rule in rules.items():
             if isinstance(rule, Mask) and values.get(name) is not None:
                 return rule.whole(values[name], self.partition(rule.streams).total)

@@ -2,7 +2,8 @@
 
 from .vocabulary import Blocks, Frames, Plan, Tokens
 
-_GRID, _FRAMES = Tokens("video", grid=3), Frames("video", ndim=3)
+_GRID = Tokens("video", grid=3)
+_FRAMES = Frames("video", ndim=3)
 
 _SECOND = Blocks(
     "blocks",

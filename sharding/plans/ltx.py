@@ -20,16 +20,15 @@ def _timestep(value: Any, own: Any) -> Any:
 
 
 def _guides(mask: Any, tokens: int) -> list[Band]:
-    start, stop = mask.guide_start, mask.guide_start + mask.tracked_count
+    start = mask.guide_start
+    stop = mask.guide_start + mask.tracked_count
     masks = {(0, start): mask.noisy_mask, (start, stop): mask.tracked_mask, (stop, tokens): None}
     return [Band(*queries, part) for queries, part in masks.items()]
 
 
-_ROPE, _TIMESTEP, _GUIDES = (
-    Custom("video", _rope),
-    Custom("video", _timestep),
-    Mask("video", _guides),
-)
+_ROPE = Custom("video", _rope)
+_TIMESTEP = Custom("video", _timestep)
+_GUIDES = Mask("video", _guides)
 
 _VIDEO = Blocks(
     "transformer_blocks",

@@ -50,7 +50,7 @@ class Band(NamedTuple):
 @dataclass(frozen=True)
 class Mask:
     """Something from which the block would make self-attention's mask. The block gets None, and
-    attention gets `whole(value, tokens)`: a mask over the whole sequence, or a list of `Band`s."""
+    attention gets `whole(value, tokens)`: a mask over the full sequence, or a list of `Band`s."""
 
     streams: str
     whole: Callable[[Any, int], Any]
@@ -124,7 +124,7 @@ class Plan:
     """Layers before the blocks that treat each token of their one argument by itself. Each worker
     computes its share, and they are gathered."""
 
-    def schedule(self, model: Any) -> dict[str, Blocks]:
+    def block_order(self, model: Any) -> dict[str, Blocks]:
         """Each block's path and kind, in the order in which a forward runs them."""
         places = []
         for number, kind in enumerate(self.blocks):
@@ -135,6 +135,8 @@ class Plan:
                 places += [((0, at, number), names[i], kind) for at, i in kind.after(model).items()]
         places.sort(key=lambda place: place[0])
         return {f"{kind.path}.{name}": kind for _, name, kind in places}
+
+    schedule = block_order  # its name in 0.2.0
 
 
 def reach(root: Any, path: str) -> Any:

@@ -17,11 +17,12 @@ from typing import Any
 from ..checkpoint.containers import read_header
 from ..checkpoint.markdown import render
 from ..checkpoint.report import Device, inspect_file, sizes_of
-from ..described import Described
 from ..errors import ShardweaveError
-from ..protocol import HUGE_PAGES
-from . import children, hardware, workbench
+from ..planner.what_if import HypotheticalMachine
+from ..protocol.messages import HUGE_PAGES
+from . import hardware
 from .install import install
+from .setup import children, workbench
 
 _INSIDE = "SHARDWEAVE_IN_WORKBENCH"
 _PARTS = ("speed", "memory", "weights", "overhead", "decode")
@@ -52,10 +53,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _inspect(options: argparse.Namespace) -> str:
     described = [Device("described GPU", int(size * 2**30)) for size in options.gpus or ()]
     report = inspect_file(options.file, described or hardware.memories())
-    data, text = dataclasses.asdict(report), render(report)
+    data = dataclasses.asdict(report)
+    text = render(report)
     if described:
-        machine = Described(
-            options.gpus, options.tflops, options.link, options.hosts, options.network
+        machine = HypotheticalMachine(
+            gibibytes=options.gpus,
+            teraflops=options.tflops,
+            link=options.link,
+            hosts=options.hosts,
+            network=options.network,
         )
         sizes = sizes_of(read_header(options.file))
         if not sizes.parameters:
@@ -86,7 +92,7 @@ def _measure(options: argparse.Namespace, argv: Sequence[str]) -> int:
 
 
 def _measure_inside(options: argparse.Namespace) -> int:
-    from . import lifeline  # these need packages, which only this interpreter has
+    from .setup import lifeline  # these need packages, which only this interpreter has
 
     lifeline.hold()
     comfy = workbench.comfyui(options.comfyui)
@@ -94,9 +100,9 @@ def _measure_inside(options: argparse.Namespace) -> int:
         from . import doctor
 
         return doctor.run(comfy, options.devices, options.report)
-    from . import bench
+    from .bench.command import run
 
-    return bench.run(comfy, options)
+    return run(comfy, options)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -121,10 +127,17 @@ def _parser() -> argparse.ArgumentParser:
     option("file", metavar="FILE", help="a safetensors or GGUF file")
     option("--json", action="store_true", help="print JSON in place of Markdown")
     option("--gpus", type=_amounts, metavar="GIB", help="plan for these cards: 4x24, or 24,12")
-    option("--tflops", type=_amounts, default=Described.teraflops, help="their speeds (100)")
-    option("--link", type=_amount, default=Described.link, help="GB/s between them (12)")
+    option(
+        "--tflops", type=_amounts, default=HypotheticalMachine.teraflops, help="their speeds (100)"
+    )
+    option("--link", type=_amount, default=HypotheticalMachine.link, help="GB/s between them (12)")
     option("--hosts", type=_count, default=1, help="how many machines they are in (1)")
-    option("--network", type=_amount, default=Described.network, help="GB/s between those (1.2)")
+    option(
+        "--network",
+        type=_amount,
+        default=HypotheticalMachine.network,
+        help="GB/s between those (1.2)",
+    )
     option("--tokens", type=_count, default=4608, help="of a model call (4608)")
     option("--rows", type=_count, default=1, help="of its batch: 2 with CFG (1)")
 

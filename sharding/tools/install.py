@@ -5,9 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 
 from ..errors import SetupError
-from .workbench import ROOT
+from .setup.workbench import ROOT
 
 _NAME = "shardweave"
+_MARKS = ("sharding/planner/search.py", "sharding/planner.py")
+"""A copy of the pack has one of these files. The second is that of 0.2.0 and older."""
 
 
 def install(comfyui: str) -> str:
@@ -19,7 +21,8 @@ def install(comfyui: str) -> str:
     for other in nodes.iterdir():
         if other.resolve() == ROOT:
             return f"Shardweave is in {other} already."
-        if (other / "sharding" / "planner.py").is_file() and not other.name.endswith(".disabled"):
+        is_a_copy = any((other / mark).is_file() for mark in _MARKS)
+        if is_a_copy and not other.name.endswith(".disabled"):
             raise SetupError(f"{other} is another copy of Shardweave. Remove it first.")
     if link.is_symlink() and not link.exists():  # to an installation that is gone
         link.unlink()

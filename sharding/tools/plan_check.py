@@ -13,12 +13,12 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import PlanError
 from ..layout import Degrees
-from ..model.structure import entry_of, misfit
+from ..model.structure import entry_of, plan_mismatch
 from ..parallel.mesh import Mesh
 from ..plans import Plan
-from ..protocol import Reach
-from .ranks import run_on_workers
-from .synthetic import import_comfyui, random_weight
+from ..split.constraints import PatchConstraints
+from .harness.gloo_workers import run_on_workers
+from .harness.synthetic import import_comfyui, random_weight
 
 __all__ = ["check_plan", "import_comfyui", "small_model"]
 
@@ -44,9 +44,9 @@ def small_model(class_path: str, **config: Any) -> torch.nn.Module:
 
 
 def check_plan(plan: Plan, model: torch.nn.Module, inputs: Inputs) -> float:
-    """Runs Ulysses and Ring on two and three workers, with NaN in the other workers' rows.
+    """Runs Ulysses and Ring on two and three workers, with NaN in the other workers' tokens.
     `inputs(height, width, words)` gives the arguments of a forward. Returns the largest error."""
-    if cause := misfit(plan, model):
+    if cause := plan_mismatch(plan, model):
         raise PlanError(f"The plan {plan.family} does not fit the model: {cause}.")
     errors = {}
     for workers in (2, 3):
@@ -59,9 +59,10 @@ def check_plan(plan: Plan, model: torch.nn.Module, inputs: Inputs) -> float:
 
 
 def _errors(mesh: Mesh, plan: Plan, model: torch.nn.Module, inputs: Inputs) -> dict[str, Any]:
-    from ..rank.split import TokenSplitter  # it imports ComfyUI, whose folder is known only now
+    from ..split.hooks import TokenSplitter  # it imports ComfyUI, whose folder is known only now
 
-    splitter, entry = TokenSplitter(model, plan), getattr(model, entry_of(model))
+    splitter = TokenSplitter(model, plan)
+    entry = getattr(model, entry_of(model))
 
     def forward(arguments: dict[str, Any]) -> torch.Tensor:
         output = entry(**{"transformer_options": {}, **copy.deepcopy(arguments)})
@@ -70,15 +71,16 @@ def _errors(mesh: Mesh, plan: Plan, model: torch.nn.Module, inputs: Inputs) -> d
     errors: dict[str, Any] = {}
     for height, width, words in _SIZES:
         torch.manual_seed(0)
-        wanted = forward(arguments := inputs(height, width, words))
+        arguments = inputs(height, width, words)
+        options = arguments.get("transformer_options") or {}
+        wanted = forward(arguments)
         for degrees in (Degrees(1, 1, mesh.workers), Degrees(1, mesh.workers, 1)):
             case = f"{degrees}, {height} x {width} and {words} words, on worker {mesh.rank}"
+            groups = mesh.token_groups(degrees)
             try:
-                with splitter.splitting(
-                    mesh.token_groups(degrees), Reach(), math.nan, arguments
-                ) as run:
+                with splitter.splitting(groups, PatchConstraints(), math.nan, options) as split:
                     error = float((forward(arguments) - wanted).norm() / wanted.norm())
-                errors[case] = error if run.split else "no tokens were split"
+                errors[case] = error if split.was_split else "no tokens were split"
             except PlanError as cause:
                 errors[case] = str(cause)
     return errors

@@ -3,7 +3,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from shardweave.sharding.tools import workbench
+from shardweave.sharding.tools.setup import workbench
 from support.browser import FrontEnd, launch
 
 
@@ -26,5 +26,6 @@ def front_ends():
 def front(front_ends, comfy):
     page = front_ends(comfy)
     yield page
-    errors, page.errors[:] = page.errors[:], []
+    errors = page.errors[:]
+    page.errors[:] = []
     assert not errors, "\n".join(errors)

@@ -6,15 +6,16 @@ import pytest
 import torch
 from playwright.sync_api import expect
 
-from shardweave.sharding.tools import synthetic
-from shardweave.sharding.tools.workbench import ROOT
+from shardweave.sharding.tools.harness import synthetic
+from shardweave.sharding.tools.setup.workbench import ROOT
 from support.comfy import BOUND
 from support.examples import error_of, shrunk
 
 FIXTURES = ROOT / "tests/fixtures"
 SAVED = [*sorted(ROOT.glob("workflows/*.json")), *sorted(FIXTURES.glob("*.*.*/*.json"))]
 MARKUP = "<img src=x onerror=window.marked=1>"
-FORTH, BACK = "Make multi-GPU (Shardweave)", "Make single-GPU again"
+FORTH = "Make multi-GPU (Shardweave)"
+BACK = "Make single-GPU again"
 
 expect.set_options(timeout=60_000)
 
@@ -181,10 +182,12 @@ def test_the_layout_lists_the_devices_and_loading_shows_on_the_node(front, comfy
 
 
 def test_the_panel_shows_the_pool_and_frees_it(front, comfy):
-    page, file = front.page, runnable(front, comfy)
+    page = front.page
+    file = runnable(front, comfy)
     front.run()
     page.get_by_role("button", name="Shardweave: workers").click()
-    panel, status = page.locator(".shardweave-panel"), comfy.status()
+    panel = page.locator(".shardweave-panel")
+    status = comfy.status()
     expect(panel.locator(".shardweave-worker h3")).to_have_text(["0. CPU cpu", "1. CPU cpu"])
     held = f"{status['models'][0]['device_bytes'][0] / 2**20:.1f} MiB"
     expect(panel.locator(".shardweave-worker td").first.locator("..")).to_have_text(file + held)

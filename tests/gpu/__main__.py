@@ -35,7 +35,7 @@ def main():
     import lane
 
     from shardweave.sharding.errors import ShardweaveError
-    from shardweave.sharding.tools import workbench
+    from shardweave.sharding.tools.setup import workbench
 
     fetched = workbench.cache() / f"ComfyUI-{next(iter(workbench.RELEASES))}"
     try:

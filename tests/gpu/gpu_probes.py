@@ -19,6 +19,10 @@ def part(name):
     return import_module(f"shardweave.sharding.{name}")
 
 
+def pool():
+    return import_module("shardweave.nodes.runtime").RUNTIME.pool
+
+
 def noise(*shape, seed):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
@@ -41,7 +45,7 @@ def back_end_alone(worker):
             place = torch.zeros_like(sent)
             carry(place.view(torch.float8_e4m3fn)).wait()
             yield f"The {name} carries FP8 over {backend}.", torch.equal(place, sent)
-        carried = part("rank.diagnosis").try_collectives(worker, plain=False)
+        carried = part("worker.diagnosis").try_collectives(worker, plain=False)
         right = all(all(row.values()) for row in carried.values())
         yield f"The public collectives carry every dtype over {backend}.", right
     finally:
@@ -50,7 +54,7 @@ def back_end_alone(worker):
 
 def ring_kernels(worker):
     """At a length that takes several of a kernel's tiles, unlike the trial at start-up."""
-    kernels = part("parallel.kernels")
+    kernels = part("parallel.sequence.kernels")
     device = worker.device
     for dtype in FLOATS:
         for width in (64, 128):
@@ -70,7 +74,7 @@ def split_attention(worker):
     device = worker.device
     count = worker.mesh.workers
     tokens, heads = (131, 2 * count) if device.type == "cpu" else (4099, 24)
-    kernels = part("parallel.kernels")
+    kernels = part("parallel.sequence.kernels")
     degrees = part("layout").Degrees
 
     def distance(result, exact):
@@ -84,9 +88,9 @@ def split_attention(worker):
         kernel = kernels.partial_kernel(device, dtype, 128)
         for name, split in (("Ulysses", degrees(1, 1, count)), ("Ring", degrees(1, count, 1))):
             groups = worker.mesh.token_groups(split)
-            partition = part("parallel.partition").Partition((tokens,), groups.shares)
+            partition = part("parallel.sequence.partition").Partition((tokens,), groups.shares)
             own = functools.partial(partition.take, worker=groups.tokens.rank, dim=2)
-            result = part("parallel.attention").split_attention(
+            result = part("parallel.sequence.attention").split_attention(
                 *map(own, whole),
                 partition,
                 groups,
@@ -101,12 +105,12 @@ def streams(worker):
     """Reads each block as soon as it is handed over, which shows a missing wait, and again after
     slow kernels, which shows a buffer that is reused too early. Nothing waits for the device."""
     device = worker.device
-    weights = part("parallel.weights")
+    weights = part("tensors.weights")
     size, side = (1 << 16, 64) if device.type == "cpu" else (64 << 20, 4096)
     group = worker.mesh.shard_group(worker.mesh.workers)
     matrix = noise(side, side, seed=2).to(device)
     # Only a copy from pinned RAM runs beside the kernels, and so could race with them.
-    ram = part("parallel.pinned").PinnedRam(device, limit=math.inf)
+    ram = part("parallel.fsdp.pinned").PinnedRam(device, limit=math.inf)
     for offloaded in (True, False) if group.size > 1 else (True,):
         blocks = []
         for number in range(1, 7):
@@ -115,20 +119,20 @@ def streams(worker):
             [slot] = weights.slots_of(module).values()
             placed = {slot: weights.Weight.of(slot.get())}
             slot.clear()
-            shard = part("parallel.shards").Shard(placed, group, offloaded, ram=ram)
+            shard = part("parallel.fsdp.shard").Shard(placed, group, offloaded, ram=ram)
             blocks.append((number, module, shard))
-        gatherer = part("parallel.gather").Gatherer([shard for _, _, shard in blocks])
+        prefetcher = part("parallel.fsdp.prefetch").Prefetcher([shard for _, _, shard in blocks])
         readings = []
         for slow in (False, True, True):
-            with gatherer.forward(one_lap=True):
+            with prefetcher.running(keeps_order=True):
                 for number, module, shard in blocks:
-                    gatherer.use(shard)
+                    prefetcher.use(shard)
                     readings.append((module.data == number).all())
                     for _ in range(8 if slow else 0):
                         torch.mm(matrix, matrix)
                     readings.append((module.data == number).all())
         right = bool(torch.stack(readings).all())
-        gatherer.close()
+        prefetcher.close()
         if offloaded:
             yield "Offloaded blocks are pinned.", ram.pinned > 0
         source = "RAM" if offloaded else "the other workers"
@@ -137,7 +141,7 @@ def streams(worker):
 
 def stage():
     """The next workers are staged through RAM, and may share a card, which users' may not."""
-    part("cluster.pool").POOL.close()
+    pool().close()
     os.environ["SHARDWEAVE_STAGE_THROUGH_CPU"] = "1"
     part("host.machine").parse_devices = lambda text, *_: tuple(text.split(","))
 
@@ -148,7 +152,7 @@ def on_workers(probe):
         function = cloudpickle.dumps(lambda worker: list(probe(worker)))
     finally:
         cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
-    return part("cluster.pool").POOL.call("inspect", function, limit=120)
+    return pool().run_function(function, limit=120)
 
 
 QUESTIONS = {

@@ -89,7 +89,7 @@ def probe(name):
 
 def fp8_matmul(session):
     session.start_workers()
-    able = all("fp8" in found["abilities"] for found in session.ask("machine"))
+    able = all("fp8" in found["fast_formats"] for found in session.ask("machine"))
     sampling.sample(session, sampling.FLUX2, {"shard": len(session.devices)}, steps=1)
     layers = session.ask("arithmetic", file=sampling.FLUX2.checkpoint)[0]["fp8_layers"]
     session.report.say(f"The devices {'have' if able else 'lack'} it, and {layers} layers used it.")

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from shardweave.sharding.tools import workbench
-from shardweave.sharding.tools.server import JobFailed
+from shardweave.sharding.tools.harness.server import JobFailed
+from shardweave.sharding.tools.setup import workbench
 from support.cluster import HERE, THERE, joined_to, sh, two_machines
 from support.comfy import BOUND, RING, ULYSSES, Comfy, cpus, wait_until
 from support.scene import WAN

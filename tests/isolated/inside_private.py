@@ -6,7 +6,7 @@ import socket
 import subprocess
 from pathlib import Path
 
-from shardweave.sharding.tools import workbench
+from shardweave.sharding.tools.setup import workbench
 from support.comfy import BOUND, RING, ULYSSES, Comfy
 from support.scene import WAN
 
@@ -25,7 +25,8 @@ def test_it_works_and_leaves_nothing(library, tmp_path):
     assert "lo" in dict(socket.if_nameindex()).values()
     assert not subprocess.check_output(["ip", "route"]).strip()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "shm", "/dev/shm"], check=True)
-    home, temporary = tmp_path / "home", tmp_path / ("t" * 150)
+    home = tmp_path / "home"
+    temporary = tmp_path / ("t" * 150)
     home.mkdir()
     temporary.mkdir()
     comfyui = shutil.copytree(workbench.comfyui(), tmp_path / "Mes données" / "Comfy UI")

@@ -4,8 +4,8 @@ from statistics import median
 
 import pytest
 
-from shardweave.sharding.tools import synthetic
-from shardweave.sharding.tools.speed import Case
+from shardweave.sharding.tools.bench.speed import Case
+from shardweave.sharding.tools.harness import synthetic
 from support.cluster import joined_to, sh, two_machines
 from support.comfy import cpus
 
@@ -37,7 +37,8 @@ def test_the_planners_choice_is_within_5_percent_of_the_best(
     with joined_to(cluster, library, tmp_path, MEASURED_MACHINE="1") as comfy:
         for cfg in cfgs:
             case = Case("", name, None, (1, 16, 3, 40, 40), (1, 16, 4096), cfg)
-            times, chosen = {title: [] for title in LAYOUTS}, {}
+            times = {title: [] for title in LAYOUTS}
+            chosen = {}
             for _ in range(ROUNDS):
                 for title, layout in LAYOUTS.items():
                     if max(times[title], default=0) < 2 * min(times["the planner's"], default=1e9):

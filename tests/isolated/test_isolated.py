@@ -12,7 +12,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Namespaces are 
 
 def test_the_embedded_pool_uses_no_address_but_loopback(tmp_path):
     folder = privacy.make_folder()
-    variables, description = privacy.environment(folder, {}), folder / "ray_bootstrap_config.yaml"
+    variables = privacy.environment(folder, {})
+    description = folder / "ray_bootstrap_config.yaml"
     # First, that Ray will not ask the cloud metadata addresses which provider it runs on.
     assert (variables["HOME"], variables["RAY_USAGE_STATS_ENABLED"]) == (str(folder), "0")
     assert "type: local" in description.read_text()

@@ -2,9 +2,9 @@
 
 import pytest
 
-from shardweave.sharding.tools import workbench
-from shardweave.sharding.tools.graph import Graph
-from shardweave.sharding.tools.server import JobFailed, Server
+from shardweave.sharding.tools.harness.graph import Graph
+from shardweave.sharding.tools.harness.server import JobFailed, Server
+from shardweave.sharding.tools.setup import workbench
 from support.scene import WAN
 
 
@@ -12,7 +12,8 @@ def test_comfyui_starts_the_inspector_works_and_the_loader_says_what_to_install(
     hidden = ["ray", "cloudpickle", "gguf", "xfuser"]
     hiding = f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
     (tmp_path / "sitecustomize.py").write_text(hiding)
-    name, variables = library.checkpoint(WAN.model, WAN.form), {"PYTHONPATH": str(tmp_path)}
+    name = library.checkpoint(WAN.model, WAN.form)
+    variables = {"PYTHONPATH": str(tmp_path)}
     with Server(workbench.comfyui(), tmp_path / "base", library.folder, ["--cpu"], variables) as s:
         graph = Graph()
         graph.add("ShardweaveInspector", unet_name=name)

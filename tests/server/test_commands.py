@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from shardweave.sharding.tools import workbench
+from shardweave.sharding.tools.setup import workbench
 from support import windows
 from support.commands import Command, posix_only
 

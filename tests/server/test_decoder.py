@@ -9,12 +9,14 @@ import psutil
 import pytest
 import torch
 
-from shardweave.sharding.tools.graph import Graph
-from shardweave.sharding.tools.server import JobFailed
+from shardweave.sharding.tools.harness.graph import Graph
+from shardweave.sharding.tools.harness.server import JobFailed
 from support.comfy import ULYSSES, cpus, wait_until
 from support.scene import WAN
 
-VIDEO, IMAGE, LONG = (1, 16, 4, 11, 13), (2, 128, 5, 7), (1, 16, 60, 40, 40)
+VIDEO = (1, 16, 4, 11, 13)
+IMAGE = (2, 128, 5, 7)
+LONG = (1, 16, 60, 40, 40)
 
 
 def decoding(name, shape, kinds, layout=None, change=False):
@@ -62,10 +64,8 @@ def test_a_vae_that_a_node_has_changed_is_decoded_here(comfy, library):
 def begin(comfy, library, background):
     both(comfy, library.wan_vae(), (1, 16, 1, 4, 4), cpus(2))
     worker = psutil.Process(comfy.pids()[1])
-    start, graph = (
-        worker.cpu_times().user,
-        decoding(library.wan_vae(), LONG, ["ShardweaveVAEDecode"]),
-    )
+    start = worker.cpu_times().user
+    graph = decoding(library.wan_vae(), LONG, ["ShardweaveVAEDecode"])
     job = background.submit(comfy.run, graph)
     wait_until(lambda: worker.cpu_times().user > start + 1, 120)
     return job
@@ -73,7 +73,8 @@ def begin(comfy, library, background):
 
 def test_a_cancel_ends_it_and_keeps_the_workers(comfy, library):
     with ThreadPoolExecutor(1) as background:
-        job, pids = begin(comfy, library, background), comfy.pids()
+        job = begin(comfy, library, background)
+        pids = comfy.pids()
         began = time.monotonic()
         comfy.request("/interrupt", {})
         with pytest.raises(JobFailed, match="interrupted"):

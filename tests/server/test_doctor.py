@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from shardweave.sharding.tools import workbench
 from shardweave.sharding.tools.doctor import sampling
 from shardweave.sharding.tools.doctor.report import Report
 from shardweave.sharding.tools.doctor.session import Session
+from shardweave.sharding.tools.setup import workbench
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 import pytest
 
-from shardweave.sharding.tools.graph import Graph
-from shardweave.sharding.tools.server import JobFailed, relative_error
+from shardweave.sharding.tools.harness.graph import Graph
+from shardweave.sharding.tools.harness.server import JobFailed, relative_error
 from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
 from support.families import AURA, PLANNED, PLANNED_VARIANTS, QWEN, UNPLANNED
 from support.scene import third_party
@@ -45,7 +45,8 @@ def test_the_variants_differ_from_the_plain_model(comfy):
 
 def test_repeated_heads_of_keys_and_values_are_sent_once(comfy):
     comfy.ours(PLANNED["Lumina 2"], ULYSSES)
-    tokens, heads = 63 + 2 * (63 + 7), 2 * 6 + 2 * 2  # queries and outputs, keys and values
+    tokens = 63 + 2 * (63 + 7)
+    heads = 2 * 6 + 2 * 2  # queries and outputs, keys and values
     assert comfy.status()["last_call"]["attention_bytes"] == tokens * heads * 48 * 4 // 2
 
 

@@ -13,13 +13,13 @@ import pytest
 import torch
 
 from shardweave.sharding.cluster.processes import running
-from shardweave.sharding.tools.graph import Graph
-from shardweave.sharding.tools.server import JobFailed
+from shardweave.sharding.tools.harness.graph import Graph
+from shardweave.sharding.tools.harness.server import JobFailed
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus, wait_until
 from support.scene import WAN, third_party
 
 SCENE = WAN.but(latent=(1, 16, 1, 6, 10), loras=1)
-SILENCE = "shardweave.sharding.cluster.pool:POOL.silence"
+SILENCE = "shardweave.nodes.runtime:RUNTIME.pool.silence"
 BLOCK_SECONDS = 0.8
 
 
@@ -56,7 +56,8 @@ def test_cancel_ends_a_call_within_a_block_and_keeps_the_weights(comfy, layout):
 
 
 def test_cancel_ends_a_merge_and_leaves_no_half_of_it(comfy):
-    before, pids = comfy.ours(SCENE, ULYSSES).latent, comfy.pids()
+    before = comfy.ours(SCENE, ULYSSES).latent
+    pids = comfy.pids()
     cancel(comfy, comfy.begin(SCENE, ULYSSES, "slow_merge"))
     assert torch.equal(comfy.ours(SCENE, ULYSSES).latent, before)
     assert comfy.pids() == pids
@@ -71,7 +72,8 @@ def test_a_slow_worker_is_not_taken_for_a_frozen_one(comfy):
 
 def test_a_frozen_worker_is_named_and_the_restart_can_be_cancelled(comfy):
     with comfy.setting(SILENCE, 3):
-        job, pids = comfy.begin(SCENE, ULYSSES), comfy.pids()
+        job = comfy.begin(SCENE, ULYSSES)
+        pids = comfy.pids()
         frozen = psutil.Process(pids[0])
         frozen.suspend()
         fails(job, 3 + 5, f"Worker 0 .*pid {pids[0]}.* is frozen")
@@ -88,7 +90,8 @@ def test_a_frozen_worker_is_named_and_the_restart_can_be_cancelled(comfy):
 
 def test_a_killed_worker_is_named_and_the_next_job_restores_its_loras(comfy):
     before = comfy.ours(SCENE, ULYSSES).latent
-    job, pids = comfy.begin(SCENE, ULYSSES), comfy.pids()
+    job = comfy.begin(SCENE, ULYSSES)
+    pids = comfy.pids()
     psutil.Process(pids[1]).kill()
     fails(job, 5, f"Worker 1 .*pid {pids[1]}.* died: it was ended from outside")
     assert torch.equal(comfy.ours(SCENE, ULYSSES).latent, before)

@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save
 
-from shardweave.sharding.tools import synthetic
-from shardweave.sharding.tools.graph import Graph, randn
-from shardweave.sharding.tools.server import JobFailed
+from shardweave.sharding.tools.harness import synthetic
+from shardweave.sharding.tools.harness.graph import Graph, randn
+from shardweave.sharding.tools.harness.server import JobFailed
 from support.comfy import UNSPLIT
 from support.scene import FLUX1, WAN, Scene
 
@@ -54,10 +54,8 @@ def bad_files(library):
         change(tensors)
         return save(tensors)
 
-    whole, packed = (
-        read(library.checkpoint("wan", "scaled")),
-        read(library.checkpoint("wan", "gguf")),
-    )
+    whole = read(library.checkpoint("wan", "scaled"))
+    packed = read(library.checkpoint("wan", "gguf"))
     [tensor] = [
         t
         for t in gguf.GGUFReader(library.path(library.checkpoint("wan", "gguf"))).tensors
@@ -106,7 +104,8 @@ def bad_files(library):
 
 @pytest.mark.every_release(thorough=True)
 def test_a_bad_file_is_named_and_a_loaded_model_stays_usable(comfy, library):
-    before, pids = comfy.ours(WAN, UNSPLIT).latent, comfy.pids()
+    before = comfy.ours(WAN, UNSPLIT).latent
+    pids = comfy.pids()
     models = [held["models"] for held in comfy.probe("holdings")]
     for name, (data, cause) in bad_files(library).items():
         library.path(name).write_bytes(data)

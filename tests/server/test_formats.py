@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardweave.sharding.tools import synthetic
-from shardweave.sharding.tools.graph import Graph
-from shardweave.sharding.tools.server import JobFailed, relative_error
+from shardweave.sharding.tools.harness import synthetic
+from shardweave.sharding.tools.harness.graph import Graph
+from shardweave.sharding.tools.harness.server import JobFailed, relative_error
 from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
 from support.families import UNPLANNED
 from support.quantized import QUANTIZED
@@ -47,7 +47,8 @@ def errors_of(comfy, form, layout, families=(FLUX2, WAN)):
             oracle = scene.but(form="gguf_decoded")
         comfy.add_ours(comfy.add_stock(graph, oracle), scene, layout)
     job = comfy.run(graph)
-    stock, ours = job.latents[::2], job.latents[1::2]
+    stock = job.latents[::2]
+    ours = job.latents[1::2]
     assert all(relative_error(*stock[at : at + 2]) > 0.1 for at in range(0, len(stock), 2))
     assert "not loaded" not in job.log
     assert "ERROR" not in job.log
@@ -90,7 +91,8 @@ def test_a_dtype_flag_changes_no_bit_from_stock_under_that_flag(comfy, flag, for
 
 @pytest.mark.parametrize("flag", [flag for flag in DTYPE_FLAGS if flag != "fp64_unet"])
 def test_gguf_is_never_rounded_to_fp8(comfy, flag):
-    scene, flags = WAN.but(form="gguf", rewire=with_adapters, steps=1), flag.split("+")
+    scene = WAN.but(form="gguf", rewire=with_adapters, steps=1)
+    flags = flag.split("+")
     with comfy.like_a_gpu(flags=[name for name in flags if not name.startswith("fp8")]):
         stock = comfy.stock(scene.but(form="gguf_decoded"))
     with comfy.like_a_gpu(flags=flags):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardweave.sharding.tools.server import JobFailed
+from shardweave.sharding.tools.harness.server import JobFailed
 from support.comfy import BOUND, RING, ULYSSES, cpus
 from support.scene import FLUX2, WAN
 from support.variants import MASKED, VARIANTS

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from shardweave.sharding.tools import synthetic
-from shardweave.sharding.tools.graph import Graph
-from shardweave.sharding.tools.server import relative_error
+from shardweave.sharding.tools.harness import synthetic
+from shardweave.sharding.tools.harness.graph import Graph
+from shardweave.sharding.tools.harness.server import relative_error
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus
 from support.compatibility import WORKS
 from support.quantized import QUANTIZED

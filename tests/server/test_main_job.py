@@ -6,8 +6,8 @@ import psutil
 import pytest
 import torch
 
-from shardweave.sharding.tools.graph import Graph
-from shardweave.sharding.tools.server import JobFailed, relative_error
+from shardweave.sharding.tools.harness.graph import Graph
+from shardweave.sharding.tools.harness.server import JobFailed, relative_error
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus
 from support.models import SHAPES
 from support.scene import FLUX2, WAN, third_party
@@ -39,7 +39,8 @@ def test_the_latent_is_stocks(comfy, scene, layout, loras, cfg):
 @both_families
 def test_a_lora_moves_the_latent_and_its_removal_restores_it(comfy, scene):
     base = comfy.ours(scene, ULYSSES).latent
-    pids, held = comfy.pids(), comfy.status()["workers"][0]["weight_bytes"]
+    pids = comfy.pids()
+    held = comfy.status()["workers"][0]["weight_bytes"]
     one, two = (comfy.ours(scene.but(loras=count), ULYSSES).latent for count in (1, 2))
     assert relative_error(one, base) > 100 * BOUND
     assert relative_error(two, one) > 100 * BOUND
@@ -87,7 +88,7 @@ def test_sampling_works_where_nothing_can_move_fp8(comfy, scene, layout):
 
 def test_one_corrupted_range_of_a_shard_changes_the_latent(comfy):
     assert comfy.compare(WAN, UNSPLIT).identical
-    comfy.probe("corrupt_one_range")
+    comfy.probe("corrupt_one_shard")
     try:
         assert comfy.compare(WAN, UNSPLIT).error > BOUND
     finally:

@@ -5,9 +5,9 @@ import contextlib
 import pytest
 import torch
 
-from shardweave.sharding.tools import memory
-from shardweave.sharding.tools.graph import Graph
-from shardweave.sharding.tools.server import JobFailed
+from shardweave.sharding.tools.bench import memory
+from shardweave.sharding.tools.harness.graph import Graph
+from shardweave.sharding.tools.harness.server import JobFailed
 from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
 from support.scene import WAN, third_party
 
@@ -38,7 +38,8 @@ def two_experts(comfy, library, seed):
     """As Wan 2.2 chains its two models, each with a LoRA."""
     graph = Graph()
     for load in (graph.stock, lambda name: graph.sharded(name, UNSPLIT)):
-        prompt, latent = graph.prompt(SMALL.prompt, 1), graph.latent(SMALL.latent)
+        prompt = graph.prompt(SMALL.prompt, 1)
+        latent = graph.latent(SMALL.latent)
         for expert, denoise in enumerate((1.0, 0.5)):
             model = load(library.checkpoint("wan", "scaled", expert))
             model = graph.lora(model, library.lora("wan", expert))
@@ -82,7 +83,8 @@ def test_offloaded_blocks_give_stocks_latent_from_one_copy_in_ram(comfy, workers
 
 @pytest.mark.parametrize(("shard", "room", "blocks"), [(2, 0.95, 1), (1, 0.99, 3)])
 def test_auto_offloads_only_what_does_not_fit_and_takes_it_back(comfy, shard, room, blocks):
-    scene, layout = SMALL.but(loras=1), cpus(2, replicas=2, shard=shard)
+    scene = SMALL.but(loras=1)
+    layout = cpus(2, replicas=2, shard=shard)
     with room_for(comfy, room):
         result = comfy.compare(scene, layout)
         assert result.identical
@@ -103,11 +105,13 @@ def test_offload_off_offloads_nothing(comfy):
 def test_comfyui_evicts_as_much_of_the_model_as_it_needs(comfy):
     comfy.forget()
     before = comfy.ours(SMALL, UNSPLIT).latent
-    [[loaded, _]], [weights, _] = comfy.request("/host")["sizes"], held(comfy)
+    [[loaded, _]] = comfy.request("/host")["sizes"]
+    [weights, _] = held(comfy)
     assert loaded == pytest.approx(weights, rel=0.02)
 
     comfy.request("/make_room", {"bytes": loaded // 4})
-    [[left, _]], [offloaded, _] = comfy.request("/host")["sizes"], held(comfy, "offloaded_bytes")
+    [[left, _]] = comfy.request("/host")["sizes"]
+    [offloaded, _] = held(comfy, "offloaded_bytes")
     assert loaded // 4 <= offloaded < loaded // 2
     assert left == pytest.approx(loaded - offloaded, rel=0.02)
     assert (held(comfy)[1], held(comfy, "offloaded_bytes")[1]) == (weights, 0)  # nothing else moved
@@ -137,7 +141,8 @@ def test_workers_pin_no_more_than_comfyuis_cap_and_it_counts_their_pins(comfy, c
 @pytest.mark.parametrize(("rows", "replicas"), [(1.1, 2), (0.8, 1)])
 def test_stock_batches_its_prompts_if_each_replica_has_room_for_one(comfy, rows, replicas):
     """`rows` is the room on each device, in activations of one prompt."""
-    estimate, scene = 10 << 30, WAN.but(cfg=3.0, steps=1)
+    estimate = 10 << 30
+    scene = WAN.but(cfg=3.0, steps=1)
     with room_for(comfy, 1):
         comfy.probe("limit_memory", room=int(rows * estimate))
         result = comfy.compare(scene.but(rewire=third_party("needs_10_gib_a_row")), UNSPLIT, scene)
@@ -147,7 +152,8 @@ def test_stock_batches_its_prompts_if_each_replica_has_room_for_one(comfy, rows,
 
 def test_changing_models_and_loras_leaves_no_tensor_behind(comfy):
     comfy.ours(SMALL, ULYSSES)
-    pids, before = memory.unload(comfy), comfy.probe("holdings")
+    pids = memory.unload(comfy)
+    before = comfy.probe("holdings")
     latents = {}
     for form, loras in [(form, n) for form in ("scaled", "gguf", "nvfp4") for n in (0, 2, 0)]:
         latent = comfy.ours(SMALL.but(form=form, loras=loras, steps=1), ULYSSES).latent

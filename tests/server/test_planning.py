@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from shardweave.sharding.tools import memory
-from shardweave.sharding.tools.server import JobFailed
+from shardweave.sharding.tools.bench import memory
+from shardweave.sharding.tools.harness.server import JobFailed
 from support.comfy import BOUND, RING, ULYSSES, cpus
 from support.scene import FLUX2, WAN
 
@@ -78,7 +78,8 @@ def test_over_a_slow_link_workers_stream_from_ram_and_send_nothing(
     result = comfy.compare(DEEP.but(cfg=cfg), None)
     assert result.error <= BOUND
     assert (result.degrees, result.call["gathered_bytes"]) == (degrees, 0)
-    [model], workers = comfy.status()["models"], comfy.status()["workers"]
+    [model] = comfy.status()["models"]
+    workers = comfy.status()["workers"]
     assert 0 < model["offloaded_blocks"] < 12
     in_ram = sum(worker["offloaded_bytes"] for worker in workers)
     assert in_ram == pytest.approx(copies * model["offloaded_blocks"] * BLOCK, rel=0.1)
@@ -124,13 +125,15 @@ def test_an_idle_model_is_sharded_to_make_room_and_not_unloaded(comfy, rooms):
 
 @pytest.mark.parametrize("layout", [ULYSSES, RING], ids=["ulysses", "ring"])
 def test_a_run_reports_its_time_and_bytes_and_sends_the_prompt_once(comfy, layout):
-    job, steps = comfy.ours(WAN.but(steps=4), layout), 4
+    job = comfy.ours(WAN.but(steps=4), layout)
+    steps = 4
     run = comfy.status()["last_run"]
     seconds = [value for name, value in run.items() if name.endswith("_seconds")]
     assert min(seconds) > 0 and sum(seconds) < job.seconds
     assert re.search(r"4 calls took .* compute, .* exchange .* weights .* transport", job.log)
     assert run["attention_bytes"] == steps * 4 * 2 * 189 * 256 * 4  # two tensors in each block
-    latent, prompt = 16 * 3 * 18 * 14 * 4, 12 * 4096 * 4
+    latent = 16 * 3 * 18 * 14 * 4
+    prompt = 12 * 4096 * 4
     assert run["transport_bytes"] == pytest.approx(prompt + 2 * steps * latent, rel=0.05)
 
 

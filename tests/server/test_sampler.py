@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from shardweave.sharding.tools.graph import Graph, randn
-from shardweave.sharding.tools.server import JobFailed, relative_error
+from shardweave.sharding.tools.harness.graph import Graph, randn
+from shardweave.sharding.tools.harness.server import JobFailed, relative_error
 from support.comfy import BOUND, UNSPLIT, cpus
 from support.scene import FLUX2, WAN, third_party
 

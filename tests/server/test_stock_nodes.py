@@ -2,8 +2,8 @@
 
 import pytest
 
-from shardweave.sharding.tools.graph import Graph
-from shardweave.sharding.tools.server import relative_error
+from shardweave.sharding.tools.harness.graph import Graph
+from shardweave.sharding.tools.harness.server import relative_error
 from support import compatibility
 from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
 from support.compatibility import COMPILES, GATHERS, NO_EFFECT, ONE_WORKER, WORKS
@@ -49,7 +49,8 @@ def test_every_model_node_has_a_verdict(comfy):
 
 @pytest.mark.parametrize("name", WORKS)
 def test_a_node_gives_stocks_latent(comfy, name):
-    entry, scene = WORKS[name], with_node(comfy, name)
+    entry = WORKS[name]
+    scene = with_node(comfy, name)
     graph = comfy.add_stock(Graph(), entry.scene)
     comfy.add_stock(
         graph, entry.scene if entry.cost == COMPILES else scene
@@ -104,7 +105,9 @@ def test_our_model_can_be_merged_into_a_stock_one(comfy, library):
 @pytest.mark.parametrize("guider", ["BasicGuider", "CFGGuider", "DualCFGGuider", "PerpNegGuider"])
 def test_sampler_custom_advanced_works_with_a_guider(comfy, guider):
     def custom(wires):
-        add, yes, no = wires.graph.add, wires.positive, wires.negative
+        add = wires.graph.add
+        yes = wires.positive
+        no = wires.negative
         inputs = {
             "BasicGuider": {"conditioning": yes},
             "CFGGuider": {"positive": yes, "negative": no, "cfg": 3.0},
@@ -140,7 +143,8 @@ def hook_lora(strengths):
     """A LoRA on the prompt alone, whose strength changes after the first step."""
 
     def rewire(wires):
-        add, frames = wires.graph.add, {}
+        add = wires.graph.add
+        frames = {}
         for strength, start in zip(strengths, (0.0, 0.3), strict=True):
             frame = add("CreateHookKeyframe", strength_mult=strength, start_percent=start, **frames)
             frames = {"prev_hook_kf": frame}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardweave.sharding.tools.server import relative_error
+from shardweave.sharding.tools.harness.server import relative_error
 from support.comfy import BOUND, RING, ULYSSES, cpus
 from support.variants import MASKED, VARIANTS
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from shardweave.sharding.tools import workbench
-from shardweave.sharding.tools.server import JobFailed
+from shardweave.sharding.tools.harness.server import JobFailed
+from shardweave.sharding.tools.setup import workbench
 from support import windows
 from support.comfy import BOUND, RING, ULYSSES, Comfy
 from support.scene import FLUX2, WAN
@@ -32,7 +32,8 @@ def test_the_main_job_a_cancel_a_crash_and_the_end_without_posix(library, tmp_pa
         )
         assert not [line for line in lines if line.laddr.rpartition("/")[0] == folder]
 
-        job, pids = comfy.begin(SCENE, RING), comfy.pids()
+        job = comfy.begin(SCENE, RING)
+        pids = comfy.pids()
         comfy.request("/interrupt", {})
         with pytest.raises(JobFailed, match="interrupted"):
             job.result(60)
@@ -50,6 +51,6 @@ def test_the_unit_tests_pass_without_posix(tmp_path):
     pytest_command = [Path(sys.executable).with_name("pytest"), "tests/unit", "-m", "not thorough"]
     # Those need glibc, a link, or programs and an environment that are really Windows'.
     files = (f"--ignore=tests/unit/test_{name}.py" for name in ("heap", "programs", "stopping"))
-    left_out = [*files, "-k", "not test_install_links_once"]
+    left_out = [*files, "-k", "not test_install_links_once and not linked"]
     variables = {**os.environ, **windows.environment(tmp_path)}
     subprocess.run([*pytest_command, *left_out], cwd=workbench.ROOT, env=variables, check=True)

@@ -5,7 +5,7 @@ import urllib.request
 
 import pytest
 
-from shardweave.sharding.tools.workbench import ROOT
+from shardweave.sharding.tools.setup.workbench import ROOT
 from support.comfy import ULYSSES
 from support.scene import WAN
 
@@ -45,7 +45,8 @@ def test_the_nodes_keep_their_inputs_in_order_and_explain_them(comfy):
     assert {name for name in comfy.nodes if name.startswith("Shardweave")} == set(contract)
     [pack] = comfy.request("/workflow_templates")
     for name, inputs in contract.items():
-        order, node = comfy.nodes[name]["input_order"], comfy.nodes[name]["input"]
+        order = comfy.nodes[name]["input_order"]
+        node = comfy.nodes[name]["input"]
         assert [*order["required"], *order.get("optional", ())][: len(inputs)] == inputs
         declared = {**node["required"], **node.get("optional", {})}
         assert [key for key, (_, settings) in declared.items() if not settings.get("tooltip")] == []

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from shardweave.sharding.tools import workbench
+from shardweave.sharding.tools.setup import workbench
 from simulated.machine import Simulator
 
 

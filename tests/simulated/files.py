@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import torch
 
-from shardweave.sharding.tools import synthetic
+from shardweave.sharding.tools.harness import synthetic
 
 _ITEM_BYTES = {"F8_E4M3": 1, "BF16": 2, "F32": 4}
 _LORA_RANK = 32

@@ -3,12 +3,26 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
 
 from . import files
 from .cards import GIB
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a job is given."""
+
+    runtime: object
+    folder: Path
+
+    def devices(self):
+        from shardweave.sharding.host import machine
+
+        return machine.devices("auto", self.runtime.pool)
 
 
 @dataclass(frozen=True)
@@ -34,27 +48,29 @@ class Job:
     def on(self, **layout):
         return replace(self, layout=layout)
 
-    def __call__(self, folder):
-        latent = self.sample(self.load(folder))
-        return tuple((self.decode(folder, latent) if self.decoder else latent["samples"]).shape)
+    def __call__(self, host):
+        latent = self.sample(self.load(host))
+        return tuple((self.decode(host, latent) if self.decoder else latent["samples"]).shape)
 
-    def load(self, folder):
-        from shardweave.sharding.host.patcher import load_model
+    def load(self, host):
+        from shardweave.sharding.host.diffusion.patcher import load_model
         from shardweave.sharding.layout import Layout
 
         shapes = _without_lazy_layers(self.shapes)
         if self.form == "gguf":
-            path = files.write_gguf(folder / "model.gguf", shapes)
+            path = files.write_gguf(host.folder / "model.gguf", shapes)
         else:
-            path = files.write_model(folder / "model.safetensors", shapes, self.form)
-        model = load_model(str(path), self.weight_dtype, Layout(_devices(), **self.layout))
-        return self.with_lora(folder, model) if self.lora else model
+            path = files.write_model(host.folder / "model.safetensors", shapes, self.form)
+        model = load_model(
+            host.runtime, str(path), self.weight_dtype, Layout(host.devices(), **self.layout)
+        )
+        return self.with_lora(host, model) if self.lora else model
 
-    def with_lora(self, folder, model):
+    def with_lora(self, host, model):
         import comfy.sd
         import comfy.utils
 
-        path = files.write_lora(folder / "lora.safetensors", _without_lazy_layers(self.shapes))
+        path = files.write_lora(host.folder / "lora.safetensors", _without_lazy_layers(self.shapes))
         lora = comfy.utils.load_torch_file(str(path))
         model, _ = comfy.sd.load_lora_for_models(model, None, lora, 1.0, 0.0)
         assert len(model.patches) == len(lora) // 2
@@ -69,19 +85,19 @@ class Job:
         [latent] = nodes.KSampler().sample(model, 0, *settings, positive, negative, latent)
         return latent
 
-    def decode(self, folder, latent):
+    def decode(self, host, latent):
         import folder_paths
         import nodes
 
-        from shardweave.sharding.host.decoding import decode
+        from shardweave.sharding.host.tiled_decode import decode
 
         shapes = _without_lazy_layers(self.vae)
-        path = files.write_model(folder / "vae.safetensors", shapes, "bf16")
-        folder_paths.add_model_folder_path("vae", str(folder))
+        path = files.write_model(host.folder / "vae.safetensors", shapes, "bf16")
+        folder_paths.add_model_folder_path("vae", str(host.folder))
         [vae] = nodes.VAELoader().load_vae(path.name)
         if self.decoder == "stock":
             return nodes.VAEDecode().decode(vae, latent)[0]
-        return decode(vae, latent, {"tile_size": 512, "overlap": 64}, _devices())
+        return decode(host.runtime, vae, latent, {"tile_size": 512, "overlap": 64}, host.devices())
 
 
 def encode_prompt(gibibytes):
@@ -112,12 +128,6 @@ def _without_lazy_layers(shapes):
     """Under dynamic VRAM, a layer has no weights until it is loaded."""
     with mock.patch("comfy.memory_management.aimdo_enabled", False):
         return shapes()
-
-
-def _devices():
-    from shardweave.sharding.host import machine
-
-    return machine.devices("auto")
 
 
 FLUX2_DEV = Job(files.flux2_dev, "mixed", (1, 128, 64, 64), (1, 512, 15360), files.flux2_vae)

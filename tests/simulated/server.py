@@ -15,16 +15,17 @@ from . import aimdo, driver
 from .cards import ARC_B60, GIB, RTX_3090
 from .faults import Crash, Fault
 from .gpu import Gpu
-from .pool import FORK, SimulatedPool, as_fault
+from .jobs import Host
+from .pool import FORK, SimulatedPool, SimulatedTransport, as_fault
 
 _RAM_BYTES = 128 * GIB
 _PRELOADED = (
     "torch._dynamo",  # torch would import it in each process, to infer the first result's shape
     "nodes",
-    "shardweave.sharding.host.patcher",
-    "shardweave.sharding.host.decoding",
-    "shardweave.sharding.rank.boot",
-    "shardweave.sharding.rank.worker",
+    "shardweave.sharding.host.diffusion.patcher",
+    "shardweave.sharding.host.tiled_decode",
+    "shardweave.sharding.worker.boot",
+    "shardweave.sharding.worker.worker",
 )
 
 
@@ -67,19 +68,23 @@ def _in_new_process(gpu, request):
 
 
 def _host(gpu, request, folder, sender):
+    from shardweave.sharding.host.runtime import Runtime
+
     machine, job = pickle.loads(request)
-    pool = SimulatedPool(gpu, machine, folder)
+    transport = SimulatedTransport(gpu, machine, folder)
+    runtime = Runtime(SimulatedPool(transport))
     try:
-        pool.install()
+        transport.watch_host()
         if gpu.card.kind == "cuda":  # it is ComfyUI's default there, and does not exist for Intel
             aimdo.turn_on(gpu)
         with torch.inference_mode():
-            pool.report.result = job(folder)
+            transport.report.result = job(Host(runtime, folder))
         gpu.raise_late_faults()
-        sender.send(pool.report)
+        sender.send(transport.report)
     except Fault as fault:
         sender.send(fault if str(fault).startswith("Worker") else as_fault(fault, "ComfyUI"))
     except Exception as error:
         sender.send(as_fault(error, "ComfyUI"))
     finally:
-        pool.close()
+        runtime.pool.lock.acquire()  # for good, or the thread that unloads a model would call
+        transport.close()

@@ -3,6 +3,7 @@
 Each passes only if the simulation finds no fault, and every peak is within its reservation.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -27,7 +28,7 @@ def test_f1_flux2_dev_fp8mixed_with_a_lora_runs_on_four_intel_cards(simulate):
     assert report.warnings == []
     [decision] = report.decisions
     assert len(decision.placement.blocks) == 56
-    assert decision.round.degrees.tokens == 4
+    assert decision.schedule.degrees.tokens == 4
     assert decision.placement.sharded
     assert not decision.placement.offloaded
     assert sum(decision.placement.blocks) < 31 * GIB  # still FP8
@@ -48,7 +49,7 @@ def test_both_replicas_work_on_wan_at_720p_with_cfg(simulate):
     job = WAN_14B.but(latent=WAN_720P, cfg=5.0).on(replicas=2)
     report = simulate(Machine((RTX_3090,) * 2), job)
     [decision] = report.decisions
-    assert decision.round.seats == (0, 1)
+    assert decision.schedule.busy_replicas == (0, 1)
     assert all(worker.peak > worker.weights + 5 * GIB for worker in report.of("forward")[0])
 
 
@@ -65,12 +66,12 @@ def test_over_gloos_slow_link_flux2_streams_from_ram_instead(simulate, cfg, busy
     assert sum(worker.sent for worker in report.of("forward")[0]) < GIB / 10
 
 
-def with_a_new_prompt(job, pin_limit, folder):
+def with_a_new_prompt(job, pin_limit, host):
     """Loads the model, lets a text encoder have the first card, and then samples."""
     import comfy.model_management
 
     comfy.model_management.MAX_PINNED_MEMORY = pin_limit
-    model = job.load(folder)
+    model = job.load(host)
     comfy.model_management.load_models_gpu([model])
     encoder = encode_prompt(ENCODER_GIB)
     loaded = encoder.loaded_size()
@@ -103,12 +104,12 @@ def test_a_text_encoder_moves_only_what_it_needs_and_pins_what_is_allowed(
     assert [(usage.held, usage.pinned) for usage in restored] == [(loaded[0].held, 0)] * 2
 
 
-def with_two_experts(job, folder):
+def with_two_experts(job, host):
     """As Wan 2.2 samples, for two videos."""
     experts = []
     for name in ("high", "low"):
-        (folder / name).mkdir()
-        experts.append(job.load(folder / name))
+        (host.folder / name).mkdir()
+        experts.append(job.load(replace(host, folder=host.folder / name)))
     for model in experts * 2:
         job.sample(model)
 

@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
-from shardweave.sharding import activations
 from shardweave.sharding.layout import Degrees, Layout
+from shardweave.sharding.planner import activations
 from simulated.cards import ARC_B60, GIB, RTX_3060, RTX_3090, RTX_4090
 from simulated.faults import OverReservation
 from simulated.jobs import SHORT_FLUX2, SHORT_WAN, WAN_720P
@@ -70,7 +70,10 @@ def test_a_layout_runs_as_it_was_given(simulate, machine, model, degrees, weight
     assert {backend for backend, _ in report.transfers} == {BACKENDS[machine]}
     for decision in report.decisions:
         placement = decision.placement
-        assert (decision.round.degrees, len(decision.round.seats)) == (degrees, degrees.replicas)
+        assert (decision.schedule.degrees, len(decision.schedule.busy_replicas)) == (
+            degrees,
+            degrees.replicas,
+        )
         assert len(placement.offloaded) == (len(placement.blocks) if "offload" in weights else 0)
         assert bool(placement.sharded) == (weights.get("shard", 1) > 1)
     first, second = report.of("forward")
@@ -81,7 +84,7 @@ def test_unequal_cards_run_with_uneven_shares_of_tokens_and_weights(simulate):
     small = replace(RTX_3060, gibibytes=3.6)
     report = simulate(Machine((RTX_3090, small)), SHORT_WAN.on(ulysses=2, shard=2, offload="off"))
     [decision] = report.decisions
-    assert decision.round.shares[0] > 2 * decision.round.shares[1]
+    assert decision.schedule.shares[0] > 2 * decision.schedule.shares[1]
     assert decision.placement.fraction(0) > 0.6
     fast, slow = report.of("forward")[0]
     assert fast.peak - fast.weights > 1.5 * (slow.peak - slow.weights)
@@ -103,17 +106,17 @@ def test_a_lora_is_merged_in_each_format(simulate, form, weight_dtype):
     assert (report.result, report.warnings) == (job.latent, [])
 
 
-def with_a_lora_added(job, folder):
-    model = job.load(folder)
+def with_a_lora_added(job, host):
+    model = job.load(host)
     job.sample(model)
-    job.sample(job.with_lora(folder, model))
+    job.sample(job.with_lora(host, model))
 
 
 def test_a_lora_is_merged_into_blocks_that_are_offloaded(simulate):
     job = partial(with_a_lora_added, SHORT_WAN.on(ring=2, offload="cpu"))
     report = simulate(Machine((RTX_4090,) * 2, backends=("gloo",)), job)
     assert len(report.of("store")) == 2 * 4
-    before, after = report.of("rest")
+    before, after = report.of("end_run")
     assert [(u.held, u.pinned) for u in after] == [(u.held, u.pinned) for u in before]
 
 
@@ -131,12 +134,12 @@ def test_the_workers_decode_within_the_room_that_was_made(simulate, card, job, s
     assert all(usage.peak > usage.weights + GIB / 4 for usage in report.of("decode")[0])
 
 
-def embed_a_prompt_in_the_host(job, folder):
+def embed_a_prompt_in_the_host(job, host):
     """As NAG's node does."""
     import comfy.memory_management
     import comfy.model_management
 
-    model = job.load(folder)
+    model = job.load(host)
     comfy.model_management.load_models_gpu([model])
     prompt = torch.zeros(job.prompt, dtype=model.model.get_dtype_inference())
     embedded = model.model.diffusion_model.text_embedding(prompt.to(model.load_device))
@@ -152,12 +155,14 @@ def test_a_layer_runs_in_the_host_under_dynamic_vram(simulate):
 # The planner's reservation
 
 
-def dividing_evenly(job, folder):
-    def peak_bytes(sizes, work, plan):
-        return (work.row_bytes * plan.rows(work) / plan.degrees.tokens,) * len(plan.shares)
+def dividing_evenly(job, host):
+    def peak_bytes(sizes, work, schedule):
+        return (work.row_bytes * schedule.most_rows(work) / schedule.degrees.tokens,) * len(
+            schedule.shares
+        )
 
     with mock.patch.object(activations, "peak_bytes", peak_bytes):
-        return job(folder)
+        return job(host)
 
 
 def test_an_even_share_of_comfyuis_estimate_is_too_little(simulate):
@@ -165,8 +170,8 @@ def test_an_even_share_of_comfyuis_estimate_is_too_little(simulate):
         simulate(Machine((RTX_3090,) * 2), partial(dividing_evenly, SHORT_FLUX2.on(ring=2)))
 
 
-def with_a_patched_block(job, folder):
-    model = job.load(folder).clone()
+def with_a_patched_block(job, host):
+    model = job.load(host).clone()
     path = "diffusion_model.blocks.1.ffn"
     first, activation, second = model.get_model_object(path)
     model.add_object_patch(f"{path}.forward", lambda x: second(activation(first(x))))

@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 import torch
 
-from shardweave.sharding.parallel.gather import Gatherer
+from shardweave.sharding.parallel.fsdp.prefetch import Prefetcher
+from shardweave.sharding.parallel.fsdp.shard import Shard
 from shardweave.sharding.parallel.group import Pending
-from shardweave.sharding.parallel.partition import Partition
-from shardweave.sharding.parallel.shards import Shard
+from shardweave.sharding.parallel.sequence.partition import Partition
 from simulated import faults
 from simulated.cards import ARC_B60, RTX_3060, RTX_3090
 from simulated.jobs import FLUX2_DEV, SHORT_FLUX2, SHORT_WAN
@@ -56,14 +56,14 @@ def one_worker_gathers_after_attention(rank):
 
 
 def one_worker_swaps_two_blocks(rank):
-    construct = Gatherer.__init__
+    construct = Prefetcher.__init__
 
     def swapping(self, shards, *args):
         first, second, third, *others = shards
         construct(self, [first, third, second, *others], *args)
 
     if rank == 1:
-        Gatherer.__init__ = swapping
+        Prefetcher.__init__ = swapping
 
 
 def both_gather_buffers_are_one(rank):
@@ -72,9 +72,9 @@ def both_gather_buffers_are_one(rank):
     buffers = []
 
     def attach_to_first(self, whole):
-        if self.travels:
+        if self.needs_fetch:
             buffers.append(whole)
-        attach(self, buffers[0] if self.travels else whole)
+        attach(self, buffers[0] if self.needs_fetch else whole)
 
     Shard.attach = attach_to_first
     Shard.fetch = lambda self, whole, *more: fetch(self, buffers[0][: len(whole)], *more)

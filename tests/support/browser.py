@@ -37,7 +37,8 @@ class FrontEnd:
     """`errors` are the console's, and the page's own, since the front end finished starting."""
 
     def __init__(self, browser, comfy):
-        self.comfy, self.errors = comfy, []
+        self.comfy = comfy
+        self.errors = []
         self.page = page = browser.new_page(viewport={"width": 1500, "height": 900})
         page.set_default_timeout(120_000)
         comfy.request("/settings", _SETTINGS)

@@ -12,12 +12,13 @@ from pathlib import Path
 import psutil
 
 from shardweave.sharding.cluster import privacy, processes
-from shardweave.sharding.tools import workbench
+from shardweave.sharding.tools.setup import workbench
 
 from .comfy import Comfy, wait_until
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-HERE, THERE = "10.77.0.1", "10.77.0.2"
+HERE = "10.77.0.1"
+THERE = "10.77.0.2"
 
 # A head from `ray start` reports home even with statistics off. One from `ray.init` does not.
 HEAD = f"""
@@ -46,7 +47,8 @@ class Cluster:
     def __init__(self, stack):
         folder = privacy.make_folder()
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        self._stack, self._folder = stack, folder
+        self._stack = stack
+        self._folder = folder
         self._variables = privacy.environment(folder, os.environ)
         del self._variables["GLOO_SOCKET_IFNAME"]
         self.token = {k: v for k, v in self._variables.items() if k.startswith("RAY_AUTH")}

@@ -11,9 +11,9 @@ import psutil
 import torch
 
 from shardweave.sharding.cluster.processes import running
-from shardweave.sharding.tools import workbench
-from shardweave.sharding.tools.graph import Graph
-from shardweave.sharding.tools.server import Job, Server, relative_error
+from shardweave.sharding.tools.harness.graph import Graph
+from shardweave.sharding.tools.harness.server import Job, Server, relative_error
+from shardweave.sharding.tools.setup import workbench
 
 from .scene import WAN, third_party
 
@@ -65,7 +65,8 @@ class Comparison:
 
 class Comfy(Server):
     def __init__(self, release, base, library, environment=(), comfyui=None):
-        self.release, self.library = release, library
+        self.release = release
+        self.library = library
         super().__init__(
             comfyui or workbench.comfyui(release=release),
             base,

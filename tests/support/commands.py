@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from shardweave.sharding.cluster import link, processes
-from shardweave.sharding.tools import workbench
+from shardweave.sharding.cluster import client, processes
+from shardweave.sharding.tools.setup import workbench
 
 from .comfy import wait_until
 
@@ -18,7 +18,8 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="It sends POSIX's sig
 
 class Command:
     def __init__(self, arguments, folder, variables=()):
-        self.temporary, self._log = folder / "temporary", folder / "output"
+        self.temporary = folder / "temporary"
+        self._log = folder / "output"
         self.temporary.mkdir()
         self._seen = set()
         with open(self._log, "wb") as log:
@@ -59,7 +60,7 @@ class Command:
 
     def leaves_nothing_after(self, number):
         """Ctrl+C goes to the whole group. Unless it is killed, the command tidies, then exits."""
-        folders = [Path(f) for f in map(link.folder_of, self.descendants()) if f]
+        folders = [Path(f) for f in map(client.folder_of, self.descendants()) if f]
         (os.killpg if number == signal.SIGINT else os.kill)(self.process.pid, number)
         code = self.process.wait(30)
 

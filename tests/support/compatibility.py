@@ -6,7 +6,7 @@ Every node that works is sampled against the stock loader. `docs/compatibility.m
 import json
 from dataclasses import dataclass, field
 
-from shardweave.sharding.tools.graph import randn
+from shardweave.sharding.tools.harness.graph import randn
 
 from .scene import FLUX1, FLUX2, WAN, rand
 from .variants import VARIANTS, references
@@ -39,7 +39,8 @@ def _lora(wires):
 
 def _trained_lora(wires):
     layer = "diffusion_model.blocks.0.ffn.0"
-    down, up = randn(1, 256), randn(1024, 1)
+    down = randn(1, 256)
+    up = randn(1024, 1)
     return wires.value({f"{layer}.lora_down.weight": down, f"{layer}.lora_up.weight": up})
 
 

@@ -2,8 +2,8 @@
 
 from zlib import crc32
 
-from shardweave.sharding.tools.graph import Graph, randn
-from shardweave.sharding.tools.server import relative_error
+from shardweave.sharding.tools.harness.graph import Graph, randn
+from shardweave.sharding.tools.harness.server import relative_error
 
 from .scene import FLUX2, WAN, rand
 
@@ -27,14 +27,17 @@ def shrunk(prompt, library, workers):
         "LoadImage": rand(1, 80, 112, 3),
         "VAEEncode": {"samples": randn(1, 128, 3, 5)},
     }
-    graph, made = Graph(), {}
+    graph = Graph()
+    made = {}
 
     def add(number):
-        kind, given = prompt[number]["class_type"], prompt[number]["inputs"]
+        kind = prompt[number]["class_type"]
+        given = prompt[number]["inputs"]
         if kind in stand_ins:
             return graph.value(stand_ins[kind], seed=crc32(number.encode()))[0]
         if kind == "ShardweaveLoader" and not workers:
-            kind, given = "UNETLoader", {k: v for k, v in given.items() if k != "layout"}
+            kind = "UNETLoader"
+            given = {k: v for k, v in given.items() if k != "layout"}
         inputs = {}
         for name, value in given.items():
             if isinstance(value, list):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from shardweave.sharding.plans import PLANS
-from shardweave.sharding.tools.graph import randn
+from shardweave.sharding.tools.harness.graph import randn
 
 from .scene import Scene, rand
 
@@ -147,12 +147,16 @@ def qwen_controlnet(kind):
         applied = wires.graph.add(
             "ControlNetApplyAdvanced", start_percent=0.0, end_percent=1.0, **inputs
         )
-        wires.positive, wires.negative = applied, [applied[0], 1]
+        wires.positive = applied
+        wires.negative = [applied[0], 1]
 
     return rewire
 
 
-_IMAGE, _STILL, _VIDEO, _CLIP = (16, 18, 14), (16, 1, 18, 14), (16, 3, 10, 14), (128, 3, 5, 7)
+_IMAGE = (16, 18, 14)
+_STILL = (16, 1, 18, 14)
+_VIDEO = (16, 3, 10, 14)
+_CLIP = (128, 3, 5, 7)
 _BY_FRAME = {"noise_mask": rand(1, 1, 3, 1, 1)}
 _GUIDE = {
     "keyframe_idxs": rand(1, 3, 35, 2),

@@ -5,10 +5,10 @@ import json
 import torch
 from safetensors.torch import load_file
 
-from shardweave.sharding.parallel import ggml
-from shardweave.sharding.tools import synthetic
-from shardweave.sharding.tools.synthetic import flux2, wan
-from shardweave.sharding.tools.synthetic_gguf import decoded, write_gguf
+from shardweave.sharding.tensors import ggml
+from shardweave.sharding.tools.harness import synthetic
+from shardweave.sharding.tools.harness.synthetic import flux2, wan
+from shardweave.sharding.tools.harness.synthetic_gguf import decoded, write_gguf
 
 from .families import MODELS
 from .quantized import QUANTIZED, write_quantized
@@ -98,10 +98,12 @@ class Library:
         """One file in which the blocks' matrices take LoRA, LoKr, LoHa and DoRA in turn."""
 
         def write(path):
-            generator, tensors = torch.Generator().manual_seed(0), {}
+            generator = torch.Generator().manual_seed(0)
+            tensors = {}
             shapes = [(k, s) for k, s in SHAPES[model]().items() if len(s) == 2 and "blocks." in k]
             for number, (key, (rows, columns)) in enumerate(shapes):
-                up, down = (rows, 4), (4, columns)
+                up = (rows, 4)
+                down = (4, columns)
                 lora = {"lora_up.weight": up, "lora_down.weight": down}
                 parts = [
                     lora,

@@ -11,7 +11,7 @@ from comfy_kitchen.tensor import (
     register_layout_class,
 )
 
-from shardweave.sharding.tools import synthetic
+from shardweave.sharding.tools.harness import synthetic
 
 QUANTIZED = {
     # our name: ComfyUI's, and the layout's settings
@@ -28,7 +28,8 @@ def write_quantized(path, shapes, form):
     from comfy.quant_ops import QUANT_ALGOS
 
     name, settings = QUANTIZED[form]
-    generator, tensors = torch.Generator().manual_seed(0), {}
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
     description = json.dumps({"format": name, "convrot": settings.get("convrot", False)})
     for key, shape in shapes.items():
         value = synthetic.random_weight(key, shape, generator)

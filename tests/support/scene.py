@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from shardweave.sharding.tools.graph import randn
+from shardweave.sharding.tools.harness.graph import randn
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A scene for each variant of FLUX and Wan, with the conditioning that its stock nodes give."""
 
-from shardweave.sharding.tools.graph import randn
+from shardweave.sharding.tools.harness.graph import randn
 
 from .scene import FLUX1, FLUX2, WAN, rand
 
@@ -32,7 +32,8 @@ def controlnet(wires):
         start_percent=0.0,
         end_percent=1.0,
     )
-    wires.positive, wires.negative = applied, [applied[0], 1]
+    wires.positive = applied
+    wires.negative = [applied[0], 1]
 
 
 def control_lora(wires):
@@ -43,7 +44,9 @@ def clip_vision(tokens=257):
     return {"object": {"penultimate_hidden_states": randn(1, tokens, 1280)}}
 
 
-_VIDEO, _FRAME, _IMAGE = randn(*WAN.latent), randn(1, 16, 1, 18, 14), randn(*FLUX1.latent)
+_VIDEO = randn(*WAN.latent)
+_FRAME = randn(1, 16, 1, 18, 14)
+_IMAGE = randn(*FLUX1.latent)
 _START = {"concat_latent_image": _VIDEO, "concat_mask": rand(1, 1, 3, 18, 14)}
 _I2V = {**_START, "clip_vision_output": clip_vision()}
 _SCAIL = {

@@ -5,8 +5,7 @@ import sys
 import pytest
 import torch
 
-from shardweave.sharding.cluster.pool import POOL
-from shardweave.sharding.cluster.status import WorkerStatus
+from shardweave.sharding.cluster.pool import Pool, WorkerStatus
 
 GIB = 2**30
 
@@ -23,14 +22,16 @@ GIB = 2**30
 def test_each_sees_what_the_other_holds_once(monkeypatch, kind, hip, system, blind):
     import comfy.model_management as memory
 
-    from shardweave.sharding.host import accounts
+    from shardweave.sharding.host.accounts import MemoryAccounts
 
-    first, third = torch.device(kind, 0), torch.device(kind, 2)
-    workers = [
+    first = torch.device(kind, 0)
+    third = torch.device(kind, 2)
+    pool = Pool(connect=None)
+    accounts = MemoryAccounts(pool)
+    pool.workers = [
         WorkerStatus(rank, 0, f"{kind}:{rank}", total_bytes=24 * GIB, free_bytes=14 * GIB)
         for rank in (0, 1)
     ]
-    monkeypatch.setattr(POOL, "workers", workers)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(sys, "platform", system)
     monkeypatch.setattr(getattr(torch, kind), "memory_reserved", lambda d: 5 * GIB * (d == first))
@@ -44,5 +45,5 @@ def test_each_sees_what_the_other_holds_once(monkeypatch, kind, hip, system, bli
     assert accounts.unseen_by_workers() == [5 * GIB * blind, 0]
     assert memory.get_free_memory(first, True) == ((9 if blind else 19) * GIB, 7)
     assert memory.get_free_memory(third) == 19 * GIB
-    monkeypatch.setattr(POOL, "workers", [])
+    pool.workers = []
     assert memory.get_free_memory(first) == 19 * GIB

@@ -7,14 +7,14 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from shardweave.sharding import costs
 from shardweave.sharding.layout import Degrees, Layout, divisors
-from shardweave.sharding.parallel import kernels
-from shardweave.sharding.parallel.attention import attention_to_split_keys, split_attention
-from shardweave.sharding.parallel.partition import Partition
-from shardweave.sharding.parallel.trade import narrow, widen
+from shardweave.sharding.layout import shares as shares_module
+from shardweave.sharding.parallel.sequence import kernels
+from shardweave.sharding.parallel.sequence.attention import attention_to_split_keys, split_attention
+from shardweave.sharding.parallel.sequence.exchange import from_fp8, to_fp8
+from shardweave.sharding.parallel.sequence.partition import Partition
 from shardweave.sharding.plans import Band
-from shardweave.sharding.tools.ranks import run_on_workers
+from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 
 CASES = 120
 CPU = torch.device("cpu")
@@ -42,9 +42,12 @@ def random_cases(mesh):
         shares = tuple(rng.randint(1, 3) if seed % 3 == 0 else 1 for _ in range(mesh.workers))
         groups = mesh.token_groups(degrees, shares)
         lengths = tuple(rng.randint(sum(shares), 30) for _ in range(rng.randint(1, 3)))
-        partition, worker = Partition(lengths, groups.shares), groups.tokens.rank
-        costs._STAGE_BYTES = rng.choice([1, 1 << 20])
-        batch, heads, width = rng.randint(1, 3), rng.randint(1, 9), rng.choice([8, 32])
+        partition = Partition(lengths, groups.shares)
+        worker = groups.tokens.rank
+        shares_module._CHUNK_BYTES = rng.choice([1, 1 << 20])
+        batch = rng.randint(1, 3)
+        heads = rng.randint(1, 9)
+        width = rng.choice([8, 32])
         qkv = torch.randn(3, batch, heads, partition.total, width) * rng.choice([1, 3])
         repeats = rng.choice([1, *divisors(heads)])
         qkv[1:] = qkv[1:, :, ::repeats].repeat_interleave(repeats, 2)
@@ -84,7 +87,9 @@ def test_split_attention_equals_unsplit(workers, staged):
 
 
 def events_of(mesh, degrees, name, merges):
-    groups, events, costs._STAGE_BYTES = mesh.token_groups(degrees), [], 1
+    groups = mesh.token_groups(degrees)
+    events = []
+    shares_module._CHUNK_BYTES = 1
     exchange = getattr(groups, name).exchange
 
     def traced(*tensors):
@@ -99,7 +104,8 @@ def events_of(mesh, degrees, name, merges):
         return kernels.partial_kernel(CPU, torch.float32, 8)(q, k, v, None)
 
     getattr(groups, name).exchange = traced
-    partition, qkv = Partition((12,), groups.shares), torch.randn(3, 1, 6, 4, 8)
+    partition = Partition((12,), groups.shares)
+    qkv = torch.randn(3, 1, 6, 4, 8)
     merging = partial if merges else None
     split_attention(*qkv, partition, groups, lambda *a: partial(*a)[0], partial=merging)
     return " ".join(events)
@@ -127,7 +133,7 @@ def test_attention_runs_while_the_next_part_travels(degrees, name, merges, expec
 
 
 def identical_in_16_bits(mesh):
-    costs._STAGE_BYTES = 1
+    shares_module._CHUNK_BYTES = 1
     qkv = torch.randn(3, 2, 6, 150, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
     found = []
     for degrees in (Degrees(1, 1, 4), Degrees(1, 4, 1), Degrees(1, 2, 2)):
@@ -149,11 +155,11 @@ def test_fp8_on_the_wire_is_within_half_a_step_of_each_vector(dtype):
     tensor = torch.randn(5, 2, 3, 128, generator=generator) * torch.logspace(-6, 4, 3)[:, None]
     tensor[0] = 0
     tensor = tensor.to(dtype).transpose(0, 1)
-    data = narrow(tensor)
+    data = to_fp8(tensor)
     assert (data.dtype, data.shape) == (torch.uint8, (2, 5, 3, 132))
     step = tensor.abs().float().maximum(tensor.abs().amax(-1, keepdim=True) * 2**-14) / 16
-    assert ((widen(data) - tensor).abs() <= step * 1.001).all()
-    assert torch.equal(narrow(widen(data))[..., :128], data[..., :128])  # as Ring passes it on
+    assert ((from_fp8(data) - tensor).abs() <= step * 1.001).all()
+    assert torch.equal(to_fp8(from_fp8(data))[..., :128], data[..., :128])  # as Ring passes it on
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shardweave.sharding.tools import bench, children
+from shardweave.sharding.tools.bench import command as bench
+from shardweave.sharding.tools.bench.figures import Figures
+from shardweave.sharding.tools.bench.speed import Rig
 from shardweave.sharding.tools.cli import main
-from shardweave.sharding.tools.figures import Figures
-from shardweave.sharding.tools.speed import Rig
+from shardweave.sharding.tools.setup import children
 
 
 @pytest.mark.parametrize(

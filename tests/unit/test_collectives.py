@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 from shardweave.sharding.checkpoint.dtypes import NARROW
 from shardweave.sharding.parallel import collectives
-from shardweave.sharding.parallel.gather import Gatherer
-from shardweave.sharding.parallel.shards import Shard
-from shardweave.sharding.parallel.views import as_bytes, from_bytes
-from shardweave.sharding.parallel.weights import Weight, slots_of, take_apart
-from shardweave.sharding.tools.ranks import run_on_workers
+from shardweave.sharding.parallel.fsdp.prefetch import Prefetcher
+from shardweave.sharding.parallel.fsdp.shard import Shard
+from shardweave.sharding.tensors.views import as_bytes, from_bytes
+from shardweave.sharding.tensors.weights import Weight, slots_of, take_apart
+from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 from support.quantized import LAYOUTS, quantized
 
 FORMS = {
@@ -45,7 +45,8 @@ def makers():
 
 
 def assert_same(got, wanted):
-    (recipe, parts), (wanted_recipe, wanted_parts) = take_apart(got), take_apart(wanted)
+    (recipe, parts) = take_apart(got)
+    (wanted_recipe, wanted_parts) = take_apart(wanted)
     assert type(got) is type(wanted)
     assert (recipe.shape, recipe.context) == (wanted_recipe.shape, wanted_recipe.context)
     for part, other in zip(parts, wanted_parts, strict=True):
@@ -54,7 +55,8 @@ def assert_same(got, wanted):
 
 
 def exchange(make, group, later):
-    rank, workers = dist.get_rank(group), dist.get_world_size(group)
+    rank = dist.get_rank(group)
+    workers = dist.get_world_size(group)
 
     def call(function, *arguments):
         result = function(*arguments, group=group, async_op=later)
@@ -80,7 +82,8 @@ def exchange(make, group, later):
 
 
 def every_collective(mesh):
-    last_two, count = dist.new_group([1, 2]), 0
+    last_two = dist.new_group([1, 2])
+    count = 0
     for make in makers():
         for later in (False, True):
             exchange(make, None, later)
@@ -108,7 +111,8 @@ def test_several_transfers_may_be_in_flight_and_attributes_survive():
 
 
 def shard_every_layout(mesh):
-    module, wanted = torch.nn.Module(), {name: quantized(name, 7) for name in LAYOUTS}
+    module = torch.nn.Module()
+    wanted = {name: quantized(name, 7) for name in LAYOUTS}
     for name, tensor in wanted.items():
         module.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
         getattr(module, name).label = name
@@ -116,9 +120,9 @@ def shard_every_layout(mesh):
     for slot in weights:
         slot.clear()
     shard = Shard(weights, mesh.shard_group(3), offloaded=False)
-    gatherer = Gatherer([shard])
-    with gatherer.forward():
-        gatherer.use(shard)
+    prefetcher = Prefetcher([shard])
+    with prefetcher.running():
+        prefetcher.use(shard)
         for name, parameter in module.named_parameters():
             assert_same(parameter, wanted[name])
             assert torch.equal(parameter.dequantize(), wanted[name].dequantize())

@@ -8,24 +8,24 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from shardweave.sharding.checkpoint.header import stamp
 from shardweave.sharding.errors import CheckpointError
-from shardweave.sharding.parallel.deferred import Deferred, DeferredAllocations, plain
-from shardweave.sharding.protocol import ModelFile
-from shardweave.sharding.tools import synthetic
+from shardweave.sharding.tensors.deferred import Deferred, DeferredAllocations, plain
+from shardweave.sharding.tools.harness import synthetic
 
 
 def skeleton_of(path, hosts_dtype=None):
-    from shardweave.sharding.model.skeleton import Skeleton
+    from shardweave.sharding.components.diffusion.component import DiffusionModel
+    from shardweave.sharding.model.mapped import ModelFile
 
-    return Skeleton(ModelFile(str(path), stamp(str(path)), "default"), lambda _: None, hosts_dtype)
+    return DiffusionModel(ModelFile.as_it_is_now(str(path)), hosts_dtype=hosts_dtype).build()
 
 
 def random_program(seed, tensors):
     """What loaders and converters do, in any order, to tensors that share memory or not."""
     rng = random.Random(seed)
     for _ in range(12):
-        one, other = rng.choice(tensors), rng.choice(tensors)
+        one = rng.choice(tensors)
+        other = rng.choice(tensors)
         at = rng.randrange(16)
         match rng.randrange(9):
             case 0:

@@ -14,12 +14,13 @@ import torch
 import torch.distributed as dist
 import yaml
 
-from shardweave.sharding.rank import diagnosis
-from shardweave.sharding.tools import doctor, workbench
+from shardweave.sharding.tools import doctor
 from shardweave.sharding.tools.doctor import sampling, session, workers
 from shardweave.sharding.tools.doctor.redaction import Redactor
 from shardweave.sharding.tools.doctor.report import Report
-from shardweave.sharding.tools.ranks import run_on_workers
+from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
+from shardweave.sharding.tools.setup import workbench
+from shardweave.sharding.worker import diagnosis
 
 
 @pytest.fixture

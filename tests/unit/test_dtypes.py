@@ -5,14 +5,12 @@ import pytest
 import torch
 
 from shardweave.sharding.checkpoint.dtypes import NARROW, STANDARD, stored_dtype
-from shardweave.sharding.checkpoint.header import stamp
 from shardweave.sharding.errors import PatchError
-from shardweave.sharding.parallel import ggml
-from shardweave.sharding.parallel.encoded import Encoded, Encoding
-from shardweave.sharding.parallel.weights import Part, Weight, take_apart
-from shardweave.sharding.protocol import ModelFile
-from shardweave.sharding.tools import synthetic
-from shardweave.sharding.tools.synthetic_gguf import random_blocks
+from shardweave.sharding.tensors import ggml
+from shardweave.sharding.tensors.encoded import Encoded, Encoding
+from shardweave.sharding.tensors.weights import Part, Weight, take_apart
+from shardweave.sharding.tools.harness import synthetic
+from shardweave.sharding.tools.harness.synthetic_gguf import random_blocks
 from support.quantized import QUANTIZED
 
 
@@ -33,14 +31,15 @@ def test_a_standard_float_takes_the_models_dtype(name):
 
 
 def test_a_narrow_first_parameter_does_not_set_the_models_dtype(tmp_path):
-    from shardweave.sharding.model.skeleton import Skeleton
+    from shardweave.sharding.components.diffusion.component import DiffusionModel
+    from shardweave.sharding.model.mapped import ModelFile
 
     shapes = synthetic.wan(128, 1)
     tensors = {key: torch.ones(shape).bfloat16() for key, shape in shapes.items()}
     for key in (first := next(iter(shapes)), min(shapes)):  # in the model, and in the file
         tensors[key] = tensors[key].to(torch.float8_e5m2)
     path = str(synthetic.save(tmp_path / "model.safetensors", tensors))
-    skeleton = Skeleton(ModelFile(path, stamp(path), "default"), lambda _: None)
+    skeleton = DiffusionModel(ModelFile.as_it_is_now(path)).build()
     assert skeleton.model.get_dtype() == torch.float32
     assert skeleton.weights[first].parts[0].dtype == torch.float8_e5m2
     assert skeleton.weights["blocks.0.ffn.0.weight"].parts[0].dtype == torch.float32
@@ -75,7 +74,7 @@ def test_a_dynamic_activation_scale_is_that_of_all_workers_rows():
     from comfy.quant_ops import QuantizedTensor
 
     from shardweave.sharding.parallel.group import Pending
-    from shardweave.sharding.rank.scales import share_scales
+    from shardweave.sharding.split.scales import share_scales
 
     torch.manual_seed(0)
     weight = QuantizedTensor.from_float(torch.randn(32, 64), "TensorCoreNVFP4Layout")
@@ -94,7 +93,8 @@ def test_a_dynamic_activation_scale_is_that_of_all_workers_rows():
             return Pending()
 
     with torch.inference_mode():
-        wanted, alone = layer(x)[:, :5], layer(x[:, :5])
+        wanted = layer(x)[:, :5]
+        alone = layer(x[:, :5])
         share_scales(layer, x.device, TwoWorkers)
         torch.testing.assert_close(layer(x[:, :5]), wanted)
     assert (alone - wanted).norm() > 0.01 * wanted.norm()

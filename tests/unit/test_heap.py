@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from shardweave.sharding.rank import heap
+from shardweave.sharding.tensors import heap
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has these")
 
@@ -37,7 +37,8 @@ def test_large_tensors_get_mappings_except_while_reusing():
 
 @pytest.mark.parametrize("size", [1 << 16, 1 << 26])
 def test_allocated_follows_small_and_large_tensors(size):
-    before, total = heap.allocated(), 1 << 26
+    before = heap.allocated()
+    total = 1 << 26
     kept = [torch.empty(size, dtype=torch.uint8) for _ in range(total // size)]
     held = heap.allocated()
     kept.clear()

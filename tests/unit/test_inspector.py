@@ -17,8 +17,8 @@ from shardweave.sharding.checkpoint.containers import read_header
 from shardweave.sharding.checkpoint.markdown import render
 from shardweave.sharding.checkpoint.report import Amount, Device, inspect_file
 from shardweave.sharding.errors import CheckpointError
-from shardweave.sharding.tools import synthetic
-from shardweave.sharding.tools.workbench import ROOT
+from shardweave.sharding.tools.harness import synthetic
+from shardweave.sharding.tools.setup.workbench import ROOT
 from support.models import SHAPES
 
 GIB = 1 << 30
@@ -64,7 +64,8 @@ def small_gguf(path):
 )
 def test_the_report_agrees_with_the_tensors(library, model, form, family, kind):
     path = library.path(library.checkpoint(model, form))
-    report, tensors = inspect_file(str(path), []), load_file(path)
+    report = inspect_file(str(path), [])
+    tensors = load_file(path)
     assert (report.family, list(report.formats)) == (family, [kind])
     assert (report.missing_scales, report.odd_scales) == ([], {})
     for dtype in {tensor.dtype for tensor in tensors.values()}:
@@ -147,7 +148,8 @@ def outcome(path):
 
 @pytest.mark.parametrize("container", ["safetensors", "gguf"])
 def test_damaged_bytes_give_a_report_or_a_named_error(container, tmp_path):
-    path, rng = tmp_path / f"fuzzed.{container}", random.Random(0)
+    path = tmp_path / f"fuzzed.{container}"
+    rng = random.Random(0)
     if container == "gguf":
         whole = small_gguf(path).read_bytes()
     else:
@@ -166,7 +168,9 @@ def test_damaged_bytes_give_a_report_or_a_named_error(container, tmp_path):
 
 
 def test_absurd_values_in_a_header_give_a_report_or_a_named_error(tmp_path):
-    path, rng, outcomes = tmp_path / "fuzzed.safetensors", random.Random(0), set()
+    path = tmp_path / "fuzzed.safetensors"
+    rng = random.Random(0)
+    outcomes = set()
     absurd = [None, True, -1, 1.5, 10**400, "", "x" * 9999, [], {}, [0, 10**30], [[1]], [0], "F4"]
     for _ in range(1500):
         layers = {"a": {"format": rng.choice(["nvfp4", *absurd])}}

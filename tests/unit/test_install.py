@@ -1,15 +1,16 @@
 """The package installs, and its command links it into a ComfyUI."""
 
 import json
+import shutil
 import subprocess
 import sys
 import venv
 
 import pytest
 
-from shardweave.sharding.tools import synthetic
 from shardweave.sharding.tools.cli import main
-from shardweave.sharding.tools.workbench import ROOT
+from shardweave.sharding.tools.harness import synthetic
+from shardweave.sharding.tools.setup.workbench import ROOT
 
 
 @pytest.fixture
@@ -27,7 +28,10 @@ def test_install_links_once_and_replaces_a_dead_link(nodes, capsys):
 
 @pytest.mark.parametrize(
     ("file", "cause"),
-    [("shardweave/notes.txt", "is in the way"), ("Clone/sharding/planner.py", "another copy")],
+    [
+        ("shardweave/notes.txt", "is in the way"),
+        ("Clone/sharding/planner.py", "another copy"),
+    ],
 )
 def test_install_touches_nothing_that_is_there(nodes, capsys, file, cause):
     (nodes / file).parent.mkdir(parents=True)
@@ -35,6 +39,21 @@ def test_install_touches_nothing_that_is_there(nodes, capsys, file, cause):
     assert main(["install", str(nodes.parent)]) == 1
     assert cause in capsys.readouterr().err
     assert ((nodes / file).read_text(), len(list(nodes.iterdir()))) == ("mine", 1)
+
+
+@pytest.mark.parametrize("version", ["0.2.0", "this"])
+@pytest.mark.parametrize("is_linked", [True, False], ids=["linked", "copied"])
+def test_install_recognises_another_installation(nodes, tmp_path, capsys, version, is_linked):
+    other = tmp_path / "site-packages/shardweave" if is_linked else nodes / "shardweave"
+    if version == "this":
+        shutil.copytree(ROOT / "sharding", other / "sharding")
+    else:
+        (other / "sharding").mkdir(parents=True)
+        (other / "sharding/planner.py").touch()
+    if is_linked:
+        (nodes / "shardweave").symlink_to(other)
+    assert main(["install", str(nodes.parent)]) == 1
+    assert "another copy" in capsys.readouterr().err
 
 
 def test_install_needs_a_custom_nodes_folder(nodes, capsys):

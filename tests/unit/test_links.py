@@ -12,11 +12,11 @@ import torch.distributed as dist
 from shardweave.sharding.errors import SetupError, WorkerError
 from shardweave.sharding.layout import Degrees
 from shardweave.sharding.parallel import collectives, group, link_check
+from shardweave.sharding.parallel.fsdp.pinned import PinnedRam
 from shardweave.sharding.parallel.mesh import Mesh
-from shardweave.sharding.parallel.pinned import PinnedRam
-from shardweave.sharding.protocol import Meeting
-from shardweave.sharding.rank import survey
-from shardweave.sharding.tools.ranks import run_on_workers
+from shardweave.sharding.protocol.messages import Rendezvous
+from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
+from shardweave.sharding.worker import profiling
 
 
 class Done:
@@ -53,8 +53,8 @@ def exchange_as_on_intel(mesh):
         incoming = {a: torch.zeros_like(data) for (a, b), data in sent.items() if b == mesh.rank}
         everyone.exchange(outgoing, incoming).wait()
         assert all(torch.equal(data, sent[a, mesh.rank]) for a, data in incoming.items())
-    dealt = [torch.tensor(10 * mesh.rank + to) for to in range(mesh.workers)]
-    return [int(tensor) for tensor in collectives.all_to_all(dealt)]
+    outgoing = [torch.tensor(10 * mesh.rank + to) for to in range(mesh.workers)]
+    return [int(tensor) for tensor in collectives.all_to_all(outgoing)]
 
 
 @pytest.mark.parametrize("workers", [2, 3, 4])
@@ -111,16 +111,16 @@ def test_a_link_that_delivers_nothing_is_an_error():
     ],
 )
 def test_the_way_out_fits_the_back_end(device, staged, way_out):
-    faults = [link_check.Fault("exchange", sender=1, receiver=0, size=8)]
+    faults = [link_check.Corruption("exchange", sender=1, receiver=0, size=8)]
     assert way_out in link_check.explain(faults, group.Group(None, torch.device(device), staged))
 
 
 def test_a_torch_without_distributed_runs_one_worker_and_refuses_two(monkeypatch):
     monkeypatch.setattr(dist, "is_available", lambda: False)
     monkeypatch.delattr(dist, "is_backend_available")
-    assert not Mesh(Meeting(), 0, 1, torch.device("cpu")).shard_group(1).any(False)
+    assert not Mesh(Rendezvous(), 0, 1, torch.device("cpu")).shard_group(1).any(False)
     with pytest.raises(SetupError, match=r"built without torch\.distributed"):
-        Mesh(Meeting(), 0, 2, torch.device("cpu"))
+        Mesh(Rendezvous(), 0, 2, torch.device("cpu"))
 
 
 @pytest.mark.parametrize(("limit", "pinned"), [(-1, 0), (1 << 30, 32 << 20)])
@@ -136,9 +136,9 @@ def test_the_link_from_ram_is_timed_pinned_only_where_comfyui_allows(monkeypatch
         assert rams[0].pinned == pinned
         return 0.5
 
-    monkeypatch.setattr(survey, "PinnedRam", new_ram)
-    monkeypatch.setattr(survey, "best_of", half_a_second)
-    assert survey.ram_speed(torch.device("cpu"), limit) == 64 << 20
+    monkeypatch.setattr(profiling, "PinnedRam", new_ram)
+    monkeypatch.setattr(profiling, "best_of", half_a_second)
+    assert profiling.ram_speed(torch.device("cpu"), limit) == 64 << 20
     assert rams[0].pinned == 0
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import pairwise
 
-from shardweave.sharding.placement import Home, Placement
+from shardweave.sharding.planner.placement import BlockPlacement, Placement
 
 MODEL = Placement(blocks=(100,) * 8, outside=10, shard=2)
 
@@ -36,13 +36,13 @@ def test_a_small_card_gets_a_small_share_in_place_of_offloading():
     placement = MODEL.least_offloaded([900, 400], "auto")
     assert (placement.offloaded, placement.lacking([900, 400])) == (set(), 0)
     assert placement.resting_bytes(0) + placement.resting_bytes(1) in range(818, 821)
-    assert placement.homes(2)[0] == Home(2, (64, 17))
+    assert placement.by_block(2)[0] == BlockPlacement(2, (64, 17))
 
 
 def test_each_further_block_that_is_sharded_or_offloaded_moves_no_other():
-    rungs = [*map(MODEL.with_whole, range(8, 0, -1)), *map(MODEL.with_offloaded, range(9))]
-    for one, other in pairwise(rungs):
-        assert sum(a != b for a, b in zip(one.homes(2), other.homes(2), strict=True)) == 1
+    steps = [*map(MODEL.with_whole, range(8, 0, -1)), *map(MODEL.with_offloaded, range(9))]
+    for one, other in pairwise(steps):
+        assert sum(a != b for a, b in zip(one.by_block(2), other.by_block(2), strict=True)) == 1
         assert other.resting_bytes() < one.resting_bytes()
 
 
@@ -51,7 +51,9 @@ def test_making_room_on_one_worker_moves_only_its_own_bytes_and_no_more_than_nee
     after = before.evicting([220, 0])
     assert after.ram_bytes(0, 2) == before.resting_bytes(0) - after.resting_bytes(0) == 250
     assert (after.ram_bytes(1, 2), after.resting_bytes(1)) == (0, before.resting_bytes(1))
-    assert [replace(home, evicted=frozenset()) for home in after.homes(2)] == before.homes(2)
+    assert [replace(block, evicted=frozenset()) for block in after.by_block(2)] == before.by_block(
+        2
+    )
     assert after.evicting([40, 0]).ram_bytes(0, 2) in (300, 350)
     assert before.evicting([551, 0]) is None
 
@@ -62,7 +64,9 @@ def test_without_ram_room_is_made_by_sharding():
 
 
 def test_a_worker_that_holds_all_streams_by_itself_and_the_others_need_no_buffers():
-    placement = Placement.on_one(MODEL.blocks, 10, 1, 2).least_offloaded([10, 610], "auto", alone=1)
-    assert (len(placement.offloaded), placement.lacking([10, 610], alone=1)) == (4, 0)
+    placement = Placement.on_one(MODEL.blocks, 10, 1, 2).least_offloaded(
+        [10, 610], "auto", lone_worker=1
+    )
+    assert (len(placement.offloaded), placement.lacking([10, 610], lone_worker=1)) == (4, 0)
     assert [placement.holds_all(worker, 2) for worker in (0, 1)] == [False, True]
     assert [placement.ram_bytes(worker, 2) for worker in (0, 1)] == [0, 400]

@@ -7,32 +7,35 @@ from dataclasses import replace
 
 import pytest
 
-from shardweave.sharding import costs
-from shardweave.sharding.cluster import sites
-from shardweave.sharding.costs import Link, Sizes, TokenSplit, Work
-from shardweave.sharding.described import Described
+from shardweave.sharding.cluster.pool import machine_of
 from shardweave.sharding.layout import Degrees, Layout
-from shardweave.sharding.planner import Room, plan
-from shardweave.sharding.protocol import Survey
-from shardweave.sharding.reasons import explain
-from shardweave.sharding.tools.workbench import ROOT
+from shardweave.sharding.planner import costs
+from shardweave.sharding.planner.explain import explain
+from shardweave.sharding.planner.inputs import Link, Machine, ModelSizes, Room, TokenSplit, Workload
+from shardweave.sharding.planner.search import choose
+from shardweave.sharding.planner.what_if import HypotheticalMachine
+from shardweave.sharding.protocol.messages import DeviceProfile
+from shardweave.sharding.tools.setup.workbench import ROOT
 
 GIB = 2**30
-WAN = Sizes((351_000_000,) * 40, 240_000_000, 14_040_000_000, 5120, 40)
-FLUX2 = Sizes((981_000_000,) * 8 + (491_000_000,) * 48, 1_600_000_000, 31_400_000_000, 6144, 48)
-VIDEO, IMAGE = 32_760, 4_608
+WAN = ModelSizes((351_000_000,) * 40, 240_000_000, 14_040_000_000, 5120, 40)
+FLUX2 = ModelSizes(
+    (981_000_000,) * 8 + (491_000_000,) * 48, 1_600_000_000, 31_400_000_000, 6144, 48
+)
+VIDEO = 32_760
+IMAGE = 4_608
 
-TWO, THREE, FOUR = (Described((24,) * count) for count in (2, 3, 4))
-UNEQUAL = Described((24, 12), teraflops=(70, 25))
-NVLINK = Described((80,) * 8, teraflops=(700,), link=350)
-TWO_HOSTS = Described((24,) * 8, hosts=2)
+TWO, THREE, FOUR = (HypotheticalMachine((24,) * count) for count in (2, 3, 4))
+UNEQUAL = HypotheticalMachine((24, 12), teraflops=(70, 25))
+NVLINK = HypotheticalMachine((80,) * 8, teraflops=(700,), link=350)
+TWO_HOSTS = HypotheticalMachine((24,) * 8, hosts=2)
 
 
 def decide(machine, sizes, work, free=1e12, present=None, settled=False, **degrees):
     workers = len(machine.gibibytes)
     room = Room(free if isinstance(free, tuple) else (free,) * workers)
     layout = Layout(("cpu",) * workers, **degrees)
-    return plan(machine.machine, sizes, layout, work, room, present, settled)
+    return choose(machine.machine, sizes, layout, work, room, present, settled)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +57,7 @@ def decide(machine, sizes, work, free=1e12, present=None, settled=False, **degre
 )
 def test_the_choice_on_common_machines(machine, sizes, tokens, rows, degrees, sharded):
     decision, reason = machine.predict(sizes, tokens, rows)
-    assert (decision.round.degrees, bool(decision.placement.sharded)) == (degrees, sharded)
+    assert (decision.schedule.degrees, bool(decision.placement.sharded)) == (degrees, sharded)
     assert (decision.lacking, decision.placement.offloaded) == (0, set())
     assert reason.startswith(str(degrees))
     assert "\n" not in reason
@@ -75,16 +78,16 @@ def test_shard_groups_stay_on_one_host():
 
 def test_unequal_cards_get_unequal_shares_of_weights_and_tokens():
     decision, reason = UNEQUAL.predict(WAN, VIDEO, 2)
-    assert (decision.round.degrees.tokens, decision.round.shares) == (2, (16, 6))
+    assert (decision.schedule.degrees.tokens, decision.schedule.shares) == (2, (16, 6))
     assert decision.placement.resting_bytes(0) > 1.5 * decision.placement.resting_bytes(1)
     assert (decision.lacking, decision.placement.offloaded) == (0, set())
     assert "tokens in parts of 16:6" in reason
 
 
 def test_over_a_slow_link_the_card_that_has_room_works_alone():
-    decision, reason = Described((12, 24), link=0.1).predict(WAN, 2_000, 1)
-    assert decision.round.seats == (1,)
-    assert decision.round.is_alone(decision.placement)
+    decision, reason = HypotheticalMachine((12, 24), link=0.1).predict(WAN, 2_000, 1)
+    assert decision.schedule.busy_replicas == (1,)
+    assert decision.schedule.has_lone_worker(decision.placement)
     assert "the link is too slow" in reason
 
 
@@ -92,17 +95,17 @@ def test_it_is_never_slower_than_one_card_that_the_model_fits_on():
     for seed in range(150):
         rng = random.Random(seed)
         count = rng.choice([2, 3, 4, 8])
-        machine = Described(
+        machine = HypotheticalMachine(
             tuple(rng.choices([8, 12, 24, 80], k=count)),
             tuple(rng.choices([20, 70, 300], k=count)),
             link=rng.choice([0.05, 1, 12, 300]),
         )
-        work = Work((rng.choice([1, 2, 3]),), rng.choice([64, 1_000, VIDEO]))
+        work = Workload((rng.choice([1, 2, 3]),), rng.choice([64, 1_000, VIDEO]))
         free = tuple(size * GIB for size in machine.gibibytes)
         decision = decide(machine, WAN, work, free)
         for size, speed in zip(machine.gibibytes, machine.teraflops, strict=True):
             if size >= 24:
-                alone = decide(Described((size,), (speed,)), WAN, work)
+                alone = decide(HypotheticalMachine((size,), (speed,)), WAN, work)
                 assert decision.seconds <= alone.seconds * (1 + 1e-9), seed
                 assert decision.lacking == 0
 
@@ -117,31 +120,35 @@ def test_it_is_never_slower_than_one_card_that_streams_and_says_why_cards_idle(m
     ):
         decision, reason = machine.predict(sizes, tokens, rows)
         ones = [
-            Described((size,), (speed,)).predict(sizes, tokens, rows)[0] for size, speed in cards
+            HypotheticalMachine((size,), (speed,)).predict(sizes, tokens, rows)[0]
+            for size, speed in cards
         ]
         fitting = [one.seconds for one in ones if not one.lacking]
         assert decision.seconds <= min(fitting, default=math.inf) * (1 + 1e-9), reason
         assert decision.lacking <= min(one.lacking for one in ones)
-        busy, given = decision.round.busy, len(machine.gibibytes)
+        busy = decision.schedule.busy_workers
+        given = len(machine.gibibytes)
         assert (f"on {busy} of {given} workers, since " in reason) == (busy < given)
 
 
 def test_over_a_slow_link_one_card_streams_from_ram():
     decision, reason = replace(TWO, link=0.36).predict(FLUX2, IMAGE, 1)
-    assert decision.round.is_alone(decision.placement)
+    assert decision.schedule.has_lone_worker(decision.placement)
     assert decision.placement.ram_bytes(1, 2) == 0 < decision.placement.ram_bytes(0, 2)
     assert "on 1 of 2 workers, since the link is too slow, at 0.36 GB/s" in reason
     assert "worker 0 streams them" in reason
 
 
 def test_over_a_slow_link_replicas_stream_copies_of_their_own_if_the_ram_holds_them():
-    machine, layout, work = replace(TWO, link=0.36).machine, Layout(("cpu",) * 2), Work((2,), IMAGE)
-    ample = plan(machine, FLUX2, layout, work, Room((22 * GIB,) * 2))
-    assert (ample.round.busy, ample.placement.own_copies) == (2, True)
+    machine = replace(TWO, link=0.36).machine
+    layout = Layout(("cpu",) * 2)
+    work = Workload((2,), IMAGE)
+    ample = choose(machine, FLUX2, layout, work, Room((22 * GIB,) * 2))
+    assert (ample.schedule.busy_workers, ample.placement.own_copies) == (2, True)
     assert ample.speed_up > 1.9
-    tight = plan(machine, FLUX2, layout, work, Room((22 * GIB,) * 2, ram=16 * GIB))
+    tight = choose(machine, FLUX2, layout, work, Room((22 * GIB,) * 2, ram=16 * GIB))
     assert sum(tight.placement.ram_bytes(worker, 2) for worker in (0, 1)) <= 16 * GIB
-    assert tight.round.is_alone(tight.placement)
+    assert tight.schedule.has_lone_worker(tight.placement)
 
 
 @pytest.mark.parametrize(
@@ -149,26 +156,34 @@ def test_over_a_slow_link_replicas_stream_copies_of_their_own_if_the_ram_holds_t
     [
         (TWO, 1e12, TokenSplit.NONE, "this call cannot be split"),
         (TWO, (1e12, 0.3 * GIB), TokenSplit.ANY, "more of them would run out of memory"),
-        (Described((24, 24), (100, 1)), 1e12, TokenSplit.ANY, "more of them would be no faster"),
+        (
+            HypotheticalMachine((24, 24), (100, 1)),
+            1e12,
+            TokenSplit.ANY,
+            "more of them would be no faster",
+        ),
     ],
 )
 def test_the_reason_for_an_idle_card_is_the_true_one(machine, free, split, cause):
-    work = Work((1,), VIDEO, split=split, row_bytes=4 * GIB)
+    work = Workload((1,), VIDEO, split=split, row_bytes=4 * GIB)
     decision = decide(machine, WAN, work, free)
     reason = explain(decision, machine.machine, Layout(("cpu",) * 2), work)
     assert f"on 1 of 2 workers, since {cause}" in reason
 
 
-def test_a_card_that_streams_is_not_traded_for_one_with_a_little_more_room():
-    slow, work = replace(TWO, link=0.36), Work((1,), IMAGE)
+def test_a_card_that_streams_is_not_given_up_for_one_with_a_little_more_room():
+    slow = replace(TWO, link=0.36)
+    work = Workload((1,), IMAGE)
     first = decide(slow, FLUX2, work, (22 * GIB, 21 * GIB))
-    assert first.round.seats == (0,)
-    assert decide(slow, FLUX2, work, (20 * GIB, 21 * GIB)).round.seats == (1,)
-    assert decide(slow, FLUX2, work, (20 * GIB, 21 * GIB), first.placement).round.seats == (0,)
+    assert first.schedule.busy_replicas == (0,)
+    assert decide(slow, FLUX2, work, (20 * GIB, 21 * GIB)).schedule.busy_replicas == (1,)
+    assert decide(
+        slow, FLUX2, work, (20 * GIB, 21 * GIB), first.placement
+    ).schedule.busy_replicas == (0,)
 
 
 def test_a_model_with_no_plan_is_held_to_comfyuis_estimate_and_not_to_our_count_of_tokens():
-    work = Work((1,), tokens=1024 * 1024, split=TokenSplit.NONE, row_bytes=2 * GIB)
+    work = Workload((1,), tokens=1024 * 1024, split=TokenSplit.NONE, row_bytes=2 * GIB)
     decision = decide(TWO, WAN, work, 20 * GIB)
     assert (decision.lacking, decision.placement.offloaded) == (0, set())
 
@@ -178,37 +193,40 @@ def test_loras_are_merged_together_only_over_a_link_that_is_faster_than_merging(
     assert pays == [False, False, True]
 
 
-def test_every_plan_keeps_the_given_numbers():
+def test_every_choice_keeps_the_given_numbers():
     sizes = replace(WAN, blocks=WAN.blocks[:2])
     for workers, rows in itertools.product(range(1, 9), (1, 2, 5)):
-        machine = Described((24,) * workers)
+        machine = HypotheticalMachine((24,) * workers)
         for choice in Layout(("cpu",) * workers).choices():
             for kept in itertools.product((0, 1), repeat=3):
                 given = {
                     k: v * on for (k, v), on in zip(choice._asdict().items(), kept, strict=True)
                 }
-                chosen = decide(machine, sizes, Work((rows,), IMAGE), **given).round
+                chosen = decide(machine, sizes, Workload((rows,), IMAGE), **given).schedule
                 assert chosen.degrees.replicas * chosen.degrees.tokens == workers
                 assert all(v in (0, getattr(chosen.degrees, k)) for k, v in given.items())
                 assert (
-                    1 <= len(chosen.seats) == chosen.parts[0] <= min(rows, chosen.degrees.replicas)
+                    1
+                    <= len(chosen.busy_replicas)
+                    == chosen.parts[0]
+                    <= min(rows, chosen.degrees.replicas)
                 )
 
 
 def test_a_given_shard_shards_every_block():
-    placement = decide(FOUR, WAN, Work((1,), VIDEO), shard=2).placement
+    placement = decide(FOUR, WAN, Workload((1,), VIDEO), shard=2).placement
     assert (placement.shard, len(placement.sharded), placement.shares) == (2, 40, ())
 
 
 def test_a_patch_can_forbid_the_token_split_or_ring():
-    work = Work((1,), VIDEO, split=TokenSplit.NONE)
-    assert decide(FOUR, WAN, work, ulysses=4).round.degrees.tokens == 1
+    work = Workload((1,), VIDEO, split=TokenSplit.NONE)
+    assert decide(FOUR, WAN, work, ulysses=4).schedule.degrees.tokens == 1
     work = replace(work, split=TokenSplit.ULYSSES)
-    assert decide(FOUR, WAN, work, ring=4).round.degrees == Degrees(1, 1, 4)
+    assert decide(FOUR, WAN, work, ring=4).schedule.degrees == Degrees(1, 1, 4)
 
 
 def test_weights_move_only_when_it_pays_and_never_grow_during_a_run():
-    work = Work((2,), IMAGE)
+    work = Workload((2,), IMAGE)
     tight = decide(TWO, WAN, work, 10 * GIB).placement
     assert decide(TWO, WAN, work, 10.05 * GIB, tight).placement == tight
     assert decide(TWO, WAN, work, 20 * GIB, tight, settled=True).placement == tight
@@ -216,11 +234,11 @@ def test_weights_move_only_when_it_pays_and_never_grow_during_a_run():
     assert decide(TWO, WAN, work, 8 * GIB, tight, settled=True).placement.whole < tight.whole
 
 
-def test_a_survey_counts_cards_of_one_name_as_equal_and_takes_the_slowest_link():
+def test_cards_of_one_name_count_as_equal_and_the_slowest_link_counts():
     found = [("a", 90, 5), ("a", 110, 4), ("b", 30, 6), ("a", 100, 5)]
-    surveys = [Survey(name, 0, 0, speed, {2: Link(link)}) for name, speed, link in found]
-    machine = sites.machine_of(surveys, "xxyy")
-    assert machine == costs.Machine((100, 100, 30, 100), {2: Link(4)}, together=2)
+    profiles = [DeviceProfile(name, 0, 0, speed, {2: Link(link)}) for name, speed, link in found]
+    machine = machine_of(profiles, "xxyy")
+    assert machine == Machine((100, 100, 30, 100), {2: Link(4)}, workers_per_host=2)
 
 
 def test_the_docs_hold_its_predictions():
@@ -236,7 +254,8 @@ def test_the_docs_hold_its_predictions():
     rows = ["| Cards | Split | Of 56 blocks | Predicted speed-up |", "|---|---|---|---|"]
     for title, machine in machines.items():
         decision, reason = machine.predict(FLUX2, IMAGE, 1)
-        placement, weights = decision.placement, "All whole"
+        placement = decision.placement
+        weights = "All whole"
         if placement.offloaded:
             weights = f"{len(placement.offloaded)} stream from RAM"
         elif placement.sharded:

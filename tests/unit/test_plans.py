@@ -13,7 +13,7 @@ from shardweave.sharding.errors import PlanError
 from shardweave.sharding.model.structure import entry_of, find_blocks
 from shardweave.sharding.plans import Blocks
 from shardweave.sharding.tools.plan_check import check_plan
-from shardweave.sharding.tools.workbench import ROOT
+from shardweave.sharding.tools.setup.workbench import ROOT
 from support.families import model_table
 
 

@@ -13,55 +13,125 @@ import pytest
 from shardweave.sharding.cluster import privacy
 from shardweave.sharding.errors import SetupError
 from shardweave.sharding.plans import PLANS
-from shardweave.sharding.tools.workbench import ROOT, requirements
+from shardweave.sharding.tools.setup.workbench import ROOT, requirements
 from support import compatibility
 
-_BASE = {
-    "activations", "brake", "costs", "described", "errors", "layout", "placement", "planner",
-    "plans", "protocol", "reasons", "shares",
-}  # fmt: skip
-_COMFYUI = {"comfy", "comfy_execution", "comfyui_version", "folder_paths", "nodes"}
-_MODEL = {*_BASE, "checkpoint", "parallel", "torch", "comfy", "cloudpickle"}
+_PURE = {"errors", "layout", "planner", "plans"}
+_TORCH = {*_PURE, "protocol", "tensors", "torch"}
+_MODEL = {*_TORCH, "checkpoint", "parallel", "comfy", "cloudpickle"}
+_COMPONENTS = {*_MODEL, "model", "split"}
+_COMFYUI = {"comfy_execution", "comfyui_version", "nodes"}
+_TOOLS = {*_COMPONENTS, "components", "worker", "cluster", "host", "psutil"}
 MAY_IMPORT = {
-    **dict.fromkeys(_BASE, _BASE),
-    "checkpoint": {"costs", "errors", "placement", "gguf", "numpy"},
-    "parallel": {*_BASE, "torch"},
-    "model": _MODEL,
-    "rank": {*_MODEL, "model", "psutil"},
-    "cluster": {*_BASE, "rank", "ray", "psutil"},
-    "host": {*_MODEL, *_COMFYUI, "model", "cluster", "psutil"},
-    "tools": {
-        *_MODEL,
-        "safetensors",
-        "aiohttp",
-        "psutil",
-        "gguf",
-        "numpy",
-        "cluster",
-        "host",
-        "model",
-        "rank",
-    },
+    "errors": set(),
+    "plans": set(),
+    "layout": {"errors"},
+    "planner": {"errors", "layout"},
+    "protocol": {"planner"},
+    "checkpoint": {"errors", "planner", "gguf", "numpy"},
+    "tensors": {"errors", "torch"},
+    "parallel": _TORCH,
+    "model": {*_MODEL, "folder_paths"},
+    "split": {*_MODEL, "model"},
+    "components": _COMPONENTS,
+    "worker": {*_COMPONENTS, "components", "psutil"},
+    "cluster": {*_PURE, "protocol", "worker", "ray", "psutil"},
+    "host": {*_COMPONENTS, *_COMFYUI, "components", "cluster", "psutil"},
+    "tools": {*_TOOLS, "safetensors", "aiohttp", "gguf", "numpy"},
 }
-SOURCES = [path for path in (ROOT / "sharding").rglob("*.py") if path.stat().st_size > 200]
+SOURCES = sorted((ROOT / "sharding").rglob("*.py"))
+
+
+def tree_of(path):
+    return ast.parse(path.read_text(encoding="utf-8"))
+
+
+def imported_modules(path):
+    """In full, and from `sharding` on for its own. Those for type checkers alone are left out."""
+    package = path.relative_to(ROOT / "sharding").parts[:-1]
+    tree = tree_of(path)
+    tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else ()
+            source = [*base, node.module] if node.module else base
+            yield from (".".join([*source, alias.name]) for alias in node.names)
 
 
 def imports(path):
-    """Other packages, and other parts of `sharding`."""
-    inside = path.relative_to(ROOT / "sharding").parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and (not node.level or node.level > len(inside)):
-            names = [node.module] if node.module else [alias.name for alias in node.names]
-            yield from (name.partition(".")[0] for name in names)
+    return {name.partition(".")[0] for name in imported_modules(path)}
 
 
 def test_imports_point_one_way():
-    for path in SOURCES:
+    for path in SOURCES[1:]:
         part = path.relative_to(ROOT / "sharding").parts[0].removesuffix(".py")
-        assert set(imports(path)) - set(sys.stdlib_module_names) <= MAY_IMPORT[part], path
+        assert imports(path) - set(sys.stdlib_module_names) <= {part, *MAY_IMPORT[part]}, path
     assert {p.stem for p in SOURCES if "ray" in imports(p)} == {"broker", "joined", "supervisor"}
+    order = list(MAY_IMPORT)
+    for index, part in enumerate(order):
+        assert not MAY_IMPORT[part].intersection(order[index + 1 :]), part
+
+
+@pytest.mark.parametrize(
+    ("files", "unknown"),
+    [
+        ("cluster/pool.py", r"cluster\.(client|broker|actor|transport\.(?!base))"),
+        ("parallel/fsdp/*.py", r"parallel\.sequence"),
+        ("parallel/sequence/*.py", r"parallel\.fsdp"),
+        *(
+            (files, r"components\.(diffusion|vae)|host\.(diffusion|tiled_decode)")
+            for files in (
+                "cluster/**/*.py",
+                "protocol/*.py",
+                "worker/*.py",
+                "components/base.py",
+                "components/sharded.py",
+                "host/weight_manager.py",
+                "host/eviction.py",
+                "host/runtime.py",
+            )
+        ),
+    ],
+)
+def test_shared_code_knows_no_kind_of_component_or_transport(files, unknown):
+    paths = list((ROOT / "sharding").glob(files))
+    assert paths
+    for path in paths:
+        assert not [name for name in imported_modules(path) if re.match(unknown, name)], path
+
+
+def test_statements_are_plain():
+    """One assignment a line, no arguments packed into a tuple, and no mock in the product."""
+    for path in (*SOURCES, *(ROOT / "nodes").glob("*.py")):
+        for node in ast.walk(tree_of(path)):
+            match node:
+                case ast.Assign(targets=[ast.Tuple()], value=ast.Tuple()):
+                    pytest.fail(f"{path}:{node.lineno} joins assignments.")
+                case ast.Starred(value=ast.Tuple()):
+                    pytest.fail(f"{path}:{node.lineno} packs values only to unpack them.")
+    assert not [path for path in SOURCES if "unittest" in imports(path)]
+
+
+def test_each_note_that_is_pointed_to_is_written_once_and_listed_in_the_architecture():
+    text = "".join(path.read_text(encoding="utf-8") for path in SOURCES)
+    written = re.findall(r"^Note \[(.+)\]:", text, re.M)
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    assert sorted(written) == sorted(set(re.findall(r"Note \[(.+?)\]", text)))
+    assert sorted(written) == sorted(set(re.findall(r"Note \[(.+?)\]", page)))
+
+
+def test_the_docs_link_to_files_and_headings_that_exist():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!http)(.+?)\)", page.read_text(encoding="utf-8")):
+            file, _, anchor = target.partition("#")
+            path = page.parent / file if file else page
+            assert path.exists(), f"{page.name} links to {target}"
+            if anchor:
+                titles = re.findall(r"^#+ (.+)", path.read_text(encoding="utf-8"), re.M)
+                anchors = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+                assert anchor in anchors, f"{page.name} links to {target}"
 
 
 def test_the_requirements_are_the_packages_and_leave_torch_alone():
@@ -87,7 +157,7 @@ def test_a_plan_names_classes_that_comfyui_has(plan):
 def test_the_loaders_weight_dtypes_are_stocks():
     import nodes
 
-    from shardweave.sharding.model.skeleton import WEIGHT_DTYPES
+    from shardweave.sharding.components.diffusion.component import WEIGHT_DTYPES
 
     assert list(WEIGHT_DTYPES) == nodes.UNETLoader.INPUT_TYPES()["required"]["weight_dtype"][0]
 

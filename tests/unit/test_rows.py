@@ -8,7 +8,7 @@ import torch
 from shardweave.sharding.checkpoint.dtypes import NARROW
 from shardweave.sharding.errors import FormatError
 from shardweave.sharding.parallel import rows
-from shardweave.sharding.parallel.views import as_bytes
+from shardweave.sharding.tensors.views import as_bytes
 from support.quantized import LAYOUTS, quantized
 
 
@@ -26,11 +26,13 @@ def test_a_narrow_tensor_is_cut_joined_and_zeroed_as_bytes(name):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_quantized_tensor_keeps_its_values(name):
-    rng, block = random.Random(0), LAYOUTS[name][2]
+    rng = random.Random(0)
+    block = LAYOUTS[name][2]
     for seed in range(4):
         sizes = [block * rng.randint(1, 3), block, rng.randint(1, 150)]
         tensor = quantized(name, sum(sizes), seed)
-        values, pieces = tensor.dequantize(), rows.split(tensor, sizes)
+        values = tensor.dequantize()
+        pieces = rows.split(tensor, sizes)
         for piece, wanted in zip(pieces, values.split(sizes), strict=True):
             assert type(piece) is type(tensor)
             torch.testing.assert_close(piece.dequantize(), wanted, rtol=1e-5, atol=1e-5)
@@ -47,7 +49,8 @@ def test_a_quantized_tensor_keeps_its_values(name):
 
 @pytest.mark.parametrize("name", [name for name, (*_, block) in LAYOUTS.items() if block > 1])
 def test_a_cut_through_a_block_of_scales_is_refused(name):
-    tensor, message = quantized(name, 256), f"blocks of {LAYOUTS[name][2]} rows.*at row 20"
+    tensor = quantized(name, 256)
+    message = f"blocks of {LAYOUTS[name][2]} rows.*at row 20"
     with pytest.raises(FormatError, match=message):
         rows.take(tensor, 20, 256)
     with pytest.raises(FormatError, match=message):

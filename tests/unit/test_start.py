@@ -9,19 +9,21 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from shardweave.sharding.brake import Brake
-from shardweave.sharding.cluster import privacy, processes, sites, variables
-from shardweave.sharding.cluster.actor import Actor, Fault, Reply
-from shardweave.sharding.cluster.pool import Pool
+from shardweave.sharding.cluster import privacy, processes, variables
+from shardweave.sharding.cluster.actor import fault_of
+from shardweave.sharding.cluster.pool import Pool, machine_of
+from shardweave.sharding.cluster.transport import Transport
 from shardweave.sharding.errors import SetupError, WorkerError
 from shardweave.sharding.parallel import link_check
-from shardweave.sharding.protocol import Meeting, Survey
-from shardweave.sharding.rank import boot
-from shardweave.sharding.tools.ranks import run_on_workers
-from shardweave.sharding.tools.workbench import ROOT
+from shardweave.sharding.protocol.messages import DeviceProfile, Launch, Rendezvous, Site
+from shardweave.sharding.protocol.request import Fault, Reply, pack, unpack
+from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
+from shardweave.sharding.tools.setup.workbench import ROOT
+from shardweave.sharding.worker import boot
 
 ASYNC = "backend:cudaMallocAsync"
 GPUS = ("cuda:0", "cuda:1")
+LAUNCH = Launch(comfyui="", flags=b"")
 NO_PEERS = {"NCCL_P2P_DISABLE": "1"}
 SOCKETS = {**NO_PEERS, "NCCL_SHM_DISABLE": "1"}
 ERROR_217 = (
@@ -55,37 +57,50 @@ def test_a_clusters_workers_get_what_main_py_sets_and_keep_their_own_devices():
     assert changes == {**shared, "OMP_NUM_THREADS": None}
 
 
-class Gpus(Pool):
-    """Its first exchange raises `words`, or hangs for None, until it has the `working` settings."""
+class FaultyLink(Transport):
+    """The first exchange raises `words`, or hangs for None, until it has the `working` settings."""
 
     def __init__(self, words, working):
-        super().__init__()
-        self.words, self.working, self.launches = words, working, []
+        self.words = words
+        self.working = working
+        self.launches = []
 
-    def _launch(self, devices, launch, more):
-        self.launches.append(more)
+    def spawn(self, devices, variables):
+        self.launches.append(variables)
 
-    def _shake(self):
-        if self.launches[-1] != self.working:
-            self.call("survey")
+    def attach(self, sites, devices, launch):
+        return devices, Rendezvous()
 
-    def _replies(self, request, *_):
-        if self.words is None:
-            return {0: Reply(fault=Fault.STUCK, details="workers [0, 1] have not finished")}
+    def deliver(self, request, limits, cancelled):
+        name = unpack(request).name
+        if name == "profile" and self.launches[-1] != self.working:
+            if self.words is None:
+                return {0: Reply(fault=Fault.STUCK, details="workers [0, 1] have not finished")}
+            return {1: Reply(fault=fault_of(RuntimeError(self.words)), details=self.words)}
+        answers = {"describe": Site(0), "boot": None, "profile": DeviceProfile("", 0, 0, 1, {})}
+        return dict.fromkeys((0, 1), Reply(pack(answers[name])))
 
-        def handle(*_):
-            raise RuntimeError(self.words)
+    def stop(self):
+        pass
 
-        worker = SimpleNamespace(handle=handle)
-        actor = SimpleNamespace(
-            _worker=worker, _brake=Brake(), _warnings=SimpleNamespace(messages=[])
-        )
-        return {1: Actor.run(actor, 0, request)}
+    close = stop
+
+    def workers_are_alive(self):
+        return False  # so that each `ensure` starts them again
+
+
+class Gpus(Pool):
+    def __init__(self, words, working):
+        transport = FaultyLink(words, working)
+        super().__init__(lambda: transport)
+        self.launches = transport.launches
 
 
 @pytest.fixture
 def on_linux(monkeypatch):
-    monkeypatch.setattr("shardweave.sharding.cluster.pool.sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr(
+        "shardweave.sharding.cluster.fallbacks.sys", SimpleNamespace(platform="linux")
+    )
     for name in (*SOCKETS, "SHARDWEAVE_STAGE_THROUGH_CPU"):
         monkeypatch.delenv(name, raising=False)
 
@@ -97,27 +112,27 @@ class TestPeerAccess:
     )
     def test_a_link_that_fails_is_tried_without_it(self, words, caplog):
         pool = Gpus(words, working=NO_PEERS)
-        pool.ensure(GPUS, None)
+        pool.ensure(GPUS, LAUNCH)
         assert pool.launches == [{}, NO_PEERS]
         assert "start again with NCCL_P2P_DISABLE=1." in caplog.text
 
     def test_shared_memory_goes_next_and_a_restart_begins_with_what_worked(self):
         pool = Gpus(ERROR_217, working=SOCKETS)
-        pool.ensure(GPUS, None)
-        pool.ensure(GPUS, None)
+        pool.ensure(GPUS, LAUNCH)
+        pool.ensure(GPUS, LAUNCH)
         assert pool.launches == [{}, NO_PEERS, SOCKETS, SOCKETS]
 
     def test_with_no_transport_left_the_error_gives_the_cause_and_the_way_out(self, monkeypatch):
         monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
         pool = Gpus(ERROR_217, working=None)
         with pytest.raises(WorkerError, match=r"(?s)SHARDWEAVE_STAGE_THROUGH_CPU=1.*failure 217"):
-            pool.ensure(GPUS, None)
+            pool.ensure(GPUS, LAUNCH)
         assert pool.launches == [{}, {"NCCL_SHM_DISABLE": "1"}]
 
     def test_a_hang_on_intel_offers_the_route_through_the_cpu(self):
         pool = Gpus(None, working=NO_PEERS)
         with pytest.raises(WorkerError, match=r"oneCCL\. Set SHARDWEAVE_STAGE_THROUGH_CPU=1"):
-            pool.ensure(("xpu:0", "xpu:1"), None)
+            pool.ensure(("xpu:0", "xpu:1"), LAUNCH)
         assert pool.launches == [{}]
 
     @pytest.mark.parametrize(
@@ -133,13 +148,13 @@ class TestPeerAccess:
         monkeypatch.setenv("SHARDWEAVE_STAGE_THROUGH_CPU", staged)
         pool = Gpus(words, working=NO_PEERS)
         with pytest.raises(WorkerError, match=words[:20]):
-            pool.ensure(devices, None)
+            pool.ensure(devices, LAUNCH)
         assert pool.launches == [{}]
 
 
 def test_the_planner_is_told_the_slowest_copy_from_ram():
-    surveys = [Survey("card", 0, 0, 1e12, {}, ram_speed=speed) for speed in (25e9, 3e9)]
-    assert sites.machine_of(surveys, ["", ""]).ram_speed == 3e9
+    profiles = [DeviceProfile("card", 0, 0, 1e12, {}, ram_speed=speed) for speed in (25e9, 3e9)]
+    assert machine_of(profiles, ["", ""]).ram_speed == 3e9
 
 
 def test_a_torch_whose_gloo_has_no_transport_is_named(monkeypatch, tmp_path):
@@ -148,7 +163,7 @@ def test_a_torch_whose_gloo_has_no_transport_is_named(monkeypatch, tmp_path):
 
     def connect(mesh):
         with pytest.raises(SetupError, match=r"no transport for gloo.*Install torch 2\.11"):
-            boot.connect(Meeting(str(tmp_path / "store")), 0, 2, mesh.device)
+            boot.connect(Rendezvous(str(tmp_path / "store")), 0, 2, mesh.device)
 
     run_on_workers(connect, 1)
     assert other.check(["here-0"])

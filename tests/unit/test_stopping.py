@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from shardweave.sharding.errors import SetupError
-from shardweave.sharding.tools import steps, workbench
+from shardweave.sharding.tools.setup import steps, workbench
 from support.commands import Command, posix_only
 
 SLOW_PIP = """

@@ -17,11 +17,15 @@ import comfy.memory_management
 import comfy.model_management
 
 _OF_WORKERS = ("machine", "arithmetic", "check_links", "try_collectives")
-"""Functions of `rank.diagnosis`. Any local user can reach the server, so it runs no others."""
+"""Functions of `worker.diagnosis`. Any local user can reach the server, so it runs no others."""
 
 
 def _part(name: str) -> Any:
     return import_module(f"shardweave.sharding.{name}")
+
+
+def _runtime() -> Any:
+    return import_module("shardweave.nodes.runtime").RUNTIME
 
 
 def _defaults() -> dict[str, Any]:
@@ -35,8 +39,9 @@ def _defaults() -> dict[str, Any]:
 
 
 def _start(devices: list[str]) -> dict[str, Any]:
-    _part("host.pooling").start_pool(_part("host.machine").devices(",".join(devices)))
-    measured = _part("cluster.pool").POOL.machine
+    runtime = _runtime()
+    runtime.start_workers(_part("host.machine").devices(",".join(devices), runtime.pool))
+    measured = runtime.pool.machine
     return {
         "speeds": measured.speeds,
         "ram_speed": measured.ram_speed,
@@ -45,8 +50,8 @@ def _start(devices: list[str]) -> dict[str, Any]:
 
 
 def _ask_workers(question: str, **arguments: Any) -> Any:
-    function = functools.partial(getattr(_part("rank.diagnosis"), question), **arguments)
-    return _part("cluster.pool").POOL.call("inspect", pickle.dumps(function), limit=120)
+    function = functools.partial(getattr(_part("worker.diagnosis"), question), **arguments)
+    return _runtime().pool.run_function(pickle.dumps(function), limit=120)
 
 
 _QUESTIONS: dict[str, Any] = {

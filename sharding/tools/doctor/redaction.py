@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ..workbench import ROOT
+from ..setup.workbench import ROOT
 
 _SLASH = r"[\\/]+"
 """Either kind, and doubled too, as in the `repr` of a Windows path."""

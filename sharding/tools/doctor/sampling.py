@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import SetupError
-from .. import synthetic
-from ..graph import Graph
-from ..server import Job, JobFailed, relative_error
-from ..speed import Case
+from ..bench.speed import Case
+from ..harness import synthetic
+from ..harness.graph import Graph
+from ..harness.server import Job, JobFailed, relative_error
 from .report import Report
 from .session import Session
 

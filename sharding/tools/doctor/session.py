@@ -20,8 +20,8 @@ from typing import Any
 import torch
 
 from ...cluster import sites
-from ..graph import Graph
-from ..server import Server
+from ..harness.graph import Graph
+from ..harness.server import Server
 from .report import Report
 
 PROBE_NODE = Path(__file__).with_name("probe_node.py")

@@ -15,8 +15,8 @@ import psutil
 import torch
 
 from ...layout import parse_devices
-from .. import synthetic
-from ..workbench import ROOT
+from ..harness import synthetic
+from ..setup.workbench import ROOT
 from .report import Report
 
 _NEEDED = ("torch", "ray", "cloudpickle", "gguf", "comfy-kitchen", "comfy-aimdo")

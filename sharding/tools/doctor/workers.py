@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ...rank import diagnosis
-from ..server import JobFailed
+from ...worker import diagnosis
+from ..harness.server import JobFailed
 from .session import Session
 
 _SLOW_LINK = 3e9
@@ -22,7 +22,7 @@ def describe(session: Session) -> None:
             f"   {speed / 1e12:.3g} TFLOPS, {status['free_bytes'] / 2**30:.1f} of "
             f"{status['total_bytes'] / 2**30:.1f} GiB free, peer access: {peers}"
         )
-        say(f"   matmul in: {', '.join(found['abilities']) or 'standard floats only'}")
+        say(f"   matmul in: {', '.join(found['fast_formats']) or 'standard floats only'}")
         say(f"   Ring's kernel in: {', '.join(found['ring']) or 'no dtype, so prefer ulysses'}")
     if len(statuses) > 1:
         off = "".join(f", with {name}=1" for name in findings[0]["turned_off"])

@@ -110,7 +110,8 @@ def switch(worker, flags=(), compute=None, fp8_matmul=False, dynamic_vram=False,
             (memory, "LORA_COMPUTE_DTYPES", {}),
         ]
     if compute == "bfloat16":  # Wan would otherwise take fp16
-        cast, pick = memory.unet_manual_cast, memory.unet_dtype
+        cast = memory.unet_manual_cast
+        pick = memory.unet_dtype
         only = [torch.bfloat16]
         patches += [
             (memory, "unet_manual_cast", lambda dtype, device, _: cast(dtype, device, only)),
@@ -130,11 +131,11 @@ def switch(worker, flags=(), compute=None, fp8_matmul=False, dynamic_vram=False,
 async def gpu_branches(request):
     function = functools.partial(switch, **await request.json())
     function(None)
-    pool = importlib.import_module("shardweave.sharding.cluster.pool").POOL
+    pool = importlib.import_module("shardweave.nodes.runtime").RUNTIME.pool
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     try:
         if pool.workers:
-            pool.call("inspect", cloudpickle.dumps(function))
+            pool.run_function(cloudpickle.dumps(function))
     finally:
         cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
     return web.json_response(None)

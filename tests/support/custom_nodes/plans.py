@@ -24,7 +24,8 @@ def shardweave_plans():
         "moved_attention": (double, replace(single, attention="mlp")),
         "mixing_between_blocks": (double, Blocks("single_layers")),
     }
-    classes, heads = ("comfy.ldm.aura.mmdit.MMDiT",), "double_layers.0.attn.n_heads"
+    classes = ("comfy.ldm.aura.mmdit.MMDiT",)
+    heads = "double_layers.0.attn.n_heads"
     return [Plan("AuraFlow", classes, blocks[name], final, heads) for name in chosen]
 
 

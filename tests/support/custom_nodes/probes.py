@@ -25,8 +25,9 @@ _COLLECTIVES = (
 _MOVES = ("copy", "clone", "fill", "zero", "cat", "stack", "split", "chunk")
 
 
-def poison_foreign_rows(worker):
-    worker.foreign_rows = float("nan")
+def poison_foreign_tokens(worker):
+    runner = importlib.import_module("shardweave.sharding.components.diffusion.runner")
+    runner.FILL_UNDER_PATCHES = float("nan")
 
 
 def is_narrow(value):
@@ -63,7 +64,8 @@ def in_stocks_arithmetic():
 
 def guard(worker):
     """From now on collectives take only uint8, and copies no narrow dtype."""
-    counts, handle = Counter(), worker.handle
+    counts = Counter()
+    handle = worker.handle
     originals = {name: getattr(dist, name) for name in _COLLECTIVES if hasattr(dist, name)}
 
     def bytes_only(name):
@@ -82,12 +84,14 @@ def guard(worker):
             return handle(*arguments)
 
     vars(dist).update({name: bytes_only(name) for name in originals})
-    worker.handle, worker.guard = guarded, (counts, originals)
+    worker.handle = guarded
+    worker.guard = (counts, originals)
 
 
 def trip_guard(worker):
     """The errors that the guards give for the ways in which F1 and F2 fail."""
-    fp8, errors = torch.ones(4).to(torch.float8_e4m3fn), []
+    fp8 = torch.ones(4).to(torch.float8_e4m3fn)
+    errors = []
     for attempt in (
         lambda: dist.broadcast(fp8, 0),
         lambda: torch._foreach_copy_([torch.empty_like(fp8)], [fp8]),
@@ -107,8 +111,8 @@ def unguard(worker):
     return dict(counts)
 
 
-def corrupt_one_range(worker):
-    """Flips the signs of 4 KiB in the second worker's range of one block."""
+def corrupt_one_shard(worker):
+    """Flips the signs of 4 KiB in the second worker's shard of one block."""
     if worker.mesh.rank == 1:
         data = worker.models[max(worker.models)].shards["blocks.1"].data
         data[len(data) // 2 :][:4096] ^= 0x80
@@ -120,7 +124,8 @@ def count_merges(worker):
 
     patcher = comfy.model_patcher.ModelPatcher
     if not hasattr(worker, "merges"):
-        worker.merges, merge = Counter(), patcher.patch_weight_to_device
+        worker.merges = Counter()
+        merge = patcher.patch_weight_to_device
 
         def counted(self, key, *args, **kwargs):
             worker.merges[key] += 1
@@ -178,25 +183,27 @@ def compiled_graphs(worker):
 
 def xfuser_calls(worker):
     return (
-        importlib.import_module("shardweave.sharding.rank.xfuser").kernel_named("xfuser_sdpa").calls
+        importlib.import_module("shardweave.sharding.split.xfuser")
+        .kernel_named("xfuser_sdpa")
+        .calls
     )
 
 
 def tried_kernels(worker):
-    kernels = importlib.import_module("shardweave.sharding.parallel.kernels")
+    kernels = importlib.import_module("shardweave.sharding.parallel.sequence.kernels")
     return kernels.partial_kernel.cache_info().currsize
 
 
 def on_workers(function):
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     try:
-        return pool().call("inspect", cloudpickle.dumps(function))
+        return pool().run_function(cloudpickle.dumps(function))
     finally:
         cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
 
 
 def pool():
-    return importlib.import_module("shardweave.sharding.cluster.pool").POOL
+    return importlib.import_module("shardweave.nodes.runtime").RUNTIME.pool
 
 
 def know_small_models(_=None):
@@ -204,7 +211,8 @@ def know_small_models(_=None):
     import comfy.model_detection as detection
     import comfy.supported_models
 
-    detect, match = detection.detect_unet_config, detection.model_config_from_unet_config
+    detect = detection.detect_unet_config
+    match = detection.model_config_from_unet_config
 
     def detect_small(state, prefix, metadata=None):
         small = (metadata or {}).get("small_model")
@@ -218,19 +226,17 @@ def know_small_models(_=None):
             return getattr(comfy.supported_models, family)(config)
         return match(config, *args, **kwargs)
 
-    detection.detect_unet_config, detection.model_config_from_unet_config = (
-        detect_small,
-        match_small,
-    )
+    detection.detect_unet_config = detect_small
+    detection.model_config_from_unet_config = match_small
 
 
 def describe_machine(workers):
-    costs = importlib.import_module("shardweave.sharding.costs")
+    inputs = importlib.import_module("shardweave.sharding.planner.inputs")
     found = workers.machine
     assert min([*found.speeds, *(link.speed for link in found.links.values())]) > 0
-    links = dict.fromkeys(found.links, costs.Link(1e10, 1e-6))
+    links = dict.fromkeys(found.links, inputs.Link(1e10, 1e-6))
     if not os.environ.get("MEASURED_MACHINE"):
-        workers.machine = costs.Machine((3e10,) * len(found.speeds), links, found.together)
+        workers.machine = inputs.Machine((3e10,) * len(found.speeds), links, found.workers_per_host)
 
 
 @PromptServer.instance.routes.post("/speeds")
@@ -243,7 +249,8 @@ async def speeds(request):
 @PromptServer.instance.routes.post("/link")
 async def link(request):
     """As if the workers' links carried that many bytes a second."""
-    speed, links = await request.json(), pool().machine.links
+    speed = await request.json()
+    links = pool().machine.links
     links = {size: dataclasses.replace(link, speed=speed) for size, link in links.items()}
     pool().machine = dataclasses.replace(pool().machine, links=links)
     return web.json_response(None)
@@ -258,16 +265,17 @@ async def names(request):
 
 
 def poison_every_pool(prompt):
-    """In all tests, a worker sees NaN in the other workers' rows, and knows the small models.
+    """In all tests, a worker sees NaN in the other workers' tokens, and knows the small models.
     The planner is told of an idle machine, since the measurements of a busy one are noise."""
     if "ensure" not in vars(pool()):
         gc.freeze()  # ComfyUI collects after every job, which takes longer than most of ours
-        ensure, poisoned = pool().ensure, set()
+        ensure = pool().ensure
+        poisoned = set()
 
         def ensure_poisoned(*arguments):
             ensure(*arguments)
             if pool().generation not in poisoned:
-                on_workers(poison_foreign_rows)
+                on_workers(poison_foreign_tokens)
                 on_workers(know_small_models)
                 describe_machine(pool())
                 poisoned.add(pool().generation)
@@ -298,7 +306,8 @@ async def make_room(request):
     """What ComfyUI does on a GPU before it loads a VAE or a text encoder."""
     import comfy.model_management as memory
 
-    cpu, real = torch.device("cpu"), memory.get_free_memory
+    cpu = torch.device("cpu")
+    real = memory.get_free_memory
 
     def free(device=None, torch_free_too=False):
         return (0, 0) if torch_free_too else 0

@@ -16,8 +16,8 @@ async def started(_):
         args = importlib.import_module("comfy.cli_args").args
         return [args.cuda_malloc, *map(os.environ.get, _VARIABLES)]
 
-    pool = importlib.import_module("shardweave.sharding.cluster.pool").POOL
-    workers = pool.call("inspect", cloudpickle.dumps(settings))
+    pool = importlib.import_module("shardweave.nodes.runtime").RUNTIME.pool
+    workers = pool.run_function(cloudpickle.dumps(settings))
     return web.json_response({"comfyui": settings(None), "workers": workers})
 
 

@@ -1,0 +1,184 @@
+"""Starts the broker from ComfyUI's process, and talks to it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import itertools
+import math
+import os
+import queue
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..errors import SetupError, ShardweaveError, WorkerError
+from ..protocol.api import CANCEL, BrokerApi
+from ..protocol.cancel import never
+from ..protocol.messages import TimeLimits
+from ..protocol.request import Frames, Reply, Request, Result, read, write
+from . import privacy, processes, variables
+from .sites import SETTING
+
+_ROOT = Path(__file__).resolve().parents[2]
+_ENTRY = (
+    # Started in the folder, the launcher of a Windows venv would keep it from being removed.
+    "import os, sys; os.chdir(sys.argv[1]); sys.path.insert(0, sys.argv[1]);"
+    "from shardweave.sharding.cluster.broker import main; main(sys.argv[1])"
+)
+_VITAL = ("raylet", "gcs_server")
+_POLL_SECONDS = 0.05
+_POLLS_PER_CHECK = 10
+_ANSWER_SECONDS = 90
+
+
+def require_ray() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise SetupError(
+            "Shardweave needs Ray, which is not installed. Run this, then restart ComfyUI: "
+            f'"{sys.executable}" -m pip install -r "{_ROOT / "requirements.txt"}"'
+        )
+
+
+class BrokerClient:
+    def __init__(self, address: str) -> None:
+        """`address` is that of a cluster to join. Without one, the broker starts its own Ray."""
+        require_ray()
+        self.address = address
+        self.folder = privacy.make_folder()
+        _provide_pack(self.folder, copy=bool(self.address))
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (open while the broker lives)
+        if self.address:
+            environment = privacy.cluster_environment(_inherited())
+        else:
+            environment = privacy.environment(self.folder, _inherited())
+        flags = ["-s"] if sys.flags.no_user_site else []
+        self._process = psutil.Popen(
+            [sys.executable, *flags, "-c", _ENTRY, str(self.folder)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment,
+            # Ctrl+C is for ComfyUI, and the broker follows by the pipe. Windows ignores the first.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        self._started: set[psutil.Process] = set()
+        self._vital = {"broker": self._process}
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._closing = threading.Lock()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def ended_process(self) -> str:
+        """The name of a process that Ray cannot do without, and that has ended. Or nothing."""
+        return next((name for name, p in self._vital.items() if not processes.running(p)), "")
+
+    def ask(self, request: Request[BrokerApi, Result]) -> Result:
+        return self._ask(request, _ANSWER_SECONDS, cancelled=never)
+
+    def supervise(
+        self, number: int, request: Frames | None, limits: TimeLimits, cancelled: Callable[[], bool]
+    ) -> dict[int, Reply]:
+        """The broker keeps the time limits itself. Once `cancelled`, it is told, and replies."""
+        return self._ask(Request(BrokerApi.supervise, number, request, limits), math.inf, cancelled)
+
+    def note_processes(self) -> None:
+        """Records the processes below the broker, so that they can be ended should it die first."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._started = {*filter(processes.running, self._started)}
+            self._started |= {*self._process.children(recursive=True)}
+        for process in self._started:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if (name := Path(process.name()).stem) in _VITAL:
+                    self._vital[name] = process
+
+    def close(self) -> None:
+        with self._closing:
+            self.note_processes()
+            processes.end([self._process, *self._started])
+            self._process.wait()
+            with contextlib.suppress(OSError):
+                self._process.stdin.close()
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _ask(
+        self, request: Request[BrokerApi, Result], seconds: float, cancelled: Callable[[], bool]
+    ) -> Result:
+        deadline = time.monotonic() + seconds
+        polls = itertools.count(1)
+        has_sent_cancel = False
+        self._send(request)
+        while True:
+            try:
+                reply: Result | ShardweaveError = self._replies.get(timeout=_POLL_SECONDS)
+                break
+            except queue.Empty:
+                pass
+            if next(polls) % _POLLS_PER_CHECK == 0 and (name := self.ended_process()):
+                raise self._failure(f"Ray's {name} process ended")
+            if time.monotonic() > deadline:
+                raise self._failure(f"Ray did not answer within {seconds} s")
+            if not has_sent_cancel and cancelled():
+                has_sent_cancel = True
+                self._send(CANCEL)
+        if isinstance(reply, ShardweaveError):
+            raise reply
+        return reply
+
+    def _send(self, message: object) -> None:
+        with contextlib.suppress(OSError, ValueError):  # `_ask` goes on to find the broker gone
+            write(self._process.stdin, message)
+
+    def _read(self) -> None:
+        with contextlib.suppress(EOFError, OSError), self._process.stdout as pipe:
+            while True:
+                self._replies.put(read(pipe))
+        self.close()  # at once, since a broker that was killed has not cleaned up
+
+    def _failure(self, what: str) -> WorkerError:
+        self._log.seek(0)
+        said = self._log.read()[-3000:].decode(errors="replace")
+        if self.address:
+            what += (
+                f", with {SETTING}={self.address}. Check that the cluster runs, that this machine "
+                "is one of its nodes, and that ComfyUI has its token"
+            )
+        return WorkerError(f"Shardweave: {what}. The next job starts anew.\n\n{said}")
+
+
+def folder_of(process: psutil.Process) -> Path | None:
+    """The folder that a broker owns, and None for any other process."""
+    with contextlib.suppress(psutil.Error):
+        match process.cmdline():
+            case [*_, entry, folder] if entry == _ENTRY:
+                return Path(folder)
+    return None
+
+
+def _provide_pack(folder: Path, copy: bool) -> None:
+    """Ray puts the broker's working directory on the workers' path. The pack's own folder may have
+    any name and must stay off the path, so there one line stands for it, or a copy to ship."""
+    if copy:
+        ignored = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(_ROOT / "sharding", folder / "shardweave/sharding", ignore=ignored)
+        (folder / "shardweave/__init__.py").touch()
+    else:
+        (folder / "shardweave.py").write_text(f"__path__ = [{str(_ROOT)!a}]\n")
+
+
+def _inherited() -> dict[str, str]:
+    """Our environment, mended so that the same packages import under another home and folder."""
+    mended = {**os.environ, **variables.for_broker(os.environ)}
+    mended["PYTHONUSERBASE"] = site.getuserbase()
+    if paths := os.environ.get("PYTHONPATH"):
+        mended["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    return mended

@@ -1,0 +1,59 @@
+"""What the pool needs of a transport."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+
+from ...protocol.messages import Launch, Rendezvous, Site, TimeLimits
+from ...protocol.request import Frames, Reply
+
+UNKNOWN_DEATH = "died, or its machine is cut off"
+
+
+class Transport(ABC):
+    """Starts worker processes, carries requests to them, and ends them.
+
+    One thread at a time uses it, but `close` may come from any.
+    """
+
+    @abstractmethod
+    def spawn(self, devices: tuple[str, ...], variables: Mapping[str, str]) -> None:
+        """Starts a process for each device, with these further variables in its environment."""
+
+    @abstractmethod
+    def attach(
+        self, sites: Sequence[Site], devices: tuple[str, ...], launch: Launch
+    ) -> tuple[tuple[str, ...], Rendezvous]:
+        """Takes over the processes once they have said where they run. Returns each one's device
+        as its own machine names it, and where they are to find each other."""
+
+    @abstractmethod
+    def deliver(
+        self, request: Frames, limits: TimeLimits, cancelled: Callable[[], bool]
+    ) -> dict[int, Reply]:
+        """Returns every worker's reply by rank, or fewer if one of them is a fault."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Ends the workers, and returns once their memory is free. `spawn` can follow."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends all that this transport has started."""
+
+    def is_broken(self) -> bool:
+        """Whether it can start no more workers."""
+        return False
+
+    def workers_are_alive(self) -> bool:
+        """Whether they are, as far as it shows without asking them."""
+        return not self.is_broken()
+
+    def gpu_count(self) -> int:
+        """The GPUs of the cluster that it has joined."""
+        return 0
+
+    def explain_death(self, pid: int) -> str:
+        """Words to follow the name of a worker that died in the latest request."""
+        return UNKNOWN_DEATH

@@ -1,0 +1,111 @@
+"""Transports on which every request goes through the broker and Ray: a cluster, and Windows."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+
+import psutil
+
+from ...protocol.api import BrokerApi
+from ...protocol.messages import Launch, Rendezvous, Site, TimeLimits
+from ...protocol.request import Frames, Reply, Request
+from .. import processes
+from ..client import BrokerClient
+from ..privacy import RAY_FOLDER
+from ..sites import check_alike
+from ..variables import for_workers
+from .base import Transport
+
+
+class _BrokeredTransport(Transport):
+    def __init__(self, address: str) -> None:
+        self._broker = BrokerClient(address)
+        self._numbers = itertools.count()
+        self._socket_paths: list[str] = []
+
+    def spawn(self, devices: tuple[str, ...], variables: Mapping[str, str]) -> None:
+        on_cluster = bool(self._broker.address)
+        inherited = for_workers(os.environ, on_cpu=devices[0] == "cpu", on_cluster=on_cluster)
+        environment = {**inherited, **variables}
+        self._broker.ask(Request(BrokerApi.start, devices, environment, self._socket_paths))
+        self._broker.note_processes()
+
+    def deliver(
+        self, request: Frames, limits: TimeLimits, cancelled: Callable[[], bool]
+    ) -> dict[int, Reply]:
+        return self._broker.supervise(next(self._numbers), request, limits, cancelled)
+
+    def stop(self) -> None:
+        if not self.is_broken():
+            self._broker.ask(Request(BrokerApi.stop))
+
+    def close(self) -> None:
+        self._broker.close()
+
+    def is_broken(self) -> bool:
+        return bool(self._broker.ended_process())
+
+
+class ClusterTransport(_BrokeredTransport):
+    """Workers on an existing Ray cluster."""
+
+    def attach(
+        self, sites: Sequence[Site], devices: tuple[str, ...], launch: Launch
+    ) -> tuple[tuple[str, ...], Rendezvous]:
+        check_alike(sites, launch.comfyui)
+        kind = devices[0].partition(":")[0]
+        reserved = tuple(kind if kind == "cpu" else f"{kind}:{site.gpu}" for site in sites)
+        return reserved, Rendezvous(host=sites[0].host, port=sites[0].port)
+
+    def gpu_count(self) -> int:
+        return self._broker.ask(Request(BrokerApi.gpu_count))
+
+
+class EmbeddedTransport(_BrokeredTransport):
+    """Workers on this machine, on a private Ray that the broker starts."""
+
+    def __init__(self) -> None:
+        super().__init__(address="")
+        self._processes: list[psutil.Process] = []
+        self._earlier_memory_kills = 0
+
+    def attach(
+        self, sites: Sequence[Site], devices: tuple[str, ...], launch: Launch
+    ) -> tuple[tuple[str, ...], Rendezvous]:
+        self._broker.note_processes()
+        self._processes = [psutil.Process(site.pid) for site in sites]
+        return devices, Rendezvous(file=str(self._broker.folder / f"store-{uuid.uuid4().hex}"))
+
+    def deliver(
+        self, request: Frames, limits: TimeLimits, cancelled: Callable[[], bool]
+    ) -> dict[int, Reply]:
+        self._earlier_memory_kills = processes.memory_kills()
+        return self._deliver(request, limits, cancelled)
+
+    def stop(self) -> None:
+        super().stop()
+        self._end_workers()
+
+    def close(self) -> None:
+        super().close()
+        self._end_workers()
+
+    def workers_are_alive(self) -> bool:
+        return not self.is_broken() and all(map(processes.running, self._processes))
+
+    def explain_death(self, pid: int) -> str:
+        ray_folder = self._broker.folder / RAY_FOLDER
+        return f"died: {processes.cause_of_death(pid, ray_folder, self._earlier_memory_kills)}"
+
+    def _deliver(
+        self, request: Frames, limits: TimeLimits, cancelled: Callable[[], bool]
+    ) -> dict[int, Reply]:
+        return super().deliver(request, limits, cancelled)
+
+    def _end_workers(self) -> None:
+        ending = self._processes
+        self._processes = []
+        processes.end(ending)

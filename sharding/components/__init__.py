@@ -1,0 +1,1 @@
+"""The kinds of model that workers load, place, patch, evict, cancel and call."""

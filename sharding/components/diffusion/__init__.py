@@ -1,0 +1,1 @@
+"""The diffusion model as a component. `host.diffusion` is its caller."""

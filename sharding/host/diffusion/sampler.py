@@ -1,0 +1,106 @@
+"""The parallel sampler's work: stock KSampler for each job, side by side where that is exact."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import comfy.utils
+import nodes  # ComfyUI's
+import torch
+
+from ...components.diffusion.messages import PREFIX
+from ...errors import ShardweaveError
+from ...model.serialize import opaque_objects
+from ...planner.search import most_replicas
+from .lockstep import run_in_step
+from .patcher import ShardedPatcher
+
+Job = dict[str, Any]
+"""The arguments of stock KSampler."""
+
+_STATEFUL_CONDITIONS = ("control", "hooks", "gligen")
+
+
+def sample(jobs: Sequence[Job]) -> dict[str, Any]:
+    """One latent that holds every job's batch, in order."""
+    shapes = {tuple(job["latent_image"]["samples"].shape[1:]) for job in jobs}
+    if len(shapes) > 1:
+        raise ShardweaveError(
+            f"The latents have different sizes ({sorted(shapes)}), and cannot be joined in one "
+            "batch. Give latents of one size, or use a sampler for each."
+        )
+    with _one_progress_bar([job["steps"] for job in jobs]) as follow:
+        works = [functools.partial(follow, index, job) for index, job in enumerate(jobs)]
+        model = jobs[0]["model"]
+        if isinstance(model, ShardedPatcher) and len(jobs) > 1:
+            if obstacle := _obstacle(model, jobs):
+                model.remote.say_once(f"{obstacle}, so the sampler's jobs run in turn.")
+            elif most_replicas(model.remote.layout) > 1:
+                return _join(run_in_step(model, works))
+        return _join([work() for work in works])
+
+
+def _obstacle(model: ShardedPatcher, jobs: Sequence[Job]) -> str:
+    """Jobs that take turns step by step would mix up any state that a patch keeps for a run."""
+    if any(job["model"] is not model for job in jobs):
+        return "the jobs have different models"
+    objects = {k: v for k, v in model.object_patches.items() if k.startswith(PREFIX) or callable(v)}
+    objects.pop("model_sampling", None)
+    tables = {
+        "model_options": model.model_options,
+        "wrappers": model.wrappers,
+        "callbacks": model.callbacks,
+        "object_patches": objects,
+    }
+    for name, table in tables.items():
+        for label, _ in opaque_objects(table, name):
+            return f"{label} may keep state from step to step"
+    for job in jobs:
+        for _, extras in (*job["positive"], *job["negative"]):
+            for name in _STATEFUL_CONDITIONS:
+                if extras.get(name):
+                    return f"the conditioning's {name} keeps state from step to step"
+    return ""
+
+
+@contextmanager
+def _one_progress_bar(steps: list[int]) -> Iterator[Any]:
+    """Yields a function that runs one job. Its steps and previews go to a bar shared by all."""
+    bar = comfy.utils.ProgressBar(sum(steps))
+    done = [0] * len(steps)
+    outer = comfy.utils.PROGRESS_BAR_HOOK
+
+    def follow(index: int, job: Job) -> Any:
+        def report(value: int, total: int, preview: Any, **_: Any) -> None:
+            if total == steps[index]:  # not the bar of a model that is loading
+                done[index] = value
+            bar.update_absolute(sum(done), preview=preview)
+
+        # KSampler makes its bar, which keeps the hook, before the first model call.
+        comfy.utils.set_progress_bar_global_hook(report)
+        return nodes.KSampler().sample(**job)[0]
+
+    try:
+        yield follow
+    finally:
+        comfy.utils.set_progress_bar_global_hook(outer)
+
+
+def _join(latents: list[dict[str, Any]]) -> dict[str, Any]:
+    if len(latents) == 1:
+        return latents[0]
+    batches = [latent["samples"] for latent in latents]
+    joined = {**latents[0], "samples": torch.cat(batches)}
+    if any("batch_index" in latent for latent in latents):
+        pairs = zip(latents, batches, strict=True)
+        joined["batch_index"] = [
+            i for one, b in pairs for i in one.get("batch_index", range(len(b)))
+        ]
+    if any(latent.get("noise_mask") is not joined.get("noise_mask") for latent in latents):
+        masks = (latent.get("noise_mask", torch.ones(1, 1, 1)) for latent in latents)
+        sized = map(comfy.utils.reshape_mask, masks, (batch.shape for batch in batches))
+        joined["noise_mask"] = torch.cat(list(sized))[:, :1]
+    return joined

@@ -1,0 +1,68 @@
+"""What the status route says of the components and their calls. `docs/nodes.md` has the fields."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..protocol.messages import CallCost
+
+
+@dataclass(frozen=True)
+class ComponentStatus:
+    file: str
+    whole_blocks: int
+    sharded_blocks: int
+    offloaded_blocks: int
+    device_bytes: list[int]
+    kind: str
+
+
+@dataclass(frozen=True)
+class CallStatus:
+    ulysses: int
+    ring: int
+    replicas: int
+    attention_bytes: int
+    gathered_bytes: int
+    reason: str
+
+
+@dataclass
+class RunStatus:
+    """Sums over a sampling run. Seconds are those of each call's busiest worker."""
+
+    calls: int = 0
+    compute_seconds: float = 0
+    exchange_seconds: float = 0
+    weights_seconds: float = 0
+    transport_seconds: float = 0
+    attention_bytes: int = 0
+    token_bytes: int = 0
+    gathered_bytes: int = 0
+    transport_bytes: int = 0
+
+    def add(self, costs: Sequence[CallCost], seconds: float, transport_bytes: int) -> None:
+        """`seconds` are the call's, as ComfyUI's process saw it."""
+        busiest = max(costs, key=lambda cost: cost.compute_seconds)
+        on_worker = busiest.compute_seconds + busiest.exchange_seconds + busiest.weights_seconds
+        self.calls += 1
+        self.compute_seconds += busiest.compute_seconds
+        self.exchange_seconds += busiest.exchange_seconds
+        self.weights_seconds += busiest.weights_seconds
+        self.transport_seconds += seconds - on_worker
+        self.attention_bytes += sum(cost.attention_bytes for cost in costs)
+        self.token_bytes += sum(cost.token_bytes for cost in costs)
+        self.gathered_bytes += sum(cost.gathered_bytes for cost in costs)
+        self.transport_bytes += transport_bytes
+
+    def __str__(self) -> str:
+        parts = {
+            "attention exchange": (self.exchange_seconds, self.attention_bytes + self.token_bytes),
+            "waiting for weights": (self.weights_seconds, self.gathered_bytes),
+            "transport": (self.transport_seconds, self.transport_bytes),
+        }
+        words = (f"{s:.2f} s in {name} ({n / 2**20:,.1f} MiB)" for name, (s, n) in parts.items())
+        return (
+            f"{self.calls} calls took {self.compute_seconds:.2f} s in compute, {', '.join(words)}."
+        )

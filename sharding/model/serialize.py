@@ -1,0 +1,190 @@
+"""Pickles the tensors and the code that cross between ComfyUI's process and a worker.
+
+Tensors cross as their own bytes: torch would pickle a slice's whole storage. What both sides
+have, such as the model's modules and the compute device, crosses as a name for the other's own.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import io
+import numbers
+import os
+import pickle
+import sys
+import uuid
+import warnings
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from types import CellType, FunctionType
+from typing import IO, Any, TypeVar
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from ..protocol.messages import Serialized
+from ..tensors.views import as_bytes, empty_bytes, from_bytes
+from ..tensors.weights import Absent, take_apart
+from . import dynamic_vram
+
+T = TypeVar("T")
+
+NO_DEVICE = torch.device("meta")
+"""In place of the compute device, for values whose tensors are to arrive in RAM."""
+
+_PLAIN = (
+    type(None), numbers.Number, str, bytes, range, slice, enum.Enum, uuid.UUID,
+    Tensor, torch.dtype, torch.device,
+)  # fmt: skip
+
+
+class Writer(cloudpickle.Pickler):  # type: ignore[misc]
+    """`names` maps the `id` of each shared object to its name."""
+
+    def __init__(
+        self, file: IO[bytes], device: torch.device, names: Mapping[int, Hashable]
+    ) -> None:
+        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
+        self._device = device
+        self._names = names
+        self._cells: dict[int, tuple[CellType, CellType]] = {}
+        """By a cell's `id`: that cell, kept alive, and the empty one that is written for it."""
+
+    def persistent_id(self, obj: Any) -> Hashable | None:
+        if type(obj) is torch.device and obj == self._device:
+            return "device"
+        return self._names.get(id(obj))
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Absent):
+            raise obj.error()
+        if isinstance(obj, Tensor):
+            return self.reduce_tensor(obj)
+        if (ordinary := dynamic_vram.reduce(obj)) is not NotImplemented:
+            return ordinary
+        reduced = super().reducer_override(obj)
+        if type(obj) is FunctionType and obj.__closure__ and reduced is not NotImplemented:
+            return self._sharing_cells(obj.__closure__, reduced)
+        return reduced
+
+    def _sharing_cells(self, cells: tuple[CellType, ...], reduced: Any) -> Any:
+        """cloudpickle gives each closure its own copy of a variable, so two patches that talk
+        through a `nonlocal`, as TomePatchModel's do, would not. Only the first one fills it."""
+        make, (*arguments, _), (attributes, slots), *rest = reduced
+        contents = tuple(CellType() if id(cell) in self._cells else cell for cell in cells)
+        shared = tuple(self._cells.setdefault(id(cell), (cell, CellType()))[1] for cell in cells)
+        return make, (*arguments, shared), (attributes, {**slots, "__closure__": contents}), *rest
+
+    def reduce_tensor(self, tensor: Tensor) -> Any:
+        if hasattr(tensor, "__tensor_flatten__"):
+            recipe, inner = take_apart(tensor)
+            return recipe.build, (inner,)
+        if type(tensor) is not Tensor:
+            return NotImplemented  # a Parameter comes back to us with its plain tensor
+        data = self.carry(as_bytes(tensor.detach()).cpu().numpy().tobytes())
+        device = self._device if tensor.device == self._device else "cpu"
+        return _tensor, (data, tensor.dtype, tuple(tensor.shape), device)
+
+    def carry(self, data: bytes) -> object:
+        """What to write in place of a tensor's bytes."""
+        return data
+
+
+class Reader(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], device: torch.device, shared: Mapping[Any, Any]) -> None:
+        super().__init__(file)
+        self._device = device
+        self._shared = shared
+
+    def persistent_load(self, name: Any) -> Any:
+        return self._device if name == "device" else self._shared[name]
+
+
+class _Fingerprinter(Writer):
+    def reduce_tensor(self, tensor: Tensor) -> Any:
+        if type(tensor) is Tensor and tensor.numel() <= 64 and tensor.device.type == "cpu":
+            return super().reduce_tensor(tensor)  # a counter or a strength, perhaps set in place
+        return tuple, ([tensor.data_ptr(), *tensor.shape],)
+
+
+def dumps(
+    value: T, device: torch.device, names: Mapping[int, Hashable] | None = None
+) -> Serialized[T]:
+    file = io.BytesIO()
+    Writer(file, device, names or {}).dump(value)
+    return Serialized(file.getvalue())
+
+
+def loads(
+    serialized: Serialized[T], device: torch.device, shared: Mapping[Any, Any] | None = None
+) -> T:
+    value: T = Reader(io.BytesIO(serialized.data), device, shared or {}).load()
+    return value
+
+
+def fingerprint(value: Any, device: torch.device, names: Mapping[int, Hashable]) -> bytes:
+    """Bytes that change with the object's state. Large tensors count by their address."""
+    file = io.BytesIO()
+    _Fingerprinter(file, device, names).dump(value)
+    return file.getvalue()
+
+
+def opaque_objects(value: Any, label: str) -> Iterator[tuple[str, Any]]:
+    """Yields all in `value` that may hold code or state, each with the path that leads to it."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from opaque_objects(inner, f"{label}[{key!r}]")
+    elif isinstance(value, list | tuple | set | frozenset):
+        for inner in value:
+            yield from opaque_objects(inner, label)
+    elif not isinstance(value, _PLAIN):
+        yield label, value
+
+
+def describe(code: Any) -> str:
+    """A name by which a user can find the node that made a function or an object."""
+    while isinstance(code, functools.partial):
+        code = code.func
+    name: str = getattr(code, "__qualname__", type(code).__qualname__)
+    return name.replace(".<locals>", "")
+
+
+@contextmanager
+def node_code_by_value() -> Iterator[None]:
+    """Workers cannot import ComfyUI's node modules, which it loads by path. So inside this, the
+    code of their functions and classes is pickled along."""
+    import folder_paths  # it makes folders when it is imported, which no worker should do
+
+    folders = tuple(os.path.join(p, "") for p in folder_paths.get_folder_paths("custom_nodes"))
+    already = cloudpickle.list_registry_pickle_by_value()
+    modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if type(module) is type(sys) and module.__name__ == name and name not in already
+        if _is_node_code(name, vars(module).get("__file__") or "", folders)
+    ]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_node_code(name: str, file: str, folders: tuple[str, ...]) -> bool:
+    package = name.partition(".")[0]
+    return package != "shardweave" and (not package.isidentifier() or file.startswith(folders))
+
+
+def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], device: Any) -> Tensor:
+    # Always a copy in torch's own aligned memory: the model may write to it, and BLAS rounds
+    # differently on other alignments.
+    own = empty_bytes(len(data), device)
+    if data:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            own.copy_(torch.frombuffer(data, dtype=torch.uint8))
+    return from_bytes(own, dtype, shape)

@@ -1,0 +1,124 @@
+"""FSDP's prefetch: blocks are all-gathered into two buffers, and one computes as the next arrives.
+
+Note [Gather passes]: an all-gather needs every worker of the shard group, but they may run other
+rows, skip blocks or be idle. So a call makes a *gather pass*, in which each worker gathers every
+block in the expected order, whether it uses that block or not. A worker that must go back to an
+earlier block asks for another pass. That takes a vote at the end of each pass, so a call that is
+known to keep the order does without.
+
+Note [Buffer reuse]: the fetch of block n + 1 overwrites block n - 1, whose kernels may still be
+queued on the GPU. So whatever fills a buffer must first wait for the compute stream. NCCL's and
+XCCL's streams do that by themselves at each launch, and the copy stream for offloaded blocks is
+told to. In turn, the compute stream waits for the fetch before the block's first kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from ...errors import PlanError
+from ...protocol.cancel import CancelBarrier, Cancelled
+from ...tensors.views import empty_bytes
+from ..group import Pending
+from .shard import Shard
+
+
+class Prefetcher:
+    def __init__(
+        self, shards: Sequence[Shard], barrier: CancelBarrier | None = None, alone: bool = False
+    ) -> None:
+        """A worker that is `alone` streams its own offloaded blocks, and waits for no other."""
+        self._shards = shards
+        self._barrier = barrier or CancelBarrier()
+        self._alone = alone
+        # Offloaded blocks may be shared more widely than the rest. Groups nest, so the widest
+        # holds every worker that must keep step.
+        self._group = max((shard.group for shard in shards), key=lambda group: group.size)
+        self._indices = {shard: index for index, shard in enumerate(shards)}
+        device = self._group.device
+        self._copy_stream = torch.get_device_module(device).Stream()
+        self._buffers = [
+            empty_bytes(max((s.gathered_bytes for s in shards[parity::2]), default=0), device)
+            for parity in (0, 1)
+        ]
+        for index, shard in enumerate(shards):
+            shard.attach(self._buffers[index % 2])
+        self._current = -1
+        self._keeps_order = False
+        self._pending = Pending()
+
+    def __contains__(self, shard: Shard) -> bool:
+        return shard in self._indices
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(buffer.numel() for buffer in self._buffers)
+
+    def close(self) -> None:
+        for shard in self._shards:
+            shard.detach()
+
+    @contextmanager
+    def running(self, keeps_order: bool = False) -> Iterator[None]:
+        """Encloses one call. After an error the group is out of step, and unusable."""
+        self._keeps_order = keeps_order
+        try:
+            self._start_pass()
+            try:
+                yield
+            except Cancelled:
+                self._serve_others()  # until the barrier raises again: Note [Two-phase cancel]
+                raise
+            self._serve_others()
+        except Cancelled:
+            self._pending.wait()
+            raise
+
+    def use(self, shard: Shard) -> None:
+        """Unshards a block's weights, until another block is used."""
+        index = self._indices[shard]
+        if index < self._current:
+            if self._keeps_order:
+                raise PlanError("its blocks run in another order")
+            self._finish_pass()
+            self._vote_on_another_pass(wanted=True)
+            self._start_pass()
+        self._advance_to(index)
+        shard.bind()
+
+    def _serve_others(self) -> None:
+        """Goes on gathering until no worker needs another pass."""
+        self._finish_pass()
+        while not self._keeps_order and self._vote_on_another_pass(wanted=False):
+            self._start_pass()
+            self._finish_pass()
+
+    def _vote_on_another_pass(self, wanted: bool) -> bool:
+        self._barrier.before_gather()
+        return wanted if self._alone else self._group.any(wanted)
+
+    def _start_pass(self) -> None:
+        self._current = -1
+        self._fetch(0)
+
+    def _finish_pass(self) -> None:
+        self._advance_to(len(self._shards))
+
+    def _advance_to(self, index: int) -> None:
+        while self._current < index:
+            if self._current >= 0:
+                self._shards[self._current].unbind()
+            self._pending.wait()
+            self._current += 1
+            self._fetch(self._current + 1)
+
+    def _fetch(self, index: int) -> None:
+        """See Note [Buffer reuse]."""
+        if index < len(self._shards):
+            self._barrier.before_gather()
+            shard = self._shards[index]
+            buffer = self._buffers[index % 2][: shard.gathered_bytes]
+            self._pending = shard.fetch(buffer, self._copy_stream, self._alone)

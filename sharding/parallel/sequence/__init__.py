@@ -1,0 +1,1 @@
+"""Sequence parallelism: attention over split tokens, by Ulysses, Ring or both."""

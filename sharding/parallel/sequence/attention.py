@@ -1,0 +1,141 @@
+"""Attention over tokens that are split among workers: Ring inside Ulysses, of any two degrees.
+
+Note [Same sums]: in 16 bits, or where activations are rounded to FP8, a difference in the last bit
+flips a later rounding, and soon grows as large as all of the rounding error. Adding up the keys in
+another order makes such a difference, and so does merging attention over parts of them. So the
+kernel gets the keys in the model's order, and Ring merges parts only where its caller allows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ...layout.shares import head_chunk_count
+from ...plans.vocabulary import Band
+from ..mesh import TokenGroups
+from .partition import Partition
+from .ring import Partial, gather_keys, merge_partials, ring_attention
+from .ulysses import HeadChunk, Ulysses, by_head, by_token, head_ranges, ulysses_groups
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+"""From (q, k, v, mask) to the output. Tensors are [batch, heads, tokens, width]."""
+
+
+def split_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    partition: Partition,
+    groups: TokenGroups,
+    kernel: Kernel,
+    *,
+    partial: Partial | None = None,
+    mask: Tensor | list[Band] | None = None,
+    in_order: bool = False,
+) -> Tensor:
+    """Attention for this worker's tokens, [batch, heads, tokens, width] in and out. Keys and
+    values may have fewer heads, each serving a run of the queries'.
+
+    Ring merges the results of `partial`. Without it, or with a mask, Ring gathers the keys, and
+    `kernel` sees them all. `mask` covers the full sequence. `in_order` hands `kernel` the queries
+    too in the model's order, for kernels that care.
+    """
+    bands = [Band(0, partition.total, mask)] if isinstance(mask, Tensor) else mask
+    if in_order and not bands:
+        bands = [Band(0, partition.total, None)]
+    if groups.ring.size == 1 or bands:
+        partial = None
+    gathers_keys = groups.ring.size > 1 and partial is None
+
+    def attend(chunk: HeadChunk) -> Tensor:
+        if not chunk.heads.queries:  # with more workers than heads, some rings have none
+            return chunk.q
+        if partial:
+            return ring_attention(chunk, partition, groups, partial)
+        return _attend_to_all_keys(chunk, partition, groups, kernel, bands)
+
+    batch, heads, tokens, width = q.shape
+    chunk_count = 1
+    if groups.ulysses.size > 1 or gathers_keys:
+        fewest_heads = min(map(len, head_ranges(heads, partition, groups)))
+        head_bytes = partition.total / groups.ring.size * batch * width * q.element_size()
+        chunk_count = head_chunk_count(fewest_heads, head_bytes)
+    ulysses = Ulysses(partition, groups, heads, repeats=heads // k.shape[1], chunks=chunk_count)
+    result = q.new_empty((batch, tokens, heads, width))
+
+    chunks = ulysses.tokens_to_heads(by_token(q), by_token(k), by_token(v))
+    if gathers_keys:
+        chunks = gather_keys(chunks, partition, groups)
+    ulysses.heads_to_tokens(map(attend, chunks), result.transpose(0, 1))
+    return result.transpose(1, 2)
+
+
+def attention_to_split_keys(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    partition: Partition,
+    groups: TokenGroups,
+    kernel: Kernel,
+    partial: Partial | None,
+) -> Tensor:
+    """Attention for queries that every worker has in full. All get the same result, bit for bit."""
+    group = groups.tokens
+    if partial is None:
+        k, v = partition.gather(torch.stack([k, v]), group, dim=3)
+        return kernel(q, k, v, None)
+    output, lse = partial(q, k, v)
+    own = torch.cat([output.float(), lse.float().unsqueeze(-1)], -1)
+    parts = own.new_empty((group.size, *own.shape))
+    group.all_gather(parts, own).wait()
+    return merge_partials((part[..., :-1], part[..., -1]) for part in parts).to(q.dtype)
+
+
+def _attend_to_all_keys(
+    chunk: HeadChunk,
+    partition: Partition,
+    groups: TokenGroups,
+    kernel: Kernel,
+    bands: list[Band] | None,
+) -> Tensor:
+    q = by_head(chunk.q)
+    k, v = chunk.heads.keys_and_values(_in_models_order(chunk.kv, partition))
+    if not bands:
+        return by_token(kernel(q, k, v, None))
+
+    members = ulysses_groups(groups)[groups.ring.rank]
+    positions, order = partition.indices(members, q.device).sort()
+    q = q[:, :, order]
+    outputs = []
+    for band in bands:
+        # Counted from the ranges, since asking the tensor of positions would wait for the device.
+        first = sum(partition.count_before(band.start, worker) for worker in members)
+        last = sum(partition.count_before(band.stop, worker) for worker in members)
+        if first < last:
+            mask = _own_mask(band, positions[first:last], chunk.heads.queries)
+            outputs.append(kernel(q[:, :, first:last], k, v, mask))
+    return by_token(torch.cat(outputs, 2))[order.argsort()]
+
+
+def _in_models_order(kv: Tensor, partition: Partition) -> Tensor:
+    """Reorders from worker after worker to stream after stream. See Note [Same sums]."""
+    ranges = [own for worker in range(partition.workers) for own in partition.ranges(worker)]
+    if len(ranges) == partition.workers:
+        return kv
+    pieces = zip(ranges, kv.split([len(own) for own in ranges]), strict=True)
+    return torch.cat([piece for _, piece in sorted(pieces, key=lambda pair: pair[0].start)])
+
+
+def _own_mask(band: Band, positions: Tensor, heads: range) -> Tensor | None:
+    """The band's mask for these queries and heads. Dimensions of size 1 broadcast, and stay."""
+    mask: Tensor | None = band.mask
+    if mask is None:
+        return None
+    if mask.ndim == 4 and mask.shape[1] > 1:
+        mask = mask[:, heads.start : heads.stop]
+    if mask.shape[-2] in (1, len(positions)):
+        return mask
+    return mask.index_select(-2, positions - band.start)

@@ -1,0 +1,1 @@
+"""The planner: chooses the degrees and the placement of weights. It asks no machine."""

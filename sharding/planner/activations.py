@@ -1,0 +1,54 @@
+"""Predicts the memory that a model call takes on each worker, beside the weights.
+
+ComfyUI estimates a call on one device. Only a part of that shrinks when the tokens are split. The
+constants were measured on simulated GPUs: docs/simulated-gpus.md has the peaks. Most count
+*sequences*: tensors of the model's width for all tokens of a replica's rows.
+"""
+
+from __future__ import annotations
+
+from .inputs import ModelSizes, TokenSplit, Workload
+from .schedule import Schedule
+
+_BETWEEN_BLOCKS = 3
+"""Sequences that every worker holds at full length: a block's input and output, and one more that
+the model's forward keeps."""
+_INSIDE_A_BLOCK = 14
+"""Sequences of which a worker holds its share: FLUX.2's queries, keys, values and feed-forward."""
+_GATHERED_KEYS = 1.5
+"""Sequences that Ring gathers for a Ulysses group: the keys and values of a quarter of the heads,
+once arriving, once in use, and once in the model's order."""
+_WIDENED_COPIES = 2
+"""The copies of a weight that is stored narrow: one is cast, and one is scaled."""
+_MERGING_BYTES = 12
+"""The bytes for each element of a weight that takes its LoRAs at each use: itself, and the LoRA's
+product in fp32, before and after its strength and its cast."""
+
+
+def peak_bytes(sizes: ModelSizes, work: Workload, schedule: Schedule) -> tuple[float, ...]:
+    """Each worker's peak. An idle worker needs nothing."""
+    rows = schedule.most_rows(work)
+    sequence: float = rows * work.batch * work.tokens * sizes.width * sizes.compute_itemsize
+    if work.split is TokenSplit.NONE:
+        # A model with no plan may have fewer tokens than we count, as one that works on pixels has.
+        sequence = min(sequence, rows * work.row_bytes / (_BETWEEN_BLOCKS + _INSIDE_A_BLOCK))
+    undivided = _BETWEEN_BLOCKS * sequence + _weight_bytes(sizes, work)
+    divided = max(rows * work.row_bytes - undivided, _INSIDE_A_BLOCK * sequence)
+    if schedule.degrees.ring > 1:
+        undivided += _GATHERED_KEYS * sequence / schedule.degrees.ulysses
+
+    peaks = [0.0] * len(schedule.shares)
+    for members in map(schedule.members, schedule.busy_replicas):
+        total = sum(schedule.shares[worker] for worker in members)
+        for worker in members:
+            share = 1 if work.has_unsplit_blocks else schedule.shares[worker] / total
+            peaks[worker] = undivided + divided * share
+    return tuple(peaks)
+
+
+def _weight_bytes(sizes: ModelSizes, work: Workload) -> int:
+    """What the largest layer's weight takes while it is used, beyond its stored form."""
+    if work.merges_patches:
+        return _MERGING_BYTES * sizes.largest_layer
+    is_narrow = sum(sizes.blocks) < sizes.parameters * sizes.compute_itemsize
+    return _WIDENED_COPIES * sizes.largest_layer * sizes.compute_itemsize if is_narrow else 0

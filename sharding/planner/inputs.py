@@ -1,0 +1,97 @@
+"""What the planner is told: the machine, the model's sizes, the work, and the room."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+
+@dataclass(frozen=True)
+class Link:
+    speed: float
+    """Bytes a second into each worker, while all of them exchange."""
+    latency: float = 30e-6
+
+
+@dataclass(frozen=True)
+class Machine:
+    speeds: tuple[float, ...]
+    """Each worker's matrix multiplication, in operations a second."""
+    links: Mapping[int, Link]
+    """The link within groups of that many neighbours, for each size above 1 that divides them."""
+    workers_per_host: int
+    """How many neighbouring workers are sure to be on one host."""
+    ram_speed: float = 12e9
+    """Bytes a second from RAM to a device."""
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    blocks: tuple[int, ...]
+    """Each block's bytes."""
+    outside: int
+    """The bytes of the layers outside the blocks."""
+    parameters: int
+    """The number of the blocks' parameters."""
+    width: int
+    heads: int
+    wire_itemsize: int = 2
+    """Bytes for each activation that is sent."""
+    compute_itemsize: int = 2
+    """Bytes for each activation that is computed with."""
+    largest_layer: int = 0
+    """The elements of the model's largest weight, which is widened or merged as one piece."""
+    ring_merges: bool = False
+    """Whether Ring merges attention over parts of the keys, or else gathers them."""
+
+
+def width_of(shapes: Iterable[Sequence[int]]) -> int:
+    """A model's width, from its blocks' weights: most matrices lead to it or away from it."""
+    sides = Counter(min(shape) for shape in shapes if len(shape) == 2)
+    return max(sides, key=lambda side: sides[side] * side, default=1)
+
+
+class TokenSplit(Enum):
+    """What a call's model and patches allow for its tokens."""
+
+    ANY = "any"
+    ULYSSES = "ulysses"  # the attention kernel must see the full sequence
+    NONE = "none"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Calls of one model that run side by side."""
+
+    rows: tuple[int, ...]
+    """For each call, the number of parts into which its batch can be cut."""
+    tokens: int
+    batch: int = 1
+    """The rows in each such part."""
+    split: TokenSplit = TokenSplit.ANY
+    row_bytes: float = 0
+    """The activations of one part."""
+    merges_patches: bool = False
+    """Whether some weight takes its LoRAs at each use, as an encoded one does."""
+    has_unsplit_blocks: bool = False
+    """Whether a patch has some block run on all tokens, even where the others are split."""
+
+
+@dataclass(frozen=True)
+class Room:
+    """The memory that one model may take."""
+
+    free: tuple[float, ...]
+    """The bytes on each worker for the model's weights."""
+    reserve: float = 0
+    """The bytes that have been set aside beyond that, and serve for activations."""
+    ram: float = math.inf
+    """The bytes for the blocks that all workers together offload."""
+
+    def beside(self, peaks: Sequence[float]) -> tuple[float, ...]:
+        """What is left for the weights, where activations take `peaks`."""
+        pairs = zip(self.free, peaks, strict=True)
+        return tuple(free - max(peak - self.reserve, 0) for free, peak in pairs)

@@ -1,0 +1,255 @@
+"""Chooses a schedule and a placement for a workload, by predicting the time of each candidate."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from ..layout import Degrees, Layout, divisors
+from . import activations, costs
+from .inputs import Link, Machine, ModelSizes, Room, TokenSplit, Workload
+from .placement import Placement
+from .schedule import Schedule
+
+_TIE = 1.03
+"""Predictions this close are a tie, which goes to the plainer layout."""
+_WORTH_MOVING = 1.05
+_SPARE = 0.9
+"""Whole blocks fill only this much of the room: the activations are an estimate."""
+_SHARE_STEPS = 16
+
+_Obstacles = tuple[float, ...]
+"""What counts against a candidate before its speed does, the worst first. Less is better."""
+
+
+class Unused(Enum):
+    """Why a decision leaves workers without work."""
+
+    INDIVISIBLE = "indivisible"
+    MEMORY = "memory"
+    LINK = "link"
+    NO_GAIN = "no gain"
+
+
+@dataclass(frozen=True)
+class Decision:
+    schedule: Schedule
+    placement: Placement
+    seconds: float
+    shortfall: tuple[float, ...]
+    """The bytes by which it does not fit on each worker, even so."""
+    speed_up: float = 1.0
+    """The prediction over the best device alone, which streams from RAM what does not fit."""
+    unused: Unused | None = None
+
+    @property
+    def lacking(self) -> float:
+        return max(self.shortfall)
+
+    @property
+    def lone_worker(self) -> int | None:
+        return self.schedule.lone_worker(self.placement)
+
+
+def choose(
+    machine: Machine,
+    sizes: ModelSizes,
+    layout: Layout,
+    work: Workload,
+    room: Room,
+    present: Placement | None = None,
+    settled: bool = False,
+) -> Decision:
+    """Weights stay in the `present` placement unless moving them pays. Once `settled`, as in the
+    middle of a sampling run, they stay wherever that fits."""
+
+    def lack_of_memory(option: Decision) -> _Obstacles:
+        in_ram = sum(option.placement.ram_bytes(w, layout.workers) for w in range(layout.workers))
+        return option.lacking, in_ram > room.ram
+
+    def obstacles(option: Decision) -> _Obstacles:
+        return *lack_of_memory(option), settled and option.placement != present
+
+    def predict(schedule: Schedule, placement: Placement, rooms: Sequence[float]) -> Decision:
+        return Decision(
+            schedule=schedule,
+            placement=placement,
+            seconds=costs.seconds(machine, sizes, work, schedule, placement),
+            shortfall=placement.shortfall(rooms, schedule.lone_worker(placement)),
+        )
+
+    shared_placement = functools.cache(functools.partial(_shared_placement, machine, sizes, layout))
+    options = []
+    for schedule in _schedules(machine, layout, work):
+        rooms = room.beside(activations.peak_bytes(sizes, work, schedule))
+        placements = _placements(shared_placement(rooms), layout, schedule, rooms)
+        fresh = [predict(schedule, placement, rooms) for placement in placements]
+        option = _fastest(fresh, lack_of_memory)[0]
+        if present:
+            staying = predict(schedule, present, rooms)
+            if _may_stay(machine, staying, option, settled):
+                option = staying
+        options.append(option)
+
+    best = min(_fastest(options, obstacles), key=lambda o: _awkwardness(o.schedule, sizes, work))
+    if present and best.schedule.busy_workers == 1 and not best.schedule.has_lone_worker(present):
+        # All weights would go to another card, for the little that it has more room.
+        in_place = (o for o in options if o.schedule.has_lone_worker(present))
+        close = (o for o in in_place if o.seconds <= _WORTH_MOVING * best.seconds)
+        best = next((o for o in close if obstacles(o) == obstacles(best)), best)
+
+    wider = [o for o in options if o.schedule.busy_workers > best.schedule.busy_workers]
+    unused = None
+    if wider:
+        feasible = [option for option in wider if lack_of_memory(option) <= lack_of_memory(best)]
+        unused = _why_unused(machine, sizes, work, best, feasible)
+    elif best.schedule.busy_workers < layout.workers:
+        unused = Unused.INDIVISIBLE
+    speed_up = _one_device_seconds(machine, sizes, work, room) / best.seconds
+    return replace(best, speed_up=speed_up, unused=unused)
+
+
+def fits(machine: Machine, sizes: ModelSizes, layout: Layout, work: Workload, room: Room) -> bool:
+    """Whether some schedule has room for its activations, with the fewest weights beside them."""
+    smallest = Placement(sizes.blocks, sizes.outside, layout.shard_size)
+    if layout.offload != "off" and sum(sizes.blocks) <= room.ram:
+        smallest = smallest.with_offloaded(len(sizes.blocks))
+    for schedule in _schedules(machine, layout, work):
+        rooms = room.beside(activations.peak_bytes(sizes, work, schedule))
+        if not smallest.balanced(rooms).lacking(rooms):
+            return True
+    return False
+
+
+def most_replicas(layout: Layout) -> int:
+    """How many calls can run side by side."""
+    return max(choice.replicas for choice in layout.choices())
+
+
+def _schedules(machine: Machine, layout: Layout, work: Workload) -> Iterator[Schedule]:
+    calls = len(work.rows)
+    fastest = max(machine.speeds)
+    shares = tuple(max(1, round(_SHARE_STEPS * speed / fastest)) for speed in machine.speeds)
+    for degrees in _allowed_degrees(machine, layout, work):
+        size = degrees.tokens
+        fastest_first = sorted(
+            range(degrees.replicas), key=lambda replica: -sum(shares[replica * size :][:size])
+        )
+        parts = tuple(min(rows, degrees.replicas // calls) for rows in work.rows)
+        if sum(parts) > 1 or size > 1:
+            busy = tuple(fastest_first[: sum(parts)])
+            yield Schedule(degrees, parts=parts, busy_replicas=busy, shares=shares)
+        # Any one device, for it may be the one with room. Given replicas take their rows.
+        if size == calls == 1 and (sum(parts) == 1 or not layout.replicas):
+            for replica in fastest_first:
+                yield Schedule(degrees, parts=(1,), busy_replicas=(replica,), shares=shares)
+
+
+def _allowed_degrees(machine: Machine, layout: Layout, work: Workload) -> list[Degrees]:
+    if work.split is TokenSplit.NONE:
+        return [Degrees(replicas=layout.workers, ring=1, ulysses=1)]
+    choices = [choice for choice in layout.choices() if choice.replicas >= len(work.rows)]
+    if work.split is TokenSplit.ULYSSES:
+        without_ring = (choice._replace(ring=1, ulysses=choice.tokens) for choice in choices)
+        return list(dict.fromkeys(without_ring))
+    # Ulysses stays on one host where it can, since Ring copes better with a far link.
+    return [c for c in choices if machine.workers_per_host % c.ulysses == 0] or choices
+
+
+def _fastest(
+    options: list[Decision], obstacles: Callable[[Decision], _Obstacles]
+) -> list[Decision]:
+    """The options that tie, in their order. None of them is slower than a lone worker."""
+    fewest = min(map(obstacles, options))
+    options = [option for option in options if obstacles(option) == fewest]
+    alone = [option.seconds for option in options if option.lone_worker is not None]
+    limit = min([_TIE * min(option.seconds for option in options), *alone])
+    return [option for option in options if option.seconds <= limit]
+
+
+def _placements(
+    shared: Placement, layout: Layout, schedule: Schedule, rooms: Sequence[float]
+) -> Iterator[Placement]:
+    """Yields the `shared` placement, which takes the least RAM, then one that spares the link."""
+    yield shared
+    if schedule.has_lone_worker(shared) and not shared.offloaded:
+        return
+    if schedule.busy_workers == 1:
+        if not layout.shard:
+            worker = schedule.busy_replicas[0]
+            on_one = Placement.on_one(shared.blocks, shared.outside, worker, layout.workers)
+            yield on_one.least_offloaded(rooms, layout.offload, lone_worker=worker)
+    elif shared.offloaded or (shared.sharded and not layout.shard):
+        streaming = Placement(shared.blocks, shared.outside, layout.shard or 1, own_copies=True)
+        yield streaming.least_offloaded(rooms, layout.offload)
+
+
+def _shared_placement(
+    machine: Machine, sizes: ModelSizes, layout: Layout, rooms: Sequence[float]
+) -> Placement:
+    smallest = Placement(sizes.blocks, sizes.outside, layout.shard_size)
+    if not layout.shard and layout.offload != "cpu":
+        spare = [_SPARE * room for room in rooms]
+        unsharded = smallest.with_whole(len(sizes.blocks))
+        if not unsharded.lacking(spare):
+            return unsharded
+        fitting = []
+        for shard in divisors(layout.workers)[1:]:
+            option = replace(smallest, shard=shard).most_whole(spare)
+            if option.lacking(rooms):
+                option = option.balanced(rooms)
+            if not option.lacking(rooms):
+                fitting.append(option)
+        if fitting:  # the traffic is about the same in any group, so small ones win a tie
+            return min(
+                fitting,
+                key=lambda p: costs.gathering_seconds(machine, p) * _TIE ** math.log2(p.shard),
+            )
+    return smallest.least_offloaded(rooms, layout.offload)
+
+
+def _may_stay(machine: Machine, present: Decision, best: Decision, settled: bool) -> bool:
+    if present.lacking > best.lacking:
+        return False
+    if settled:
+        return True
+    now = costs.gathering_seconds(machine, present.placement, present.lone_worker)
+    after_moving = costs.gathering_seconds(machine, best.placement, best.lone_worker)
+    no_more_in_ram = present.placement.offloaded <= best.placement.offloaded
+    return now <= _WORTH_MOVING * after_moving and no_more_in_ram
+
+
+def _why_unused(
+    machine: Machine, sizes: ModelSizes, work: Workload, best: Decision, wider: Sequence[Decision]
+) -> Unused:
+    """`wider` are the options that fit as well, and keep more workers busy."""
+    if not wider:
+        return Unused.MEMORY
+    ideal = replace(machine, links=dict.fromkeys(machine.links, Link(speed=math.inf, latency=0)))
+    seconds = min(costs.seconds(ideal, sizes, work, o.schedule, o.placement) for o in wider)
+    return Unused.LINK if seconds * _TIE < best.seconds else Unused.NO_GAIN
+
+
+def _awkwardness(schedule: Schedule, sizes: ModelSizes, work: Workload) -> tuple[int, ...]:
+    """Rows are plainer than tokens where they divide, and Ulysses than Ring where the heads do."""
+    degrees = schedule.degrees
+    idle_replicas = degrees.replicas - len(schedule.busy_replicas)
+    uneven_rows = any(rows % parts for rows, parts in zip(work.rows, schedule.parts, strict=True))
+    uneven_heads = sizes.heads % degrees.ulysses > 0
+    return idle_replicas, uneven_rows, -degrees.replicas, uneven_heads, degrees.ring
+
+
+def _one_device_seconds(machine: Machine, sizes: ModelSizes, work: Workload, room: Room) -> float:
+    alone = Schedule(Degrees(1, 1, 1), parts=(1,), busy_replicas=(0,), shares=(1,))
+    calls = [replace(work, rows=(rows,)) for rows in work.rows]
+    peak = max(activations.peak_bytes(sizes, call, alone)[0] for call in calls)
+    rooms = room.beside([peak] * len(room.free))
+    times = []
+    for speed, left in set(zip(machine.speeds, rooms, strict=True)):
+        one = replace(machine, speeds=(speed,), links={}, workers_per_host=1)
+        placement = Placement(sizes.blocks, sizes.outside, shard=1).least_offloaded([left], "auto")
+        times.append(sum(costs.seconds(one, sizes, call, alone, placement) for call in calls))
+    return min(times)

@@ -1,0 +1,148 @@
+"""All that ComfyUI's process can ask of another process.
+
+A caller names one of these methods in a `Request`, and the class that answers inherits it. So mypy
+checks both ends.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..planner.placement import BlockPlacement
+from .messages import (
+    CallResult,
+    ComponentCall,
+    ComponentId,
+    DeviceProfile,
+    Dtypes,
+    Launch,
+    MemoryReport,
+    MergeGroup,
+    Rendezvous,
+    Serialized,
+    Site,
+    StoreResult,
+    TimeLimits,
+)
+from .request import Frames, Reply
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..components.base import Component
+    from ..model.merge import WeightPatches
+
+
+class WorkerApi(ABC):
+    """A running worker. All workers get the same requests in the same order."""
+
+    @abstractmethod
+    def profile(self) -> DeviceProfile:
+        """Connects to all other workers, and measures the links and the device."""
+
+    @abstractmethod
+    def fast_formats(self) -> list[str]:
+        """The narrow formats in which ComfyUI would multiply on this device."""
+
+    @abstractmethod
+    def file_digest(self, path: str) -> str:
+        """Tells this machine's copy of a file from another."""
+
+    @abstractmethod
+    def try_attention_kernel(self, name: str, dtype: torch.dtype) -> str:
+        """Returns why the kernel does not run on this device, or nothing if it does."""
+
+    @abstractmethod
+    def open(
+        self,
+        component: ComponentId,
+        description: Serialized[Component[Any, Any]],
+        fast_formats: Sequence[str],
+    ) -> Dtypes:
+        """Builds a component without weights. It multiplies in no other narrow formats."""
+
+    @abstractmethod
+    def store(
+        self,
+        component: ComponentId,
+        unit: str,
+        patches: Serialized[WeightPatches],
+        placement: BlockPlacement,
+        merge_group: MergeGroup,
+        is_last: bool,
+    ) -> StoreResult:
+        """Reads this worker's shard of one unit from the file, with its patches merged."""
+
+    @abstractmethod
+    def place(self, component: ComponentId, blocks: Mapping[str, BlockPlacement]) -> MemoryReport:
+        """Moves stored blocks, as they are."""
+
+    @abstractmethod
+    def limit_pinning(self, limits: Sequence[float]) -> None:
+        """Sets the most RAM that each worker may pin."""
+
+    @abstractmethod
+    def room(self, component: ComponentId) -> int:
+        """The bytes that a component could have on this device, counting those that it has."""
+
+    @abstractmethod
+    def call(self, call: ComponentCall[Any]) -> CallResult[Any]:
+        """`WeightManager.call` holds the inputs and outputs to their component's types."""
+
+    @abstractmethod
+    def end_run(self, component: ComponentId) -> MemoryReport:
+        """Frees all that the component's calls have kept. Its weights stay."""
+
+    @abstractmethod
+    def unload(self, components: Sequence[ComponentId]) -> MemoryReport:
+        """Frees the components. Those that this worker does not hold are passed over."""
+
+    @abstractmethod
+    def run_function(self, pickled: bytes) -> Any:
+        """Calls a function with the worker, for the doctor, the benchmark and the tests."""
+
+
+class StartupApi(ABC):
+    """A process that is not a worker yet: it has not imported torch."""
+
+    @abstractmethod
+    def describe(self, comfyui: str) -> Site:
+        """Says where this process runs."""
+
+    @abstractmethod
+    def boot(self, devices: tuple[str, ...], rendezvous: Rendezvous, launch: Launch) -> None:
+        """Joins the other workers. All later requests are for `WorkerApi`."""
+
+
+class BrokerApi(ABC):
+    """The process that drives Ray."""
+
+    @abstractmethod
+    def gpu_count(self) -> int:
+        """The GPUs of the cluster that the broker has joined."""
+
+    @abstractmethod
+    def start(
+        self,
+        devices: tuple[str, ...],
+        environment: Mapping[str, str | None],
+        socket_paths: Sequence[str],
+    ) -> None:
+        """Starts an actor for each device. With `socket_paths`, each also listens on its own."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Ends the actors. Ray stays."""
+
+    @abstractmethod
+    def supervise(
+        self, number: int, request: Frames | None, limits: TimeLimits
+    ) -> dict[int, Reply]:
+        """Sends a request to all actors and sees it through. With None, it has gone by the sockets.
+        Returns every reply by rank, or one fault alone."""
+
+
+CANCEL = "cancel"
+"""Sent to the broker while it supervises. All other messages are requests, each with one reply."""

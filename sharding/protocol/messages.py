@@ -1,0 +1,166 @@
+"""The arguments and results of `protocol.api`. None of them knows a kind of component."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, NewType, TypeVar
+
+from ..planner.inputs import Link, Machine
+from ..planner.schedule import Schedule
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+
+ComponentId = NewType("ComponentId", int)
+
+OUTSIDE = ""
+"""The name of the unit that holds the layers outside all blocks. Every worker has them whole."""
+
+HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
+"""The variable that makes torch ask for huge pages. CPU workers start with it set."""
+
+
+@dataclass(frozen=True)
+class Serialized(Generic[T]):
+    """A value with tensors or code in it. Only the worker that needs it unpickles it, onto its own
+    device. `model.serialize` makes and opens these."""
+
+    data: bytes
+
+
+# Starting
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How ComfyUI was started, so that workers behave as it does."""
+
+    comfyui: str
+    flags: bytes
+    """Pickled apart: they name ComfyUI's classes, which import only once its folder is known."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a worker runs. On the embedded pool, only `pid` is set."""
+
+    pid: int
+    host: str = ""
+    gpu: int = 0
+    port: int = 0
+    """Where the first worker waits for the others."""
+    software: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the workers find each other: a file on one machine, or the first worker's socket."""
+
+    file: str = ""
+    host: str = ""
+    port: int = 0
+    listener: int | None = None
+    """The first worker's socket. Left to bind its own, torch listens on every interface."""
+
+
+@dataclass(frozen=True)
+class DeviceProfile:
+    """What a worker finds out about its device when the pool starts."""
+
+    name: str
+    total_bytes: int
+    free_bytes: int
+    speed: float
+    links: dict[int, Link]
+    ram_speed: float = Machine.ram_speed
+
+
+@dataclass(frozen=True)
+class TimeLimits:
+    silence: float
+    """Seconds without an answer to a ping, after which a worker counts as frozen."""
+    total: float = math.inf
+    """Seconds after which a worker that still answers pings counts as stuck."""
+
+
+# Loading
+
+
+@dataclass(frozen=True)
+class Dtypes:
+    """The dtypes that ComfyUI picks for a model on some device."""
+
+    weights: torch.dtype
+    compute: torch.dtype
+
+
+@dataclass(frozen=True)
+class MergeGroup:
+    """Groups of `size` workers share the merging of a block's LoRAs."""
+
+    size: int
+    merging_ranks: tuple[int, ...]
+    """The ranks within each group that merge. The others only receive."""
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    """What a worker holds, of all components."""
+
+    weight_bytes: int
+    offloaded_bytes: int
+    """The part of the weights that rests in RAM."""
+    pinned_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class StoreResult:
+    memory: MemoryReport
+    changed_shapes: dict[str, tuple[int, ...]]
+    """The new shapes of the weights that a patch has resized."""
+
+
+# Calling
+
+
+@dataclass(frozen=True)
+class ComponentCall(Generic[T]):
+    """One call of a component on all workers. Idle replicas get it too, and serve their shards."""
+
+    component: ComponentId
+    inputs: T
+    """For the component's runner."""
+    schedule: Schedule
+    has_lone_worker: bool
+    """Whether one worker computes, and holds all that it needs."""
+    block_order: tuple[str, ...]
+    """The blocks, as the call is expected to run them."""
+    keeps_order: bool
+    """Whether the call is sure to. See Note [Gather passes]."""
+    fp8_wire: bool
+    torch_flags: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CallCost:
+    """One worker's seconds in a call, and the bytes that it sent to other workers."""
+
+    compute_seconds: float
+    exchange_seconds: float
+    weights_seconds: float
+    attention_bytes: int
+    token_bytes: int
+    gathered_bytes: int
+
+
+@dataclass(frozen=True)
+class CallResult(Generic[T]):
+    outputs: T
+    """From the component's runner."""
+    block_order: tuple[str, ...]
+    """The blocks as they did run, where that was not as expected. Otherwise empty."""
+    cost: CallCost

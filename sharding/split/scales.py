@@ -1,0 +1,60 @@
+"""Keeps the scale of quantized activations the same on all workers that share the tokens.
+
+A layer with no stored input scale may take one from its input's largest value, as NVFP4 does. On
+a worker that is the largest of its own tokens only. So the input gets one more token, which holds
+the largest of all workers', and which is dropped from the output. No format needs code for this.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from comfy.quant_ops import QuantizedTensor
+from torch import Tensor
+
+from ..model.structure import quantizes_input
+from ..parallel.group import Group
+
+
+def share_scales(
+    network: torch.nn.Module, device: torch.device, splitting: Callable[[], Group | None]
+) -> None:
+    """`splitting` gives the workers that share the tokens, while they are split."""
+    for layer in network.modules():
+        if _quantizes_with_no_scale(layer) and _scale_spans_tokens(layer.layout_type, device):
+            _hook(layer, splitting)
+
+
+def _quantizes_with_no_scale(layer: Any) -> bool:
+    has_layout = getattr(layer, "layout_type", None) is not None
+    return has_layout and quantizes_input(layer) and getattr(layer, "input_scale", None) is None
+
+
+@functools.cache
+def _scale_spans_tokens(layout: str, device: torch.device) -> bool:
+    tokens = torch.randn(32, 256, generator=torch.Generator().manual_seed(0)).to(device).bfloat16()
+    louder = torch.cat([tokens[:-1], tokens[-1:] * 37])
+    one, other = (QuantizedTensor.from_float(x, layout, scale=None) for x in (tokens, louder))
+    return not torch.equal(one.dequantize()[0], other.dequantize()[0])
+
+
+def _hook(layer: torch.nn.Module, splitting: Callable[[], Group | None]) -> None:
+    shapes: list[torch.Size] = []
+
+    def lengthen(_: Any, args: Any) -> Any:
+        if (group := splitting()) is None:
+            return None
+        tokens = args[0].flatten(0, -2)
+        peaks = tokens.new_empty(group.size)
+        group.all_gather(peaks, tokens.abs().amax()).wait()
+        shapes.append(args[0].shape[:-1])
+        return torch.cat([tokens, peaks.amax().expand(1, tokens.shape[1])]), *args[1:]
+
+    def shorten(_: Any, __: Any, output: Tensor) -> Tensor | None:
+        return torch.unflatten(output[:-1], 0, shapes.pop()) if shapes else None
+
+    layer.register_forward_pre_hook(lengthen)
+    layer.register_forward_hook(shorten, prepend=True)  # inside those that split the layer

@@ -1,0 +1,1 @@
+"""Weights in every format as plain bytes, and the memory that holds them."""

@@ -1,0 +1,1 @@
+"""Runs a real ComfyUI, or bare workers, on synthetic models. The commands and the tests use it."""

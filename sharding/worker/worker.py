@@ -1,0 +1,187 @@
+"""One worker: the components that it holds, and the requests that it answers."""
+
+from __future__ import annotations
+
+import gc
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import comfy.model_management
+import torch
+
+from ..checkpoint.header import digest
+from ..components.base import Assignment, Component, Runner
+from ..components.sharded import ShardedModel
+from ..model import serialize
+from ..model.merge import WeightPatches
+from ..model.overrides import overridden
+from ..model.torch_state import apply_flags
+from ..parallel.fsdp.pinned import PinnedRam
+from ..parallel.mesh import Mesh
+from ..planner.placement import BlockPlacement
+from ..protocol.api import WorkerApi
+from ..protocol.cancel import CancelBarrier
+from ..protocol.messages import (
+    CallResult,
+    ComponentCall,
+    ComponentId,
+    DeviceProfile,
+    Dtypes,
+    MemoryReport,
+    MergeGroup,
+    Serialized,
+    StoreResult,
+)
+from ..protocol.request import Request, Result
+from ..split import xfuser
+from ..split.attention import try_kernels
+from ..tensors import heap
+from . import profiling
+
+_FAST_FORMATS = {name: f"supports_{name}_compute" for name in ("fp8", "nvfp4", "mxfp8")}
+"""For each format, the function by which ComfyUI decides whether to multiply in it."""
+
+
+class Worker(WorkerApi):
+    def __init__(self, mesh: Mesh, barrier: CancelBarrier) -> None:
+        self.mesh = mesh
+        self.device = mesh.device
+        self.models: dict[ComponentId, ShardedModel] = {}
+        self._runners: dict[ComponentId, Runner[Any, Any]] = {}
+        self._barrier = barrier
+        self._ram = PinnedRam(self.device)
+        try_kernels(self.device)
+        gc.freeze()  # or each unloading would walk all that torch and ComfyUI have imported
+        gc.enable()
+
+    def handle(self, request: Request[WorkerApi, Result]) -> Result:
+        if self.device.type != "cpu":  # both this and inference mode belong to the thread
+            torch.get_device_module(self.device).set_device(self.device)
+        with torch.inference_mode():
+            return request.run(self)
+
+    def call(self, call: ComponentCall[Any]) -> CallResult[Any]:
+        apply_flags(call.torch_flags)
+        model = self.models[call.component]
+        degrees = call.schedule.degrees
+        assignment = Assignment(
+            replica=self.mesh.rank // degrees.tokens,
+            # Before the first gather is launched: see Note [Collective order].
+            groups=self.mesh.token_groups(degrees, call.schedule.shares, call.fp8_wire),
+        )
+        meter = profiling.CallMeter(self.mesh)
+        with meter.stopwatch, model.running(call, assignment.replica):
+            outputs = self._runners[call.component].run(call.inputs, assignment)
+        return CallResult(outputs, model.unexpected_order(call.block_order), meter.cost())
+
+    def profile(self) -> DeviceProfile:
+        speed = profiling.speed(self.device)  # first, since an idle card slows its PCIe link too
+        ram_speed = profiling.ram_speed(self.device, comfy.model_management.MAX_PINNED_MEMORY)
+        links = profiling.links(self.mesh)
+        name = "CPU"
+        if self.device.type != "cpu":
+            name = torch.get_device_module(self.device).get_device_name(self.device)
+        self._return_free_memory()
+        return DeviceProfile(
+            name=name,
+            total_bytes=int(comfy.model_management.get_total_memory(self.device)) // self._sharing,
+            free_bytes=self.free_bytes(),
+            speed=speed,
+            links=links,
+            ram_speed=ram_speed,
+        )
+
+    def fast_formats(self) -> list[str]:
+        return [
+            name
+            for name, function in _FAST_FORMATS.items()
+            if getattr(comfy.model_management, function)(self.device)
+        ]
+
+    def file_digest(self, path: str) -> str:
+        return digest(path)
+
+    def try_attention_kernel(self, name: str, dtype: torch.dtype) -> str:
+        return xfuser.why_not(name, self.device, dtype)
+
+    def open(
+        self,
+        component: ComponentId,
+        description: Serialized[Component[Any, Any]],
+        fast_formats: Sequence[str],
+    ) -> Dtypes:
+        described = serialize.loads(description, self.device)
+        unused = [function for name, function in _FAST_FORMATS.items() if name not in fast_formats]
+        with overridden(comfy.model_management, **dict.fromkeys(unused, _unsupported)):
+            skeleton = described.build()
+        self.models[component] = ShardedModel(skeleton, self.mesh, self._barrier, self._ram)
+        self._runners[component] = described.runner(self.models[component])
+        return skeleton.dtypes
+
+    def store(
+        self,
+        component: ComponentId,
+        unit: str,
+        patches: Serialized[WeightPatches],
+        placement: BlockPlacement,
+        merge_group: MergeGroup,
+        is_last: bool,
+    ) -> StoreResult:
+        model = self.models[component]
+        shapes = model.store(unit, serialize.loads(patches, self.device), placement, merge_group)
+        if is_last:
+            self._return_free_memory()
+        return StoreResult(self._memory_report(), changed_shapes=shapes)
+
+    def place(self, component: ComponentId, blocks: Mapping[str, BlockPlacement]) -> MemoryReport:
+        self.models[component].place(blocks)
+        self._return_free_memory()
+        return self._memory_report()
+
+    def limit_pinning(self, limits: Sequence[float]) -> None:
+        self._ram.limit = limits[self.mesh.rank]
+
+    def room(self, component: ComponentId) -> int:
+        return self.free_bytes() + self.models[component].device_bytes
+
+    def end_run(self, component: ComponentId) -> MemoryReport:
+        self.models[component].release_buffers()
+        self._runners[component].end_run()
+        self._return_free_memory()
+        return self._memory_report()
+
+    def unload(self, components: Sequence[ComponentId]) -> MemoryReport:
+        for component in components:
+            self.models.pop(component, None)
+            self._runners.pop(component, None)
+        gc.collect()  # a model and its hooks refer to each other
+        self._return_free_memory()
+        return self._memory_report()
+
+    def run_function(self, pickled: bytes) -> Any:
+        return pickle.loads(pickled)(self)
+
+    def free_bytes(self) -> int:
+        return int(comfy.model_management.get_free_memory(self.device)) // self._sharing
+
+    @property
+    def _sharing(self) -> int:
+        """How many workers share this one's memory."""
+        return self.mesh.workers if self.device.type == "cpu" else 1
+
+    def _return_free_memory(self) -> None:
+        comfy.model_management.soft_empty_cache()
+        heap.trim()
+
+    def _memory_report(self) -> MemoryReport:
+        return MemoryReport(
+            weight_bytes=sum(model.weight_bytes for model in self.models.values()),
+            offloaded_bytes=sum(model.offloaded_bytes for model in self.models.values()),
+            pinned_bytes=self._ram.pinned,
+            free_bytes=self.free_bytes(),
+        )
+
+
+def _unsupported(*_: object) -> bool:
+    return False

@@ -1,0 +1,40 @@
+"""Patches that share a variable in ComfyUI's process share it on a worker too."""
+
+import io
+
+import torch
+
+from shardweave.sharding.model import serialize
+
+CPU = torch.device("cpu")
+
+
+def counter(start):
+    count = start
+
+    def add():
+        nonlocal count
+        count += 1
+
+    def read(depth=2):
+        return read(depth - 1) if depth else count
+
+    return add, read
+
+
+def test_closures_share_their_own_variable_and_no_other():
+    ours = [counter(5), counter(5)]
+    (add, read), (_, other) = serialize.loads(serialize.dumps(ours, CPU), CPU)
+    add()
+    assert (read(), other(), ours[0][1]()) == (6, 5, 5)
+
+
+def test_a_closure_that_comes_later_finds_the_variable_as_the_worker_left_it():
+    file = io.BytesIO()
+    writer = serialize.Writer(file, CPU, {})
+    reader = serialize.Reader(file, CPU, {})
+    for function in counter(5):
+        writer.dump(function)
+    file.seek(0)
+    reader.load()()
+    assert reader.load()() == 6
