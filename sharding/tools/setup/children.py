@@ -7,11 +7,14 @@ It needs the standard library alone. A child that starts processes of its own ca
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -64,11 +67,15 @@ def started(
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             **options,
         )
+        # `Stopped` can strike anywhere in the main thread. Inside `Popen.wait`, it may leave a lock
+        # held, and every later wait would then hang.
+        reaper = threading.Thread(target=child.wait, daemon=True)
+        reaper.start()
         try:
             yield child
         finally:
             _kill_group(child)
-            child.wait()
+            reaper.join()
 
 
 def call(command: Sequence[str], environment: Mapping[str, str]) -> int:
@@ -76,8 +83,7 @@ def call(command: Sequence[str], environment: Mapping[str, str]) -> int:
     with started(command, environment, stdin=subprocess.PIPE) as child:
         assert child.stdin
         try:
-            while not has_ended(child, seconds=0.5):
-                pass
+            has_ended(child, seconds=math.inf)
         finally:
             child.stdin.close()
             has_ended(child, _TIDY_SECONDS)
@@ -85,9 +91,10 @@ def call(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
 
 def has_ended(child: subprocess.Popen[Any], seconds: float) -> bool:
-    """Waits that long at most. On Windows, no signal is handled during a wait."""
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(seconds)
+    """Waits at most that long for a child from `started`."""
+    deadline = time.monotonic() + seconds
+    while child.returncode is None and time.monotonic() < deadline:
+        time.sleep(0.02)
     return child.returncode is not None
 
 
@@ -95,5 +102,5 @@ def _kill_group(child: subprocess.Popen[Any]) -> None:
     if sys.platform != "win32":
         with contextlib.suppress(ProcessLookupError, PermissionError):  # none of it is left
             os.killpg(child.pid, signal.SIGKILL)
-    elif child.poll() is None:
+    elif child.returncode is None:
         subprocess.run(["taskkill", "/F", "/T", "/PID", str(child.pid)], capture_output=True)
