@@ -43,6 +43,7 @@ from .status import ComponentStatus
 _MERGE_BYTES = 18
 """The bytes for each element of the layer being merged. Stock's stochastic rounding to FP8 takes
 most of them, where comfy-kitchen has no kernel for it."""
+_GUESSED_WORK = Workload(rows=(1,), tokens=4096)
 
 
 class OutOfMemory(WorkerMemoryError, torch.OutOfMemoryError):
@@ -92,8 +93,10 @@ class WeightManager(Generic[Inputs, Outputs]):
         self.is_running = False
         self.last_use = 0.0
         self._block_order = tuple(skeleton.blocks)
-        self._latest_work = Workload(rows=(1,), tokens=4096)
+        self._latest_work: Workload | None = None
         """Weights are placed by this until the next workload is known."""
+        self._postponed: WeightPatches | None = None
+        """The patches for blocks that are to be loaded once the first workload is known."""
         self._schedules: dict[Workload, tuple[Schedule, str]] = {}
         """The choices of this run that hold for the present placement, with their reasons."""
 
@@ -156,6 +159,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         }
         stale = [u for u in wanted if u not in self._stored or not wanted[u].same(self._stored[u])]
         self.patches_version = None
+        self._postponed = None
         self._merges_patches = any(
             patches.on(skeleton.prefix + key) and not needs_merge(skeleton, key, patches)
             for key in skeleton.weights
@@ -163,7 +167,10 @@ class WeightManager(Generic[Inputs, Outputs]):
         if stale:
             if not self.is_running:
                 merging = 0 if patches.is_empty else _MERGE_BYTES * self._sizes.largest_layer
-                self._fit(self._latest_work, merging)
+                self._fit(self._latest_work or _GUESSED_WORK, merging)
+            if self._would_read_twice():
+                self._postponed = patches
+                stale = [OUTSIDE]
             title = "Loading weights" if patches.is_empty else "Loading weights and merging LoRAs"
             with doing(title) if show_progress else contextlib.nullcontext():
                 self._store_units({unit: wanted[unit] for unit in stale}, show_progress)
@@ -174,6 +181,9 @@ class WeightManager(Generic[Inputs, Outputs]):
     def reserve(self, work: Workload) -> tuple[Schedule, str]:
         """Has the planner choose, and makes room for its choice. Returns the reason too.
         Until `end_run`, no other component evicts this one."""
+        if self._postponed is not None:
+            self._latest_work = work
+            self.store(self._postponed, self.patches_version, show_progress=True)
         if work not in self._schedules:
             decision = self._fit(work)
             self._latest_work = work
@@ -265,9 +275,21 @@ class WeightManager(Generic[Inputs, Outputs]):
         self._forget_weights()
         self._layers.reset(WeightPatches(), {})
 
+    @property
+    def _holds_blocks(self) -> bool:
+        return any(unit != OUTSIDE for unit in self._stored)
+
+    def _would_read_twice(self) -> bool:
+        """Whether blocks that are placed by a guess may have to be read again at the first call.
+        ComfyUI loads a model before it tells the size of the picture, or whether there is CFG."""
+        if self._latest_work or self.layout.shard or not self.placement.sharded:
+            return False
+        return costs.is_slower_than_file(self._pool.machine.links[self.placement.shard])
+
     def _forget_weights(self) -> None:
         self._generation = None
         self._stored = {}
+        self._postponed = None
         self._schedules = {}
         self.placement = self.smallest
         self.patches_version = None
@@ -319,7 +341,7 @@ class WeightManager(Generic[Inputs, Outputs]):
                 layout=self.layout,
                 work=replace(work, merges_patches=self._merges_patches),
                 room=room,
-                present=replace(self.placement, evicted=()) if self._stored else None,
+                present=replace(self.placement, evicted=()) if self._holds_blocks else None,
                 settled=self.is_running,
             )
             if not eviction.free_more(decision):
@@ -337,7 +359,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         return Room(
             free=tuple(room - ours - aside for room, ours in zip(rooms, unseen, strict=True)),
             reserve=aside - extra,
-            ram=spare_ram() + (sum(self._ram_bytes()) if self._stored else 0),
+            ram=spare_ram() + (sum(self._ram_bytes()) if self._holds_blocks else 0),
         )
 
     def _request(

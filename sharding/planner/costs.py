@@ -61,10 +61,14 @@ def merging_together_pays(machine: Machine, workers: int) -> bool:
     return workers > 1 and 1 / machine.links[workers].speed < merging
 
 
+def is_slower_than_file(link: Link) -> bool:
+    return link.speed < _FILE_SPEED
+
+
 def reading_again_pays(machine: Machine, before: BlockPlacement, after: BlockPlacement) -> bool:
     """Whether a block gets to its new place sooner from the file than over the link."""
     keeps_shards = before.shard == after.shard and before.shares == after.shares
-    return before.shard > 1 and not keeps_shards and machine.links[before.shard].speed < _FILE_SPEED
+    return before.shard > 1 and not keeps_shards and is_slower_than_file(machine.links[before.shard])
 
 
 def _all_gather(link: Link, size: int, fractions: Sequence[float], workers: int) -> float:

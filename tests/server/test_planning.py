@@ -104,6 +104,17 @@ def test_over_a_slow_link_blocks_that_move_are_read_from_the_file_again(comfy, r
     assert comfy.probe("weight_bytes_sent") == before
 
 
+def test_over_a_slow_link_the_first_load_waits_to_see_that_there_is_cfg(comfy, rooms):
+    """Placed for one row, all blocks would go to one worker, and be read and merged again."""
+    rooms(9, 9)
+    comfy.request("/link", 1e6)
+    comfy.probe("count_merges")
+    result = comfy.compare(DEEP.but(cfg=3.0), None)
+    assert result.error <= BOUND
+    assert result.degrees == {"replicas": 2}
+    assert [set(merges.values()) for merges in comfy.probe("count_merges")] == [{1}, {1}]
+
+
 def test_among_unlike_cards_only_one_like_comfyuis_own_rounds_loras(comfy, rooms):
     comfy.probe("count_merges")
     comfy.request("/names", ["RTX 3090", "RTX 3060"])
