@@ -18,8 +18,8 @@ _KINDS = {
 
 
 def inputs_of(node: Any, tooltips: Mapping[str, str] | None = None) -> list[io.Input]:
-    """As they are now, so that samplers which other packs add are listed too. `tooltips` are for
-    those that have none."""
+    """Reads them anew, so that samplers which other packs add are listed too. `tooltips` are for
+    the inputs that have none."""
     inputs = []
     for name, (kind, *more) in node.INPUT_TYPES()["required"].items():
         settings = {"tooltip": (tooltips or {}).get(name), **dict(*more), "advanced": None}

@@ -13,7 +13,7 @@ class Family(NamedTuple):
     name: str
     pattern: str
     folder: str = ""
-    """For what is not a diffusion model: its folder, and the node that loads it."""
+    """The folder and the loader for a file that is not a diffusion model."""
 
 
 _FAMILIES = (

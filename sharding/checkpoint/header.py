@@ -23,7 +23,7 @@ class Entry:
     """torch's name without the `torch.`, or GGUF's for one of its block formats."""
     shape: tuple[int, ...]
     start: int
-    """From the start of the file."""
+    """The offset from the start of the file."""
     nbytes: int
 
     @property

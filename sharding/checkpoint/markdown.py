@@ -23,8 +23,9 @@ def render(report: Report) -> str:
         parts.append(_amounts("Quantized format", report.formats))
     if problems := {**dict.fromkeys(report.missing_scales, "it is missing"), **report.odd_scales}:
         lines = [f"- {_literal(key)}: {problem}." for key, problem in problems.items()]
-        more = [f"- And {len(lines) - _MOST_SCALES} more."] * (len(lines) > _MOST_SCALES)
-        parts += ["### Scales", "\n".join(lines[:_MOST_SCALES] + more)]
+        if len(lines) > _MOST_SCALES:
+            lines[_MOST_SCALES:] = [f"- And {len(lines) - _MOST_SCALES} more."]
+        parts += ["### Scales", "\n".join(lines)]
     elif report.formats:
         parts.append("No scale is missing or odd.")
     if report.hazards:

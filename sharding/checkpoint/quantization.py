@@ -27,7 +27,7 @@ class Layer:
 
 
 def quantized_layers(header: Header) -> dict[str, Layer]:
-    """From any of the three ways in which a file can list them."""
+    """Finds them by any of the three ways in which a file can list them."""
     tensors = header.tensors
     prefix = model_prefix(header.tensors)
     layers = {}

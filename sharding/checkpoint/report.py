@@ -39,7 +39,7 @@ class WorkerMemory:
     workers: int
     weight_bytes: int
     sampling_bytes: int
-    """With the two gather buffers. Activations come on top."""
+    """The weights and the two gather buffers. Activations come on top."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def unit_bytes(header: Header) -> tuple[list[int], int]:
 
 
 def sizes_of(header: Header) -> ModelSizes:
-    """For the planner. The header does not say how many heads there are, so they are 128 wide."""
+    """The model in the planner's terms. A header does not give the heads, so they are 128 wide."""
     blocks, outside = unit_bytes(header)
     prefix = model_prefix(header.tensors)
     packed = {k for k, layer in quantized_layers(header).items() if layer.format in _TWO_TO_A_BYTE}

@@ -48,7 +48,7 @@ class WorkerStatus:
     pid: int
     device: str
     host: str = ""
-    """Empty on the embedded pool."""
+    """The machine's address on a cluster, and otherwise empty."""
     name: str = ""
     total_bytes: int = 0
     weight_bytes: int = 0
@@ -86,7 +86,7 @@ class Pool:
         return self._deliver(request, TimeLimits(self.silence, total=limit), cancelled)
 
     def run_function(self, pickled: bytes, limit: float = math.inf) -> list[Any]:
-        """For nodes that are copied into a scratch ComfyUI, and so cannot import `WorkerApi`."""
+        """Calls a function with each worker, for the nodes of the doctor, benchmark and tests."""
         return self.call(Request(WorkerApi.run_function, pickled), limit=limit)
 
     def ensure(

@@ -97,7 +97,7 @@ def _manager_for(
         file = ModelFile.as_it_is_now(arguments[0])
         component = TiledVAE(file, load=load, load_arguments=arguments, dtype=vae.vae_dtype)
         skeleton = component.build()
-    except (CheckpointError, OSError) as error:
+    except Exception as error:  # the loader may be another pack's, and raise anything
         raise _CannotSpread(f"cannot be read again from its file ({error})") from error
     if not _is_as_in_file(vae.first_stage_model, skeleton):
         raise _CannotSpread("differs from its file, as after a node has changed it")

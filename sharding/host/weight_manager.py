@@ -282,9 +282,10 @@ class WeightManager(Generic[Inputs, Outputs]):
     def _would_read_twice(self) -> bool:
         """Whether blocks that are placed by a guess may have to be read again at the first call.
         ComfyUI loads a model before it tells the size of the picture, or whether there is CFG."""
-        if self._latest_work or self.layout.shard or not self.placement.sharded:
+        if self._latest_work or self.layout.shard:
             return False
-        return costs.is_slower_than_file(self._pool.machine.links[self.placement.shard])
+        sizes = {block.shard for block in self._block_placements().values()} - {1}
+        return any(costs.is_slower_than_file(self._pool.machine.links[size]) for size in sizes)
 
     def _forget_weights(self) -> None:
         self._generation = None

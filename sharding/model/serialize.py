@@ -32,7 +32,7 @@ from . import dynamic_vram
 T = TypeVar("T")
 
 NO_DEVICE = torch.device("meta")
-"""In place of the compute device, for values whose tensors are to arrive in RAM."""
+"""This stands for the compute device where all tensors are to arrive in RAM."""
 
 _PLAIN = (
     type(None), numbers.Number, str, bytes, range, slice, enum.Enum, uuid.UUID,

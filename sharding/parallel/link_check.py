@@ -131,5 +131,5 @@ def _broadcast(group: Group, pattern: _Pattern) -> _Arrivals:
 
 
 PATHS = {"all-gather": _all_gather, "exchange": _exchange, "broadcast": _broadcast}
-"""For FSDP's weights, for Ulysses and Ring, and for merged LoRAs. The all-gather comes first, as
+"""These carry FSDP's weights, Ulysses and Ring, and merged LoRAs. The all-gather comes first, as
 NCCL wants a group's first call to be one in which all members take part."""

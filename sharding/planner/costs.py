@@ -68,7 +68,9 @@ def is_slower_than_file(link: Link) -> bool:
 def reading_again_pays(machine: Machine, before: BlockPlacement, after: BlockPlacement) -> bool:
     """Whether a block gets to its new place sooner from the file than over the link."""
     keeps_shards = before.shard == after.shard and before.shares == after.shares
-    return before.shard > 1 and not keeps_shards and is_slower_than_file(machine.links[before.shard])
+    return (
+        before.shard > 1 and not keeps_shards and is_slower_than_file(machine.links[before.shard])
+    )
 
 
 def _all_gather(link: Link, size: int, fractions: Sequence[float], workers: int) -> float:

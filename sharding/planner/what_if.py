@@ -32,7 +32,7 @@ class HypotheticalMachine:
         if len(self.teraflops) not in (1, cards):
             raise LayoutError(f"There are {cards} cards, so give one speed, or {cards}.")
         if cards % self.hosts:
-            raise LayoutError(f"{cards} cards cannot be dealt evenly to {self.hosts} hosts.")
+            raise LayoutError(f"{cards} cards cannot be divided evenly among {self.hosts} hosts.")
 
     @property
     def machine(self) -> Machine:

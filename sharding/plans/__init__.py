@@ -33,7 +33,7 @@ _registered = {name: plan for plan in PLANS for name in plan.classes}
 
 
 def register(*plans: Plan) -> None:
-    """For models that are loaded from now on. The latest plan for a class wins, also over ours."""
+    """Applies to models loaded from now on. The latest plan for a class wins, also over ours."""
     for plan in plans:
         if not isinstance(plan, Plan):
             raise TypeError(f"A plan must be a shardweave Plan, not a {type(plan).__name__}.")

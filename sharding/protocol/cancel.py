@@ -41,7 +41,7 @@ class CancelBarrier:
         self._progress = Progress()
         self._held = False
         self._everyone: Sequence[Progress] = ()
-        """Empty until the request is cancelled."""
+        """Every worker's progress, once the request is cancelled."""
 
     def begin(self, request: int) -> None:
         with self._changed:

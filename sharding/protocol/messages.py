@@ -133,7 +133,7 @@ class ComponentCall(Generic[T]):
 
     component: ComponentId
     inputs: T
-    """For the component's runner."""
+    """What the component's runner takes."""
     schedule: Schedule
     has_lone_worker: bool
     """Whether one worker computes, and holds all that it needs."""
@@ -160,7 +160,7 @@ class CallCost:
 @dataclass(frozen=True)
 class CallResult(Generic[T]):
     outputs: T
-    """From the component's runner."""
+    """What the component's runner gave."""
     block_order: tuple[str, ...]
     """The blocks as they did run, where that was not as expected. Otherwise empty."""
     cost: CallCost

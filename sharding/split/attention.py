@@ -46,7 +46,7 @@ class AttentionRouter:
         self.override = torch.compiler.disable(self._attend)
         """It stays one function for all calls, or compiled blocks would see a change."""
         self.split: SplitAttention | None = None
-        """Set inside a block that is split."""
+        """The present block's attention, if that block is split."""
         self.has_self_attended = False
         """Whether the present block has called its self-attention."""
         self._role = ""
@@ -61,8 +61,8 @@ class AttentionRouter:
         module.forward = functools.partial(_run_in_role, self, role, module.forward)
 
     def intercept(self, source: ModuleType) -> None:
-        """For a model whose `source` file gives ComfyUI's attention no `transformer_options`, and
-        so no override. Its attention functions are wrapped while it runs."""
+        """Wraps the attention functions of a model's `source` file while it runs. This is for one
+        that gives ComfyUI's attention no `transformer_options`, and so no override."""
         self._intercepted[source] = {
             name: functools.partial(self._with_override, function)
             for name, function in vars(source).items()

@@ -52,9 +52,9 @@ class SplitForward:
     known_patches: dict[str, list[int]]
     """The patches that ComfyUI's process has already classified."""
     streams: Streams | None = None
-    """Set while tensors hold only this worker's tokens."""
+    """The token streams, while tensors hold only this worker's tokens."""
     embedding: Partition | None = None
-    """Set while an embedder runs on this worker's tokens."""
+    """An embedder's tokens, while it runs on this worker's share of them."""
     is_too_short: bool = False
     was_split: bool = False
 

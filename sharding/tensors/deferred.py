@@ -77,7 +77,7 @@ class Deferred(Tensor):
         return write.source if write and not write.is_cast else None
 
     def attributes(self) -> dict[str, Any]:
-        """Those that a plain tensor would have in its place."""
+        """The attributes that a plain tensor would have in its place."""
         return {k: v for k, v in vars(self).items() if k not in ("place", "notes", "_is_param")}
 
     def compute(self) -> Tensor:
@@ -191,9 +191,10 @@ def _computed(func: Any, args: Any, kwargs: Any) -> Any:
 
     real_args, real_kwargs = tree_map_only(Deferred, real, (args, kwargs))
     result = func(*real_args, **real_kwargs)
-    for tensor, data in replayed.values() if func._schema.is_mutable else ():
-        place = torch.empty(len(data), dtype=torch.uint8, device="meta")
-        tensor.notes.writes = (_Write(place, data),)
+    if func._schema.is_mutable:
+        for tensor, data in replayed.values():
+            place = torch.empty(len(data), dtype=torch.uint8, device="meta")
+            tensor.notes.writes = (_Write(place, data),)
     return tree_map_only(Tensor, lambda values: stands_for.get(id(values), values), result)
 
 

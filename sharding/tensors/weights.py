@@ -105,7 +105,7 @@ class Weight:
         return self.recipe.build([part.source for part in self.parts])
 
     def keeping(self, attributes: dict[str, Any]) -> Weight:
-        """With the attributes of the parameter that it replaces."""
+        """This weight, with the attributes of the parameter that it replaces."""
         joined = {**attributes, **self.recipe.attributes}
         return replace(self, recipe=replace(self.recipe, attributes=joined))
 

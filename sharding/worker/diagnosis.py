@@ -108,7 +108,7 @@ def _from_ram(device: torch.device, size: int) -> tuple[float, bool]:
 
 
 def try_collectives(worker: Worker, plain: bool) -> dict[str, dict[str, bool]]:
-    """By dtype and collective, whether it arrives bit for bit: through torch's, or through ours."""
+    """Whether each dtype arrives bit for bit, through each of torch's collectives or of ours."""
     return {
         dtype: {
             name: _carries(worker.mesh, name, getattr(torch, dtype), plain) for name in COLLECTIVES

@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed
 from support.comfy import ULYSSES, cpus, wait_until
@@ -21,7 +23,10 @@ LONG = (1, 16, 60, 40, 40)
 
 def decoding(name, shape, kinds, layout=None, change=False):
     graph = Graph()
-    vae = graph.add("VAELoader", vae_name=name)
+    if "all_in_one" in name:
+        vae = [graph.add("CheckpointLoaderSimple", ckpt_name=name)[0], 2]
+    else:
+        vae = graph.add("VAELoader", vae_name=name)
     vae = graph.add("ChangedVAE", vae=vae) if change else vae
     inputs = {"samples": graph.latent(shape), "vae": vae, "tile_size": 64, "overlap": 32}
     for kind in kinds:
@@ -59,6 +64,47 @@ def test_it_uses_the_samplers_pool_and_leaves_its_model_loaded(comfy, library):
 
 def test_a_vae_that_a_node_has_changed_is_decoded_here(comfy, library):
     both(comfy, library.wan_vae(), (1, 16, 1, 11, 9), cpus(2), change=True)
+
+
+@pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "before_torch_1_6"])
+def test_a_vae_from_torch_save_is_decoded_on_the_workers(comfy, library, is_zip):
+    path = library.path(f"wan-{is_zip}.pt", "vae")
+    state = load_file(library.path(library.wan_vae(), "vae"))
+    torch.save({"state_dict": state}, path, _use_new_zipfile_serialization=is_zip)
+    both(comfy, path.name, (1, 16, 1, 4, 4), cpus(2))
+
+
+def test_a_checkpoints_vae_is_decoded_on_the_workers(comfy, library):
+    parts = {
+        "model.diffusion_model.": library.path(library.checkpoint("wan", "bf16")),
+        "vae.": library.path(library.wan_vae(), "vae"),
+    }
+    tensors = {prefix + k: v for prefix, path in parts.items() for k, v in load_file(path).items()}
+    synthetic.save(comfy.base / "models/checkpoints/wan_all_in_one.safetensors", tensors)
+    both(comfy, "wan_all_in_one.safetensors", (1, 16, 1, 4, 4), cpus(2))
+
+
+def test_an_idle_model_lends_the_vae_only_what_it_lacks(comfy, library):
+    comfy.forget()
+    comfy.ours(WAN, ULYSSES)
+    held = comfy.status()["workers"][0]["weight_bytes"]
+    vae_bytes = library.path(library.wan_vae(), "vae").stat().st_size
+    shard_bytes = 16 * 256**2 // 2
+    graph = Graph()
+    model = graph.sharded(library.checkpoint(WAN.model, WAN.form), ULYSSES)
+    latent = WAN.but(latent=(1, 16, 1, 4, 4)).sample(graph, library, model, cached=False)
+    inputs = {"tile_size": 64, "overlap": 32, "temporal_size": 12, "temporal_overlap": 4}
+    vae = graph.add("VAELoader", vae_name=library.wan_vae())
+    graph.save_image(graph.add("ShardweaveVAEDecode", samples=latent, vae=vae, **inputs))
+    comfy.probe("limit_memory", room=held + vae_bytes - shard_bytes // 2)
+    try:
+        comfy.run(graph)
+    finally:
+        comfy.probe("limit_memory", room=None)
+    assert [model["kind"] for model in comfy.status()["models"]] == ["diffusion"]
+    for worker in comfy.status()["workers"]:
+        assert worker["weight_bytes"] == held
+        assert worker["offloaded_bytes"] == pytest.approx(shard_bytes, rel=0.1)
 
 
 def begin(comfy, library, background):

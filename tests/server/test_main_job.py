@@ -86,7 +86,7 @@ def test_sampling_works_where_nothing_can_move_fp8(comfy, scene, layout):
     assert all(count["collectives"] > 10 and count["copies"] > 100 for count in counts)
 
 
-def test_one_corrupted_range_of_a_shard_changes_the_latent(comfy):
+def test_one_corrupted_shard_changes_the_latent(comfy):
     assert comfy.compare(WAN, UNSPLIT).identical
     comfy.probe("corrupt_one_shard")
     try:

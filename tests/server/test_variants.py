@@ -1,4 +1,4 @@
-"""Every variant of FLUX and Wan gives stock's latent, with NaN in the other workers' rows."""
+"""Every variant of FLUX and Wan gives stock's latent, with NaN in the other workers' tokens."""
 
 import pytest
 

@@ -99,9 +99,9 @@ class Gpu:
         taken = -(-size // _ROUNDING) * _ROUNDING
         if taken > (free := self.free_bytes(self.index)):
             raise torch.OutOfMemoryError(f"{device} is out of memory: {taken} > {free} bytes free.")
-        home = self.stream if cached else None
+        owner = self.stream if cached else None
         if cached:
-            self._reuse_freed_blocks(home)
+            self._reuse_freed_blocks(owner)
         slot = self._process * len(self.cards) + self.index
         self._on_cards[slot] += taken
         self.allocated += taken * cached
@@ -110,16 +110,16 @@ class Gpu:
         def freed(buffer):
             self._on_cards[slot] -= taken
             self.allocated -= taken * cached
-            if cached and buffer.uses.unfinished(home, buffer.recorded_streams):
-                self._freed.append((home, buffer.uses, buffer.recorded_streams))
+            if cached and buffer.uses.unfinished(owner, buffer.recorded_streams):
+                self._freed.append((owner, buffer.uses, buffer.recorded_streams))
 
         pages = blank_pages(size) if pages is None else pages
         address = pages.data_ptr()
         storage = torch._C._construct_storage_from_data_pointer(address, device, size)
         storage.buffer = Buffer(pages, freed=freed)
         if cached:  # see Note [Allocator]
-            home.launch()
-            storage.buffer.uses.add(home, address, address + size, True, "the block's last owner")
+            owner.launch()
+            storage.buffer.uses.add(owner, address, address + size, True, "the block's last owner")
         return storage
 
     def buffer_of(self, tensor, create=False):
@@ -147,9 +147,9 @@ class Gpu:
             buffer.uses.add(stream, start, start + span, writes, what)
 
     def _reuse_freed_blocks(self, stream):
-        for home, uses, recorded_streams in self._freed:
-            if home is stream and (use := uses.unfinished(home, recorded_streams)):
-                raise EarlyReuse(f"{home.name} gets a freed block that {use} may still use")
+        for owner, uses, recorded_streams in self._freed:
+            if owner is stream and (use := uses.unfinished(owner, recorded_streams)):
+                raise EarlyReuse(f"{owner.name} gets a freed block that {use} may still use")
         self._freed = [block for block in self._freed if block[0] is not stream]
 
 

@@ -65,8 +65,8 @@ def exchange(make, group, later):
     for sender, got in enumerate(call(collectives.all_gather, make(rank))):
         assert_same(got, make(sender))
     assert_same(call(collectives.broadcast, make(1) if rank == 1 else None, 1), make(1))
-    dealt = [make(to) for to in range(workers)] if rank == 1 else None
-    assert_same(call(collectives.scatter, dealt, 1), make(rank))
+    outgoing = [make(to) for to in range(workers)] if rank == 1 else None
+    assert_same(call(collectives.scatter, outgoing, 1), make(rank))
     received = call(collectives.all_to_all, [make(2 * rank + to) for to in range(workers)])
     assert len(received) == workers
     for sender, got in enumerate(received):

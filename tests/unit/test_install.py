@@ -70,7 +70,7 @@ def test_inspect_plans_for_a_described_machine(tmp_path, capsys):
     assert report["prediction"].startswith("ulysses=1 ring=1 replicas=2")
     assert len(report["devices"]) == 2
     assert main(["inspect", file, "--gpus", "24,12,12", "--hosts", "2"]) == 1
-    assert "cannot be dealt evenly" in capsys.readouterr().err
+    assert "cannot be divided evenly" in capsys.readouterr().err
     with pytest.raises(SystemExit):
         main(["inspect", file, "--gpus", "0x24"])
 

@@ -70,7 +70,7 @@ class ForwardInputs:
 @dataclass(frozen=True)
 class ForwardOutputs:
     prediction: Serialized[Prediction] | None = None
-    """Set by the first worker of each busy replica."""
+    """Only the first worker of each busy replica sends it."""
     was_split: bool = False
     """Whether the call's tokens were split after all."""
     mismatch: str = ""

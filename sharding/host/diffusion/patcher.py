@@ -144,7 +144,7 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
 
     @property
     def follows_dynamic_vram(self) -> bool:
-        """For a run with hooks, stock loads a second copy of the model without it."""
+        """Whether stock would use it. For a run with hooks, it loads a second copy without."""
         return self.remote.skeleton.follows_dynamic_vram and not self.hook_patches
 
     def sync_weights(self, show_progress: bool = False) -> None:

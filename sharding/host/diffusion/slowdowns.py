@@ -17,6 +17,7 @@ def of_rows(
     schedule: Schedule,
     has_plan: bool,
 ) -> Iterator[str]:
+    """Says why replicas were idle."""
     busy = len(schedule.busy_replicas)
     mixing = ""
     if constraints.on_workers and work.batch > 1:
@@ -33,7 +34,7 @@ def of_rows(
 def of_tokens(
     layout: Layout, constraints: PatchConstraints, schedule: Schedule, was_split: bool
 ) -> Iterator[str]:
-    """For a model that has a plan."""
+    """Says why the tokens of a model that has a plan were split less well."""
     if layout.workers in (1, layout.replicas) or layout.ring == layout.ulysses == 1:
         return
     degrees = schedule.degrees

@@ -21,7 +21,7 @@ from .ring import Partial, gather_keys, merge_partials, ring_attention
 from .ulysses import HeadChunk, Ulysses, by_head, by_token, head_ranges, ulysses_groups
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-"""From (q, k, v, mask) to the output. Tensors are [batch, heads, tokens, width]."""
+"""It takes (q, k, v, mask), and gives the output. Tensors are [batch, heads, tokens, width]."""
 
 
 def split_attention(

@@ -38,7 +38,7 @@ class Heads:
         return range(self.queries.start // self.repeats, -(-self.queries.stop // self.repeats))
 
     def keys_and_values(self, kv: Tensor) -> tuple[Tensor, Tensor]:
-        """As a kernel takes them: by head, and with a head for each of the queries'."""
+        """Gives them to a kernel: by head, and with a head for each of the queries'."""
         k, v = by_head(kv).chunk(2, dim=1)
         if self.repeats > 1:
             first = self.queries.start - self.keys.start * self.repeats
@@ -142,12 +142,12 @@ def head_ranges(heads: int, partition: Partition, groups: TokenGroups) -> list[r
 
 
 def by_token(tensor: Tensor) -> Tensor:
-    """From [batch, heads, tokens, width] to [tokens, batch, heads, width]."""
+    """Permutes [batch, heads, tokens, width] to [tokens, batch, heads, width]."""
     return tensor.permute(2, 0, 1, 3)
 
 
 def by_head(tensor: Tensor) -> Tensor:
-    """From [tokens, batch, heads, width] to [batch, heads, tokens, width]."""
+    """Permutes [tokens, batch, heads, width] to [batch, heads, tokens, width]."""
     return tensor.permute(1, 2, 0, 3)
 
 

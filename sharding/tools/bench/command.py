@@ -27,12 +27,18 @@ _WIDTH = 512
 _BLOCKS = 4
 
 _FLUX2 = Case(
-    "FLUX.2 fp8mixed + LoRA, 2,816 tokens",
-    *("flux2.safetensors", "flux2_lora.safetensors", (1, 128, 48, 48), (1, 512, 512)),
+    title="FLUX.2 fp8mixed + LoRA, 2,816 tokens",
+    checkpoint="flux2.safetensors",
+    lora="flux2_lora.safetensors",
+    latent=(1, 128, 48, 48),
+    prompt=(1, 512, 512),
 )
 WAN = Case(
-    "Wan scaled FP8 + LoRA, 3,072 tokens",
-    *("wan.safetensors", "wan_lora.safetensors", (1, 16, 3, 64, 64), (1, 512, 4096)),
+    title="Wan scaled FP8 + LoRA, 3,072 tokens",
+    checkpoint="wan.safetensors",
+    lora="wan_lora.safetensors",
+    latent=(1, 16, 3, 64, 64),
+    prompt=(1, 512, 4096),
 )
 _WAN_CFG = replace(WAN, title="The same Wan with CFG", cfg=3.0)
 _IN_BF16 = (
@@ -197,7 +203,9 @@ def _speed(
         held = max(worker["weight_bytes"] for worker in rig.ours.status()["workers"]) / _MIB
         figures.speeds.append(speed)
         figures.row(
-            *(case.title, f"{speed.stock_seconds:.2f} s", f"{speed.seconds:.2f} s"),
+            case.title,
+            f"{speed.stock_seconds:.2f} s",
+            f"{speed.seconds:.2f} s",
             f"{speed.speed_up:.2f}x",
             "{:.0%} ({:.0%} to {:.0%})".format(speed.of_ceiling, *speed.spread),
             f"{held:,.1f} MiB" if isinstance(case, Case) else "",

@@ -24,7 +24,7 @@ SMALL = Case("", "wan.safetensors", None, (1, 16, 1, 8, 8), (1, 16, 4096))
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes. For the workers, the largest of them."""
+    """Sizes are in bytes. Each of the workers' is the largest among them."""
 
     file: int
     weights: int
@@ -64,7 +64,7 @@ def private_bytes(pid: int) -> int:
 
 
 def allocated_bytes(server: Server) -> list[int]:
-    """Of ComfyUI and each worker, with no model loaded. Without glibc, their private memory."""
+    """What ComfyUI and each worker use with no model loaded. Without glibc, private memory."""
     pids = unload(server)
     graph = Graph()
     graph.add("Allocated", nonce=uuid.uuid4().hex)

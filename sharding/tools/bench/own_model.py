@@ -12,7 +12,7 @@ _PROMPT_WIDTHS = ("context_in_dim", "context_dim", "cap_feat_dim", "text_dim")
 
 
 def case_for(file: Path, latent: tuple[int, ...] | None, prompt: tuple[int, ...] | None) -> Case:
-    """By default, about a megapixel, or 17 frames of a quarter of that, and 512 words."""
+    """The default is about a megapixel, or 17 frames of a quarter of that, and 512 words."""
     # These import ComfyUI, whose folder is known only now.
     from ...components.diffusion.component import DiffusionModel
     from ...model.mapped import ModelFile

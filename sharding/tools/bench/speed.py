@@ -16,7 +16,7 @@ from ..harness.graph import Graph
 from ..harness.server import Job, JobFailed, Server, relative_error
 
 Settings = Mapping[str, Any]
-"""Of a layout node."""
+"""The inputs of a layout node."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Case:
     """A dtype for stock's ModelComputeDtype node. No flag makes a CPU compute in 16 bits."""
 
     def graph(self, layout: Settings | None, steps: int = 2) -> Graph:
-        """With a `layout` of None, the stock loader."""
+        """A `layout` of None takes the stock loader."""
         graph = Graph()
         name = self.checkpoint
         model = graph.stock(name) if layout is None else graph.sharded(name, layout)
@@ -90,7 +90,7 @@ class Rig:
     devices: tuple[str, ...]
 
     def layout(self, **degrees: Any) -> dict[str, Any]:
-        """Fully sharded."""
+        """A fully sharded layout with these degrees."""
         return {"devices": ",".join(self.devices), "shard": len(self.devices), **degrees}
 
     def run(self, case: Case | Decoding, layout: Settings | None, steps: int = 2) -> Job:

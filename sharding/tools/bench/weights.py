@@ -17,14 +17,15 @@ from .memory import SMALL
 
 _MIB = 1 << 20
 _RUNS = 50
+_COLUMNS = ("Workers", "File", "Weights", "Expected", "Growth", "Peak above", "2 blocks", "Seconds")
 
 
 def run(server: Server, models: Path, figures: Figures) -> None:
-    """On CPU workers, whose weights are in memory that the system can tell us of."""
+    """Needs CPU workers, whose weights are in memory that the system can tell us of."""
     files = {blocks: memory.write_large(models, blocks) for blocks in (6, 22, 68)}
     figures.table(
         "Loading a Wan in scaled FP8: the median of three. In MiB, for the fullest worker.",
-        *("Workers", "File", "Weights", "Expected", "Growth", "Peak above", "2 blocks", "Seconds"),
+        *_COLUMNS,
     )
     for workers, blocks in ((4, 22), (1, 22), (2, 6), (2, 22), (2, 68)):
         loads = [memory.measure(server, files[blocks], _layout(workers), False) for _ in range(3)]

@@ -53,7 +53,7 @@ _WIDE_WAN = Case(
     latent=(1, 16, 9, 60, 104),
     prompt=(1, 512, 4096),
 )
-"""At the real width and length, since those decide whether the links keep up with the compute."""
+"""It has the real width and length, which decide whether the links keep up with the compute."""
 
 _NARROW_WAN = replace(WAN, title="A small Wan, 768 tokens", latent=(1, 16, 3, 32, 32), cfg=1.0)
 
@@ -65,7 +65,7 @@ class Oracle:
     case: Case
     latent: Tensor
     exact: Tensor
-    """With the compute in fp32."""
+    """Stock's latent with the compute in fp32."""
 
     @property
     def from_exact(self) -> float:
@@ -211,7 +211,7 @@ def _ignored(layout: dict[str, Any], status: Any) -> str:
 
 
 def sample(session: Session, case: Case, layout: dict[str, Any] | None, steps: int = 2) -> Job:
-    """With a `layout` of None, stock."""
+    """A `layout` of None takes the stock loader."""
     if layout is not None:
         layout = {"devices": ",".join(session.devices), **layout}
     job = session.server.run(case.graph(layout, steps))

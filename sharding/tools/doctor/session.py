@@ -38,7 +38,7 @@ class Session:
     """The folder from which the server loads."""
     devices: tuple[str, ...]
     deadline: float = math.inf
-    """By `time.monotonic`, when every check must have ended."""
+    """The `time.monotonic` by which every check must have ended."""
 
     @property
     def on_cpu(self) -> bool:
@@ -67,7 +67,7 @@ class Session:
         raise AssertionError(f"{node} gave no answer to {question}.")
 
     def start_workers(self) -> Any:
-        """Unless they run already. Returns what they measured as they started."""
+        """Does nothing if they run already. Returns what they measured as they started."""
         return self.ask("start", devices=self.devices)
 
     @contextlib.contextmanager

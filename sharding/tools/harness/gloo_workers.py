@@ -57,7 +57,8 @@ def run_on_workers(
         work = functools.partial(_work, function, Path(scratch), workers, staged)
         can_fork = "fork" in multiprocessing.get_all_start_methods()
         polls = []
-        for pid, poll in _fork(work, workers) if can_fork else _spawn(work, workers, Path(scratch)):
+        started = _fork(work, workers) if can_fork else _spawn(work, workers, Path(scratch))
+        for pid, poll in started:
             stack.callback(poll)  # which reaps it
             stack.callback(processes.end, [psutil.Process(pid)])
             polls.append(poll)

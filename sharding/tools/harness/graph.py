@@ -68,5 +68,5 @@ class Graph:
         return self
 
     def save_image(self, image: Output) -> Graph:
-        """As a latent, which keeps its exact values."""
+        """Saves it as a latent, which keeps its exact values."""
         return self.save(self.add("ImageAsLatent", image=image))

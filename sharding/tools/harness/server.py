@@ -45,7 +45,7 @@ class JobFailed(ShardweaveError):
 class Job:
     latents: list[Tensor]
     seconds: float
-    """By the server's clock, from the start of execution to its end."""
+    """The time from the start of execution to its end, by the server's clock."""
     events: list[Any]
     """What the server sent its client meanwhile. Previews are bytes."""
     log: str
@@ -82,10 +82,17 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         self._http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         command = [
-            *(sys.executable, str(comfyui / "main.py"), "--listen", "127.0.0.1"),
-            *("--port", str(port), "--base-directory", str(base), "--disable-api-nodes"),
-            *("--extra-model-paths-config", str(base / "models.yaml")),
-            *("--database-url", "sqlite:///:memory:", *flags),
+            sys.executable,
+            str(comfyui / "main.py"),
+            "--listen=127.0.0.1",
+            f"--port={port}",
+            "--base-directory",
+            str(base),
+            "--disable-api-nodes",
+            "--extra-model-paths-config",
+            str(base / "models.yaml"),
+            "--database-url=sqlite:///:memory:",
+            *flags,
         ]
         variables = {**os.environ, "PYTHONIOENCODING": "utf-8", **(environment or {})}
         with open(base / "server.log", "wb") as log:

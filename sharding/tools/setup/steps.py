@@ -33,7 +33,8 @@ _WIDTH = 80
 def run(title: str, command: Sequence[str], folder: Path) -> str:
     """Runs the command in that folder. Returns its output, or raises with the end of that."""
     print(title, flush=True)
-    began = shown_at = time.monotonic()
+    began = time.monotonic()
+    shown_at = began
     output = b""
     shown = ""
     environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}

@@ -340,6 +340,12 @@ async def execv(_):
     return web.json_response(None)
 
 
+@PromptServer.instance.routes.get("/routes")
+async def routes(_):
+    table = PromptServer.instance.routes
+    return web.json_response([f"{route.method} {route.path}" for route in table])
+
+
 @PromptServer.instance.routes.get("/host")
 async def host(_):
     """What this process has imported, and the bytes of each of our models that it holds."""
