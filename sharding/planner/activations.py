@@ -35,7 +35,8 @@ def peak_bytes(sizes: ModelSizes, work: Workload, schedule: Schedule) -> tuple[f
     undivided = _BETWEEN_BLOCKS * sequence + _weight_bytes(sizes, work)
     divided = max(rows * work.row_bytes - undivided, _INSIDE_A_BLOCK * sequence)
     if schedule.degrees.ring > 1:
-        undivided += _GATHERED_KEYS * sequence / schedule.degrees.ulysses
+        # The gathered keys are gone before the block's output is made, and so share its room.
+        undivided += max(_GATHERED_KEYS / schedule.degrees.ulysses - 1, 0) * sequence
 
     peaks = [0.0] * len(schedule.shares)
     for members in map(schedule.members, schedule.busy_replicas):
