@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import importlib
 import io
 import numbers
 import os
@@ -17,7 +18,7 @@ import uuid
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import IO, Any, TypeVar
 
 import cloudpickle
@@ -62,6 +63,8 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
             raise obj.error()
         if isinstance(obj, Tensor):
             return self.reduce_tensor(obj)
+        if _is_special_module(obj):
+            return importlib.import_module, (obj.__name__,)
         if (ordinary := dynamic_vram.reduce(obj)) is not NotImplemented:
             return ordinary
         reduced = super().reducer_override(obj)
@@ -172,6 +175,13 @@ def node_code_by_value() -> Iterator[None]:
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_special_module(obj: Any) -> bool:
+    """Whether it is a module of a class of its own, as `torch.ops` is. cloudpickle cannot pickle
+    those, yet takes that one along with any function that names both `torch` and `comfy.ops`."""
+    is_subclass = isinstance(obj, ModuleType) and type(obj) is not ModuleType
+    return is_subclass and sys.modules.get(obj.__name__) is obj
 
 
 def _is_node_code(name: str, file: str, folders: tuple[str, ...]) -> bool:

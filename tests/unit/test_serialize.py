@@ -2,9 +2,12 @@
 
 import io
 
+import pytest
 import torch
 
 from shardweave.sharding.model import serialize
+
+pytestmark = pytest.mark.quick
 
 CPU = torch.device("cpu")
 
@@ -38,3 +41,10 @@ def test_a_closure_that_comes_later_finds_the_variable_as_the_worker_left_it():
     file.seek(0)
     reader.load()()
     assert reader.load()() == 6
+
+
+def test_a_function_may_name_torchs_modules_that_have_a_class_of_their_own():
+    def patch():
+        return torch.ops, torch.backends.cudnn
+
+    assert serialize.loads(serialize.dumps(patch, CPU), CPU)() == patch()
