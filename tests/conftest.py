@@ -1,6 +1,7 @@
 """One ComfyUI server for each release, shared by all tests, and one pool for each size."""
 
 import contextlib
+import os
 import runpy
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from shardweave.sharding.tools.setup import workbench  # noqa: E402
 from support.comfy import Comfy  # noqa: E402
 from support.models import Library  # noqa: E402
 
+# Or every server and worker would compile all of ComfyUI again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 torch.set_num_threads(1)  # the other core is for the server
 NEWEST = next(iter(workbench.RELEASES))
 synthetic.import_comfyui(workbench.comfyui())
@@ -22,7 +25,9 @@ synthetic.import_comfyui(workbench.comfyui())
 def pytest_generate_tests(metafunc):
     if "comfy" in metafunc.fixturenames:
         everywhere = metafunc.definition.get_closest_marker("every_release")
-        marks = [pytest.mark.thorough] if everywhere and everywhere.kwargs.get("thorough") else []
+        marks = [pytest.mark.older_release]
+        if everywhere and everywhere.kwargs.get("thorough"):
+            marks.append(pytest.mark.thorough)
         older = [pytest.param(r, marks=marks) for r in workbench.RELEASES if r != NEWEST]
         metafunc.parametrize("release", [NEWEST, *older] if everywhere else [NEWEST])
 
@@ -40,7 +45,7 @@ def pytest_collection_modifyitems(items):
 
     items.sort(key=place)
     for item in items:
-        if place(item) == (0, 2) or item.path.parent.name == "unit":
+        if place(item) == (0, 2):
             item.add_marker(pytest.mark.first_lane)
 
 

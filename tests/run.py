@@ -1,6 +1,7 @@
 """Runs the tests, after setting up all that they need. Arguments go to pytest.
 
-With `--lint` alone, it runs ruff on all code and mypy on the source instead.
+With `--quick` alone, it runs the quick selection. With `--lint` alone, it runs ruff on all code and
+mypy on the source instead.
 """
 
 import subprocess
@@ -29,17 +30,19 @@ def main(arguments):
     if arguments == ["--lint"]:
         return lint(python)
     pytest = [python.with_name("pytest")]  # `-m pytest` would put the pack's root on the path
+    if arguments == ["--quick"]:
+        return in_two_lanes(pytest, "quick and not thorough and not older_release")
     if arguments:
         return subprocess.call([*pytest, "-p", "programs", *arguments], cwd=ROOT)
-    return in_two_lanes(pytest)
+    return in_two_lanes(pytest, "not thorough")
 
 
-def in_two_lanes(pytest):
+def in_two_lanes(pytest, selection):
     """A job leaves a core idle half of the time. The second lane's output comes at the end."""
     with tempfile.TemporaryFile("w+") as output:
-        command = [*pytest, "-m", "not thorough and not first_lane"]
+        command = [*pytest, "-m", f"{selection} and not first_lane"]
         with subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output) as second:
-            failed = subprocess.call([*pytest, "-m", "not thorough and first_lane"], cwd=ROOT)
+            failed = subprocess.call([*pytest, "-m", f"{selection} and first_lane"], cwd=ROOT)
         output.seek(0)
         print(output.read(), end="")
     return 1 if failed or second.returncode else 0

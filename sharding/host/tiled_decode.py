@@ -23,7 +23,6 @@ import torch
 from torch import Tensor
 
 from ..components.vae import TiledVAE, Tiles
-from ..errors import CheckpointError
 from ..layout import Layout
 from ..model import serialize
 from ..model.mapped import ModelFile

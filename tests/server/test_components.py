@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from shardweave.sharding.tools.bench import memory
 from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed, relative_error
@@ -20,6 +19,7 @@ T5 = {
     "d_model": 256, "d_ff": 1024, "d_kv": 64, "num_heads": 4, "num_layers": 4, "vocab_size": 32,
     "dense_act_fn": "gelu_pytorch_tanh", "is_gated_act": True, "model_type": "t5",
 }  # fmt: skip
+FEED_FORWARD_BYTES = 3 * 256 * 1024 * 4
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +56,9 @@ def test_it_is_placed_and_patched_and_gives_stocks_result(comfy, t5, layout, whe
     assert torch.equal(*plain)
     assert torch.equal(*patched)
     assert relative_error(patched[1], plain[1]) > 0.01
+    # Each of the four layers has a list of two blocks: attention, and the feed-forward.
     [model] = comfy.status()["models"]
-    assert (model["kind"], model["file"], model[where]) == ("text_encoder", t5.name, 4)
+    assert (model["kind"], model["file"], model[where]) == ("text_encoder", t5.name, 8)
     share = 1 if where == "whole_blocks" else 0.5
     for worker in comfy.status()["workers"]:
         assert worker["weight_bytes"] == pytest.approx(share * t5.stat().st_size, rel=0.02)
@@ -75,12 +76,15 @@ def test_it_and_the_diffusion_model_evict_each_other(comfy, t5):
     comfy.forget()
     sample_then_encode()
     assert kinds(comfy) == ["diffusion", "text_encoder"]
-    memory.unload(comfy)
-    # The encoder's shards and its two gather buffers take as much as its file.
-    comfy.probe("limit_memory", room=int(1.02 * t5.stat().st_size))
+    comfy.forget()
+    wait_until(lambda: not kinds(comfy), 30)
+    # There is room for the encoder's shards and two gather buffers, and little more.
+    size = t5.stat().st_size // 2 + 2 * FEED_FORWARD_BYTES
+    comfy.probe("limit_memory", room=int(1.02 * size))
     try:
         sample_then_encode()
         assert kinds(comfy) == ["text_encoder"]
+        assert comfy.status()["models"][0]["offloaded_blocks"] == 0
         assert "do not fit" not in sample_then_encode().log
         assert [len(worker["models"]) for worker in comfy.probe("holdings")] == [1, 1]
     finally:

@@ -53,6 +53,7 @@ def test_wan_and_flux2_decode_as_stock_does(comfy, library, workers):
     assert len(comfy.pids()) == workers
 
 
+@pytest.mark.quick
 def test_it_uses_the_samplers_pool_and_leaves_its_model_loaded(comfy, library):
     comfy.ours(WAN, ULYSSES)
     graph = decoding(library.wan_vae(), (1, 16, 1, 4, 4), ["ShardweaveVAEDecode"])

@@ -24,7 +24,7 @@ def test_nothing_starts_before_the_first_job(comfy):
 
 
 @pytest.mark.parametrize("cfg", [1.0, 3.0])
-@pytest.mark.parametrize("loras", [0, 1, 2])
+@pytest.mark.parametrize("loras", [0, pytest.param(1, marks=pytest.mark.quick), 2])
 @pytest.mark.parametrize("layout", [ULYSSES, None], ids=["ulysses", "no_layout"])
 @both_families
 def test_the_latent_is_stocks(comfy, scene, layout, loras, cfg):
@@ -49,6 +49,7 @@ def test_a_lora_moves_the_latent_and_its_removal_restores_it(comfy, scene):
     assert comfy.status()["workers"][0]["weight_bytes"] == held
 
 
+@pytest.mark.quick
 def test_two_loras_are_merged_once_for_all_steps_and_jobs(comfy):
     comfy.ours(WAN, ULYSSES)
     comfy.probe("count_merges")
@@ -95,6 +96,7 @@ def test_one_corrupted_shard_changes_the_latent(comfy):
         comfy.forget()
 
 
+@pytest.mark.quick
 def test_the_workers_hold_the_weights_and_comfyui_none(comfy):
     comfy.ours(WAN, cpus(2, shard=1))
     whole = comfy.status()["workers"][0]["weight_bytes"]

@@ -135,6 +135,7 @@ def test_an_idle_model_is_sharded_to_make_room_and_not_unloaded(comfy, rooms):
 
 
 @pytest.mark.parametrize("layout", [ULYSSES, RING], ids=["ulysses", "ring"])
+@pytest.mark.quick
 def test_a_run_reports_its_time_and_bytes_and_sends_the_prompt_once(comfy, layout):
     job = comfy.ours(WAN.but(steps=4), layout)
     steps = 4

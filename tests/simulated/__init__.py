@@ -1,1 +1,1 @@
-"""Simulated GPUs, on which the real host and worker code run. See docs/simulated-gpus.md."""
+"""Simulated GPUs, on which the real host and worker code run. See docs/testing-gpus.md."""

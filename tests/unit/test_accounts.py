@@ -7,6 +7,8 @@ import torch
 
 from shardweave.sharding.cluster.pool import Pool, WorkerStatus
 
+pytestmark = pytest.mark.quick
+
 GIB = 2**30
 
 

@@ -127,6 +127,7 @@ def events_of(mesh, degrees, name, merges):
         ),
     ],
 )
+@pytest.mark.quick
 def test_attention_runs_while_the_next_part_travels(degrees, name, merges, expected):
     found = run_on_workers(lambda mesh: events_of(mesh, degrees, name, merges), 3)
     assert found == [expected] * 3
@@ -145,6 +146,7 @@ def identical_in_16_bits(mesh):
     return found
 
 
+@pytest.mark.quick
 def test_joined_streams_are_added_up_in_the_models_order():
     assert run_on_workers(identical_in_16_bits, 4) == [[True] * 3] * 4
 

@@ -21,6 +21,8 @@ from shardweave.sharding.protocol.messages import Rendezvous, Site
 from shardweave.sharding.tensors.weights import Weight, slots_of
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 
+pytestmark = pytest.mark.quick
+
 
 def cancel_at_random_moments(mesh):
     store = dist.distributed_c10d._get_default_store()

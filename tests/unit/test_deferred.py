@@ -12,6 +12,8 @@ from shardweave.sharding.errors import CheckpointError
 from shardweave.sharding.tensors.deferred import Deferred, DeferredAllocations, plain
 from shardweave.sharding.tools.harness import synthetic
 
+pytestmark = pytest.mark.quick
+
 
 def skeleton_of(path, hosts_dtype=None):
     from shardweave.sharding.components.diffusion.component import DiffusionModel

@@ -13,6 +13,8 @@ from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.harness.synthetic_gguf import random_blocks
 from support.quantized import QUANTIZED
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("name", [*sorted(NARROW), "int8", "uint8", "bool"])
 def test_nothing_but_a_standard_float_is_cast(name):

@@ -2,9 +2,12 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from shardweave.sharding.parallel.sequence.exchange import exchange
+
+pytestmark = pytest.mark.quick
 
 
 def test_keys_that_go_to_several_workers_are_rounded_to_fp8_once():

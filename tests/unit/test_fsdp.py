@@ -14,6 +14,8 @@ from shardweave.sharding.tensors.views import ALIGNMENT, as_bytes, from_bytes
 from shardweave.sharding.tensors.weights import Part, Weight, slots_of
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 
+pytestmark = pytest.mark.quick
+
 CPU = torch.device("cpu")
 DTYPES = [getattr(torch, name) for name in (*sorted(NARROW), "bfloat16", "float32", "int8")]
 SHAPES = [(7, 333), (2, 1500), (), (1,), (0, 4)]

@@ -12,6 +12,8 @@ from shardweave.sharding.tools.cli import main
 from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.setup.workbench import ROOT
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def nodes(tmp_path):

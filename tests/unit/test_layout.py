@@ -5,6 +5,8 @@ import pytest
 from shardweave.sharding.errors import LayoutError
 from shardweave.sharding.layout import Layout, parse_devices
 
+pytestmark = pytest.mark.quick
+
 GPUS = ["cuda:0", "cuda:1", "cuda:2"]
 
 

@@ -3,7 +3,11 @@
 from dataclasses import replace
 from itertools import pairwise
 
+import pytest
+
 from shardweave.sharding.planner.placement import BlockPlacement, Placement
+
+pytestmark = pytest.mark.quick
 
 MODEL = Placement(blocks=(100,) * 8, outside=10, shard=2)
 

@@ -55,6 +55,7 @@ def decide(machine, sizes, work, free=1e12, present=None, settled=False, **degre
         (TWO_HOSTS, WAN, VIDEO, 1, Degrees(1, 2, 4), False),
     ],
 )
+@pytest.mark.quick
 def test_the_choice_on_common_machines(machine, sizes, tokens, rows, degrees, sharded):
     decision, reason = machine.predict(sizes, tokens, rows)
     assert (decision.schedule.degrees, bool(decision.placement.sharded)) == (degrees, sharded)
@@ -241,6 +242,7 @@ def test_cards_of_one_name_count_as_equal_and_the_slowest_link_counts():
     assert machine == Machine((100, 100, 30, 100), {2: Link(4)}, workers_per_host=2)
 
 
+@pytest.mark.quick
 def test_the_docs_hold_its_predictions():
     machines = {
         "2 x 24 GB, 0.36 GB/s": replace(TWO, link=0.36),

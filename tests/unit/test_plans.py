@@ -16,6 +16,8 @@ from shardweave.sharding.tools.plan_check import check_plan
 from shardweave.sharding.tools.setup.workbench import ROOT
 from support.families import model_table
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(scope="module")
 def example(tmp_path_factory):

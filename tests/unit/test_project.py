@@ -16,6 +16,8 @@ from shardweave.sharding.plans import PLANS
 from shardweave.sharding.tools.setup.workbench import ROOT, requirements
 from support import compatibility
 
+pytestmark = pytest.mark.quick
+
 _PURE = {"errors", "layout", "planner", "plans"}
 _TORCH = {*_PURE, "protocol", "tensors", "torch"}
 _MODEL = {*_TORCH, "checkpoint", "parallel", "comfy", "cloudpickle"}

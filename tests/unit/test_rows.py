@@ -11,6 +11,8 @@ from shardweave.sharding.parallel import rows
 from shardweave.sharding.tensors.views import as_bytes
 from support.quantized import LAYOUTS, quantized
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("name", sorted(NARROW))
 def test_a_narrow_tensor_is_cut_joined_and_zeroed_as_bytes(name):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from safetensors.torch import load
 
 from ...checkpoint.containers import read_header
 from ...checkpoint.report import unit_bytes
@@ -39,7 +40,14 @@ def write_large(models: Path, blocks: int) -> Path:
     """A Wan in scaled FP8 with the blocks of the 1.3B model, of 44 MiB each."""
     file = models / "diffusion_models" / f"wan_{blocks}_blocks.safetensors"
     if not file.exists():
-        synthetic.write_checkpoint(file, synthetic.wan(1536, blocks, ffn_dim=8960), "scaled")
+        # The blocks are copies of one: random values for all take longer than the measuring.
+        synthetic.write_checkpoint(file, synthetic.wan(1536, 1, ffn_dim=8960), "scaled")
+        tensors = load(file.read_bytes())
+        block = {key: tensor for key, tensor in tensors.items() if key.startswith("blocks.0.")}
+        for number in range(1, blocks):
+            for key, tensor in block.items():
+                tensors[key.replace("blocks.0.", f"blocks.{number}.")] = tensor.clone()
+        synthetic.save(file, tensors)
     return file
 
 
