@@ -24,14 +24,9 @@ class _BrokeredTransport(Transport):
     def __init__(self, address: str) -> None:
         self._broker = BrokerClient(address)
         self._numbers = itertools.count()
-        self._socket_paths: list[str] = []
 
     def spawn(self, devices: tuple[str, ...], variables: Mapping[str, str]) -> None:
-        on_cluster = bool(self._broker.address)
-        inherited = for_workers(os.environ, on_cpu=devices[0] == "cpu", on_cluster=on_cluster)
-        environment = {**inherited, **variables}
-        self._broker.ask(Request(BrokerApi.start, devices, environment, self._socket_paths))
-        self._broker.note_processes()
+        self._start_actors(devices, variables, socket_paths=())
 
     def deliver(
         self, request: Frames, limits: TimeLimits, cancelled: Callable[[], bool]
@@ -47,6 +42,15 @@ class _BrokeredTransport(Transport):
 
     def is_broken(self) -> bool:
         return bool(self._broker.ended_process())
+
+    def _start_actors(
+        self, devices: tuple[str, ...], variables: Mapping[str, str], socket_paths: Sequence[str]
+    ) -> None:
+        on_cluster = bool(self._broker.address)
+        inherited = for_workers(os.environ, on_cpu=devices[0] == "cpu", on_cluster=on_cluster)
+        environment = {**inherited, **variables}
+        self._broker.ask(Request(BrokerApi.start, devices, environment, socket_paths))
+        self._broker.note_processes()
 
 
 class ClusterTransport(_BrokeredTransport):
@@ -83,7 +87,7 @@ class EmbeddedTransport(_BrokeredTransport):
         self, request: Frames, limits: TimeLimits, cancelled: Callable[[], bool]
     ) -> dict[int, Reply]:
         self._earlier_memory_kills = processes.memory_kills()
-        return self._deliver(request, limits, cancelled)
+        return super().deliver(request, limits, cancelled)
 
     def stop(self) -> None:
         super().stop()
@@ -99,11 +103,6 @@ class EmbeddedTransport(_BrokeredTransport):
     def explain_death(self, pid: int) -> str:
         ray_folder = self._broker.folder / RAY_FOLDER
         return f"died: {processes.cause_of_death(pid, ray_folder, self._earlier_memory_kills)}"
-
-    def _deliver(
-        self, request: Frames, limits: TimeLimits, cancelled: Callable[[], bool]
-    ) -> dict[int, Reply]:
-        return super().deliver(request, limits, cancelled)
 
     def _end_workers(self) -> None:
         ending = self._processes

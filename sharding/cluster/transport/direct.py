@@ -16,17 +16,22 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ...protocol.messages import Launch, Rendezvous, Site, TimeLimits
 from ...protocol.request import Fault, Frames, Reply, read, write
+from .. import processes
 from .brokered import EmbeddedTransport
 
 _UNSUPERVISED_SECONDS = 0.2
 
 
 class DirectTransport(EmbeddedTransport):
-    _sockets: _Sockets | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self._socket_paths: list[str] = []
+        self._sockets: _Sockets | None = None
+        """They are connected once the workers have said where they run."""
 
     def spawn(self, devices: tuple[str, ...], variables: Mapping[str, str]) -> None:
         self._socket_paths = [str(self._broker.folder / uuid.uuid4().hex) for _ in devices]
-        super().spawn(devices, variables)
+        self._start_actors(devices, variables, self._socket_paths)
 
     def attach(
         self, sites: Sequence[Site], devices: tuple[str, ...], launch: Launch
@@ -35,12 +40,13 @@ class DirectTransport(EmbeddedTransport):
         self._sockets = _Sockets(self._socket_paths)
         return attached
 
-    def _deliver(
+    def deliver(
         self, request: Frames, limits: TimeLimits, cancelled: Callable[[], bool]
     ) -> dict[int, Reply]:
         sockets = self._sockets
         if sockets is None:
-            return super()._deliver(request, limits, cancelled)
+            return super().deliver(request, limits, cancelled)
+        self._earlier_memory_kills = processes.memory_kills()
         number = next(self._numbers)
         sockets.send(number, request, limits.silence)
         replies = sockets.collect(_UNSUPERVISED_SECONDS)
