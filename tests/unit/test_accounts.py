@@ -1,6 +1,6 @@
 """Where free memory counts only the caller, ComfyUI and the workers allow for each other."""
 
-import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -35,7 +35,7 @@ def test_each_sees_what_the_other_holds_once(monkeypatch, kind, hip, system, bli
         for rank in (0, 1)
     ]
     monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(sys, "platform", system)
+    monkeypatch.setattr("shardweave.sharding.host.accounts.sys", SimpleNamespace(platform=system))
     monkeypatch.setattr(getattr(torch, kind), "memory_reserved", lambda d: 5 * GIB * (d == first))
     monkeypatch.setattr(
         memory,
