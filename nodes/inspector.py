@@ -11,6 +11,7 @@ from ..sharding.checkpoint.markdown import render
 from ..sharding.checkpoint.report import inspect_file
 from ..sharding.host import machine
 from . import files
+from .runtime import RUNTIME
 
 
 class ShardweaveInspector(io.ComfyNode):  # type: ignore[misc]
@@ -28,10 +29,11 @@ class ShardweaveInspector(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def fingerprint_inputs(cls, unet_name: str | None = None, **_: Any) -> str:
-        return files.fingerprint(unet_name)
+        return f"{files.fingerprint(unet_name)} {RUNTIME.splits_noted}"
 
     @classmethod
     def execute(cls, unet_name: str) -> io.NodeOutput:
-        report = inspect_file(files.model_path(unet_name), machine.memories())
+        path = files.model_path(unet_name)
+        report = inspect_file(path, machine.memories(), RUNTIME.latest_split(path))
         text = render(report)
         return io.NodeOutput(text, ui={"text": [text], "shardweave_report": [asdict(report)]})

@@ -27,6 +27,10 @@ class PatchError(ShardweaveError):
     """A patch on the model cannot be honoured on the workers."""
 
 
+class AbsentWeightError(PatchError):
+    """Code used a weight that is only on the workers, or that is sharded at that moment."""
+
+
 class PlanError(ShardweaveError):
     """The model does not behave as its plan says, so a split would change the picture."""
 

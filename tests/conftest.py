@@ -18,7 +18,9 @@ from support.models import Library  # noqa: E402
 # Or every server and worker would compile all of ComfyUI again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 torch.set_num_threads(1)  # the other core is for the server
-NEWEST = next(iter(workbench.RELEASES))
+IS_NAMED = workbench.IN_PLACE_OF_NEWEST in os.environ
+NEWEST = "named" if IS_NAMED else workbench.NEWEST
+RELEASES = [NEWEST] if IS_NAMED else list(workbench.RELEASES)
 synthetic.import_comfyui(workbench.comfyui())
 
 
@@ -28,7 +30,7 @@ def pytest_generate_tests(metafunc):
         marks = [pytest.mark.older_release]
         if everywhere and everywhere.kwargs.get("thorough"):
             marks.append(pytest.mark.thorough)
-        older = [pytest.param(r, marks=marks) for r in workbench.RELEASES if r != NEWEST]
+        older = [pytest.param(r, marks=marks) for r in RELEASES[1:]]
         metafunc.parametrize("release", [NEWEST, *older] if everywhere else [NEWEST])
 
 
@@ -40,7 +42,7 @@ def pytest_collection_modifyitems(items):
         if "comfy" not in item.fixturenames:
             return (-1, 0)
         workers = item.get_closest_marker("workers")
-        release = list(workbench.RELEASES).index(item.callspec.params["release"])
+        release = RELEASES.index(item.callspec.params["release"])
         return (release, workers.args[0] if workers else 2)
 
     items.sort(key=place)
@@ -64,7 +66,10 @@ def servers(library, tmp_path_factory):
                 stack.close()
                 running.clear()
                 base = tmp_path_factory.mktemp("base") / "mon dossier é"
-                running[release] = stack.enter_context(Comfy(release, base, library))
+                folder = workbench.comfyui() if IS_NAMED else None
+                running[release] = stack.enter_context(
+                    Comfy(release, base, library, comfyui=folder)
+                )
             return running[release]
 
         yield server_for

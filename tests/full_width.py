@@ -13,9 +13,10 @@ from shardweave.sharding.tensors.views import as_bytes
 from shardweave.sharding.tools.bench import memory
 from shardweave.sharding.tools.harness import synthetic
 from support.comfy import BOUND, ULYSSES
-from support.families import MODELS, PLANNED, UNPLANNED
+from support.families import CONVOLVING, PLANNED
+from support.small_models import MODELS
 
-SCENES = {**PLANNED, **{name: UNPLANNED[name] for name in ("SD1.5", "SDXL")}}
+SCENES = {**PLANNED, **{name: CONVOLVING[name] for name in ("SD1.5", "SDXL")}}
 _PROMPTS = {"qwen": 3584, "ltxv": 4096, "sd15": 768, "sdxl": 2048}
 _STOCK = 1 << 24
 """So many random values serve for all matrices, each from its own offset."""

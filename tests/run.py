@@ -1,9 +1,10 @@
 """Runs the tests, after setting up all that they need. Arguments go to pytest.
 
 With `--quick` alone, it runs the quick selection. With `--lint` alone, it runs ruff on all code and
-mypy on the source instead.
+mypy on the source instead. A first `--comfyui DIR` has the tests take that ComfyUI alone.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -17,11 +18,18 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def main(arguments):
+    releases = list(workbench.RELEASES)
+    if arguments[:1] == ["--comfyui"]:
+        if len(arguments) < 2:
+            return "--comfyui needs a folder."
+        os.environ[workbench.IN_PLACE_OF_NEWEST] = str(Path(arguments[1]).expanduser().absolute())
+        arguments = arguments[2:]
+        releases = [workbench.NEWEST]
     try:
         with children.stopping_on_signals():
             if not arguments:  # first, so that a lack is known at once; a selection asks later
                 programs.provide([programs.BROWSER, *programs.FOR_NAMESPACES])
-            newest, *_ = [workbench.comfyui(release=release) for release in workbench.RELEASES]
+            newest, *_ = [workbench.comfyui(release=release) for release in releases]
             python = workbench.python(newest, workbench.requirements(ROOT / "tests"))
     except SetupError as error:
         return str(error)

@@ -49,6 +49,7 @@ function parts(report) {
     amounts("Quantized format", report.formats),
     scales.map((line) => element("p.shardweave-problem", line)),
     table(["Workers", "Weights on each", "With buffers"], memory),
+    report.split ? element("p", report.split) : [],
     report.fits === null ? [] : element("p", verdict(report)),
   ].flat();
 }

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from .report import Amount, Report
 
 _MOST_SCALES = 10
+_NOT_YET_SPLIT = "A transformer's plan is learned in its first call. None has been split yet."
 
 
 def render(report: Report) -> str:
@@ -35,6 +36,8 @@ def render(report: Report) -> str:
             f"Widening these to bfloat16 would add {_size(report.widening_bytes)}. "
             "Shardweave keeps and moves them as bytes.",
         ]
+    if report.is_diffusion_model or report.split:
+        parts += ["### Token split", report.split or _NOT_YET_SPLIT]
     rows = [(str(m.workers), _size(m.weight_bytes), _size(m.sampling_bytes)) for m in report.memory]
     parts += [
         "### Weight memory for each worker",

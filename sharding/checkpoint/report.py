@@ -62,9 +62,11 @@ class Report:
     devices: list[Device]
     fits: bool | None
     """Whether `sampling_bytes` fit when all of `devices` share the weights. None if unknown."""
+    split: str = ""
+    """How the model's latest call split its tokens. It is empty until one has."""
 
 
-def inspect_file(path: str, devices: Sequence[Device]) -> Report:
+def inspect_file(path: str, devices: Sequence[Device], split: str = "") -> Report:
     header = read_header(path)
     layers = quantized_layers(header)
     family = family_of(header.tensors)
@@ -90,6 +92,7 @@ def inspect_file(path: str, devices: Sequence[Device]) -> Report:
         memory=memory,
         devices=list(devices),
         fits=needed <= min(device.bytes for device in devices) if devices else None,
+        split=split,
     )
 
 

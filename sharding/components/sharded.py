@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ..layout.shares import Shares, group_shares
 from ..model.merge import WeightPatches, merged_in_group
 from ..model.skeleton import Skeleton
+from ..model.structure import enclose_other_entries
 from ..parallel.fsdp.pinned import PinnedRam
 from ..parallel.fsdp.prefetch import Prefetcher
 from ..parallel.fsdp.shard import Shard
@@ -19,6 +21,7 @@ from ..parallel.mesh import Mesh
 from ..planner.placement import BlockPlacement
 from ..protocol.cancel import CancelBarrier
 from ..protocol.messages import ComponentCall, MergeGroup
+from ..tensors.weights import Absent
 
 
 class ShardedModel:
@@ -41,11 +44,11 @@ class ShardedModel:
         """On a GPU, an event at the start of the latest block."""
         for path in skeleton.blocks:
             # For the full block, not by layer: ComfyUI reads some weights without calling theirs.
-            block, *parts = skeleton.network.get_submodule(path).modules()
+            block = skeleton.network.get_submodule(path)
             block.register_forward_pre_hook(functools.partial(self._before_block, path))
             if skeleton.plan is None:
-                for part in parts:
-                    part.register_forward_pre_hook(functools.partial(self._before_part, path))
+                enclose_other_entries(block, functools.partial(self._around_method, path))
+                self._hook_parts(path)
 
     @property
     def weight_bytes(self) -> int:
@@ -109,6 +112,17 @@ class ShardedModel:
                 stack.enter_context(self._prefetcher.running(call.keeps_order))
             yield
 
+    @contextlib.contextmanager
+    def fetching_on_demand(self) -> Iterator[None]:
+        """For code that may run a block's layers, or read its weights, without calling it."""
+        with contextlib.ExitStack() as stack:
+            for path in self.skeleton.blocks:
+                for hook in self._hook_parts(path):
+                    stack.enter_context(hook)
+            stack.callback(setattr, Absent, "fetch", None)
+            Absent.fetch = self._fetch_weight
+            yield
+
     def unexpected_order(self, expected: tuple[str, ...]) -> tuple[str, ...]:
         """The blocks as the last call ran them, if no plan gives the order and it was another."""
         used = tuple(dict.fromkeys(self._used))
@@ -153,10 +167,24 @@ class ShardedModel:
         if self._prefetcher and self.shards[path] in self._prefetcher:
             self._prefetcher.use(self.shards[path])
 
+    def _hook_parts(self, path: str) -> list[RemovableHandle]:
+        _, *parts = self.skeleton.network.get_submodule(path).modules()
+        hook = functools.partial(self._before_part, path)
+        return [part.register_forward_pre_hook(hook) for part in parts]
+
+    def _fetch_weight(self, key: str) -> torch.Tensor:
+        """A copy, since the next block takes over its buffer."""
+        self._before_block(self.skeleton.unit_of(key))
+        return self.skeleton.slots[key].get().clone()
+
     def _before_part(self, path: str, *_: object) -> None:
         """A model with no plan may run a block's parts without calling the block."""
         if not torch.compiler.is_compiling() and self._used[-1:] != [path]:
             self._before_block(path)
+
+    def _around_method(self, path: str, method: Any, *args: Any, **kwargs: Any) -> Any:
+        self._before_part(path)
+        return method(*args, **kwargs)
 
     def _rests_in_ram(self, placement: BlockPlacement) -> bool:
         return placement.offloaded or self._mesh.rank in placement.evicted

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from ..errors import AbsentWeightError
 from ..model.merge import WeightPatches, merged
 from ..model.skeleton import Skeleton
 from ..protocol.messages import OUTSIDE
@@ -24,6 +27,7 @@ class HostLayers:
         self._patches = WeightPatches()
         self._keys: dict[torch.nn.Module, list[str]] = defaultdict(list)
         self._loaded: set[torch.nn.Module] = set()
+        self._loads_blocks = True
         # Nothing says that a model with no plan calls none of its blocks here.
         self._all_keys = skeleton.units[OUTSIDE] if skeleton.plan else list(skeleton.slots)
         for key in self._all_keys:
@@ -48,9 +52,21 @@ class HostLayers:
             slot.reshape(shapes.get(key, recipe.shape), recipe.dtype)
             slot.clear()
 
+    @contextmanager
+    def without_blocks(self) -> Iterator[None]:
+        """Inside, a layer of a block raises `AbsentWeightError`, and is not loaded."""
+        self._loads_blocks = False
+        try:
+            yield
+        finally:
+            self._loads_blocks = True
+
     def _load(self, module: torch.nn.Module) -> None:
         if module in self._loaded:
             return
+        key = self._keys[module][0]
+        if not self._loads_blocks and self._skeleton.unit_of(key) != OUTSIDE:
+            raise AbsentWeightError(f"{key} is on the workers.")
         with self._skeleton.mapped.reading():
             for key in self._keys[module]:
                 weight = merged(self._skeleton, key, self._patches, self._device)

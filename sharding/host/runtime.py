@@ -9,6 +9,7 @@ from typing import Any
 import comfy.model_management
 
 from ..cluster.pool import Pool
+from ..model.mapped import ModelFile
 from . import machine
 from .accounts import MemoryAccounts
 from .eviction import Residents
@@ -25,6 +26,9 @@ class Runtime:
         self.residents = Residents(pool, self.accounts)
         self._last_call: CallStatus | None = None
         self._last_run: RunStatus | None = None
+        self._splits: dict[ModelFile, str] = {}
+        self.splits_noted = 0
+        """It grows whenever `latest_split` has a new answer."""
 
     def start_workers(self, devices: tuple[str, ...]) -> None:
         """Does nothing if they run already. The cancel button ends the wait."""
@@ -38,6 +42,15 @@ class Runtime:
 
     def note_run(self, run: RunStatus) -> None:
         self._last_run = run
+
+    def note_split(self, file: ModelFile, verdict: str) -> None:
+        if self._splits.get(file) != verdict:
+            self._splits[file] = verdict
+            self.splits_noted += 1
+
+    def latest_split(self, path: str) -> str:
+        """How the latest call of the model in that file split its tokens, if one has."""
+        return self._splits.get(ModelFile.as_it_is_now(path), "")
 
     def status(self) -> dict[str, Any]:
         """Safe from any thread at any time: it takes no lock and asks no worker."""

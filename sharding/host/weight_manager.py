@@ -17,7 +17,7 @@ import torch
 from ..cluster.sites import cluster_address
 from ..components.base import Component, Inputs, Outputs
 from ..errors import WorkerError, WorkerMemoryError
-from ..layout import Layout
+from ..layout import Degrees, Layout
 from ..model import serialize
 from ..model.mapped import ModelFile
 from ..model.merge import WeightPatches, needs_merge
@@ -71,7 +71,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         self._pool = runtime.pool
         self._device = device
         self._sizes = skeleton.sizes(layout)
-        self._layers = HostLayers(skeleton, device)
+        self.layers = HostLayers(skeleton, device)
 
         self.smallest = Placement(self._sizes.blocks, self._sizes.outside, layout.shard_size)
         """The placement with the least on the devices, offloading no more than the layout asks."""
@@ -91,6 +91,8 @@ class WeightManager(Generic[Inputs, Outputs]):
         """See `Workload.merges_patches`."""
 
         self.is_running = False
+        self._has_called = False
+        """Whether the workers keep anything for the present run."""
         self.last_use = 0.0
         self._block_order = tuple(skeleton.blocks)
         self._latest_work: Workload | None = None
@@ -174,7 +176,7 @@ class WeightManager(Generic[Inputs, Outputs]):
             title = "Loading weights" if patches.is_empty else "Loading weights and merging LoRAs"
             with doing(title) if show_progress else contextlib.nullcontext():
                 self._store_units({unit: wanted[unit] for unit in stale}, show_progress)
-        self._layers.reset(patches, self._outside_shapes)
+        self.layers.reset(patches, self._outside_shapes)
         self.patches_version = version
         self._update_status()
 
@@ -192,6 +194,21 @@ class WeightManager(Generic[Inputs, Outputs]):
             self._schedules[work] = (decision.schedule, reason)
         return self._schedules[work]
 
+    def reserve_aside(self) -> Schedule:
+        """For a small call on one worker before a run's own, whose workload is to decide where
+        the weights are. So this moves none."""
+        if self._postponed is not None:
+            self._latest_work = _GUESSED_WORK
+            self.store(self._postponed, self.patches_version, show_progress=True)
+        workers = self.layout.workers
+        holders = (w for w in range(workers) if self.placement.holds_all(w, workers))
+        return Schedule(
+            degrees=Degrees(replicas=workers, ring=1, ulysses=1),
+            parts=(1,),
+            busy_replicas=(next(holders, 0),),
+            shares=(1,) * workers,
+        )
+
     def call(
         self, schedule: Schedule, inputs: Inputs, keeps_order: bool = False
     ) -> list[CallResult[Outputs]]:
@@ -207,14 +224,16 @@ class WeightManager(Generic[Inputs, Outputs]):
             fp8_wire=self.layout.wire == "fp8",
             torch_flags=read_flags(),
         )
+        self._has_called = True
         results = self._request(Request(WorkerApi.call, call), is_cancellable=True)
         if observed := max(result.block_order for result in results):
             self._block_order = tuple(dict.fromkeys((*observed, *self._block_order)))
         return results
 
     def end_run(self) -> None:
-        was_running = self.is_running
+        was_running = self.is_running or self._has_called
         self.is_running = False
+        self._has_called = False
         self._schedules = {}
         if was_running:
             self._tidy(Request(WorkerApi.end_run, self.id))
@@ -222,16 +241,19 @@ class WeightManager(Generic[Inputs, Outputs]):
     def room_test(self) -> Callable[[Workload], bool]:
         """Measures the room that there would be without the idle components. Returns a function
         that tells whether a workload fits in it."""
-        room = self._room()
-        for other in self._runtime.residents.idle(besides=self):
-            free = (size + other.placement.resting_bytes(w) for w, size in enumerate(room.free))
-            room = replace(room, free=tuple(free))
+        room = self._room_without_idle()
 
         def fits(work: Workload) -> bool:
             work = replace(work, merges_patches=self._merges_patches)
             return search.fits(self._pool.machine, self._sizes, self.layout, work, room)
 
         return fits
+
+    def side_by_side_pays(self, work: Workload) -> bool:
+        """Whether the calls of `work` end sooner at once than in turn."""
+        work = replace(work, merges_patches=self._merges_patches)
+        room = self._room_without_idle()
+        return search.side_by_side_pays(self._pool.machine, self._sizes, self.layout, work, room)
 
     def give_up(self, sizes: Sequence[float]) -> bool:
         """Frees that much on each worker, if it can. Each moves only its own bytes to RAM, so that
@@ -273,7 +295,7 @@ class WeightManager(Generic[Inputs, Outputs]):
             self._runtime.accounts.record([])
         self._runtime.residents.remove(self.id)
         self._forget_weights()
-        self._layers.reset(WeightPatches(), {})
+        self.layers.reset(WeightPatches(), {})
 
     @property
     def _holds_blocks(self) -> bool:
@@ -362,6 +384,13 @@ class WeightManager(Generic[Inputs, Outputs]):
             reserve=aside - extra,
             ram=spare_ram() + (sum(self._ram_bytes()) if self._holds_blocks else 0),
         )
+
+    def _room_without_idle(self) -> Room:
+        room = self._room()
+        for other in self._runtime.residents.idle(besides=self):
+            free = (size + other.placement.resting_bytes(w) for w, size in enumerate(room.free))
+            room = replace(room, free=tuple(free))
+        return room
 
     def _request(
         self, request: Request[WorkerApi, Result], is_cancellable: bool = False

@@ -24,7 +24,7 @@ from ..tensors.weights import Part, Weight, slots_of, take_apart
 from . import dynamic_vram
 from .mapped import MappedFile
 from .overrides import overridden
-from .structure import find_blocks, quantizes_input
+from .structure import find_blocks, find_heads, is_transformer, quantizes_input
 
 
 @contextmanager
@@ -88,6 +88,9 @@ class Skeleton:
             self.blocks = plan.block_order(self.network)
         elif has_blocks:
             self.blocks = {path: Blocks(path) for path in find_blocks(self.network)}
+        modules = [self.network.get_submodule(path) for path in self.blocks]
+        self.splits_tokens = plan is not None or is_transformer(modules)
+        self.heads: int | None = reach(self.network, plan.heads) if plan else find_heads(modules)
         self.units: dict[str, list[str]] = {unit: [] for unit in (OUTSIDE, *self.blocks)}
         """The keys of the weights in each block, and of those outside."""
         for key in self.slots:
@@ -118,7 +121,7 @@ class Skeleton:
             outside=self.unit_bytes(OUTSIDE),
             parameters=sum(map(math.prod, shapes)) or 1,
             width=width_of(shapes),
-            heads=reach(self.network, self.plan.heads) if self.plan else 1,
+            heads=self.heads or max(1, width_of(shapes) // 128),
             wire_itemsize=1 if layout.wire == "fp8" else itemsize,
             compute_itemsize=itemsize,
             ring_merges=layout.attention in XFUSER_KERNELS or not rounds_coarsely,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import comfy.ops
@@ -14,6 +16,10 @@ from torch.nn import Module, ModuleDict, ModuleList, Sequential
 from ..plans.vocabulary import Plan, Stage, reach
 
 _LISTS = (ModuleList, ModuleDict, Sequential)
+_CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+_MOST_CONVOLVING = 0.1
+"""The part of a transformer's weights that may be in blocks with a convolution."""
+_HEADS = ("num_heads", "n_heads", "heads", "num_attention_heads", "n_local_heads")
 
 
 def entry_of(network: Module) -> str:
@@ -33,6 +39,53 @@ def find_blocks(module: Module, path: str = "", listed: bool = False) -> Iterato
         return
     for name, child in children.items():
         yield from find_blocks(child, f"{path}.{name}".lstrip("."), isinstance(module, _LISTS))
+
+
+def other_methods(module: Module) -> list[str]:
+    """The public methods that a module's class has beside `forward` and torch's own."""
+    kinds = (kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch."))
+    names = {name for kind in kinds for name, f in vars(kind).items() if inspect.isfunction(f)}
+    return sorted(name for name in names if not name.startswith("_") and not hasattr(Module, name))
+
+
+def enclose_other_entries(block: Module, around: Callable[..., Any]) -> None:
+    """A model may run a block by another method than `forward`, which no hook of torch's sees.
+    Each such call becomes `around(method, *args, **kwargs)`."""
+
+    def enclosed(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # then `forward` is running
+            return method(*args, **kwargs)
+        return around(method, *args, **kwargs)
+
+    for name in other_methods(block):
+        vars(block)[name] = functools.partial(enclosed, getattr(block, name))
+
+
+def is_transformer(blocks: Sequence[Module]) -> bool:
+    """Whether a split of the tokens can pay. A convolution would gather them at every block."""
+
+    def convolves(layer: Module) -> bool:
+        return isinstance(layer, _CONVOLUTIONS) and max(layer.kernel_size) > 1
+
+    convolving = [block for block in blocks if any(map(convolves, block.modules()))]
+    return sum(map(_size, convolving)) < _MOST_CONVOLVING * sum(map(_size, blocks))
+
+
+def find_heads(blocks: Sequence[Module]) -> int | None:
+    """The number of attention heads that most of the blocks' weights go with."""
+    sizes = Counter[int]()
+    for block in blocks:
+        counts = (getattr(part, name, None) for part in block.modules() for name in _HEADS)
+        if heads := next((count for count in counts if isinstance(count, int)), None):
+            sizes[heads] += _size(block)
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def linear_classes(network: Module) -> set[Any]:
+    """ComfyUI's classes that have a `forward` for the network's linear layers."""
+    kinds = {kind for layer in network.modules() for kind in type(layer).__mro__}
+    ours = (kind for kind in kinds if kind.__module__ == "comfy.ops" and kind.__name__ == "Linear")
+    return {kind for kind in ours if "forward" in vars(kind)}
 
 
 def plan_mismatch(plan: Plan, network: Module) -> str:

@@ -133,6 +133,12 @@ class Group:
         self.all_gather(flags, flags.new_full([1], flag)).wait()
         return bool(flags.any())
 
+    def numbers(self, own: Sequence[int]) -> list[list[int]]:
+        """Every worker's integers, of which all give equally many. Blocks until they have."""
+        table = torch.empty(self.size, len(own), dtype=torch.int64, device=self.device)
+        self.all_gather(table, torch.tensor(own, device=self.device)).wait()
+        return table.cpu().tolist()
+
     def _outbound(self, data: Tensor) -> Tensor:
         return data.to("cpu", copy=True) if self.staged else data
 

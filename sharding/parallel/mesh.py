@@ -9,7 +9,7 @@ nothing is in flight, connect it at once, and launch from a single thread in the
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -45,6 +45,12 @@ class TokenGroups:
     shares: Shares
     fp8: bool = False
     """Whether Ulysses and Ring round what they send."""
+
+    def without_ring(self) -> TokenGroups:
+        """The same workers as one Ulysses group, in which a kernel sees the whole sequence."""
+        if self.ring.size == 1:
+            return self
+        return replace(self, ring=Group(None, self.tokens.device), ulysses=self.tokens)
 
 
 class Mesh:

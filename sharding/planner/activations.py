@@ -11,8 +11,8 @@ from .inputs import ModelSizes, TokenSplit, Workload
 from .schedule import Schedule
 
 _BETWEEN_BLOCKS = 3
-"""Sequences that every worker holds at full length: a block's input and output, and one more that
-the model's forward keeps."""
+"""Sequences that every worker holds at full length: the first block's input, what is gathered after
+the last, and one more that the model's forward keeps."""
 _INSIDE_A_BLOCK = 14
 """Sequences of which a worker holds its share: FLUX.2's queries, keys, values and feed-forward."""
 _GATHERED_KEYS = 1.5
@@ -29,8 +29,7 @@ def peak_bytes(sizes: ModelSizes, work: Workload, schedule: Schedule) -> tuple[f
     """Each worker's peak. An idle worker needs nothing."""
     rows = schedule.most_rows(work)
     sequence: float = rows * work.batch * work.tokens * sizes.width * sizes.compute_itemsize
-    if work.split is TokenSplit.NONE:
-        # A model with no plan may have fewer tokens than we count, as one that works on pixels has.
+    if work.split is TokenSplit.NONE or not work.counts_tokens:
         sequence = min(sequence, rows * work.row_bytes / (_BETWEEN_BLOCKS + _INSIDE_A_BLOCK))
     undivided = _BETWEEN_BLOCKS * sequence + _weight_bytes(sizes, work)
     divided = max(rows * work.row_bytes - undivided, _INSIDE_A_BLOCK * sequence)
@@ -42,7 +41,7 @@ def peak_bytes(sizes: ModelSizes, work: Workload, schedule: Schedule) -> tuple[f
     for members in map(schedule.members, schedule.busy_replicas):
         total = sum(schedule.shares[worker] for worker in members)
         for worker in members:
-            share = 1 if work.has_unsplit_blocks else schedule.shares[worker] / total
+            share = 1 if work.may_gather else schedule.shares[worker] / total
             peaks[worker] = undivided + divided * share
     return tuple(peaks)
 

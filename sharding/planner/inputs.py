@@ -76,8 +76,10 @@ class Workload:
     """The activations of one part."""
     merges_patches: bool = False
     """Whether some weight takes its LoRAs at each use, as an encoded one does."""
-    has_unsplit_blocks: bool = False
-    """Whether a patch has some block run on all tokens, even where the others are split."""
+    may_gather: bool = False
+    """Whether a patch may need all tokens inside a block."""
+    counts_tokens: bool = True
+    """False where `tokens` may be far too many, as for an unknown model that works on pixels."""
 
 
 @dataclass(frozen=True)

@@ -124,6 +124,17 @@ def fits(machine: Machine, sizes: ModelSizes, layout: Layout, work: Workload, ro
     return False
 
 
+def side_by_side_pays(
+    machine: Machine, sizes: ModelSizes, layout: Layout, work: Workload, room: Room
+) -> bool:
+    """Whether the calls of `work` end sooner at once than in turn, and fit no worse."""
+    at_once = choose(machine, sizes, layout, work, room)
+    in_turn = [choose(machine, sizes, layout, replace(work, rows=(n,)), room) for n in work.rows]
+    lacking = max(decision.lacking for decision in in_turn)
+    seconds = sum(decision.seconds for decision in in_turn)
+    return (at_once.lacking, at_once.seconds) <= (lacking, _TIE * seconds)
+
+
 def most_replicas(layout: Layout) -> int:
     """How many calls can run side by side."""
     return max(choice.replicas for choice in layout.choices())

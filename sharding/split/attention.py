@@ -1,128 +1,167 @@
-"""Meets ComfyUI at its `optimized_attention_override`, and runs self-attention split."""
+"""Meets a model at its calls of ComfyUI's attention functions.
+
+They are replaced in the files that import them, for the length of a call. ComfyUI's own hook, the
+`optimized_attention_override`, would not do: some models pass it no options, and setting it turns
+off the kernel that a file names. So the original function runs beneath the exchange, and chooses
+among a patch's override, the file's kernel and its own as it does on one device.
+"""
 
 from __future__ import annotations
 
 import functools
 import logging
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from types import ModuleType
+from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
+import comfy.ldm.modules.attention
 import torch
 from torch import Tensor
 
 from ..checkpoint.dtypes import dtype_name
-from ..errors import PlanError
-from ..model.overrides import overridden
-from ..parallel.mesh import TokenGroups
-from ..parallel.sequence.attention import attention_to_split_keys, split_attention
 from ..parallel.sequence.kernels import partial_kernel
-from ..parallel.sequence.partition import Partition
 from ..parallel.sequence.ring import Partial
 from .forms import in_form_of, merge_heads, name_arguments, split_heads
 from .xfuser import XfuserKernel
 
+OPTIONS = "transformer_options"
 OVERRIDE = "optimized_attention_override"
-
-SELF_ATTENTION = "self-attention"
-SPLIT_KEYS = "split keys"
-"""The roles that a plan gives to a block's submodules. Attention in any other is local."""
 
 _PLAIN_KERNELS = {
     f"attention_{name}" for name in ("basic", "sub_quad", "split", "pytorch", "xformers", "flash")
 }
 """ComfyUI's kernels that compute plain attention, so that torch's can stand in under Ring. Others,
 such as Sage, quantize, and are kept by gathering the keys and values for them."""
+_PLAIN_OPTIONS = {
+    OPTIONS, "attn_precision", "skip_reshape", "skip_output_reshape", "scale", "enable_gqa",
+    "low_precision_attention", "preferred_attention",
+}  # fmt: skip
+"""Any other option might depend on a query's position, as a window does."""
 
+_WRAPPER = comfy.ldm.modules.attention.wrap_attn(print).__code__
+"""The code that all of ComfyUI's attention functions share."""
 _HEAD_WIDTH = 128
 
 
-class AttentionRouter:
-    """Takes one model's attention calls, and sends each to the kernel or across the workers."""
+class AttentionCall:
+    """One call of an attention function. As a kernel, it computes any part of that call."""
 
+    def __init__(
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        xfuser: XfuserKernel | None,
+    ) -> None:
+        self._function = function
+        self._xfuser = xfuser
+        # From 0.31 on they may come in containers, so that a kernel can free them.
+        self._held = args[:3]
+        self._heads, self.options = name_arguments(args[3:], kwargs)
+        self.mask: Tensor | None = self.options.pop("mask", None)
+        patch = (self.options.get(OPTIONS) or {}).get(OVERRIDE)
+        preferred = getattr(self.options.get("preferred_attention"), "function", None)
+        self.needs_order = bool(patch or preferred) or any(
+            value is not None and value is not False
+            for name, value in self.options.items()
+            if name not in _PLAIN_OPTIONS
+        )
+        """Whether the kernel must see every query, in its place."""
+        if xfuser:
+            override = functools.partial(_beneath, patch, xfuser)
+            self.options[OPTIONS] = {**(self.options.get(OPTIONS) or {}), OVERRIDE: override}
+
+    def peek(self) -> list[Tensor]:
+        return [held if isinstance(held, Tensor) else held.peek() for held in self._held]
+
+    def take(self) -> list[Tensor]:
+        """The queries, keys and values, as [batch, heads, tokens, width]."""
+        tensors = [held if isinstance(held, Tensor) else held.take() for held in self._held]
+        return list(split_heads(tensors, self._heads, self.options))
+
+    def as_it_came(self) -> Any:
+        return self._function(*self._held, self._heads, mask=self.mask, **self.options)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        options = dict(self.options)
+        heads = q.shape[1]
+        if k.shape[1] == heads:  # the exchange repeats the heads of keys and values
+            options.pop("enable_gqa", None)
+        # In the form that the model chose, since an override may rely on it.
+        tensors = (q, k, v) if options.get("skip_reshape") else map(merge_heads, (q, k, v))
+        output: Tensor = self._function(*tensors, heads, mask=mask, **options)
+        return output if options.get("skip_output_reshape") else split_heads([output], heads, {})[0]
+
+    def in_models_form(self, output: Tensor) -> Tensor:
+        return in_form_of(output, self.options)
+
+    def partial(self, q: Tensor, quantizes: bool) -> Partial | None:
+        """The kernel by which parts of the keys may be merged. With None, they are gathered.
+        `quantizes` is whether the model rounds activations to a narrow format."""
+        if self.needs_order:
+            return None
+        if self._xfuser:
+            kernel = self._xfuser.partial(q.device, q.dtype, q.shape[-1])
+        elif self._function.__name__ not in _PLAIN_KERNELS or quantizes or q.element_size() < 4:
+            return None  # see Note [Same sums]
+        else:
+            kernel = partial_kernel(q.device, q.dtype, q.shape[-1])
+        if kernel is None:
+            _say_ring_gathers(q.device.type, q.dtype)
+            return None
+        return lambda q, k, v: kernel(q, k, v, self.options.get("scale"))
+
+
+Route = Callable[[AttentionCall], Any]
+"""Computes one call, and gives what ComfyUI's function would."""
+
+
+class AttentionInterceptor:
     def __init__(self) -> None:
-        self.override = torch.compiler.disable(self._attend)
-        """It stays one function for all calls, or compiled blocks would see a change."""
-        self.split: SplitAttention | None = None
-        """The present block's attention, if that block is split."""
-        self.has_self_attended = False
-        """Whether the present block has called its self-attention."""
-        self._role = ""
-        self._kernel: XfuserKernel | None = None
-        self._patch: Any = None
-        """The override that the call came with."""
+        """Make it after the model, whose files must have been imported."""
+        self._route: Route | None = None
+        self._xfuser: XfuserKernel | None = None
         self._is_attending = False
-        self._intercepted: dict[ModuleType, dict[str, Any]] = {}
-
-    def give_role(self, module: torch.nn.Module, role: str) -> None:
-        # With hooks in place of a wrapper, torch.compile would take each block for a new one.
-        module.forward = functools.partial(_run_in_role, self, role, module.forward)
-
-    def intercept(self, source: ModuleType) -> None:
-        """Wraps the attention functions of a model's `source` file while it runs. This is for one
-        that gives ComfyUI's attention no `transformer_options`, and so no override."""
-        self._intercepted[source] = {
-            name: functools.partial(self._with_override, function)
-            for name, function in vars(source).items()
-            if name.startswith("optimized_attention")
-        }
+        files = (vars(m) for name, m in list(sys.modules.items()) if name.startswith("comfy."))
+        self._places = [
+            (namespace, name, value)
+            for namespace in files
+            for name, value in namespace.items()
+            if type(value) is FunctionType and value.__code__ is _WRAPPER
+        ]
+        # They stay the same for all calls, or compiled blocks would see a change.
+        self._stand_ins = {function: self._stand_in(function) for *_, function in self._places}
 
     @contextmanager
-    def routing(self, kernel: XfuserKernel | None, patch: Any) -> Iterator[None]:
-        """Encloses one forward. `patch` is the attention override that its call came with."""
-        self._kernel = kernel
-        self._patch = patch
-        with ExitStack() as stack:
-            stack.callback(self.leave_block)
-            for source, functions in self._intercepted.items():
-                stack.enter_context(overridden(source, **functions))
-            yield
-
-    def patch_in(self, options: dict[str, Any]) -> Any:
-        """The override that a block's options hold, other than ours."""
-        override = options.get(OVERRIDE)
-        return self._patch if override is self.override else override
-
-    def enter_block(self, split: SplitAttention, attends_itself: bool) -> None:
-        """With `attends_itself`, the block has no submodule for self-attention."""
-        self.split = split
-        self._role = SELF_ATTENTION if attends_itself else ""
-        self.has_self_attended = attends_itself
-
-    def leave_block(self) -> None:
-        self.split = None
-        self._role = ""
-
-    def _attend(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._is_attending:  # through a patch that chained its override to ours
-            return _through(self._patch, stock)(*args, **kwargs)
-        self._is_attending = True
+    def routing(self, route: Route, xfuser: XfuserKernel | None = None) -> Iterator[None]:
+        self._route = route
+        self._xfuser = xfuser
+        for namespace, name, function in self._places:
+            namespace[name] = self._stand_ins[function]
         try:
-            function = functools.partial(self._kernel, stock) if self._kernel else stock
-            if self.split is None:
-                return _through(self._patch, function)(*args, **kwargs)
-            route = _Route(function, stock.__name__, self._kernel, self._role)
-            return self.split.attend(route, *args, **kwargs)
+            yield
         finally:
-            self._is_attending = False
+            self._route = None
+            for namespace, name, function in self._places:
+                namespace[name] = function
 
-    def _with_override(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.split or (self._kernel and not self._patch):
-            kwargs.setdefault("transformer_options", {OVERRIDE: self.override})
-        return function(*args, **kwargs)
+    def _stand_in(self, function: Any) -> Any:
+        def attend(*args: Any, **kwargs: Any) -> Any:
+            if self._route is None or self._is_attending or len(args) < 3:
+                return function(*args, **kwargs)
+            self._is_attending = True
+            try:
+                return self._route(AttentionCall(function, args, kwargs, self._xfuser))
+            finally:
+                self._is_attending = False
 
-
-def _run_in_role(
-    router: AttentionRouter, role: str, forward: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    router._role = role
-    if role == SELF_ATTENTION:
-        router.has_self_attended = True
-    result = forward(*args, **kwargs)
-    router._role = ""
-    return result
+        # A patch may call `__wrapped__`, to get at a kernel around any override.
+        stand_in = torch.compiler.disable(attend)
+        stand_in.__name__ = function.__name__
+        stand_in.__wrapped__ = function.__wrapped__
+        return stand_in
 
 
 def try_kernels(device: torch.device) -> None:
@@ -131,116 +170,9 @@ def try_kernels(device: torch.device) -> None:
     partial_kernel(device, torch.float32, _HEAD_WIDTH)
 
 
-@dataclass(frozen=True)
-class _Route:
-    """Where one attention call comes from, and what would compute it without a split."""
-
-    function: Any
-    stock_name: str
-    xfuser: XfuserKernel | None
-    role: str
-
-
-@dataclass
-class SplitAttention:
-    """Stands in for attention during one block."""
-
-    partition: Partition
-    groups: TokenGroups
-    patch: Any
-    """Another attention override, which runs beneath the exchange."""
-    mask: Any
-    """The mask over the full sequence, where the plan takes the block's own away."""
-    repeats: int
-    quantizes: bool
-    """Whether the model rounds activations to a narrow format."""
-    self_attention_calls: int = 0
-
-    def attend(
-        self, route: _Route, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
-        heads, kwargs = name_arguments(args, kwargs)
-        if route.role:
-            return self._across_workers(route, q, k, v, heads, kwargs)
-        kernel = _through(self.patch, route.function)
-        worker = self.groups.tokens.rank
-        dim = 2 if kwargs.get("skip_reshape") else 1
-        if not self.patch or q.shape[dim] != self.partition.count(worker):
-            return kernel(q, k, v, heads, **kwargs)
-        # An override may treat cross-attention's queries by position, as regional prompts do.
-        output = kernel(self.partition.spread(q, worker, 0.0, dim), k, v, heads, **kwargs)
-        return self.partition.take(output, worker, 2 if kwargs.get("skip_output_reshape") else 1)
-
-    def _across_workers(
-        self, route: _Route, q: Tensor, k: Tensor, v: Tensor, heads: int, kwargs: dict[str, Any]
-    ) -> Tensor:
-        q, k, v = split_heads((q, k, v), heads, kwargs)
-        mask = kwargs.pop("mask", None)
-        kwargs.pop("enable_gqa", None)  # the exchange repeats the heads
-        self._check(route.role, q, k, v, mask)
-        if isinstance(self.mask, list):
-            kwargs["low_precision_attention"] = False  # as stock has it for such masks
-        function = _through(self.patch, route.function)
-
-        def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-            # In the form that the model chose, since an override may rely on it.
-            tensors = (q, k, v) if kwargs.get("skip_reshape") else map(merge_heads, (q, k, v))
-            masked = {} if mask is None else {"mask": mask}
-            output: Tensor = function(*tensors, q.shape[1], **kwargs, **masked)
-            if kwargs.get("skip_output_reshape"):
-                return output
-            return split_heads([output], q.shape[1], {})[0]
-
-        if route.role == SPLIT_KEYS:
-            partial = self._partial(route, q, kwargs)
-            output = attention_to_split_keys(q, k, v, self.partition, self.groups, kernel, partial)
-            return in_form_of(output, kwargs)
-        self.self_attention_calls += 1
-        if k.shape[1] == q.shape[1]:
-            k = k[:, :: self.repeats]
-            v = v[:, :: self.repeats]
-        output = split_attention(
-            q,
-            k,
-            v,
-            partition=self.partition,
-            groups=self.groups,
-            kernel=kernel,
-            partial=self._partial(route, q, kwargs) if self.groups.ring.size > 1 else None,
-            mask=mask if self.mask is None else self.mask,
-            in_order=self.patch is not None,
-        )
-        return in_form_of(output, kwargs)
-
-    def _check(self, role: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
-        own = self.partition.count(self.groups.tokens.rank)
-        is_self = role == SELF_ATTENTION
-        if k.shape != v.shape or k.shape[2] != own or (is_self and q.shape[2] != own):
-            raise PlanError(
-                f"attention got queries {tuple(q.shape)} and keys {tuple(k.shape)}, where the "
-                f"plan expects {own} tokens"
-            )
-        if mask is not None and (not is_self or mask.shape[-1] != self.partition.total):
-            raise PlanError(f"attention got a mask {tuple(mask.shape)} for which there is no rule")
-
-    def _partial(self, route: _Route, q: Tensor, kwargs: dict[str, Any]) -> Partial | None:
-        """The kernel by which Ring may merge. With None, it gathers the keys."""
-        if self.patch:
-            return None
-        if route.xfuser:
-            kernel = route.xfuser.partial(q.device, q.dtype, q.shape[-1])
-        elif route.stock_name not in _PLAIN_KERNELS or self.quantizes or q.element_size() < 4:
-            return None  # see Note [Same sums]
-        else:
-            kernel = partial_kernel(q.device, q.dtype, q.shape[-1])
-        if kernel is None:
-            _say_ring_gathers(q.device.type, q.dtype)
-            return None
-        return lambda q, k, v: kernel(q, k, v, kwargs.get("scale"))
-
-
-def _through(override: Any, function: Any) -> Any:
-    return functools.partial(override, function) if override else function
+def _beneath(patch: Any, xfuser: XfuserKernel, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    kernel = functools.partial(xfuser, stock)
+    return patch(kernel, *args, **kwargs) if patch else kernel(*args, **kwargs)
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..planner.inputs import TokenSplit
 
@@ -16,17 +16,13 @@ class PatchConstraints:
     prompt, and it may keep state, so that the call cannot be run a second time."""
     in_attention: str = ""
     """The attention kernel must see every token."""
-    between_blocks: str = ""
-    """Every token must be valid after each block."""
+    sees_tokens: str = ""
+    """The patch is handed tokens, of which a written plan would give it only one worker's."""
     inside_blocks: str = ""
-    """No block can be split."""
-    unsplit_blocks: set[str] = field(default_factory=set)
-    """The blocks that must see every token, where that is not all of them."""
+    """It is handed them inside a block, where gathering them takes the memory of an unsplit one."""
 
     @property
     def token_split(self) -> TokenSplit:
-        if self.inside_blocks:
-            return TokenSplit.NONE
         return TokenSplit.ULYSSES if self.in_attention else TokenSplit.ANY
 
     def add(
@@ -41,7 +37,7 @@ class PatchConstraints:
         self.on_workers = self.on_workers or patch
         if in_attention:
             self.in_attention = self.in_attention or patch
-        if between_blocks:
-            self.between_blocks = self.between_blocks or patch
+        if between_blocks or inside_blocks:
+            self.sees_tokens = self.sees_tokens or patch
         if inside_blocks:
             self.inside_blocks = self.inside_blocks or patch

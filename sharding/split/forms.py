@@ -23,8 +23,9 @@ def split_heads(
     """Gives each as [batch, heads, tokens, width]. Those after the first may have fewer heads."""
     if kwargs.get("skip_reshape"):
         return tensors
-    width = tensors[0].shape[2] // heads
-    return [torch.unflatten(tensor, 2, (-1, width)).transpose(1, 2) for tensor in tensors]
+    merged = [tensor.flatten(2) for tensor in tensors]  # SD3 leaves its values' heads apart
+    width = merged[0].shape[2] // heads
+    return [torch.unflatten(tensor, 2, (-1, width)).transpose(1, 2) for tensor in merged]
 
 
 def merge_heads(tensor: Tensor) -> Tensor:

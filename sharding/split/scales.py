@@ -19,13 +19,33 @@ from ..model.structure import quantizes_input
 from ..parallel.group import Group
 
 
+def with_common_scale(
+    layer: torch.nn.Module, forward: Callable[[Tensor], Tensor], own: Tensor, group: Group
+) -> Tensor:
+    """Runs a layer's `forward` on this worker's tokens."""
+    if not _needs_common_scale(layer, own.device):
+        return forward(own)
+    return torch.unflatten(forward(_with_peak(own, group))[:-1], 0, own.shape[:-1])
+
+
 def share_scales(
     network: torch.nn.Module, device: torch.device, splitting: Callable[[], Group | None]
 ) -> None:
-    """`splitting` gives the workers that share the tokens, while they are split."""
+    """The same by hooks. `splitting` gives the workers that share the tokens, while they do."""
     for layer in network.modules():
-        if _quantizes_with_no_scale(layer) and _scale_spans_tokens(layer.layout_type, device):
+        if _needs_common_scale(layer, device):
             _hook(layer, splitting)
+
+
+def _needs_common_scale(layer: Any, device: torch.device) -> bool:
+    return _quantizes_with_no_scale(layer) and _scale_spans_tokens(layer.layout_type, device)
+
+
+def _with_peak(own: Tensor, group: Group) -> Tensor:
+    tokens = own.flatten(0, -2)
+    peaks = tokens.new_empty(group.size)
+    group.all_gather(peaks, tokens.abs().amax()).wait()
+    return torch.cat([tokens, peaks.amax().expand(1, tokens.shape[1])])
 
 
 def _quantizes_with_no_scale(layer: Any) -> bool:
@@ -47,11 +67,8 @@ def _hook(layer: torch.nn.Module, splitting: Callable[[], Group | None]) -> None
     def lengthen(_: Any, args: Any) -> Any:
         if (group := splitting()) is None:
             return None
-        tokens = args[0].flatten(0, -2)
-        peaks = tokens.new_empty(group.size)
-        group.all_gather(peaks, tokens.abs().amax()).wait()
         shapes.append(args[0].shape[:-1])
-        return torch.cat([tokens, peaks.amax().expand(1, tokens.shape[1])]), *args[1:]
+        return _with_peak(args[0], group), *args[1:]
 
     def shorten(_: Any, __: Any, output: Tensor) -> Tensor | None:
         return torch.unflatten(output[:-1], 0, shapes.pop()) if shapes else None

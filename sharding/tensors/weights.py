@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ..errors import PatchError
+from ..errors import AbsentWeightError
 from .deferred import Deferred
 from .views import as_bytes, empty_bytes, from_bytes
 
@@ -115,6 +115,8 @@ class Absent(Tensor):
     computed with, where a meta tensor would give garbage in silence."""
 
     key: str
+    fetch: ClassVar[Callable[[str], Tensor] | None] = None
+    """Where set, gives the weight of a key, which is then computed with."""
 
     @staticmethod
     def __new__(cls: type[Absent], key: str, shape: Sequence[int], dtype: torch.dtype) -> Absent:
@@ -132,10 +134,15 @@ class Absent(Tensor):
         if func is torch.ops.aten.detach.default:  # as state_dict() does
             with torch.inference_mode(absent.is_inference()):
                 return cls(absent.key, absent.shape, absent.dtype)
-        raise absent.error()
+        if (fetch := cls.fetch) is None:
+            raise absent.error()
+        args, kwargs = torch.utils._pytree.tree_map_only(
+            cls, lambda t: fetch(t.key), (args, kwargs)
+        )
+        return func(*args, **kwargs or {})
 
-    def error(self) -> PatchError:
-        return PatchError(
+    def error(self) -> AbsentWeightError:
+        return AbsentWeightError(
             f"A node or patch used the weight {self.key} directly, but Shardweave keeps it sharded "
             "on the workers, whole only while its block runs. Use the stock loader with that node."
         )

@@ -13,10 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import PlanError
 from ..layout import Degrees
-from ..model.structure import entry_of, plan_mismatch
 from ..parallel.mesh import Mesh
 from ..plans import Plan
-from ..split.constraints import PatchConstraints
 from .harness.gloo_workers import run_on_workers
 from .harness.synthetic import import_comfyui, random_weight
 
@@ -46,6 +44,8 @@ def small_model(class_path: str, **config: Any) -> torch.nn.Module:
 def check_plan(plan: Plan, model: torch.nn.Module, inputs: Inputs) -> float:
     """Runs Ulysses and Ring on two and three workers, with NaN in the other workers' tokens.
     `inputs(height, width, words)` gives the arguments of a forward. Returns the largest error."""
+    from ..model.structure import plan_mismatch  # it imports ComfyUI, whose folder is known by now
+
     if cause := plan_mismatch(plan, model):
         raise PlanError(f"The plan {plan.family} does not fit the model: {cause}.")
     errors = {}
@@ -59,8 +59,11 @@ def check_plan(plan: Plan, model: torch.nn.Module, inputs: Inputs) -> float:
 
 
 def _errors(mesh: Mesh, plan: Plan, model: torch.nn.Module, inputs: Inputs) -> dict[str, Any]:
-    from ..split.hooks import TokenSplitter  # it imports ComfyUI, whose folder is known only now
+    from ..model.structure import entry_of
+    from ..split.attention import AttentionInterceptor
+    from ..split.written.hooks import TokenSplitter
 
+    attention = AttentionInterceptor()
     splitter = TokenSplitter(model, plan)
     entry = getattr(model, entry_of(model))
 
@@ -72,13 +75,15 @@ def _errors(mesh: Mesh, plan: Plan, model: torch.nn.Module, inputs: Inputs) -> d
     for height, width, words in _SIZES:
         torch.manual_seed(0)
         arguments = inputs(height, width, words)
-        options = arguments.get("transformer_options") or {}
         wanted = forward(arguments)
         for degrees in (Degrees(1, 1, mesh.workers), Degrees(1, mesh.workers, 1)):
             case = f"{degrees}, {height} x {width} and {words} words, on worker {mesh.rank}"
             groups = mesh.token_groups(degrees)
             try:
-                with splitter.splitting(groups, PatchConstraints(), math.nan, options) as split:
+                with (
+                    attention.routing(splitter.router.route),
+                    splitter.splitting(groups, math.nan) as split,
+                ):
                     error = float((forward(arguments) - wanted).norm() / wanted.norm())
                 errors[case] = error if split.was_split else "no tokens were split"
             except PlanError as cause:

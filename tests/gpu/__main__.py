@@ -37,7 +37,7 @@ def main():
     from shardweave.sharding.errors import ShardweaveError
     from shardweave.sharding.tools.setup import workbench
 
-    fetched = workbench.cache() / f"ComfyUI-{next(iter(workbench.RELEASES))}"
+    fetched = workbench.cache() / f"ComfyUI-{workbench.NEWEST}"
     try:
         # Always by name, or the workbench would fetch one.
         comfyui = workbench.comfyui(options.comfyui or workbench.surrounding_comfyui() or fetched)

@@ -1,29 +1,94 @@
-"""Every diffusion model loads. With a plan its tokens are split, and without one its rows."""
+"""Every diffusion family gives stock's latent. A transformer's tokens are split, a UNet's rows."""
+
+import collections
+from unittest import mock
 
 import pytest
+import torch
 
-from shardweave.sharding.tools.harness.graph import Graph
+from shardweave.sharding.tools.harness.graph import randn
 from shardweave.sharding.tools.harness.server import JobFailed, relative_error
+from support import families
 from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
-from support.families import AURA, PLANNED, PLANNED_VARIANTS, QWEN, UNPLANNED
-from support.scene import third_party
+from support.families import CONVOLVING, FAMILIES, IN_PART, PLANNED, PLANNED_VARIANTS, QWEN
+from support.models import SHAPES
+from support.scene import FLUX2, WAN
+from support.small_models import MODELS
 
-SCENES = {**PLANNED, **PLANNED_VARIANTS}
+VARIANTS = {**PLANNED_VARIANTS, **families.LEARNED_VARIANTS}
 
 
-def on(workers, name):
-    rare = [pytest.mark.thorough] * (workers == 3 and name in PLANNED_VARIANTS)
-    return pytest.param(workers, name, marks=[pytest.mark.workers(workers), *rare])
+def on(workers, name, rare=False):
+    marks = [pytest.mark.workers(workers), *[pytest.mark.thorough] * rare]
+    return pytest.param(workers, name, marks=marks)
+
+
+def require(comfy, scene):
+    """Skips a family that this ComfyUI does not have."""
+    family = scene.model in MODELS and MODELS[scene.model].family
+    family = {"h3": "MiniMaxH3", "krea2": "Krea2"}.get(scene.model, family)
+    if family and family not in comfy.request("/families"):
+        pytest.skip(f"This ComfyUI has no {family}.")
+
+
+def compare_split(comfy, scene, workers):
+    """Under Ring, and then under Ulysses."""
+    require(comfy, scene)
+    for degree in ("ring", "ulysses"):
+        result = comfy.compare(scene, cpus(workers, shard=workers, **{degree: workers}))
+        assert result.error <= BOUND
+        assert result.call["gathered_bytes"] > 0
+        yield result, {degree: workers}
 
 
 @pytest.mark.every_release(thorough=True)
-@pytest.mark.parametrize(("workers", "name"), [on(n, name) for n in (2, 3) for name in SCENES])
-def test_a_family_is_stocks_under_ulysses_and_ring(comfy, workers, name):
-    for degree in ("ulysses", "ring"):
-        result = comfy.compare(SCENES[name], cpus(workers, shard=workers, **{degree: workers}))
-        assert result.error <= BOUND
-        assert result.degrees == {degree: workers}
-        assert result.call["gathered_bytes"] > 0
+@pytest.mark.parametrize(("workers", "name"), [on(n, name) for n in (2, 3) for name in FAMILIES])
+def test_a_family_is_stocks_and_is_split_as_the_docs_say(comfy, workers, name):
+    for result, degrees in compare_split(comfy, FAMILIES[name], workers):
+        assert result.degrees == ({} if name in CONVOLVING else degrees)
+    if name in CONVOLVING:
+        assert result.identical
+    elif name in IN_PART:
+        assert result.plan.startswith(f"learned: {IN_PART[name][0]} ")
+    else:
+        assert result.plan == "learned."
+
+
+def test_the_families_are_all_that_comfyui_supports():
+    import comfy.model_base
+    import comfy.model_detection
+    import comfy.supported_models
+
+    def network_of(kind):
+        family = object.__new__(kind)
+        family.unet_config = mock.MagicMock()
+        family.unet_config.get.return_value = None
+        with (
+            mock.patch.object(comfy.model_base.BaseModel, "__init__", side_effect=KeyError) as init,
+            pytest.raises(KeyError),
+        ):
+            family.get_model(collections.defaultdict(lambda: None))
+        return init.call_args.kwargs.get("unet_model", "UNet")
+
+    def class_of(model):
+        if model in MODELS:
+            return getattr(comfy.supported_models, MODELS[model].family, None)
+        state = {key: torch.empty(shape, device="meta") for key, shape in SHAPES[model]().items()}
+        return type(comfy.model_detection.model_config_from_unet(state, ""))
+
+    tested = set(map(network_of, filter(None, (class_of(s.model) for s in FAMILIES.values()))))
+    left_out = {*families.NOT_DIFFUSION, *families.UNTESTED}
+    kinds = (kind for kind in comfy.supported_models.models if kind.__name__ not in left_out)
+    assert [kind.__name__ for kind in kinds if network_of(kind) not in tested] == []
+
+
+@pytest.mark.every_release(thorough=True)
+@pytest.mark.parametrize(
+    ("workers", "name"), [on(n, name, rare=n == 3) for n in (2, 3) for name in VARIANTS]
+)
+def test_a_variant_is_stocks_under_ulysses_and_ring(comfy, workers, name):
+    for result, degrees in compare_split(comfy, VARIANTS[name], workers):
+        assert result.degrees == degrees
 
 
 @pytest.mark.parametrize("name", ["LTX-2", "Z-Image", "Cosmos"])
@@ -38,6 +103,12 @@ def test_the_variants_differ_from_the_plain_model(comfy):
     for name, scene in PLANNED_VARIANTS.items():
         if name.startswith("Qwen"):
             assert relative_error(comfy.stock(scene), plain) > 10 * BOUND, name
+    for name, scene in families.LEARNED_VARIANTS.items():
+        base = max((title for title in FAMILIES if name.startswith(title)), key=len)
+        if base not in families.NEWER:
+            assert relative_error(comfy.stock(scene), comfy.stock(FAMILIES[base])) > 10 * BOUND, (
+                name
+            )
     guided = PLANNED_VARIANTS["LTX-Video with a guide"]
     unmasked = guided.but(conditions={**guided.conditions, "guide_attention_entries": None})
     assert relative_error(comfy.stock(guided), comfy.stock(unmasked)) > 10 * BOUND
@@ -50,15 +121,13 @@ def test_repeated_heads_of_keys_and_values_are_sent_once(comfy):
     assert comfy.status()["last_call"]["attention_bytes"] == tokens * heads * 48 * 4 // 2
 
 
-@pytest.mark.every_release(thorough=True)
-@pytest.mark.parametrize("name", UNPLANNED)
-def test_a_model_with_no_plan_shards_its_weights_and_splits_its_rows(comfy, name):
-    scene = UNPLANNED[name].but(loras=1)
+@pytest.mark.parametrize("name", ["SD1.5", "SVD"])
+def test_a_unet_shards_its_weights_and_splits_its_rows(comfy, name):
+    scene = CONVOLVING[name].but(loras=1)
     comfy.forget()
     result = comfy.compare(scene, ULYSSES)
     assert result.identical
-    assert result.degrees == {}
-    assert "there is no plan for" in result.job.log
+    assert "convolve, so its tokens are not split" in result.job.log
     [model] = comfy.status()["models"]
     assert result.call["gathered_bytes"] > 0.7 * model["device_bytes"][0]
     result = comfy.compare(scene.but(cfg=3.0), ULYSSES)
@@ -66,39 +135,37 @@ def test_a_model_with_no_plan_shards_its_weights_and_splits_its_rows(comfy, name
     assert result.degrees == {"replicas": 2}
 
 
+@pytest.mark.every_release(thorough=True)
+@pytest.mark.parametrize(
+    ("scene", "words"),
+    [(WAN, 5), (FLUX2, 520), (CONVOLVING["SD1.5"], 31), (families.KREA2, 5), (families.h3(), 5)],
+    ids=lambda value: getattr(value, "model", ""),
+)
+def test_prompts_of_unequal_length_run_side_by_side(comfy, scene, words):
+    def rewire(wires):
+        wires.negative = wires.value([[randn(1, words, scene.prompt[-1]), scene.conditions]])
+        return scene.rewire and scene.rewire(wires)
+
+    require(comfy, scene)
+    result = comfy.compare(scene.but(cfg=3.0, rewire=rewire), UNSPLIT)
+    assert result.identical
+    assert result.degrees == {"replicas": 2}
+    preparing = 2 if scene.model == "h3" else 0  # it refines each prompt on the workers
+    assert comfy.status()["last_run"]["calls"] == 2 + preparing
+
+
+def test_the_inspector_says_what_became_of_a_files_tokens(comfy, library):
+    comfy.ours(FAMILIES["HiDream"], ULYSSES)
+    report = comfy.inspect(library.checkpoint("hidream", "mixed"))
+    assert "The plan is learned: index in double" in report
+
+
 def test_a_unets_own_patches_are_honoured_or_refused(comfy):
     def patched(kind, **inputs):
-        return UNPLANNED["SDXL"].but(cfg=3.0, rewire=lambda wires: wires.patch(kind, **inputs))
+        return CONVOLVING["SDXL"].but(cfg=3.0, rewire=lambda wires: wires.patch(kind, **inputs))
 
     assert comfy.compare(patched("FreeU_V2", b1=1.3, b2=1.4, s1=0.9, s2=0.2), UNSPLIT).identical
     # Its own extra call has the patch. The usual one has none, and is split by rows.
     assert comfy.compare(patched("PerturbedAttentionGuidance", scale=3.0), UNSPLIT).error <= BOUND
     with pytest.raises(JobFailed, match="Self-Attention Guidance reads attention maps"):
         comfy.ours(patched("SelfAttentionGuidance", scale=0.5, blur_sigma=2.0), UNSPLIT)
-
-
-@pytest.mark.parametrize(
-    ("plan", "cause"),
-    [
-        ("right", None),
-        ("renamed_list", "has no attribute 'layers'"),
-        ("new_argument", "got an argument global_cond, which the plan does not know"),
-        ("moved_attention", "0 times, where the plan expects once"),
-        ("mixing_between_blocks", "the result holds NaN"),
-    ],
-)
-def test_another_packs_plan_is_used_or_falls_back_where_it_does_not_fit(comfy, plan, cause):
-    comfy.request(f"/plan/{plan}", {})
-    comfy.forget()
-    result = comfy.compare(AURA, ULYSSES)
-    assert result.error <= BOUND
-    assert result.degrees == ({} if cause else {"ulysses": 2})
-    assert result.job.log.count("does not fit this ComfyUI") == bool(cause)
-    assert (cause or "") in result.job.log
-
-
-def test_a_call_with_a_patch_is_not_run_twice(comfy):
-    comfy.request("/plan/new_argument", {})
-    comfy.forget()
-    with pytest.raises(JobFailed, match=r"does not behave as its plan says.*ulysses=1"):
-        comfy.run(comfy.add_ours(Graph(), AURA.but(rewire=third_party("sage")), ULYSSES))

@@ -12,7 +12,7 @@ from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed, relative_error
 from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
-from support.families import UNPLANNED
+from support.families import SD3
 from support.quantized import QUANTIZED
 from support.scene import FLUX2, WAN
 from support.variants import VARIANTS
@@ -77,7 +77,7 @@ def test_a_plain_fp8_file_that_is_kept_as_fp8_changes_no_bit(comfy, form):
 )
 def test_a_dtype_flag_changes_no_bit_from_stock_under_that_flag(comfy, flag, form):
     # Stock has no rotary embedding in float64.
-    family = UNPLANNED["SD3, which has no _forward"] if flag == "fp64_unet" else WAN
+    family = SD3 if flag == "fp64_unet" else WAN
     with comfy.like_a_gpu(flags=flag.split("+")):
         graph = Graph()
         for rewire in (None, with_adapters):

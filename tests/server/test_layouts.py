@@ -59,7 +59,7 @@ def test_every_layout_gives_stocks_latent(comfy, scene, workers, ulysses, ring, 
         on(3, WAN.but(latent=(5, 16, 1, 6, 6)), cpus(3, replicas=3), {"replicas": 3}, id="5_rows"),
         on(2, WAN.but(latent=(3, 16, 1, 6, 6)), cpus(2), {"ulysses": 2}, id="3_rows_auto"),
         on(4, WAN.but(latent=(1, 16, 1, 2, 6)), cpus(4), {}, id="3_tokens"),
-        on(2, FLUX2.but(latent=(1, 128, 1, 1)), RING, {}, id="1_token"),
+        on(2, FLUX2.but(latent=(1, 128, 1, 1)), RING, {"ring": 2}, id="1_token_and_a_prompt"),
     ],
 )
 def test_sizes_need_not_divide(comfy, scene, layout, degrees):

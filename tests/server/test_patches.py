@@ -5,39 +5,40 @@ import re
 import pytest
 
 from shardweave.sharding.tools.harness.server import JobFailed, relative_error
-from support.comfy import BOUND, RING, ULYSSES
+from support.comfy import BOUND, RING, ULYSSES, UNSPLIT
 from support.scene import FLUX2, WAN, third_party
-
-_GATHERS = "gathered after every block"
-_SPLIT = {"ulysses": 2}
 
 
 @pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize(
-    ("patch", "scene", "degrees", "note"),
+    ("patch", "scene", "gathers"),
     [
-        ("sage", FLUX2, _SPLIT, None),
-        ("attention_by_position", WAN, _SPLIT, None),
-        ("attention_by_position", FLUX2, _SPLIT, None),
-        ("weight_function", WAN.but(form="bf16"), _SPLIT, None),
-        ("between_blocks", FLUX2, _SPLIT, _GATHERS),
-        ("text_on_the_host", WAN.but(loras=1), _SPLIT, _GATHERS),
-        ("block_twice", WAN, _SPLIT, _GATHERS),
-        ("noise_and_state", WAN, _SPLIT, _GATHERS),
-        ("swapped_forward_orig", WAN, _SPLIT, _GATHERS),
-        ("block_forward", WAN, _SPLIT, "1 patched block(s) run unsplit"),
-        ("layer_in_every_block", WAN, {}, "one worker computes its calls"),
+        ("sage", FLUX2, ""),
+        ("attention_by_position", WAN, ""),
+        ("attention_by_position", FLUX2, ""),
+        ("weight_function", WAN.but(form="bf16"), ""),
+        ("between_blocks", WAN, "roll after blocks.1"),
+        ("text_on_the_host", WAN.but(loras=1), ""),
+        ("block_twice", WAN, ""),
+        ("noise_and_state", WAN, ""),
+        ("swapped_forward_orig", WAN, ""),
+        ("block_forward", WAN, "roll in blocks.1"),
+        ("layer_in_every_block", WAN, "roll in blocks.0"),
     ],
-    ids=lambda value: value if isinstance(value, str) and " " not in value else "",
+    ids=lambda value: (
+        value if isinstance(value, str) and " " not in value else getattr(value, "model", "")
+    ),
 )
-def test_a_patch_is_honoured(comfy, patch, scene, degrees, note):
+def test_a_patch_is_honoured(comfy, patch, scene, gathers):
     comfy.forget()
     result = comfy.compare(scene.but(rewire=third_party(patch)), ULYSSES)
     assert result.error <= BOUND
-    assert result.degrees == degrees
+    assert result.degrees == {"ulysses": 2}
+    assert result.plan.startswith(f"learned: {gathers}" if gathers else "learned.")
     lines = (line for line in result.job.log.splitlines() if "Shardweave: " in line)
     notes = [line for line in lines if not re.search(r"Predicted: |calls took ", line)]
-    assert [note in line for line in notes] == ([True] if note else [])
+    is_slow = patch == "layer_in_every_block"
+    assert ["blocks.0.ffn.forward, roll in" in line for line in notes] == [True] * is_slow
     plain = comfy.compare(scene, ULYSSES)
     assert plain.error <= BOUND  # it is gone again
     assert relative_error(result.stock, plain.stock) > 10 * BOUND
@@ -47,6 +48,14 @@ def test_an_attention_override_under_ring_sees_the_whole_sequence(comfy):
     result = comfy.compare(WAN.but(rewire=third_party("sage")), RING)
     assert result.error <= BOUND
     assert "attention_sage needs the whole sequence" in result.job.log
+
+
+@pytest.mark.thorough
+def test_split_tokens_inside_a_kernel_are_an_error_with_a_way_out(comfy):
+    scene = WAN.but(rewire=third_party("keeps_tokens_for_attention"), steps=1)
+    with pytest.raises(JobFailed, match=r"A patch has kept tokens.*ulysses=1"):
+        comfy.ours(scene, ULYSSES)
+    assert comfy.compare(scene, UNSPLIT).identical
 
 
 def test_a_sampler_from_a_file_loaded_by_path_works(comfy):

@@ -6,6 +6,7 @@ import torch
 from shardweave.sharding.tools.harness.graph import Graph, randn
 from shardweave.sharding.tools.harness.server import JobFailed, relative_error
 from support.comfy import BOUND, UNSPLIT, cpus
+from support.families import LEARNED, PLANNED, tracks
 from support.scene import FLUX2, WAN, third_party
 
 SMALL = WAN.but(latent=(1, 16, 1, 6, 10), steps=3)
@@ -77,6 +78,21 @@ def test_a_job_may_be_a_masked_batch(comfy):
     mask = {"noise_mask": {"rand": (1, 1, 9, 7)}}
     scene = FLUX2.but(latent=(2, 128, 9, 7), latent_extras=mask)
     assert_jobs_match(comfy.ours(parallel(scene, 2), None).latent, stock_jobs(comfy, [scene], 2))
+
+
+@pytest.mark.parametrize(
+    ("scene", "shapes"),
+    [
+        (LEARNED["MiniMax H3"], [(24, 3, 10, 14), (32, 2, 11)]),
+        (PLANNED["LTX-2"], [(128, 3, 5, 7), (8, 11, 16)]),
+    ],
+    ids=["h3", "ltx2"],
+)
+def test_latents_with_sound_are_joined_track_by_track(comfy, scene, shapes):
+    expected = stock_jobs(comfy, [scene.but(rewire=tracks(*shapes))], 2)
+    both = scene.but(rewire=tracks(*shapes, kind="ShardweaveSampler", count=2))
+    assert_jobs_match(comfy.ours(both, UNSPLIT).latent, expected)
+    assert comfy.status()["last_call"]["replicas"] == 2
 
 
 @pytest.mark.workers(4)

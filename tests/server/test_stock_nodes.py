@@ -6,11 +6,11 @@ from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import relative_error
 from support import compatibility
 from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
-from support.compatibility import COMPILES, GATHERS, NO_EFFECT, ONE_WORKER, WORKS
-from support.families import UNPLANNED
+from support.compatibility import COMPILES, GATHERS, NO_EFFECT, WORKS
+from support.families import CONVOLVING
 from support.scene import FLUX1, FLUX2, WAN
 
-_LOGGED = {GATHERS: "gathered after every block", ONE_WORKER: "one worker"}
+TESTED = {**WORKS, **compatibility.IN_0_33}
 
 
 def inputs_of(node):
@@ -25,11 +25,13 @@ def with_node(comfy, name, scene=None):
             choices = kind if isinstance(kind, list) else options.get("options")
             inputs[key] = options.get("default", choices[0] if choices else None)
         inputs |= {key: wires.model for key in ("model", "model1") if key in inputs}
-        given = WORKS[name].inputs if name in WORKS else {}
+        given = TESTED[name].inputs if name in TESTED else {}
         inputs |= {k: v(wires) if callable(v) else v for k, v in given.items()}
         wires.model = wires.graph.add(name, **inputs)
+        return scene.rewire and scene.rewire(wires)
 
-    return (scene or WORKS[name].scene).but(rewire=rewire)
+    scene = scene or TESTED[name].scene
+    return scene.but(rewire=rewire)
 
 
 @pytest.mark.every_release
@@ -43,13 +45,15 @@ def test_every_model_node_has_a_verdict(comfy):
     others = (*compatibility.ON_UNETS, *compatibility.ON_QWEN, *compatibility.UNTESTED)
     listed = [*WORKS, *compatibility.REFUSED, *others]
     assert len(listed) == len(set(listed))
-    assert found == set(listed) & set(comfy.nodes)
+    assert found == {*listed, *compatibility.IN_0_33} & set(comfy.nodes)
     assert comfy.release != "0.30" or found == set(listed)
 
 
-@pytest.mark.parametrize("name", WORKS)
+@pytest.mark.parametrize("name", TESTED)
 def test_a_node_gives_stocks_latent(comfy, name):
-    entry = WORKS[name]
+    if name in compatibility.IN_0_33 and name not in comfy.nodes:
+        pytest.skip(f"This ComfyUI has no {name}.")
+    entry = TESTED[name]
     scene = with_node(comfy, name)
     graph = comfy.add_stock(Graph(), entry.scene)
     comfy.add_stock(
@@ -58,17 +62,16 @@ def test_a_node_gives_stocks_latent(comfy, name):
     job = comfy.run(comfy.add_ours(graph, scene, ULYSSES))
     plain, stock, ours = job.latents
     assert relative_error(ours, stock) <= BOUND
-    inert = entry.cost in (COMPILES, NO_EFFECT) or name == "ModelComputeDtype"
+    inert = entry.cost in (COMPILES, NO_EFFECT) or name in ("ModelComputeDtype", "WanAnimate2Cache")
     assert (relative_error(stock, plain) > 10 * BOUND) != inert
-    assert comfy.status()["last_call"]["ulysses"] == (1 if entry.cost == ONE_WORKER else 2)
-    for cost, words in _LOGGED.items():
-        assert (words in job.log) == (entry.cost == cost)
+    assert comfy.status()["last_call"]["ulysses"] == 2
+    assert ("needs all tokens" in job.log) == (entry.cost == GATHERS)
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", compatibility.ON_UNETS)
 def test_a_unets_node_gives_stocks_latent(comfy, name):
-    scene = UNPLANNED["SD1.5"].but(latent=(1, 4, 16, 16), cfg=3.0)
+    scene = CONVOLVING["SD1.5"].but(latent=(1, 4, 16, 16), cfg=3.0)
     assert comfy.compare(with_node(comfy, name, scene), UNSPLIT).error <= BOUND
 
 

@@ -1,4 +1,4 @@
-"""Every variant of FLUX and Wan gives stock's latent, with NaN in the other workers' tokens."""
+"""Every variant of FLUX and Wan gives stock's latent."""
 
 import pytest
 

@@ -22,6 +22,14 @@ def wan_14b(blocks=40):
     return synthetic.wan(5120, blocks, ffn_dim=13824)
 
 
+def minimax_h3(blocks=50):
+    return synthetic.minimax_h3(5376, blocks, num_attention_heads=56)
+
+
+def krea2(blocks=28):
+    return synthetic.krea2(6144, blocks)
+
+
 def flux2_vae():
     from comfy.ldm.models.autoencoder import AutoencoderKL
 

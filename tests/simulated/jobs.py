@@ -33,7 +33,8 @@ class Job:
     form: str
     latent: tuple[int, ...]
     prompt: tuple[int, ...]
-    vae: Callable
+    vae: Callable | None = None
+    sound: tuple[int, ...] | None = None
     cfg: float = 1.0
     steps: int = 1
     lora: bool = False
@@ -78,9 +79,12 @@ class Job:
 
     def sample(self, model):
         import nodes
+        from comfy.nested_tensor import NestedTensor
 
         positive, negative = ([[torch.zeros(self.prompt), {}]] for _ in range(2))
         latent = {"samples": torch.zeros(self.latent)}
+        if self.sound:
+            latent["samples"] = NestedTensor([latent["samples"], torch.zeros(self.sound)])
         settings = (self.steps, self.cfg, "euler", "simple")
         [latent] = nodes.KSampler().sample(model, 0, *settings, positive, negative, latent)
         return latent
@@ -135,6 +139,10 @@ FLUX2_DEV = Job(files.flux2_dev, "mixed", (1, 128, 64, 64), (1, 512, 15360), fil
 WAN_14B = Job(files.wan_14b, "scaled", (1, 16, 21, 60, 104), (1, 512, 4096), files.wan_vae)
 """At 832 x 480, with 81 frames."""
 WAN_720P = (1, 16, 21, 90, 160)
+H3 = Job(files.minimax_h3, "mixed", (1, 24, 37, 48, 84), (1, 256, 5120), sound=(1, 32, 2, 207))
+"""Five seconds at 1344 x 768."""
+KREA2 = Job(files.krea2, "mixed", (1, 16, 1, 128, 128), (1, 512, 12 * 2560))
+"""At 1024 x 1024."""
 
 SHORT_FLUX2 = FLUX2_DEV.but(shapes=partial(files.flux2_dev, double=2, single=2))
 SHORT_WAN = WAN_14B.but(shapes=partial(files.wan_14b, blocks=3))

@@ -1,4 +1,4 @@
-"""Whole jobs with every block of FLUX.2 dev and Wan 14B, and ComfyUI's own process beside them.
+"""Whole jobs with every block of full-size models, and ComfyUI's own process beside them.
 
 Each passes only if the simulation finds no fault, and every peak is within its reservation.
 """
@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from simulated.cards import ARC_B60, GIB, RTX_3090, RTX_4090
-from simulated.jobs import FLUX2_DEV, WAN_14B, WAN_720P, encode_prompt
+from simulated.jobs import FLUX2_DEV, H3, KREA2, WAN_14B, WAN_720P, encode_prompt
 from simulated.machine import Machine
 
 ENCODER_GIB = 17
@@ -43,6 +43,15 @@ def test_f2_wan_14b_fp8_is_sharded_on_two_cards_with_no_fp8_collective_or_matmul
     assert [len(decision.placement.sharded) for decision in report.decisions] == [40, 40]
     assert report.transfers["nccl", "all_gather"] >= 2 * 40
     assert max(weights_on_cards(report)) < 7 * GIB  # half of 13.3, as nothing was widened
+
+
+@pytest.mark.parametrize("cards", [2, pytest.param(4, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("job", [H3, KREA2], ids=["h3", "krea2"])
+def test_a_family_with_no_written_plan_is_split_within_its_reservation(simulate, job, cards):
+    report = simulate(Machine((RTX_4090,) * cards), job)
+    assert report.result == job.latent
+    assert report.warnings == []
+    assert report.decisions[-1].schedule.degrees.tokens == cards
 
 
 def test_both_replicas_work_on_wan_at_720p_with_cfg(simulate):

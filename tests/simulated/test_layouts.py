@@ -174,14 +174,37 @@ def with_a_patched_block(job, host):
     model = job.load(host).clone()
     path = "diffusion_model.blocks.1.ffn"
     first, activation, second = model.get_model_object(path)
-    model.add_object_patch(f"{path}.forward", lambda x: second(activation(first(x))))
+
+    def mixing(x):
+        order = torch.arange(x.shape[1], device=x.device)
+        wide = first(x)[:, order]
+        return second(activation(wide) + wide)
+
+    model.add_object_patch(f"{path}.forward", mixing)
     job.sample(model)
 
 
-def test_a_block_that_must_see_every_token_gets_its_room(simulate):
+def test_a_patch_that_needs_every_token_gets_its_room(simulate):
     job = partial(with_a_patched_block, SHORT_WAN.on(ulysses=4))
     peak, _ = beside_weights(simulate(Machine((RTX_3090,) * 4), job))
     assert peak > 2.5 * GIB  # a split block takes half of that
+
+
+def with_a_cache_in_ram(job, host):
+    def keeping(args, extra):
+        import comfy.model_management
+
+        assert not comfy.model_management.pin_memory(torch.zeros(1 << 20))
+        return extra["original_block"](args)
+
+    model = job.load(host).clone()
+    model.set_model_patch_replace(keeping, "dit", "double_block", 0)
+    return tuple(job.sample(model)["samples"].shape)
+
+
+def test_a_patch_pins_no_ram_on_the_workers_where_nothing_would_unpin_it(simulate):
+    job = partial(with_a_cache_in_ram, SHORT_WAN.on(ulysses=2))
+    assert simulate(Machine((RTX_3090,) * 2), job).result == SHORT_WAN.latent
 
 
 PEAKS = {

@@ -23,8 +23,8 @@ def with_plant(plant, card=RTX_3090):
 
 
 def tokens_go_to(device, rank):
-    spread = Partition.spread
-    Partition.spread = lambda *args, **kwargs: spread(*args, **kwargs).to(device)
+    gather = Partition.gather
+    Partition.gather = lambda *args, **kwargs: gather(*args, **kwargs).to(device)
 
 
 def gathers_are_not_awaited(rank):

@@ -58,6 +58,11 @@ class Comparison:
         return torch.equal(self.ours, self.stock)
 
     @property
+    def plan(self):
+        """What the last call's reason says after "The plan is"."""
+        return self.call["reason"].partition("The plan is ")[2]
+
+    @property
     def degrees(self):
         """Those that differ from 1, of the last call."""
         return {k: self.call[k] for k in ("ulysses", "ring", "replicas") if self.call[k] > 1}
@@ -124,8 +129,7 @@ class Comfy(Server):
     @contextlib.contextmanager
     def like_a_gpu(self, workers=2, **branches):
         """Forces those of `custom_nodes/gpu_branches.py`, for models that are loaded inside."""
-        if len(self.pids()) != workers:
-            self.ours(WAN.but(steps=1), cpus(workers))
+        self.start_workers(workers)
         self.forget()
         self.request("/gpu_branches", branches)
         try:
@@ -133,6 +137,22 @@ class Comfy(Server):
         finally:
             self.forget()
             self.request("/gpu_branches", {})
+
+    @contextlib.contextmanager
+    def edited(self, edits):
+        """Applies one of `releases`, for models that are loaded inside."""
+        self.start_workers(2)
+        self.forget()
+        self.request("/edit", edits)
+        try:
+            yield
+        finally:
+            self.forget()
+            self.request("/edit", [])
+
+    def start_workers(self, count):
+        if len(self.pids()) != count:
+            self.ours(WAN.but(steps=1), cpus(count))
 
     def processes(self):
         """The broker first."""

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 from shardweave.sharding.tools.harness.graph import randn
 
+from .families import LEARNED, PLANNED
 from .scene import FLUX1, FLUX2, WAN, rand
 from .variants import VARIANTS, references
 
-GATHERS = "gathers the tokens after every block"
-ONE_WORKER = "one worker computes, on sharded weights"
+GATHERS = "attention's inputs are gathered in every block"
 WHOLE_COPY = "as the second model, or when saved, ComfyUI loads a whole copy"
 COMPILES = "the workers compile their blocks"
 NO_EFFECT = "has no effect on these models, as with the stock loader"
@@ -95,16 +95,16 @@ WORKS = {
     "Epsilon Scaling": use(scaling_factor=1.2),
     "TemporalScoreRescaling": use(tsr_k=0.5),
     "DifferentialDiffusion": use(VARIANTS["FLUX.2 inpainting mask"]),
-    "SkipLayerGuidanceDiT": use(FLUX1.but(cfg=3.0), GATHERS, **_SKIP),
-    "SkipLayerGuidanceDiTSimple": use(_CFG, GATHERS, **_SKIP),
-    "SkipLayerGuidanceSD3": use(_CFG, GATHERS, layers="1", start_percent=0.0, end_percent=1.0),
+    "SkipLayerGuidanceDiT": use(FLUX1.but(cfg=3.0), **_SKIP),
+    "SkipLayerGuidanceDiTSimple": use(_CFG, **_SKIP),
+    "SkipLayerGuidanceSD3": use(_CFG, layers="1", start_percent=0.0, end_percent=1.0),
     "EasyCache": use(_CFG.but(steps=6), **_CACHE),
     "LazyCache": use(WAN.but(steps=6), **_CACHE),
     "ContextWindowsManual": use(_LONG, context_length=4, context_overlap=1, dim=2),
     "WanContextWindowsManual": use(_LONG, context_length=13, context_overlap=4),
     "ScaleROPE": use(scale_x=2.0, scale_t=0.5),
     "NAGuidance": use(FLUX1),
-    "FluxKVCache": use(references().but(steps=3), ONE_WORKER),
+    "FluxKVCache": use(references().but(steps=3), GATHERS),
     "USOStyleReference": use(
         FLUX1,
         model_patch=_model_patch(
@@ -121,7 +121,6 @@ WORKS = {
     ),
     "WanUni3CControlnetApply": use(
         VARIANTS["Wan 2.1 I2V"],
-        GATHERS,
         model_patch=_model_patch(
             "comfy.ldm.wan.uni3c.WanUni3CControlnet",
             **dict.fromkeys(("conv_out_dim", "time_embed_dim", "out_proj_dim"), 256),
@@ -136,7 +135,6 @@ WORKS = {
     ),
     "WanInfiniteTalkToVideo": use(
         VARIANTS["Wan 2.1 I2V"].but(model="wan_i2v_640"),
-        ONE_WORKER,
         mode="single_speaker",
         model_patch=_model_patch(
             "MultiTalkModelPatch", in_dim=640, intermediate_dim=8, out_dim=16, num_layers=2
@@ -162,6 +160,14 @@ WORKS = {
     "UNetTemporalAttentionMultiply": use(cost=NO_EFFECT, self_structural=1.5),
     "wanBlockSwap": use(cost=NO_EFFECT),
 }
+
+IN_0_33 = {
+    "ModelAttentionBackend": use(cost=NO_EFFECT),
+    "LTXVSpatioTemporalGuidance": use(PLANNED["LTX-2"], blocks="1"),
+    "LTXVModalityGuidance": use(PLANNED["LTX-2"]),
+    "WanAnimate2Cache": use(LEARNED["Wan Animate 2"].but(steps=3), GATHERS),
+}
+"""These are tested only in a ComfyUI that has them."""
 
 REFUSED = {
     "MultiGPU_WorkUnits": "it copies the model to other GPUs: use `replicas` on the layout",
@@ -193,7 +199,8 @@ def table():
     for name, entry in WORKS.items():
         costs.setdefault(entry.cost, []).append(name)
     rows = [(f"Works: {cost}" if cost else "Works", names) for cost, names in costs.items()]
-    rows += [("Works on UNets", ON_UNETS), (f"Works on Qwen-Image: {GATHERS}", ON_QWEN)]
+    rows += [("Works on UNets", ON_UNETS), ("Works on Qwen-Image", ON_QWEN)]
+    rows += [("New in 0.33, and tested there", IN_0_33)]
     rows += [(f"Refused, since {reason}", [name]) for name, reason in REFUSED.items()]
     rows += [("Made for one other family, and not tested. The rules below apply", UNTESTED)]
     lines = [f"| {verdict} | {', '.join(f'`{n}`' for n in sorted(v))} |" for verdict, v in rows]

@@ -1,118 +1,9 @@
-"""The families beyond FLUX and Wan: a small model of each, and scenes for it.
+"""A scene for each of ComfyUI's diffusion families, and what becomes of its tokens."""
 
-A new plan needs an entry in `MODELS` and one in `PLANNED`.
-"""
-
-from dataclasses import dataclass, field
-
-import torch
-
-from shardweave.sharding.plans import PLANS
 from shardweave.sharding.tools.harness.graph import randn
 
-from .scene import Scene, rand
-
-
-@dataclass(frozen=True)
-class Model:
-    family: str
-    """Its class in `comfy.supported_models`."""
-    config: dict
-    full: dict = field(default_factory=dict)
-    """What differs in the smallest model that ComfyUI detects from a file."""
-
-    def shapes(self, **changes):
-        import comfy.supported_models
-
-        family = getattr(comfy.supported_models, self.family)({**self.config, **changes})
-        family.set_inference_dtype(torch.float32, None)
-        network = family.get_model({}, device=torch.device("meta")).diffusion_model
-        return {key: tuple(value.shape) for key, value in network.state_dict().items()}
-
-
-def model(family, *bases, full=None, **config):
-    return Model(family, {k: v for base in (*bases, config) for k, v in base.items()}, full or {})
-
-
-# fmt: off
-_QWEN = {"num_attention_heads": 2, "num_layers": 2, "joint_attention_dim": 64}
-_LTX = {"num_attention_heads": 4, "attention_head_dim": 32, "cross_attention_dim": 128,
-        "caption_channels": 64, "num_layers": 2}
-_LTX2 = {**_LTX, "audio_num_attention_heads": 2, "audio_attention_head_dim": 32,
-         "audio_cross_attention_dim": 64, "connector_num_attention_heads": 2,
-         "connector_attention_head_dim": 32, "connector_num_layers": 1, "rope_type": "split",
-         "use_middle_indices_grid": True, "apply_gated_attention": True,
-         "cross_attention_adaln": True}
-_LUMINA = {"in_channels": 16, "dim": 288, "n_heads": 6, "n_kv_heads": 2, "axes_dims": [16] * 3,
-           "n_layers": 2, "n_refiner_layers": 1, "cap_feat_dim": 64, "qk_norm": True}
-_Z = {**_LUMINA, "n_kv_heads": 6, "z_image_modulation": True, "pad_tokens_multiple": 32}
-_BLOCKS = {"hidden_size": 256, "num_heads": 2, "mlp_ratio": 4.0, "depth": 1,
-           "depth_single_blocks": 1, "axes_dim": [16, 56, 56], "theta": 256, "qkv_bias": True,
-           "context_in_dim": 64}
-_HUNYUAN = {**_BLOCKS, "in_channels": 16, "out_channels": 16, "patch_size": [1, 2, 2],
-            "vec_in_dim": 768, "guidance_embed": True, "byt5": False, "meanflow": False,
-            "use_cond_type_embedding": False, "vision_in_dim": None, "meanflow_sum": False}
-_CHROMA = {**_BLOCKS, "in_channels": 64, "out_channels": 64, "patch_size": 2, "in_dim": 64,
-           "out_dim": 256, "hidden_dim": 64, "n_layers": 1, "txt_ids_dims": [], "vec_in_dim": None}
-_FULL_CHROMA = {"hidden_size": 3072, "num_heads": 24, "out_dim": 3072, "hidden_dim": 5120,
-                "n_layers": 5}
-_COSMOS = {"max_img_h": 240, "max_img_w": 240, "max_frames": 128, "in_channels": 16,
-           "out_channels": 16, "patch_spatial": 2, "patch_temporal": 1, "model_channels": 256,
-           "num_heads": 2, "num_blocks": 2, "pos_emb_cls": "rope3d", "use_adaln_lora": True}
-_FULL_COSMOS = {"model_channels": 2048, "num_heads": 16, "num_blocks": 28}
-_UNET = {"image_size": 32, "in_channels": 4, "out_channels": 4, "model_channels": 64,
-         "use_spatial_transformer": True, "legacy": False, "num_res_blocks": [1, 1],
-         "channel_mult": [1, 2], "transformer_depth": [1, 2], "transformer_depth_middle": 2,
-         "transformer_depth_output": [1, 1, 2, 2], "context_dim": 64}
-
-MODELS = {
-    "qwen": model("QwenImage", _QWEN,
-        full={"num_attention_heads": 24, "num_layers": 1, "joint_attention_dim": 3584}),
-    "ltxv": model("LTXV", _LTX, full={"num_attention_heads": 32, "attention_head_dim": 64,
-        "cross_attention_dim": 2048, "caption_channels": 4096, "num_layers": 1}),
-    "ltx2": model("LTXAV", _LTX2),
-    "lumina2": model("Lumina2", _LUMINA, full={"dim": 2304, "n_heads": 24, "n_kv_heads": 8,
-        "axes_dims": [32] * 3, "n_refiner_layers": 2}),
-    "z_image": model("ZImage", _Z, full={"dim": 3840, "n_heads": 30, "n_kv_heads": 30,
-        "axes_dims": [32, 48, 48], "n_refiner_layers": 2, "ffn_dim_multiplier": 8 / 3}),
-    "z_pixels": model("ZImagePixelSpace", _Z, in_channels=3, decoder_hidden_size=32),
-    "hunyuan": model("HunyuanVideo", _HUNYUAN),
-    "hunyuan15": model("HunyuanVideo15", _HUNYUAN, in_channels=65, out_channels=32, depth=2,
-        depth_single_blocks=0, patch_size=[1, 1, 1], vec_in_dim=None, guidance_embed=False,
-        byt5=True, use_cond_type_embedding=True, vision_in_dim=1152),
-    "chroma": model("Chroma", _CHROMA, full=_FULL_CHROMA),
-    "radiance": model("ChromaRadiance", _CHROMA, in_channels=3, out_channels=3,
-        nerf_hidden_size=16, nerf_mlp_ratio=4, nerf_depth=1, nerf_max_freqs=8, nerf_tile_size=32,
-        nerf_final_head_type="conv", nerf_embedder_dtype=None, use_x0=False,
-        use_sequential_txt_ids=False,
-        full={**_FULL_CHROMA, "nerf_hidden_size": 64, "nerf_depth": 4}),
-    "kandinsky": model("Kandinsky5", model_dim=192, ff_dim=256, time_dim=64, num_text_blocks=1,
-        num_visual_blocks=2),
-    "ernie": model("ErnieImage", hidden_size=256, num_attention_heads=2, num_layers=2,
-        ffn_hidden_size=512, full={"hidden_size": 4096, "num_attention_heads": 32,
-        "num_layers": 36, "ffn_hidden_size": 12288}),
-    "anima": model("Anima", _COSMOS, full=_FULL_COSMOS),
-    "predict2": model("CosmosI2VPredict2", _COSMOS, in_channels=17, full=_FULL_COSMOS),
-    "cosmos": model("CosmosT2V", _COSMOS, block_x_format="THWBD", affline_emb_norm=True,
-        extra_per_block_abs_pos_emb=True, extra_per_block_abs_pos_emb_type="learnable",
-        full={"model_channels": 4096, "num_heads": 32, "num_blocks": 28}),
-    "sd15": model("SD15", _UNET, full={"model_channels": 320, "context_dim": 768}),
-    "sdxl": model("SDXL", _UNET, use_linear_in_transformer=True, num_classes="sequential",
-        adm_in_channels=2816, full={"model_channels": 320, "context_dim": 2048,
-        "num_res_blocks": [2] * 3, "channel_mult": [1, 2, 4], "transformer_depth_middle": 10,
-        "transformer_depth": [0, 0, 2, 2, 10, 10],
-        "transformer_depth_output": [0, 0, 0, 2, 2, 2, 10, 10, 10]}),
-    "svd": model("SVD_img2vid", _UNET, in_channels=8, use_linear_in_transformer=True,
-        num_classes="sequential", adm_in_channels=768, use_temporal_resblock=True,
-        use_temporal_attention=True, extra_ff_mix_layer=True, use_spatial_context=True,
-        merge_strategy="learned_with_images", merge_factor=0.0, video_kernel_size=[3, 1, 1]),
-    "sd3": model("SD3", in_channels=16, patch_size=2, depth=2, input_size=None, num_patches=256,
-        pos_embed_max_size=16, adm_in_channels=64, context_embedder_config={
-        "target": "torch.nn.Linear", "params": {"in_features": 64, "out_features": 128}}),
-    "aura": model("AuraFlow", dim=128, n_heads=2, n_layers=2, n_double_layers=1,
-        global_conddim=128, cond_seq_dim=64),
-}
-# fmt: on
+from .scene import FLUX2, WAN, Scene, rand
+from .variants import VARIANTS
 
 
 def scene(name, latent, width=64, **conditions):
@@ -173,6 +64,7 @@ PLANNED = {
     "LTX-Video": scene("ltxv", _CLIP, **_WORDS),
     "LTX-2": scene("ltx2", _CLIP).but(rewire=with_sound(0)),
     "Z-Image": scene("z_image", _IMAGE),
+    "Z-Image on pixels": scene("z_pixels", (3, 18, 14)),
     "Lumina 2": scene("lumina2", _IMAGE),
     "HunyuanVideo": scene("hunyuan", _VIDEO, **_POOLED),
     "HunyuanVideo 1.5": scene(
@@ -183,7 +75,7 @@ PLANNED = {
     "Kandinsky 5": scene("kandinsky", _VIDEO, 3584, **_POOLED),
     "ERNIE": scene("ernie", (128, 9, 7), 3072),
     "Anima": scene("anima", _STILL, 1024),
-    "Cosmos Predict2": scene("predict2", _VIDEO, 1024).but(latent_extras=_BY_FRAME),
+    "Cosmos Predict2": scene("predict2", (16, 3, 10, 18), 1024).but(latent_extras=_BY_FRAME),
     "Cosmos": scene("cosmos", _VIDEO, 1024),
 }
 PLANNED_VARIANTS = {
@@ -204,7 +96,6 @@ PLANNED_VARIANTS = {
     ),
     "LTX-2's sound": scene("ltx2", _CLIP).but(rewire=with_sound(1)),
     "Z-Image with a reference": scene("z_image", _IMAGE, reference_latents=[randn(1, 16, 6, 10)]),
-    "Z-Image on pixels": scene("z_pixels", (3, 18, 14)),
     "HunyuanVideo from a frame": scene(
         "hunyuan", _VIDEO, **_POOLED, guiding_frame_index=0, attention_mask=randn(1, 7)
     ),
@@ -212,20 +103,172 @@ PLANNED_VARIANTS = {
         "hunyuan", _VIDEO, **_POOLED, ref_latent=randn(1, 16, 1, 10, 14)
     ),
 }
-UNPLANNED = {
-    "SD1.5": scene("sd15", (4, 18, 14)),
-    "SDXL": scene("sdxl", (4, 18, 14), pooled_output=randn(1, 1280)),
-    "SD3, which has no _forward": scene("sd3", _IMAGE, pooled_output=randn(1, 64)),
-    "SVD, whose rows are frames": Scene("svd", "mixed", (3, 4, 10, 14), (1, 1, 64)),
-}
+
+
+def tracks(*shapes, kind="KSampler", **settings):
+    """A `rewire` that samples a latent with several tracks, and gives them all in one."""
+
+    def rewire(wires):
+        wires.latent = wires.value({"samples": {"nested": [randn(1, *s) for s in shapes]}})
+        return wires.graph.add("PackedLatent", latent=wires.sample(kind, **settings))
+
+    return rewire
+
+
+def h3(**conditions):
+    return scene("h3", _VIDEO, **conditions).but(rewire=tracks((24, 3, 10, 14), (32, 2, 11)))
+
+
+def tensor(values):
+    return {"tensor": values}
+
+
+_ALL_WORDS = {"attention_mask": tensor([[1] * 7])}
+_PADDED = {"attention_mask": tensor([[1] * 5 + [0] * 2])}
+_FLAT_REFERENCES = [randn(1, 16, 6, 10), randn(1, 16, 4, 6)]
+_TILES = (128, 9, 7)
+_KEYFRAME = randn(1, 24, 1, 10, 14)
+
+KREA2 = scene("krea2", _STILL, 12 * 160)
+SD3 = scene("sd3", _IMAGE, pooled_output=randn(1, 64))
 AURA = scene("aura", (4, 18, 14))
 
+LEARNED = {
+    "MiniMax H3": h3(),
+    "Krea 2": KREA2,
+    "Ideogram 4": scene("ideogram4", _TILES),
+    "Lens": scene("lens", _TILES),
+    "JoyImage": scene("joyimage", _STILL),
+    "Mage-Flow": scene("mage_flow", _TILES),
+    "Boogu": scene("boogu", _IMAGE, **_ALL_WORDS),
+    "OmniGen2": scene("omnigen2", _IMAGE, **_ALL_WORDS),
+    "CogVideoX": scene("cogvideox", _VIDEO),
+    "HiDream": scene(
+        "hidream", _IMAGE, pooled_output=randn(1, 64), conditioning_llama3=randn(1, 2, 5, 64)
+    ),
+    "HiDream O1": scene("hidream_o1", (3, 288, 224), text_input_ids=tensor([[5, 6, 7, 151673]])),
+    "AuraFlow": AURA,
+    "SD3": SD3,
+    "PixArt": scene("pixart", (4, 38, 34)),
+    "Hunyuan-DiT": scene(
+        "hunyuan_dit",
+        (4, 18, 14),
+        **_PADDED,
+        conditioning_mt5xl=randn(1, 5, 64),
+        attention_mask_mt5xl=tensor([[1] * 5]),
+    ),
+    "Mochi": scene("mochi", (12, 3, 10, 14), **_PADDED),
+    "PixelDiT": scene("pixeldit", (3, 36, 28)),
+    "PiD": scene("pid", (3, 36, 28), lq_latent=randn(1, 16, 2, 1), degrade_sigma=rand(1)),
+    "Wan, causal": scene("wan_causal", _VIDEO),
+    "Wan Dancer": scene("wan_dancer", (16, 3, 8, 12), audio_embed=randn(1, 9, 35)),
+    "Hunyuan3D 2": scene("hunyuan3d", (64, 63)),
+    "Hunyuan3D 2.1": scene("hunyuan3d_21", (64, 63)),
+    "TripoSplat": scene("triposplat", _IMAGE).but(rewire=tracks((63, 16), (1, 5))),
+    "SeedVR2": scene("seedvr2", _VIDEO, condition=randn(1, 17, 3, 10, 14)),
+    "ACE-Step": scene("ace", (8, 16, 63), conditioning_lyrics=tensor([[1, 2, 3]])).but(steps=1),
+    "ACE-Step 1.5": scene("ace15", (64, 126), conditioning_lyrics=randn(1, 5, 64)),
+    "Stable Audio": scene("stable_audio", (64, 62), 768),
+    "Wan Animate 2": scene("wan_animate2", _VIDEO, pose_video_latent=randn(1, 16, 2, 10, 14)),
+    "Qwen-Image 2.1": scene("qwen21", (64, 9, 7)).but(steps=3),
+    "FLUX.3": scene("flux3", _TILES, 20480),
+}
+LEARNED_VARIANTS = {
+    "MiniMax H3 with first and last frames": h3(
+        minimax_keyframes=[{"resolved_frame_index": n, "latent": _KEYFRAME} for n in (0, 8)],
+        minimax_frame_count=9,
+        minimax_token_tags=tensor([1, 1, 0, 0, 0, 1, 1]),
+    ),
+    "MiniMax H3 with references and their sound": h3(
+        minimax_refs=[
+            {"kind": "image", "latent_h": 6, "latent_w": 10, "latent": randn(1, 24, 1, 6, 10)},
+            {"kind": "audio", "ref_audio_t": 3, "audio_latent": randn(1, 32, 2, 3)},
+        ]
+    ),
+    "Krea 2 with references": KREA2.but(
+        conditions={
+            "reference_latents": _REFERENCES,
+            "reference_latents_method": "index_timestep_zero",
+        }
+    ),
+    "Qwen-Image 2.1 with references": scene(
+        "qwen21", (64, 9, 7), reference_latents=[randn(1, 64, 5, 9)] * 2, image_slots=[2, 4]
+    ).but(steps=3),
+    "FLUX.3 with a reference": scene(
+        "flux3", _TILES, 20480, reference_latents=[randn(1, 128, 5, 3)]
+    ),
+    "Ideogram 4 with a prompt mask": scene("ideogram4", _TILES, **_PADDED),
+    "Lens with a prompt mask": scene("lens", _TILES, **_PADDED),
+    "JoyImage with references": scene("joyimage", _STILL, reference_latents=_REFERENCES),
+    "Mage-Flow with a reference": scene(
+        "mage_flow", _TILES, **_PADDED, reference_latents=[randn(1, 128, 5, 3)]
+    ),
+    **{
+        f"{title} with references": scene(
+            title.lower(), _IMAGE, **_ALL_WORDS, reference_latents=_FLAT_REFERENCES
+        )
+        for title in ("Boogu", "OmniGen2")
+    },
+    "CogVideoX from a frame": scene(
+        "cogvideox", _VIDEO, concat_latent_image=randn(1, 16, 1, 10, 14)
+    ),
+    "HiDream with an image to edit": LEARNED["HiDream"].but(
+        conditions={**LEARNED["HiDream"].conditions, "concat_latent_image": randn(1, *_IMAGE)}
+    ),
+}
+CONVOLVING = {
+    "SD1.5": scene("sd15", (4, 18, 14)),
+    "SDXL": scene("sdxl", (4, 18, 14), pooled_output=randn(1, 1280)),
+    "SVD": Scene("svd", "mixed", (3, 4, 10, 14), (1, 1, 64)),  # its rows are frames
+    "Stable Cascade C": scene("cascade_c", (16, 9, 7), pooled_output=randn(1, 1, 64)).but(steps=1),
+    "Stable Cascade B": scene("cascade_b", (4, 24, 28), pooled_output=randn(1, 1, 64)).but(steps=1),
+}
 
-def model_table():
-    """For docs/models.md, from the registry."""
-    rows = []
-    for plan in PLANS:
-        classes = ", ".join(f"`{name.rpartition('.')[2]}`" for name in plan.classes)
-        rows.append(f"| {plan.family} | {classes} | Yes | Yes | Yes |")
-    titles = "| Family | ComfyUI's class | Sharded weights | Rows on replicas | Token split |"
-    return "\n".join([titles, "|---" * 5 + "|", *rows, "| Any other | | Yes | Yes | No |"])
+FAMILIES = {
+    "FLUX.2 and FLUX.1": FLUX2,
+    "Wan": WAN,
+    "Wan camera": VARIANTS["Wan Fun camera"],
+    **{
+        name: VARIANTS[name]
+        for name in ("Wan VACE", "Wan S2V", "Wan HuMo", "Wan Animate", "Wan SCAIL", "Wan SCAIL-2")
+    },
+    **PLANNED,
+    **LEARNED,
+    **CONVOLVING,
+}
+NEWER = {"Wan Animate 2": "0.33", "Qwen-Image 2.1": "upstream", "FLUX.3": "upstream"}
+"""The families that the tests' own ComfyUI lacks, and where they are from."""
+IN_PART = {
+    # the operation that gathers the tokens, and why it must
+    "HiDream": ("index", "Its experts choose among all tokens, and run on every worker"),
+    "Hunyuan3D 2.1": ("index", "Its last blocks' experts choose among all tokens"),
+    "SeedVR2": ("index", "It attends in windows, which run on every worker"),
+    "ACE-Step": ("bmm", "Its linear attention and its convolutions run on every worker"),
+    "ACE-Step 1.5": ("select", "One gather, after its timbre encoder"),
+    "Wan Animate 2": ("copy_", "With a pose, keys, values and attention's output are gathered"),
+    "FLUX.3": ("cat", "One gather, before its joint blocks"),
+}
+NOT_DIFFUSION = {"RT_DETR_v4", "SAM3", "SAM31", "DepthAnything3"}
+"""Detectors and the like, which `supported_models` lists too."""
+UNTESTED = {
+    "MiniMaxMusic3": "Its sizes are fixed in its source",
+    "Trellis2": "It needs a sparse latent, and sizes that are fixed in its source",
+}
+"""By their classes in `supported_models`, which are from 0.33."""
+
+
+def family_table():
+    """For docs/models.md."""
+    split = [name for name in FAMILIES if name not in IN_PART and name not in CONVOLVING]
+
+    def listed(names):
+        return ", ".join(f"{name} ({NEWER[name]})" if name in NEWER else name for name in names)
+
+    rows = [
+        (listed(sorted(split)), "Split", ""),
+        *((listed([name]), "Split in part", why) for name, (_, why) in IN_PART.items()),
+        (listed(CONVOLVING), "Sharded only", "Their blocks convolve. Rows still go to replicas"),
+        *((f"`{name}` (0.33)", "Untested", why) for name, why in UNTESTED.items()),
+    ]
+    lines = (f"| {' | '.join(row)} |".replace("|  |", "| |") for row in rows)
+    return "\n".join(["| Families | Tokens | Why |", "|---|---|---|", *lines])

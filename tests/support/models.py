@@ -10,8 +10,8 @@ from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.harness.synthetic import flux2, wan
 from shardweave.sharding.tools.harness.synthetic_gguf import decoded, write_gguf
 
-from .families import MODELS
 from .quantized import QUANTIZED, write_quantized
+from .small_models import MODELS
 
 _FLUX1 = {
     "in_channels": 16, "out_channels": 16, "patch_size": 2, "vec_in_dim": 768, "mlp_ratio": 4.0,
@@ -29,6 +29,8 @@ SHAPES = {
     "flux1_controlnet": lambda: flux2(
         256, 1, 1, **_FLUX1, kind="comfy.ldm.flux.controlnet.ControlNetFlux"
     ),
+    "h3": lambda: synthetic.minimax_h3(256, 2, text_dim=64),
+    "krea2": lambda: synthetic.krea2(512, 2, txtdim=160),
     "wan": lambda: wan(256, 4),
     "wan_12_blocks": lambda: wan(256, 12),
     "wan_1_head": lambda: wan(128, 2),
@@ -52,7 +54,10 @@ SHAPES = {
 def named(model):
     """The metadata that `probes.know_small_models` reads."""
     small = MODELS.get(model)
-    return {"small_model": json.dumps({"family": small.family, **small.config})} if small else {}
+    if small is None:
+        return {}
+    config = {"family": small.family, "fixed": small.fixed, **small.config}
+    return {"small_model": json.dumps(config)}
 
 
 class Library:

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from shardweave.sharding.checkpoint.containers import read_header
+from shardweave.sharding.checkpoint.families import family_of
 from shardweave.sharding.checkpoint.markdown import render
 from shardweave.sharding.checkpoint.report import Amount, Device, inspect_file
 from shardweave.sharding.errors import CheckpointError
@@ -122,6 +123,14 @@ def test_a_gguf_header_is_what_the_package_reads(library, tmp_path):
     report = inspect_file(str(small_gguf(tmp_path / "t5.gguf")), [])
     assert (report.family, report.is_diffusion_model) == ("text encoder", False)
     assert report.formats == {"Q8_0": Amount(1, 68)}
+
+
+@pytest.mark.parametrize(
+    ("model", "family"),
+    [("h3", "MiniMax H3"), ("krea2", "Krea 2"), ("ideogram4", "Ideogram 4"), ("lens", "Lens")],
+)
+def test_a_family_is_named_by_its_keys(model, family):
+    assert family_of(SHAPES[model]()).name == family
 
 
 def test_all_six_narrow_dtypes_are_called_by_torchs_names(tmp_path):

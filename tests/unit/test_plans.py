@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -14,7 +16,7 @@ from shardweave.sharding.model.structure import entry_of, find_blocks
 from shardweave.sharding.plans import Blocks
 from shardweave.sharding.tools.plan_check import check_plan
 from shardweave.sharding.tools.setup.workbench import ROOT
-from support.families import model_table
+from support.families import family_table
 
 pytestmark = pytest.mark.quick
 
@@ -31,6 +33,12 @@ def example(tmp_path_factory):
 
 def test_the_documented_plan_passes_the_checker(example):
     assert 0 <= example["error"] < 1e-5
+
+
+def test_the_checker_can_be_imported_before_comfyui_is():
+    register = f"import runpy; runpy.run_path({str(ROOT / '__main__.py')!r})['register']()"
+    command = [sys.executable, "-c", f"{register}; import shardweave.sharding.tools.plan_check"]
+    assert subprocess.run(command, cwd=ROOT.parent).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -60,9 +68,9 @@ def test_a_registered_plan_is_found_by_its_exact_class(example, monkeypatch):
         plans.register({})
 
 
-def test_the_docs_hold_the_table_of_models():
+def test_the_docs_hold_the_table_of_families():
     text = (ROOT / "docs/models.md").read_text(encoding="utf-8")
-    assert model_table() in text, f"Put this table in the page:\n{model_table()}"
+    assert family_table() in text, f"Put this table in the page:\n{family_table()}"
 
 
 def test_blocks_are_found_by_structure():

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...protocol.messages import Serialized
 from ...split.constraints import PatchConstraints
+from ...split.report import SplitReport
 
 NETWORK = "diffusion_model"
 """The network's name in ComfyUI's `BaseModel`."""
@@ -28,6 +29,8 @@ class ModelCall:
     """Arguments of `torch.compile`, for the blocks."""
     generators: dict[str, bytes] | None = None
     """The random state, where a patch might draw from it."""
+    method: str = ""
+    """Another method of the network than its entry, such as one that prepares a prompt."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class ForwardInputs:
     constraints: PatchConstraints
     attention: str
     """The layout's choice of kernel."""
+    trusts_plan: bool
+    """False once a call of this run has not behaved as the written plan says."""
 
     @property
     def nbytes(self) -> int:
@@ -71,8 +76,7 @@ class ForwardInputs:
 class ForwardOutputs:
     prediction: Serialized[Prediction] | None = None
     """Only the first worker of each busy replica sends it."""
-    was_split: bool = False
-    """Whether the call's tokens were split after all."""
+    split: SplitReport = field(default_factory=SplitReport)
     mismatch: str = ""
     """How the model did not behave as its plan says. There is then no prediction."""
 

@@ -3,35 +3,29 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import comfy.model_management
 import comfy.model_patcher
 import comfy.utils
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ...errors import PatchError, PlanError
 from ...model import serialize
+from ...model.overrides import overridden
 from ...model.structure import entry_of
 from ...model.torch_state import apply_generators, read_generators
-from ...parallel.mesh import TokenGroups
 from ...split import xfuser
-from ...split.attention import OVERRIDE
-from ...split.hooks import OPTIONS, TokenSplitter
-from ...split.scales import share_scales
+from ...split.attention import OPTIONS
+from ...split.splitter import Forward, Splitter
 from ..base import Assignment, Runner
 from ..sharded import ShardedModel
 from .cache import CacheReceiver, shared_objects
 from .compiling import CompiledBlocks
 from .messages import PREFIX, ForwardInputs, ForwardOutputs, ModelCall, Prediction
-
-FILL = math.nan
-"""The value of the other workers' tokens between blocks. NaN shows up code that mixes tokens there,
-and the call is then run again without the split."""
-FILL_UNDER_PATCHES = 0.0
-"""A call with a patch cannot be run again."""
 
 
 class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
@@ -41,6 +35,7 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
         self._network = skeleton.network
         self._entry = entry_of(self._network)
         self._device = model.device
+        self._fetching_on_demand = model.fetching_on_demand
         self._model.device = self._device
         self._patcher = comfy.model_patcher.ModelPatcher(
             self._model, load_device=self._device, offload_device=self._device, size=1
@@ -48,61 +43,81 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
         self._shared = shared_objects(skeleton, self._patcher)
         self._cache = CacheReceiver(self._device, self._shared)
         self._compiled = CompiledBlocks([self._network.get_submodule(p) for p in skeleton.blocks])
-        self._splitter = TokenSplitter(self._network, skeleton.plan)
-        share_scales(self._network, self._device, self._splitter.sharing_tokens)
+        self._splitter = Splitter(skeleton, self._device)
+        self._token_workers = 0
+        """How many workers shared the tokens of this run's latest call."""
 
     def run(self, inputs: ForwardInputs, assignment: Assignment) -> ForwardOutputs:
         self._cache.update(inputs.cache_update)
+        groups = assignment.groups
+        if groups.tokens.size != self._token_workers:
+            self._empty_models_caches()  # they may differ among those who now share the tokens
+            self._token_workers = groups.tokens.size
         if assignment.replica not in inputs.calls:
             return ForwardOutputs()
-        call = self._cache.open(inputs.calls[assignment.replica])
-        if call.generators:
-            apply_generators(call.generators, self._device)
-        try:
-            output, was_split = self._forward(call, inputs, assignment.groups)
-        except PlanError as error:
-            return ForwardOutputs(mismatch=str(error))
-        if assignment.groups.tokens.rank > 0:
-            return ForwardOutputs(was_split=was_split)
-        generators = read_generators(self._device) if call.generators else None
-        prediction = serialize.dumps(Prediction(output, generators), self._device)
-        return ForwardOutputs(prediction, was_split=was_split)
-
-    def end_run(self) -> None:
-        self._cache = CacheReceiver(self._device, self._shared)
-
-    def _forward(
-        self, call: ModelCall, inputs: ForwardInputs, groups: TokenGroups
-    ) -> tuple[Any, bool]:
-        """Returns the output, and whether the tokens were split."""
-        options = call.arguments[OPTIONS]
+        serialized = inputs.calls[assignment.replica]
+        unused = [self._cache.open(serialized)]
+        generators = unused[0].generators
         kernel = xfuser.kernel_named(inputs.attention)
         kernel_calls = kernel.calls if kernel else 0
-        fill = FILL_UNDER_PATCHES if inputs.constraints.on_workers else FILL
-        (_, x), (_, timestep), *named = call.arguments.items()
-        # The host has run `forward` as far as the entry, unless a patch has replaced it.
-        entry = "forward" if f"{PREFIX}forward" in call.objects else self._entry
-        with (
-            self._splitter.splitting(groups, inputs.constraints, fill, options, kernel) as forward,
-            self._patched(call),
-        ):
-            if kernel or call.compile is not None:
-                options[OVERRIDE] = self._splitter.router.override
-            if call.compile is not None and "sample_sigmas" in options:  # one for each step
-                torch._dynamo.maybe_mark_dynamic(options["sample_sigmas"], 0)
-            output = getattr(self._network, entry)(x, timestep, **dict(named))
+
+        def run(compiles: bool) -> Any:
+            return self._forward(unused.pop() if unused else self._cache.open(serialized), compiles)
+
+        forward = Forward(
+            run=run,
+            size=_size_of(unused[0]),
+            constraints=inputs.constraints,
+            asks_to_compile=unused[0].compile is not None,
+            trusts_plan=inputs.trusts_plan,
+            xfuser=kernel,
+        )
+        try:
+            output, report = self._splitter.run(forward, groups)
+        except PlanError as error:
+            return ForwardOutputs(mismatch=str(error))
         if kernel and kernel.calls == kernel_calls:
             logging.warning(
                 "attention=%s is not used: the model or a patch has its own.", inputs.attention
             )
-        return output, forward.was_split
+        if groups.tokens.rank > 0:
+            return ForwardOutputs(split=report)
+        prediction = Prediction(output, read_generators(self._device) if generators else None)
+        return ForwardOutputs(serialize.dumps(prediction, self._device), split=report)
+
+    def end_run(self) -> None:
+        self._cache = CacheReceiver(self._device, self._shared)
+        self._empty_models_caches()
+
+    def _empty_models_caches(self) -> None:
+        """As stock's patcher does after a run. Qwen-Image 2.1 frees its prefix cache on this."""
+        self._model.current_patcher = None
+
+    def _forward(self, call: ModelCall, compiles: bool) -> Any:
+        if call.generators:
+            apply_generators(call.generators, self._device)
+        # A patch's cache would never be unpinned, since its node's clean-up runs in ComfyUI.
+        never_pinning = overridden(comfy.model_management, MAX_PINNED_MEMORY=-1)
+        with self._patched(call, compiles), never_pinning:
+            if call.method:
+                with self._fetching_on_demand():
+                    return getattr(self._network, call.method)(**call.arguments)
+            options = call.arguments[OPTIONS]
+            if compiles and "sample_sigmas" in options:  # one for each step
+                torch._dynamo.maybe_mark_dynamic(options["sample_sigmas"], 0)
+            # The host has run `forward` as far as the entry, unless a patch has replaced it.
+            entry = "forward" if f"{PREFIX}forward" in call.objects else self._entry
+            (_, x), (_, timestep), *named = call.arguments.items()
+            return getattr(self._network, entry)(x, timestep, **dict(named))
 
     @contextmanager
-    def _patched(self, call: ModelCall) -> Iterator[None]:
+    def _patched(self, call: ModelCall, compiles: bool) -> Iterator[None]:
         """Puts the call's object patches, weight functions and injections in place."""
         model = self._model
         with ExitStack() as undo:
-            for block, forward in self._compiled.forwards(call.compile).items():
+            for block, forward in self._compiled.forwards(
+                call.compile if compiles else None
+            ).items():
                 _set(undo, block, "forward", forward)
             for path, value in call.objects.items():
                 _set(undo, model, path, value)
@@ -127,6 +142,11 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
                 f"The injection {name!r} changes the model outside its diffusion model, where "
                 "the workers cannot honour it. Use the stock loader with that node."
             )
+
+
+def _size_of(call: ModelCall) -> tuple[torch.Size, ...]:
+    inputs = [value for name, value in call.arguments.items() if name != OPTIONS]
+    return tuple(leaf.shape for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor))
 
 
 def _set(undo: ExitStack, root: Any, path: str, value: Any) -> None:

@@ -23,7 +23,13 @@ from torch.utils._pytree import tree_leaves
 
 from ...components.diffusion.cache import CacheSender, shared_objects
 from ...components.diffusion.component import DiffusionModel
-from ...components.diffusion.messages import PREFIX, ForwardInputs, ForwardOutputs, ModelCall
+from ...components.diffusion.messages import (
+    PREFIX,
+    ForwardInputs,
+    ForwardOutputs,
+    ModelCall,
+    Prediction,
+)
 from ...errors import PatchError, PlanError, ShardweaveError
 from ...layout import Layout
 from ...model import serialize
@@ -32,12 +38,15 @@ from ...model.torch_state import apply_generators, read_generators
 from ...planner.inputs import Workload
 from ...planner.schedule import Schedule
 from ...protocol.messages import CallResult
+from ...split.attention import OPTIONS
 from ...split.constraints import PatchConstraints
+from ...split.report import SplitReport
 from ..runtime import Runtime
 from ..status import CallStatus, RunStatus
 from ..weight_manager import WeightManager
 from . import slowdowns
 from .patches import constraints_of
+from .preparation import Preparation
 from .tampering import Snapshot
 from .workload import join_rows, split_rows, workload_of
 
@@ -45,7 +54,6 @@ log = logging.getLogger("shardweave")
 
 _HOST_ONLY = ("wrappers", "callbacks", "easycache")
 """Entries of `transformer_options` that belong to code which has already run in this process."""
-_NO_SPLIT = "Its weights are sharded and its rows go to replicas, but its tokens are not split."
 _NOT_A_NUMBER = "the result holds NaN, as it would if tokens were mixed between blocks"
 _TOKEN_COUNTS = range(64, 1 << 21, 64)
 """The lengths of call that `batch_bytes` considers."""
@@ -65,12 +73,13 @@ submit: ContextVar[Callable[[PendingCall], Tensor] | None] = ContextVar("submit"
 class _Run:
     """The state of one sampling run."""
 
-    has_plan: bool
-    """False for the rest of the run, once a call has not behaved as the plan says."""
+    trusts_plan: bool = True
+    """False for the rest of the run, once a call has not behaved as the written plan says."""
     cache: CacheSender | None = None
     status: RunStatus = field(default_factory=RunStatus)
     logged_reasons: set[str] = field(default_factory=set)
     batch_bytes: dict[Workload, float] = field(default_factory=dict)
+    side_by_side_pays: dict[Workload, bool] = field(default_factory=dict)
 
 
 class RemoteModel:
@@ -88,25 +97,37 @@ class RemoteModel:
         """A weak reference to the patcher that ComfyUI loaded last."""
         self._runtime = runtime
         self._said: set[str] = set()
-        self._run = _Run(has_plan=self.skeleton.plan is not None)
+        self._run = _Run()
 
         network = self.skeleton.network
         entry = entry_of(network)
         self._parameters = list(inspect.signature(getattr(network, entry)).parameters)
-        method = weakref.WeakMethod(self._forward)  # a cycle would delay the model's unloading
-
-        def forward(*args: Any, **kwargs: Any) -> Tensor:
-            if (bound := method()) is None:
-                raise ShardweaveError("The MODEL that this diffusion model belonged to is gone.")
-            return bound(*args, **kwargs)
-
-        setattr(network, entry, torch.compiler.disable(forward))
+        self._preparation = Preparation(network, self.weights.layers)
+        setattr(network, entry, torch.compiler.disable(_weakly(self._forward)))
+        self.skeleton.model.extra_conds = _weakly(self._extra_conds)
         self._snapshot = Snapshot(self.skeleton)
-        if self.skeleton.plan is None:
-            if plan := component.find_plan(type(network)):
-                self._say_mismatch(plan_mismatch(plan, network))
-            elif layout.workers > 1:
-                self.say_once(f"there is no plan for {type(network).__name__}. {_NO_SPLIT}")
+        name = type(network).__name__
+        if self.skeleton.plan is None and (plan := component.find_plan(type(network))):
+            self._say_mismatch(plan_mismatch(plan, network))
+        if not self.skeleton.splits_tokens and layout.workers > 1:
+            self.say_once(
+                f"the blocks of {name} convolve, so its tokens are not split. Its weights are "
+                "sharded, and its rows go to replicas."
+            )
+
+    def _extra_conds(self, **kwargs: Any) -> Any:
+        """Stock's sampler arrives here once for each prompt."""
+        model = self.skeleton.model
+        with self._preparation.diverting(self._run_method):
+            return type(model).extra_conds(model, **kwargs)
+
+    def _run_method(self, name: str, arguments: dict[str, Any]) -> Any:
+        self._patcher().sync_weights()
+        call = replace(self._call_with(arguments), method=name, compile=None)
+        schedule = self.weights.reserve_aside()
+        results = self._call_workers([call], schedule, PatchConstraints(), keeps_order=False)
+        [prediction] = self._predictions(results, schedule)
+        return prediction.output
 
     def _forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Stock's sampler arrives here, at every step."""
@@ -116,17 +137,7 @@ class RemoteModel:
         patcher = self._patcher()
         patcher.sync_weights()
         arguments = {**dict(zip(self._parameters, args, strict=False)), **kwargs}
-        options = arguments.get("transformer_options") or {}
-        arguments["transformer_options"] = {k: v for k, v in options.items() if k not in _HOST_ONLY}
-        objects = {k: v for k, v in patcher.object_patches.items() if k.startswith(PREFIX)}
-        call = ModelCall(
-            arguments=arguments,
-            objects={**self._snapshot.changes(objects), **objects},
-            injections=patcher.injections,
-            weight_functions=patcher.weight_wrapper_patches,
-            force_cast=patcher.force_cast_weights and not patcher.follows_dynamic_vram,  # as stock
-            compile=_compile_settings(patcher.model_options.get("torch_compile_kwargs")),
-        )
+        call = self._call_with({**arguments, OPTIONS: _for_workers(arguments.get(OPTIONS))})
         constraints = constraints_of(call, self.skeleton)
         if constraints.on_workers:  # that code may read these
             call.generators = read_generators(self.device)
@@ -136,11 +147,15 @@ class RemoteModel:
         take_over = submit.get()
         return take_over(pending) if take_over else self.run([pending])[0]
 
+    def constraints_under(self, options: dict[str, Any]) -> PatchConstraints:
+        """Those that a call with these `transformer_options` would have."""
+        return constraints_of(self._call_with({OPTIONS: _for_workers(options)}), self.skeleton)
+
     def run(self, pending: Sequence[PendingCall]) -> list[Tensor]:
         """Runs calls side by side. Only a lone call may have patches on the workers."""
         calls = [each.call for each in pending]
         constraints = pending[0].constraints
-        work = workload_of(self.skeleton, calls, constraints, self._run.has_plan)
+        work = workload_of(self.skeleton, calls, constraints)
         schedule, reason = self.weights.reserve(work)
         if reason not in self._run.logged_reasons:
             self._run.logged_reasons.add(reason)
@@ -148,26 +163,57 @@ class RemoteModel:
         pairs = zip(calls, schedule.parts, strict=True)
         parts = [part for call, count in pairs for part in split_rows(call, count)]
 
-        results = self._call_workers(parts, schedule, constraints)
+        has_order = self.skeleton.plan is not None and self._run.trusts_plan
+        keeps_order = has_order and not (constraints.on_workers or calls[0].compile)
+        results = self._call_workers(parts, schedule, constraints, keeps_order)
 
-        firsts = (results[schedule.members(r)[0]].outputs for r in schedule.busy_replicas)
-        predictions = [serialize.loads(o.prediction, self.device) for o in firsts if o.prediction]
+        predictions = self._predictions(results, schedule)
         outputs = [prediction.output for prediction in predictions]
-        was_split = any(result.outputs.was_split for result in results)
+        split = results[schedule.members(schedule.busy_replicas[0])[0]].outputs.split
         mismatch = max(result.outputs.mismatch for result in results)
-        if not mismatch and was_split and not constraints.on_workers and _has_nan(outputs):
+        if not mismatch and split.is_written and not constraints.on_workers and _has_nan(outputs):
             mismatch = _NOT_A_NUMBER
         if mismatch:
-            return self._run_unsplit(pending, mismatch)
+            return self._run_without_plan(pending, mismatch)
 
-        self._report(work, constraints, schedule, reason, results)
+        self._report(work, constraints, schedule, reason, split, results)
         if generators := predictions[0].generators:
             apply_generators(generators, self.device)
         in_order = iter(outputs)
         return [join_rows([next(in_order) for _ in range(count)]) for count in schedule.parts]
 
+    def run_the_faster_way(self, pending: Sequence[PendingCall]) -> list[Tensor]:
+        """Runs calls side by side, or else in turn, each split among all workers."""
+        work = workload_of(self.skeleton, [each.call for each in pending], pending[0].constraints)
+        verdicts = self._run.side_by_side_pays
+        if work not in verdicts:
+            verdicts[work] = self.weights.side_by_side_pays(work)
+        return self.run(pending) if verdicts[work] else [self.run([one])[0] for one in pending]
+
+    def _call_with(self, arguments: dict[str, Any]) -> ModelCall:
+        patcher = self._patcher()
+        objects = {k: v for k, v in patcher.object_patches.items() if k.startswith(PREFIX)}
+        return ModelCall(
+            arguments=arguments,
+            objects={**self._snapshot.changes(objects), **objects},
+            injections=patcher.injections,
+            weight_functions=patcher.weight_wrapper_patches,
+            force_cast=patcher.force_cast_weights and not patcher.follows_dynamic_vram,  # as stock
+            compile=_compile_settings(patcher.model_options.get("torch_compile_kwargs")),
+        )
+
+    def _predictions(
+        self, results: Sequence[CallResult[ForwardOutputs]], schedule: Schedule
+    ) -> list[Prediction]:
+        firsts = (results[schedule.members(r)[0]].outputs for r in schedule.busy_replicas)
+        return [serialize.loads(o.prediction, self.device) for o in firsts if o.prediction]
+
     def _call_workers(
-        self, calls: list[ModelCall], schedule: Schedule, constraints: PatchConstraints
+        self,
+        calls: list[ModelCall],
+        schedule: Schedule,
+        constraints: PatchConstraints,
+        keeps_order: bool,
     ) -> list[CallResult[ForwardOutputs]]:
         if self._run.cache is None:
             self._run.cache = self._new_cache()
@@ -179,8 +225,8 @@ class RemoteModel:
                 cache_update=cache_update,
                 constraints=constraints,
                 attention=self.layout.attention,
+                trusts_plan=self._run.trusts_plan,
             )
-            keeps_order = self._run.has_plan and not constraints.on_workers
             results = self.weights.call(schedule, inputs, keeps_order)
         except BaseException:
             self.end_run()
@@ -204,7 +250,7 @@ class RemoteModel:
         if self._run.status.calls:
             self._runtime.note_run(self._run.status)
             log.info("Shardweave: %s", self._run.status)
-        self._run = _Run(has_plan=self.skeleton.plan is not None)
+        self._run = _Run()
         self.weights.end_run()
 
     def batch_bytes(self, like: Workload) -> float:
@@ -228,20 +274,22 @@ class RemoteModel:
             self._said.add(message)
             log.warning("Shardweave: %s", message)
 
-    def _run_unsplit(self, pending: Sequence[PendingCall], mismatch: str) -> list[Tensor]:
+    def _run_without_plan(self, pending: Sequence[PendingCall], mismatch: str) -> list[Tensor]:
         if patch := pending[0].constraints.on_workers:  # it may have changed its state by now
             self.end_run()
             raise PlanError(
-                f"With {patch}, the model does not behave as its plan says: {mismatch}. Use a "
-                "layout with ulysses=1 and ring=1."
+                f"With {patch}, the compiled model does not behave as its plan says: {mismatch}. "
+                "Remove the compile node, or use a layout with ulysses=1 and ring=1."
             )
         self._say_mismatch(mismatch)
-        self._run.has_plan = False
+        self._run.trusts_plan = False
         return self.run(pending)
 
     def _say_mismatch(self, mismatch: str) -> None:
-        name = type(self.skeleton.network).__name__
-        self.say_once(f"the plan for {name} does not fit this ComfyUI: {mismatch}. {_NO_SPLIT}")
+        self.say_once(
+            f"the written plan for {type(self.skeleton.network).__name__} does not fit this "
+            f"ComfyUI: {mismatch}. A learned plan takes its place."
+        )
 
     def _report(
         self,
@@ -249,25 +297,26 @@ class RemoteModel:
         constraints: PatchConstraints,
         schedule: Schedule,
         reason: str,
+        split: SplitReport,
         results: Sequence[CallResult[ForwardOutputs]],
     ) -> None:
-        was_split = any(result.outputs.was_split for result in results)
         status = CallStatus(
-            ulysses=schedule.degrees.ulysses if was_split else 1,
-            ring=schedule.degrees.ring if was_split else 1,
+            ulysses=schedule.degrees.ulysses if split.was_split else 1,
+            ring=schedule.degrees.ring if split.was_split else 1,
             replicas=len(schedule.busy_replicas),
             attention_bytes=sum(result.cost.attention_bytes for result in results),
             gathered_bytes=sum(result.cost.gathered_bytes for result in results),
-            reason=reason,
+            reason=f"{reason} {split}" if split.was_split else reason,
         )
         self._runtime.note_call(status)
-        for message in slowdowns.of_rows(
-            self.layout, work, constraints, schedule, self._run.has_plan
+        if split.was_split:
+            self._runtime.note_split(self.component.file, str(split))
+        skeleton = self.skeleton
+        for message in (
+            *slowdowns.of_rows(self.layout, work, constraints, schedule, skeleton.splits_tokens),
+            *slowdowns.of_tokens(self.layout, constraints, schedule, split, len(skeleton.blocks)),
         ):
             self.say_once(message)
-        if self._run.has_plan:
-            for message in slowdowns.of_tokens(self.layout, constraints, schedule, was_split):
-                self.say_once(message)
 
     def _patcher(self) -> Any:
         patcher = self.skeleton.model.current_patcher or self.loaded_patcher()
@@ -281,6 +330,22 @@ class RemoteModel:
         while patcher := patcher.parent:
             names[id(patcher)] = "patcher"
         return CacheSender(self.device, names)
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For an attribute of the model. A cycle through it would delay the model's unloading."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (bound := reference()) is None:
+            raise ShardweaveError("The MODEL that this diffusion model belonged to is gone.")
+        return bound(*args, **kwargs)
+
+    return call
+
+
+def _for_workers(options: dict[str, Any] | None) -> dict[str, Any]:
+    return {key: value for key, value in (options or {}).items() if key not in _HOST_ONLY}
 
 
 def _has_nan(outputs: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Advances sampling jobs in step, so that their model calls can run side by side.
+"""Advances jobs in step, such as sampling runs, so that their model calls can run side by side.
 
 Each job is a thread, but only one runs at a time: ComfyUI's code is not written for more. A job
 runs until its next model call and pauses there. When all have paused, their calls go to the
@@ -20,7 +20,6 @@ from torch import Tensor
 from ...model.torch_state import apply_generators, read_generators
 from ...planner.search import most_replicas
 from .forward import PendingCall, submit
-from .patcher import ShardedPatcher
 
 
 class _Abandoned(BaseException):
@@ -78,9 +77,14 @@ class _Job:
         return answer
 
 
-def run_in_step(model: ShardedPatcher, works: Sequence[Callable[[], Any]]) -> list[Any]:
-    """Runs each of `works`, which sample with `model`, and returns their results in order."""
-    remote = model.remote
+def run_in_step(
+    patcher: Any,
+    works: Sequence[Callable[[], Any]],
+    run: Callable[[Sequence[PendingCall]], list[Tensor]],
+) -> list[Any]:
+    """Runs each of `works`, which call the model of one `ShardedPatcher`, and returns their results
+    in order. `run` computes the calls at which they have paused."""
+    remote = patcher.remote
     jobs = [_Job(work, remote.device) for work in works]
     waiting = deque(jobs)
     running = list[_Job]()
@@ -92,11 +96,11 @@ def run_in_step(model: ShardedPatcher, works: Sequence[Callable[[], Any]]) -> li
                 running = [job for job in running if job.pending]
             calls = [job.pending for job in running if job.pending]
             if any(call.constraints.on_workers for call in calls):
-                answers = [remote.run([call])[0] for call in calls]
+                answers = [run([call])[0] for call in calls]
             else:
-                answers = remote.run(calls) if calls else []
+                answers = run(calls) if calls else []
             for job, answer in zip(running, answers, strict=True):
-                model.model.current_patcher = model  # a job that ends unsets it
+                patcher.model.current_patcher = patcher  # a job that ends unsets it
                 job.resume(answer)
             running = [job for job in running if job.pending]
     finally:

@@ -9,7 +9,7 @@ import comfy.model_management
 import comfy.model_patcher
 import comfy.sd
 import torch
-from comfy.patcher_extension import CallbacksMP
+from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ...components.diffusion.component import WEIGHT_DTYPES, DiffusionModel
 from ...components.diffusion.messages import PREFIX
@@ -20,6 +20,7 @@ from ...model.mapped import ModelFile
 from ...model.merge import WeightPatches, stock_merges
 from ..runtime import Runtime
 from .forward import RemoteModel
+from .prompts import side_by_side
 from .workload import batch_of_two
 
 _ENTRIES = (f"{PREFIX}forward", f"{PREFIX}_forward")
@@ -39,6 +40,7 @@ def load_model(runtime: Runtime, path: str, weight_dtype: str, layout: Layout) -
     remote = RemoteModel(runtime, component, layout, device)
     patcher = ShardedPatcher(remote.skeleton.model, device, torch.device("cpu"))
     patcher.remote = remote
+    patcher.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, "shardweave", side_by_side)
     if remote.skeleton.mapped.container == "gguf" and weight_dtype != "default":
         remote.say_once(f"weight_dtype={weight_dtype} has no effect on a GGUF file.")
     return patcher
@@ -96,10 +98,10 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
         as much as has that happen wherever the planner has room for the batch."""
         self.remote.open()
         options = self.model_options["transformer_options"]
-        may_run_unsplit = options.get("patches") or any(
+        is_patched = options.get("patches") or any(
             path.startswith(PREFIX) for path in self.object_patches
         )
-        work = batch_of_two(self.remote.skeleton, on_one_worker=bool(may_run_unsplit))
+        work = batch_of_two(self.remote.skeleton, is_patched=bool(is_patched))
         return _BATCH_MARGIN * self.remote.batch_bytes(work)
 
     def model_patches_models(self) -> list[Any]:

@@ -1,9 +1,12 @@
-"""Works out what a call's patches allow. An unknown patch is assumed to look at all that it can."""
+"""Works out what a call's patches allow, from where each is handed tokens."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
+
+import torch
+from comfy.model_patcher import ModelPatcher
 
 from ...components.diffusion.messages import PREFIX, ModelCall
 from ...errors import PatchError
@@ -42,6 +45,10 @@ def constraints_of(call: ModelCall, skeleton: Skeleton) -> PatchConstraints:
         constraints.add(f"the block replacement {describe(patch)}", between_blocks=True)
     if override := options.get("optimized_attention_override"):
         constraints.add(f"the attention override {describe(override)}", in_attention=True)
+    for key, value in options.items():
+        # Workers that had other rows would hold other contents, once they came to share the tokens.
+        if "cache" in key and any(opaque_objects(value, key)):
+            constraints.add(f"the cache {key}")
     for key, injections in call.injections.items():
         if any(_origin(injection.inject) not in _ROW_BY_ROW for injection in injections):
             constraints.add(f"the injection {key!r}", inside_blocks=True)
@@ -62,17 +69,19 @@ def _add_object_patch(
             f"Shardweave cannot honour {name}: that weight is sharded. Change it with a weight "
             "patch, as a LoRA does, or use the stock loader."
         )
-    if not any(opaque_objects(value, path)):
+    if all(_holds_no_code(inner) for _, inner in opaque_objects(value, path)):
         return
-    constraints.add(name, between_blocks=True)
-    if block:
-        constraints.unsplit_blocks.add(block)
-    final = skeleton.plan.final if skeleton.plan else None
-    if final and f"{key}.".startswith(f"{final.path}."):
-        constraints.unsplit_blocks.add(final.path)
-    splittable = (path for path, kind in skeleton.blocks.items() if kind.arguments)
-    if constraints.unsplit_blocks.issuperset(splittable):
-        constraints.add(name, inside_blocks=True)
+    constraints.add(name, between_blocks=True, inside_blocks=bool(block))
+
+
+def _holds_no_code(value: Any) -> bool:
+    """Stock gives some networks their patcher, and sets a layer's attention kernel by a module of
+    ComfyUI's that computes nothing."""
+    kind = type(value)
+    is_setting = kind.__module__.startswith("comfy.") and isinstance(value, torch.nn.Module)
+    return isinstance(value, ModelPatcher) or (
+        is_setting and kind.forward is torch.nn.Module.forward
+    )
 
 
 def _origin(patch: Any) -> tuple[str, str]:

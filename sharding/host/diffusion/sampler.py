@@ -10,6 +10,8 @@ from typing import Any
 import comfy.utils
 import nodes  # ComfyUI's
 import torch
+from comfy.nested_tensor import NestedTensor
+from torch import Tensor
 
 from ...components.diffusion.messages import PREFIX
 from ...errors import ShardweaveError
@@ -17,6 +19,7 @@ from ...model.serialize import opaque_objects
 from ...planner.search import most_replicas
 from .lockstep import run_in_step
 from .patcher import ShardedPatcher
+from .prompts import side_by_side
 
 Job = dict[str, Any]
 """The arguments of stock KSampler."""
@@ -26,11 +29,11 @@ _STATEFUL_CONDITIONS = ("control", "hooks", "gligen")
 
 def sample(jobs: Sequence[Job]) -> dict[str, Any]:
     """One latent that holds every job's batch, in order."""
-    shapes = {tuple(job["latent_image"]["samples"].shape[1:]) for job in jobs}
+    shapes = {_size(job["latent_image"]["samples"]) for job in jobs}
     if len(shapes) > 1:
         raise ShardweaveError(
-            f"The latents have different sizes ({sorted(shapes)}), and cannot be joined in one "
-            "batch. Give latents of one size, or use a sampler for each."
+            f"The latents have different sizes ({', '.join(sorted(shapes))}), and cannot be joined "
+            "in one batch. Give latents of one size, or use a sampler for each."
         )
     with _one_progress_bar([job["steps"] for job in jobs]) as follow:
         works = [functools.partial(follow, index, job) for index, job in enumerate(jobs)]
@@ -39,7 +42,7 @@ def sample(jobs: Sequence[Job]) -> dict[str, Any]:
             if obstacle := _obstacle(model, jobs):
                 model.remote.say_once(f"{obstacle}, so the sampler's jobs run in turn.")
             elif most_replicas(model.remote.layout) > 1:
-                return _join(run_in_step(model, works))
+                return _join(run_in_step(model, works, model.remote.run))
         return _join([work() for work in works])
 
 
@@ -56,8 +59,9 @@ def _obstacle(model: ShardedPatcher, jobs: Sequence[Job]) -> str:
         "object_patches": objects,
     }
     for name, table in tables.items():
-        for label, _ in opaque_objects(table, name):
-            return f"{label} may keep state from step to step"
+        for label, value in opaque_objects(table, name):
+            if value is not side_by_side:
+                return f"{label} may keep state from step to step"
     for job in jobs:
         for _, extras in (*job["positive"], *job["negative"]):
             for name in _STATEFUL_CONDITIONS:
@@ -89,18 +93,39 @@ def _one_progress_bar(steps: list[int]) -> Iterator[Any]:
         comfy.utils.set_progress_bar_global_hook(outer)
 
 
+def _size(samples: Any) -> str:
+    return " with ".join(str(tuple(track.shape[1:])) for track in _tracks(samples))
+
+
+def _tracks(value: Any) -> list[Tensor]:
+    """A latent with sound has two, and so may its mask."""
+    return list(value.unbind()) if value.is_nested else [value]
+
+
+def _concatenated(values: Sequence[Sequence[Tensor]]) -> Any:
+    tracks = [torch.cat(parts) for parts in zip(*values, strict=True)]
+    return tracks[0] if len(tracks) == 1 else NestedTensor(tracks)
+
+
+def _masks(latent: dict[str, Any]) -> list[Tensor]:
+    """One for each track, with a row for each of its rows. As in stock, a missing one is ones."""
+    tracks = _tracks(latent["samples"])
+    masks = _tracks(latent["noise_mask"]) if "noise_mask" in latent else []
+    masks += [torch.ones(track.shape) for track in tracks[len(masks) :]]
+    pairs = zip(masks, tracks, strict=False)
+    return [comfy.utils.reshape_mask(mask, track.shape)[:, :1] for mask, track in pairs]
+
+
 def _join(latents: list[dict[str, Any]]) -> dict[str, Any]:
     if len(latents) == 1:
         return latents[0]
-    batches = [latent["samples"] for latent in latents]
-    joined = {**latents[0], "samples": torch.cat(batches)}
+    batches = [_tracks(latent["samples"]) for latent in latents]
+    joined = {**latents[0], "samples": _concatenated(batches)}
     if any("batch_index" in latent for latent in latents):
         pairs = zip(latents, batches, strict=True)
         joined["batch_index"] = [
-            i for one, b in pairs for i in one.get("batch_index", range(len(b)))
+            i for one, tracks in pairs for i in one.get("batch_index", range(len(tracks[0])))
         ]
     if any(latent.get("noise_mask") is not joined.get("noise_mask") for latent in latents):
-        masks = (latent.get("noise_mask", torch.ones(1, 1, 1)) for latent in latents)
-        sized = map(comfy.utils.reshape_mask, masks, (batch.shape for batch in batches))
-        joined["noise_mask"] = torch.cat(list(sized))[:, :1]
+        joined["noise_mask"] = _concatenated([_masks(latent) for latent in latents])
     return joined

@@ -1,7 +1,8 @@
 """Notices changes that a node makes straight to this process's model, around ComfyUI's patcher.
 
-The workers would not see them. Plain values are sent along. Code is refused by name: it tends to
-keep state on the model, which the node then resets here, where the workers cannot tell.
+The workers would not see them. Plain values are sent along, and so is the patcher, which stock
+hands to some networks. Code is refused by name: it tends to keep state on the model, which the node
+then resets here, where the workers cannot tell.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from operator import is_
 from typing import Any, NoReturn
 
 import torch
+from comfy.model_patcher import ModelPatcher
 
 from ...components.diffusion.messages import NETWORK
 from ...errors import PatchError
@@ -49,7 +51,7 @@ class Snapshot:
             for name, value in now.items():
                 if attributes.get(name, self) is value or f"{path}.{name}" in patched:
                     continue
-                if not any(opaque_objects(value, path)):
+                if isinstance(value, ModelPatcher) or not any(opaque_objects(value, path)):
                     values[f"{path}.{name}"] = value
                 elif not _is_own_method(module, name, value):
                     _refuse(f"set {path}.{name} directly", value)

@@ -23,7 +23,7 @@ _FOR_EACH_CHUNK = ("cond_or_uncond", "uuids")
 
 
 def workload_of(
-    skeleton: Skeleton, calls: Sequence[ModelCall], constraints: PatchConstraints, has_plan: bool
+    skeleton: Skeleton, calls: Sequence[ModelCall], constraints: PatchConstraints
 ) -> Workload:
     """A call with a patch on the workers keeps its rows on one replica."""
     rows = tuple(1 if constraints.on_workers else _most_parts(call) for call in calls)
@@ -32,22 +32,25 @@ def workload_of(
         rows=rows,
         tokens=max(_tokens(skeleton, call) for call in calls),
         batch=max(_batch_size(call) // parts for call, parts in pairs),
-        split=constraints.token_split if has_plan else TokenSplit.NONE,
+        split=constraints.token_split if skeleton.splits_tokens else TokenSplit.NONE,
         row_bytes=max(_activation_bytes(skeleton, call) / parts for call, parts in pairs),
-        has_unsplit_blocks=bool(constraints.unsplit_blocks),
+        may_gather=bool(constraints.inside_blocks),
+        counts_tokens=skeleton.plan is not None,
     )
 
 
-def batch_of_two(skeleton: Skeleton, on_one_worker: bool) -> Workload:
+def batch_of_two(skeleton: Skeleton, is_patched: bool) -> Workload:
     """A prompt and a negative prompt, of some size."""
     side = 256
-    batch = 2 if on_one_worker else 1
+    batch = 2 if is_patched else 1
     return Workload(
         rows=(2 // batch,),
         tokens=side**2 // _patch_area(skeleton),
         batch=batch,
-        split=TokenSplit.ANY if skeleton.plan and not on_one_worker else TokenSplit.NONE,
+        split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
         row_bytes=float(skeleton.model.memory_required([batch, 1, side, side])),
+        may_gather=is_patched,
+        counts_tokens=skeleton.plan is not None,
     )
 
 
@@ -105,7 +108,8 @@ def _batch_size(call: ModelCall) -> int:
 def _patch_area(skeleton: Skeleton) -> int:
     """How many of the latent's positions make one token."""
     network = skeleton.network
-    patch = getattr(network, "patch_size", None) or getattr(network, "patch_spatial", 1)
+    sizes = (getattr(network, name, None) for name in ("patch_size", "patch_spatial", "patch"))
+    patch = next(filter(None, sizes), 1)
     return int(patch**2 if isinstance(patch, int) else math.prod(patch))
 
 
@@ -113,13 +117,14 @@ def _shapes(value: Any) -> list[Any]:
     return [leaf.shape for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
-def _latent_shape(call: ModelCall) -> Any:
-    return _shapes(next(iter(call.arguments.values())))[0]
+def _tracks(call: ModelCall) -> list[Any]:
+    """The shape of the latent, and that of its sound."""
+    return _shapes(next(iter(call.arguments.values())))
 
 
 def _tokens(skeleton: Skeleton, call: ModelCall) -> int:
     """The tokens of the latent, of its references and of the prompt, near enough."""
-    latents = [_latent_shape(call), *_shapes(call.arguments.get("ref_latents"))]
+    latents = [_tracks(call)[0], *_shapes(call.arguments.get("ref_latents"))]
     words = sum(shape[-2] for shape in _shapes(call.arguments.get("context")) if len(shape) > 2)
     return int(sum(math.prod(shape[2:]) for shape in latents) // _patch_area(skeleton) + words)
 
@@ -128,4 +133,7 @@ def _activation_bytes(skeleton: Skeleton, call: ModelCall) -> float:
     """ComfyUI's own estimate, with the inputs that it counts, such as references."""
     model = skeleton.model
     shapes = {name: _shapes(call.arguments.get(name)) for name in model.memory_usage_factor_conds}
-    return float(model.memory_required(_latent_shape(call), shapes))
+    latent, *others = tracks = _tracks(call)
+    if others:  # it is made for a video and its sound as the sampler packs them
+        latent = (latent[0], 1, sum(math.prod(track[1:]) for track in tracks))
+    return float(model.memory_required(latent, shapes))

@@ -9,6 +9,7 @@ kernel gets the keys in the model's order, and Ring merges parts only where its 
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -35,14 +36,17 @@ def split_attention(
     partial: Partial | None = None,
     mask: Tensor | list[Band] | None = None,
     in_order: bool = False,
+    keys: Partition | None = None,
 ) -> Tensor:
     """Attention for this worker's tokens, [batch, heads, tokens, width] in and out. Keys and
     values may have fewer heads, each serving a run of the queries'.
 
     Ring merges the results of `partial`. Without it, or with a mask, Ring gathers the keys, and
     `kernel` sees them all. `mask` covers the full sequence. `in_order` hands `kernel` the queries
-    too in the model's order, for kernels that care.
+    too in the model's order, for kernels that care. `keys` is the partition of keys and values,
+    where they are other tokens than the queries.
     """
+    keys = keys or partition
     bands = [Band(0, partition.total, mask)] if isinstance(mask, Tensor) else mask
     if in_order and not bands:
         bands = [Band(0, partition.total, None)]
@@ -54,8 +58,8 @@ def split_attention(
         if not chunk.heads.queries:  # with more workers than heads, some rings have none
             return chunk.q
         if partial:
-            return ring_attention(chunk, partition, groups, partial)
-        return _attend_to_all_keys(chunk, partition, groups, kernel, bands)
+            return ring_attention(chunk, keys, groups, partial)
+        return _attend_to_all_keys(chunk, partition, keys, groups, kernel, bands)
 
     batch, heads, tokens, width = q.shape
     chunk_count = 1
@@ -63,12 +67,14 @@ def split_attention(
         fewest_heads = min(map(len, head_ranges(heads, partition, groups)))
         head_bytes = partition.total / groups.ring.size * batch * width * q.element_size()
         chunk_count = head_chunk_count(fewest_heads, head_bytes)
-    ulysses = Ulysses(partition, groups, heads, repeats=heads // k.shape[1], chunks=chunk_count)
+    ulysses = Ulysses(
+        partition, keys, groups, heads, repeats=heads // k.shape[1], chunks=chunk_count
+    )
     result = q.new_empty((batch, tokens, heads, width))
 
     chunks = ulysses.tokens_to_heads(by_token(q), by_token(k), by_token(v))
     if gathers_keys:
-        chunks = gather_keys(chunks, partition, groups)
+        chunks = gather_keys(chunks, keys, groups)
     ulysses.heads_to_tokens(map(attend, chunks), result.transpose(0, 1))
     return result.transpose(1, 2)
 
@@ -84,7 +90,7 @@ def attention_to_split_keys(
 ) -> Tensor:
     """Attention for queries that every worker has in full. All get the same result, bit for bit."""
     group = groups.tokens
-    if partial is None:
+    if partial is None or q.shape[1] != k.shape[1]:
         k, v = partition.gather(torch.stack([k, v]), group, dim=3)
         return kernel(q, k, v, None)
     output, lse = partial(q, k, v)
@@ -97,14 +103,18 @@ def attention_to_split_keys(
 def _attend_to_all_keys(
     chunk: HeadChunk,
     partition: Partition,
+    keys: Partition,
     groups: TokenGroups,
     kernel: Kernel,
     bands: list[Band] | None,
 ) -> Tensor:
     q = by_head(chunk.q)
-    k, v = chunk.heads.keys_and_values(_in_models_order(chunk.kv, partition))
+    k, v = chunk.heads.keys_and_values(_in_models_order(chunk.kv, keys))
     if not bands:
         return by_token(kernel(q, k, v, None))
+    if len(bands) == 1 and groups.ring.size == 1 and _is_in_models_order(partition):
+        mask = _own_heads(bands[0].mask, chunk.heads.queries)
+        return by_token(kernel(q, k, v, mask))
 
     members = ulysses_groups(groups)[groups.ring.rank]
     positions, order = partition.indices(members, q.device).sort()
@@ -120,22 +130,32 @@ def _attend_to_all_keys(
     return by_token(torch.cat(outputs, 2))[order.argsort()]
 
 
+def _by_worker(partition: Partition) -> list[range]:
+    return [own for worker in range(partition.workers) for own in partition.ranges(worker)]
+
+
+def _is_in_models_order(partition: Partition) -> bool:
+    return all(one.stop == other.start for one, other in pairwise(_by_worker(partition)))
+
+
 def _in_models_order(kv: Tensor, partition: Partition) -> Tensor:
     """Reorders from worker after worker to stream after stream. See Note [Same sums]."""
-    ranges = [own for worker in range(partition.workers) for own in partition.ranges(worker)]
-    if len(ranges) == partition.workers:
+    if _is_in_models_order(partition):
         return kv
+    ranges = _by_worker(partition)
     pieces = zip(ranges, kv.split([len(own) for own in ranges]), strict=True)
     return torch.cat([piece for _, piece in sorted(pieces, key=lambda pair: pair[0].start)])
 
 
 def _own_mask(band: Band, positions: Tensor, heads: range) -> Tensor | None:
     """The band's mask for these queries and heads. Dimensions of size 1 broadcast, and stay."""
-    mask: Tensor | None = band.mask
-    if mask is None:
-        return None
-    if mask.ndim == 4 and mask.shape[1] > 1:
-        mask = mask[:, heads.start : heads.stop]
-    if mask.shape[-2] in (1, len(positions)):
+    mask = _own_heads(band.mask, heads)
+    if mask is None or mask.shape[-2] in (1, len(positions)):
         return mask
     return mask.index_select(-2, positions - band.start)
+
+
+def _own_heads(mask: Tensor | None, heads: range) -> Tensor | None:
+    if mask is not None and mask.ndim == 4 and mask.shape[1] > 1:
+        return mask[:, heads.start : heads.stop]
+    return mask

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from itertools import accumulate
 
 import torch
@@ -24,17 +25,38 @@ class Partition:
         ]
         self._ranges = [list(own) for own in zip(*streams, strict=True)]
 
+    @classmethod
+    def of_ranges(cls, total: int, shares: Shares, ranges: list[list[range]]) -> Partition:
+        """Each worker owns those ranges, in order, whatever its share would give it."""
+        partition = cls((total,), shares)
+        partition._ranges = ranges
+        return partition
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Partition) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @functools.cached_property
+    def _key(self) -> str:
+        return repr((self.shares, self._ranges))  # a string keeps its hash
+
+    @functools.cached_property
+    def _counts(self) -> list[int]:
+        return [sum(map(len, own)) for own in self._ranges]
+
     @property
     def reaches_everyone(self) -> bool:
         """Whether every worker has some of every stream."""
-        return all(map(all, self._ranges))
+        return all(own and all(own) for own in self._ranges)
 
     def ranges(self, worker: int) -> list[range]:
         """The worker's tokens in the joined sequence, one range for each stream."""
         return self._ranges[worker]
 
     def count(self, worker: int) -> int:
-        return sum(map(len, self.ranges(worker)))
+        return self._counts[worker]
 
     def count_before(self, position: int, worker: int) -> int:
         """How many of the worker's tokens come before that position in the joined sequence."""
@@ -46,8 +68,12 @@ class Partition:
         return torch.cat([torch.arange(r.start, r.stop, device=device) for r in ranges])
 
     def take(self, full: Tensor, worker: int, dim: int = 1) -> Tensor:
-        pieces = [full.narrow(dim, r.start, len(r)) for r in self.ranges(worker)]
-        return pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces, dim)
+        return self.part_of(full, worker, dim).contiguous()
+
+    def part_of(self, full: Tensor, worker: int, dim: int) -> Tensor:
+        """As `take`, but a view where the worker's tokens are one run."""
+        pieces = [full.narrow(dim, r.start, len(r)) for r in self.ranges(worker) or [range(0)]]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
 
     def spread(self, local: Tensor, worker: int, fill: float, dim: int = 1) -> Tensor:
         """The full shape, with `fill` in the other workers' tokens."""

@@ -61,12 +61,19 @@ class Ulysses:
     """The two all-to-alls of one attention call. In a group of one, nothing is sent."""
 
     def __init__(
-        self, partition: Partition, groups: TokenGroups, heads: int, repeats: int, chunks: int
+        self,
+        partition: Partition,
+        keys: Partition,
+        groups: TokenGroups,
+        heads: int,
+        repeats: int,
+        chunks: int,
     ) -> None:
         self._group = groups.ulysses
         self._fp8 = groups.fp8
         members = ulysses_groups(groups)[groups.ring.rank]
         self._token_counts = [partition.count(worker) for worker in members]
+        self._key_counts = [keys.count(worker) for worker in members]
         by_worker = [
             [
                 Heads(own[part.start : part.stop], repeats)
@@ -79,12 +86,11 @@ class Ulysses:
 
     def tokens_to_heads(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[HeadChunk]:
         """Sends all chunks, and yields each one once it has arrived."""
-        in_flight = deque(self._send_tokens(q, k, v, chunk) for chunk in self._chunks)
-        for chunk in self._chunks:
-            qkv, pending = in_flight.popleft()
+        in_flight = deque(self._send_chunk(q, k, v, chunk) for chunk in self._chunks)
+        while in_flight:
+            arriving, pending = in_flight.popleft()
             pending.wait()
-            own = chunk[self._group.rank]
-            yield HeadChunk(own, q=qkv[:, :, : len(own.queries)], kv=qkv[:, :, len(own.queries) :])
+            yield arriving
 
     def heads_to_tokens(self, outputs: Iterable[Tensor], result: Tensor) -> None:
         """Sends each chunk's output back as soon as it is computed, and fills `result`."""
@@ -93,29 +99,40 @@ class Ulysses:
         for pending in in_flight:
             pending.wait()
 
-    def _send_tokens(
+    def _send_chunk(
         self, q: Tensor, k: Tensor, v: Tensor, chunk: tuple[Heads, ...]
+    ) -> tuple[HeadChunk, Pending]:
+        """Queries travel with the keys and values where there are as many of each."""
+        own = chunk[self._group.rank]
+        queries = [[_take(q, heads.queries)] for heads in chunk]
+        others = [[_take(k, heads.keys), _take(v, heads.keys)] for heads in chunk]
+        if self._key_counts == self._token_counts:
+            together = [first + rest for first, rest in zip(queries, others, strict=True)]
+            qkv, pending = self._send_tokens(together, self._token_counts)
+            count = len(own.queries)
+            return HeadChunk(own, q=qkv[:, :, :count], kv=qkv[:, :, count:]), pending
+        all_q, q_pending = self._send_tokens(queries, self._token_counts)
+        all_kv, kv_pending = self._send_tokens(others, self._key_counts)
+        return HeadChunk(own, q=all_q, kv=all_kv), Pending([q_pending, kv_pending])
+
+    def _send_tokens(
+        self, parts: list[list[Tensor]], token_counts: list[int]
     ) -> tuple[Tensor, Pending]:
-        """Along the heads, what arrives has the queries, then the keys, then the values."""
-
-        def parts_for(rank: int) -> list[Tensor]:
-            heads = chunk[rank]
-            return [_take(q, heads.queries), _take(k, heads.keys), _take(v, heads.keys)]
-
+        """Each worker gets its `parts`, joined along the heads."""
         group = self._group
-        own = parts_for(group.rank)
-        _, batch, _, width = q.shape
+        own = parts[group.rank]
+        _, batch, _, width = own[0].shape
         head_count = sum(part.shape[2] for part in own)
-        qkv = q.new_empty((sum(self._token_counts), batch, head_count, width))
-        places = qkv.split(self._token_counts)
+        arriving = own[0].new_empty((sum(token_counts), batch, head_count, width))
+        places = arriving.split(token_counts)
         pending = exchange(
             group,
-            outgoing={rank: torch.cat(parts_for(rank), 2) for rank in group.others},
+            outgoing={rank: torch.cat(parts[rank], 2) for rank in group.others},
             places={rank: places[rank] for rank in group.others},
             fp8=self._fp8,
         )
         torch.cat(own, 2, out=places[group.rank])
-        return qkv, pending
+        return arriving, pending
 
     def _send_heads(self, output: Tensor, chunk: tuple[Heads, ...], result: Tensor) -> Pending:
         group = self._group

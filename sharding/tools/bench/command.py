@@ -40,6 +40,21 @@ WAN = Case(
     latent=(1, 16, 3, 64, 64),
     prompt=(1, 512, 4096),
 )
+_H3 = Case(
+    title="MiniMax H3 fp8mixed + LoRA, 3,072 tokens",
+    checkpoint="h3.safetensors",
+    lora="h3_lora.safetensors",
+    latent=(1, 24, 3, 60, 60),
+    sound=(1, 32, 2, 58),
+    prompt=(1, 256, 640),
+)
+_KREA2 = Case(
+    title="Krea 2 fp8mixed + LoRA, 2,816 tokens",
+    checkpoint="krea2.safetensors",
+    lora="krea2_lora.safetensors",
+    latent=(1, 16, 1, 96, 96),
+    prompt=(1, 512, 12 * 160),
+)
 _WAN_CFG = replace(WAN, title="The same Wan with CFG", cfg=3.0)
 _IN_BF16 = (
     # Smaller, since a CPU without bf16 instructions multiplies about seven times slower in it.
@@ -112,6 +127,7 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
             rig = Rig(ours, stock, others, devices)
             if "overhead" in parts and not own:
                 overhead.run(rig, WAN, _WIDTH, models, options.rounds, figures)
+                overhead.first_call(rig, _H3, options.rounds, figures)
             cases = [(case, rig.layout(shard=0))] if case else list(_cases(rig, parts, demo))
             _speed(
                 rig,
@@ -154,9 +170,12 @@ def compare_in_bf16(rig: Rig, figures: Figures) -> bool:
 
 
 def write_models(models: Path) -> None:
+    h3 = synthetic.minimax_h3(_WIDTH, _BLOCKS, text_dim=640, token_refiner_num_layers=1)
     for case, shapes, form in (
         (_FLUX2, synthetic.flux2(_WIDTH, _BLOCKS // 2, _BLOCKS // 2), "mixed"),
         (WAN, synthetic.wan(_WIDTH, _BLOCKS), "scaled"),
+        (_H3, h3, "mixed"),
+        (_KREA2, synthetic.krea2(_WIDTH, _BLOCKS, txtdim=160), "mixed"),
     ):
         synthetic.write_checkpoint(models / "diffusion_models" / case.checkpoint, shapes, form)
         synthetic.write_lora(models / "loras" / str(case.lora), shapes, seed=1)
@@ -177,7 +196,8 @@ def _on_gpu(device: str, found: Sequence[str]) -> list[str]:
 
 def _cases(rig: Rig, parts: list[str], demo: bool) -> Iterator[tuple[Case | Decoding, Settings]]:
     if "speed" in parts:
-        yield from ((case, rig.layout(ulysses=len(rig.devices))) for case in (_FLUX2, WAN))
+        cases = (_FLUX2, WAN) if demo else (_FLUX2, WAN, _H3, _KREA2)
+        yield from ((case, rig.layout(ulysses=len(rig.devices))) for case in cases)
         if not demo:
             yield _WAN_CFG, rig.layout()
     if "decode" in parts:

@@ -16,6 +16,7 @@ from .speed import Case, Rig, Settings
 _TINY = Case("", "tiny.safetensors", None, (1, 16, 1, 4, 4), (1, 4, 4096))
 _FEW = 10
 _MANY = 110
+_JOB_STEPS = 20
 _WAITS = ("exchange", "weights", "transport")
 
 
@@ -39,6 +40,26 @@ def run(rig: Rig, wan: Case, width: int, models: Path, rounds: int, figures: Fig
             "Gathering 32 MiB, against `fully_shard`", measured, "2x", theirs >= 2 * ours
         )
     _one_worker(rig, replace(wan, latent=(1, 16, 3, 48, 48)), rounds, figures)
+
+
+def first_call(rig: Rig, case: Case, rounds: int, figures: Figures) -> None:
+    """All that a model's first call takes longer than its second, of which trials are a part."""
+    layout = rig.layout(ulysses=len(rig.devices))
+
+    def step() -> float:
+        rig.run(case, layout, steps=1)
+        spent = rig.ours.status()["last_run"]
+        return float(sum(spent[f"{name}_seconds"] for name in ("compute", *_WAITS)))
+
+    costs = []
+    for _ in range(rounds):
+        rig.run(_TINY, layout)  # after which the model is loaded anew
+        first = step()
+        later = step()
+        costs.append((first - later) / (_JOB_STEPS * later))
+    cost = median(costs)
+    title = f"Trials and all else in a first call, in a job of {_JOB_STEPS} steps"
+    figures.verdict(title, f"{cost:.1%}", "under 5%", cost < 0.05)
 
 
 def _growth(rig: Rig, wan: Case, layout: Settings, rounds: int, figures: Figures) -> None:

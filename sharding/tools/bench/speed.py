@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from ..harness.graph import Graph
+from ..harness.graph import Graph, randn
 from ..harness.server import Job, JobFailed, Server, relative_error
 
 Settings = Mapping[str, Any]
@@ -30,6 +30,8 @@ class Case:
     conditions: Mapping[str, Any] = field(default_factory=dict)
     compute: str | None = None
     """A dtype for stock's ModelComputeDtype node. No flag makes a CPU compute in 16 bits."""
+    sound: tuple[int, ...] | None = None
+    """The shape of the latent's second track."""
 
     def graph(self, layout: Settings | None, steps: int = 2) -> Graph:
         """A `layout` of None takes the stock loader."""
@@ -41,8 +43,12 @@ class Case:
             model = graph.add("ModelComputeDtype", model=model, dtype=self.compute)
         prompts = (graph.prompt(self.prompt, seed, **self.conditions) for seed in (1, 2))
         inputs = dict(zip(("positive", "negative"), prompts, strict=True))
-        inputs["latent_image"] = graph.latent(self.latent)
-        return graph.save(graph.sample(model=model, steps=steps, cfg=self.cfg, **inputs))
+        samples: Any = randn(*self.latent)
+        if self.sound:
+            samples = {"nested": [samples, randn(*self.sound)]}
+        inputs["latent_image"] = graph.latent(self.latent, samples=samples)
+        latent = graph.sample(model=model, steps=steps, cfg=self.cfg, **inputs)
+        return graph.save(graph.add("PackedLatent", latent=latent) if self.sound else latent)
 
 
 @dataclass(frozen=True)

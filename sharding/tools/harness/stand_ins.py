@@ -12,11 +12,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import comfy.model_management
+import comfy.utils
 import torch
+from comfy.nested_tensor import NestedTensor
 
 
 def build(spec: Any, generator: torch.Generator) -> Any:
-    """Replaces `{"randn": shape}`, `{"rand": shape}` and `{"object": fields}` at any depth."""
+    """At any depth, replaces `{"randn": shape}`, `{"rand": shape}`, `{"tensor": values}`,
+    `{"nested": tracks}` and `{"object": fields}`."""
     if isinstance(spec, list):
         return [build(inner, generator) for inner in spec]
     if not isinstance(spec, dict):
@@ -24,6 +27,10 @@ def build(spec: Any, generator: torch.Generator) -> Any:
     for name in ("randn", "rand"):
         if name in spec:
             return getattr(torch, name)(spec[name], generator=generator)
+    if "tensor" in spec:
+        return torch.tensor(spec["tensor"])
+    if "nested" in spec:
+        return NestedTensor(build(spec["nested"], generator))
     if "object" in spec:
         return SimpleNamespace(**build(spec["object"], generator))
     return {key: build(inner, generator) for key, inner in spec.items()}
@@ -96,6 +103,21 @@ class ImageAsLatent:
         return ({"samples": image},)
 
 
+class PackedLatent:
+    """Joins a video and its sound in one tensor, which SaveLatent can write."""
+
+    RETURN_TYPES = ("LATENT",)
+    FUNCTION = "pack"
+    CATEGORY = "shardweave/stand-ins"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"latent": ("LATENT", {})}}
+
+    def pack(self, latent: dict[str, Any]) -> tuple[Any]:
+        return ({"samples": comfy.utils.pack_latents(latent["samples"].unbind())[0]},)
+
+
 NODE_CLASS_MAPPINGS = {
-    kind.__name__: kind for kind in (RandomValue, LoadOnly, Allocated, ImageAsLatent)
+    kind.__name__: kind for kind in (RandomValue, LoadOnly, Allocated, ImageAsLatent, PackedLatent)
 }

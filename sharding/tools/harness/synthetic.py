@@ -67,6 +67,24 @@ def wan(width: int, blocks: int, kind: str = "model.WanModel", **changes: Any) -
     return shapes_of(f"comfy.ldm.wan.{kind}", **{**sizes, "num_layers": blocks, **changes})
 
 
+def minimax_h3(width: int, blocks: int, **changes: Any) -> Shapes:
+    sizes = {
+        "hidden_size": width,
+        "num_attention_heads": width // HEAD_WIDTH,
+        "ffn_hidden_size": width * 8 // 3,
+        "time_embed_hidden_size": width,
+        "time_embed_dim": width // 2,
+    }
+    kind = "comfy.ldm.minimax.model.MiniMaxH3Model"
+    return shapes_of(kind, **{**sizes, "num_layers": blocks, **changes})
+
+
+def krea2(width: int, blocks: int, **changes: Any) -> Shapes:
+    heads = width // HEAD_WIDTH
+    sizes = {"features": width, "heads": heads, "kvheads": max(heads // 4, 1), "layers": blocks}
+    return shapes_of("comfy.ldm.krea2.model.SingleStreamDiT", **{**sizes, **changes})
+
+
 def wan_vae(width: int) -> Shapes:
     kind = importlib.import_module("comfy.ldm.wan.vae").WanVAE
     vae = kind(dim=width, z_dim=16, temperal_downsample=[False, True, True])

@@ -35,9 +35,11 @@ class Vbar:
 
     def __init__(self):
         self.pointer = ctypes.c_void_p(1)
+        self.allocations = []
 
     def alloc(self, size):
-        return self, torch.empty(size, dtype=torch.uint8), size
+        self.allocations.append(torch.empty(size, dtype=torch.uint8))
+        return self, len(self.allocations) - 1, size
 
     def prioritize(self):
         pass
@@ -88,7 +90,7 @@ def dynamic_vram_patches():
         (comfy.model_management, "is_device_cpu", lambda d: d is not VRAM and is_cpu(d)),
         (comfy.utils, "load_safetensors", read_safetensors),
         (comfy.pinned_memory, "pin_memory", nothing),
-        (comfy_aimdo.torch, "aimdo_to_tensor", lambda allocation, _: allocation[1]),
+        (comfy_aimdo.torch, "aimdo_to_tensor", lambda place, _: place[0].allocations[place[1]]),
         (comfy_aimdo.model_vbar, "vbar_fault", lambda _: (ctypes.c_uint32 * 2)()),
         (comfy_aimdo.model_vbar, "vbar_unpin", nothing),
         (comfy_aimdo.host_buffer, "HostBuffer", HostBuffer),

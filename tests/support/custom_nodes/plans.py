@@ -1,10 +1,12 @@
-"""A pack that brings plans of its own for AuraFlow. `POST /plan/NAME` chooses one."""
+"""A pack that brings plans of its own for AuraFlow. `POST /plan/NAME` chooses one, or `none`."""
 
+import sys
 from dataclasses import replace
 
 from aiohttp import web
 from server import PromptServer
 
+_CLASS = "comfy.ldm.aura.mmdit.MMDiT"
 chosen = []
 
 
@@ -24,14 +26,15 @@ def shardweave_plans():
         "moved_attention": (double, replace(single, attention="mlp")),
         "mixing_between_blocks": (double, Blocks("single_layers")),
     }
-    classes = ("comfy.ldm.aura.mmdit.MMDiT",)
     heads = "double_layers.0.attn.n_heads"
-    return [Plan("AuraFlow", classes, blocks[name], final, heads) for name in chosen]
+    return [Plan("AuraFlow", (_CLASS,), blocks[name], final, heads) for name in chosen]
 
 
 @PromptServer.instance.routes.post("/plan/{name}")
 async def choose(request):
-    chosen[:] = [request.match_info["name"]]
+    name = request.match_info["name"]
+    chosen[:] = [] if name == "none" else [name]
+    vars(sys.modules["shardweave.sharding.plans"])["_registered"].pop(_CLASS, None)
     return web.json_response(None)
 
 

@@ -26,8 +26,8 @@ _MOVES = ("copy", "clone", "fill", "zero", "cat", "stack", "split", "chunk")
 
 
 def poison_foreign_tokens(worker):
-    runner = importlib.import_module("shardweave.sharding.components.diffusion.runner")
-    runner.FILL_UNDER_PATCHES = float("nan")
+    splitter = importlib.import_module("shardweave.sharding.split.splitter")
+    splitter.FILL_UNDER_PATCHES = float("nan")
 
 
 def is_narrow(value):
@@ -177,6 +177,16 @@ def fp8_matmul(worker, ranks):
         return not layer._full_precision_mm
 
 
+def compile_quickly(worker, how):
+    """`how` is "not at all", "by tracing" with no back end, or "in full" again."""
+    real = vars(worker).setdefault("compile", torch.compile)
+    torch.compile = {
+        "not at all": lambda function, **_: function,
+        "by tracing": lambda function, **_: real(function, backend="eager"),
+        "in full": real,
+    }[how]
+
+
 def compiled_graphs(worker):
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
@@ -223,7 +233,10 @@ def know_small_models(_=None):
 
     def match_small(config, *args, **kwargs):
         if family := config.pop("family", None):
-            return getattr(comfy.supported_models, family)(config)
+            fixed = config.pop("fixed")
+            found = getattr(comfy.supported_models, family)(config)
+            found.unet_config.update(fixed)
+            return found
         return match(config, *args, **kwargs)
 
     detection.detect_unet_config = detect_small
@@ -265,8 +278,8 @@ async def names(request):
 
 
 def poison_every_pool(prompt):
-    """In all tests, a worker sees NaN in the other workers' tokens, and knows the small models.
-    The planner is told of an idle machine, since the measurements of a busy one are noise."""
+    """In all tests, a written plan leaves NaN in the other workers' tokens, and workers know the
+    small models. The planner is told of an idle machine, since a busy one's figures are noise."""
     if "ensure" not in vars(pool()):
         gc.freeze()  # ComfyUI collects after every job, which takes longer than most of ours
         ensure = pool().ensure
@@ -344,6 +357,13 @@ async def execv(_):
 async def routes(_):
     table = PromptServer.instance.routes
     return web.json_response([f"{route.method} {route.path}" for route in table])
+
+
+@PromptServer.instance.routes.get("/families")
+async def families(_):
+    import comfy.supported_models
+
+    return web.json_response([kind.__name__ for kind in comfy.supported_models.models])
 
 
 @PromptServer.instance.routes.get("/host")

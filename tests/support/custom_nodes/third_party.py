@@ -139,6 +139,29 @@ def swapped_forward_orig(model):
 
 
 @patch
+def chooses_a_kernel(model):
+    """As upstream applies a LoRA's `.config` keys. It needs `releases.CHOSEN_KERNELS`."""
+    choice = comfy.ldm.modules.attention.KernelChoice()
+    choice.function = comfy.ldm.modules.attention.centred_keys
+    model.add_object_patch("diffusion_model.blocks.1.self_attn.choice", choice)
+
+
+@patch
+def keeps_tokens_for_attention(model):
+    kept = []
+
+    def keep(args, extra):
+        kept[:] = [args["img"]]
+        return extra["original_block"](args)
+
+    def override(func, q, *args, **kwargs):
+        return func(q * kept[0].mean() if kept else q, *args, **kwargs)
+
+    model.set_model_patch_replace(keep, "dit", "double_block", 1)
+    set_override(model, override)
+
+
+@patch
 def weight_function(model):
     model.add_weight_wrapper("diffusion_model.blocks.0.ffn.0.weight", lambda weight: weight * 0.5)
 

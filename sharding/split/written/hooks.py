@@ -1,12 +1,9 @@
-"""Splits a forward's tokens with hooks, so that ComfyUI's own code runs unchanged.
+"""Cuts each block's arguments down to this worker's tokens, by a written plan's rules.
 
 Between blocks a tensor keeps its full shape, with only this worker's tokens valid: a hook cuts them
 out before each block, and another puts them back, with no traffic. So whatever a forward does to
 each token by itself between blocks (ControlNet and VACE additions, joining text and image) needs
 no code here. The tokens are gathered once, after the final layer.
-
-Under a patch that looks at tokens between blocks, they are gathered after every block instead,
-and each block is split, or not, by its own arguments.
 
 All workers that share the tokens raise a `PlanError` at the same point, before they exchange.
 """
@@ -15,7 +12,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,21 +20,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import PlanError
-from ..model.structure import quantizes_input
-from ..parallel.group import Group
-from ..parallel.mesh import TokenGroups
-from ..parallel.rules import Streams, flattened
-from ..parallel.sequence.partition import Partition
-from ..plans.vocabulary import Plan, Stage
-from .attention import OVERRIDE, SELF_ATTENTION, SPLIT_KEYS, AttentionRouter, SplitAttention
-from .constraints import PatchConstraints
-from .xfuser import XfuserKernel
-
-OPTIONS = "transformer_options"
-
-_FEWEST_EMBEDDED = 128
-"""For fewer tokens, gathering an embedder's output takes longer than computing all of it."""
+from ...errors import PlanError
+from ...model.structure import quantizes_input
+from ...parallel.group import Group
+from ...parallel.mesh import TokenGroups
+from ...parallel.rules import Streams, flattened
+from ...parallel.sequence.partition import Partition
+from ...plans.vocabulary import Plan, Stage
+from ..attention import OPTIONS
+from ..tracking import FEWEST_EMBEDDED
+from .attention import SELF_ATTENTION, SPLIT_KEYS, AttentionRouter, SplitAttention
 
 
 @dataclass
@@ -46,11 +37,8 @@ class SplitForward:
     """The state of one forward."""
 
     groups: TokenGroups
-    constraints: PatchConstraints
     fill: float
     """The value of the other workers' tokens between blocks."""
-    known_patches: dict[str, list[int]]
-    """The patches that ComfyUI's process has already classified."""
     streams: Streams | None = None
     """The token streams, while tensors hold only this worker's tokens."""
     embedding: Partition | None = None
@@ -67,18 +55,15 @@ class _HookedModule:
     stage: Stage
     parameters: list[str]
     known_arguments: set[str]
-    takes_options: bool
     repeats: int
     gathers: bool
 
 
 class TokenSplitter:
-    def __init__(self, network: torch.nn.Module, plan: Plan | None) -> None:
+    def __init__(self, network: torch.nn.Module, plan: Plan) -> None:
         self.router = AttentionRouter()
         self._forward: SplitForward | None = None
         self._quantizes = any(map(quantizes_input, network.modules()))
-        if plan is None:
-            return
         blocks = plan.block_order(network)
         stages: dict[str, Stage] = {path: kind for path, kind in blocks.items() if kind.arguments}
         last_of_list = {stage.path: path for path, stage in stages.items()}
@@ -93,22 +78,15 @@ class TokenSplitter:
             embedder.register_forward_hook(self._after_embedder)
 
     @contextmanager
-    def splitting(
-        self,
-        groups: TokenGroups,
-        constraints: PatchConstraints,
-        fill: float,
-        options: dict[str, Any],
-        kernel: XfuserKernel | None = None,
-    ) -> Iterator[SplitForward]:
-        """Encloses one forward, whose `transformer_options` are `options`."""
-        forward = SplitForward(groups, constraints, fill, known_patches=_patch_ids(options))
-        self._forward = forward if groups.tokens.size > 1 else None
+    def splitting(self, groups: TokenGroups, fill: float) -> Iterator[SplitForward]:
+        """Encloses one forward, whose attention must be routed to `router`."""
+        forward = SplitForward(groups, fill)
+        self._forward = forward
         try:
-            with self.router.routing(kernel, patch=options.get(OVERRIDE)):
-                yield forward
+            yield forward
         finally:
             self._forward = None
+            self.router.leave_block()
         if forward.streams:
             raise PlanError("the forward ended before the layer after which tokens are gathered")
 
@@ -121,13 +99,10 @@ class TokenSplitter:
 
     def _hook(self, path: str, module: torch.nn.Module, stage: Stage, gathers: bool) -> None:
         parameters = inspect.signature(module.forward).parameters.values()
-        takes_options = any(p.name == OPTIONS or p.kind is p.VAR_KEYWORD for p in parameters)
         repeats = 1
         if stage.attention is not None:
             attention = module.get_submodule(stage.attention)
             repeats = getattr(attention, stage.repeats, 1)
-            if not takes_options:
-                self.router.intercept(sys.modules[type(attention).__module__])
             if attention is not module:
                 self.router.give_role(attention, SELF_ATTENTION)
         for inner in map(module.get_submodule, stage.split_keys):
@@ -142,7 +117,6 @@ class TokenSplitter:
             # ComfyUI's layers take `*args`, where torch's name the first one `input`.
             parameters=["input" if p.kind is p.VAR_POSITIONAL else p.name for p in parameters],
             known_arguments={OPTIONS, *stage.whole.split(), *with_rules},
-            takes_options=takes_options,
             repeats=repeats,
             gathers=gathers,
         )
@@ -155,13 +129,9 @@ class TokenSplitter:
         """Cuts a module's arguments down to this worker's tokens."""
         forward = self._forward
         stage = hooked.stage
-        if not forward or forward.is_too_short or hooked.path in forward.constraints.unsplit_blocks:
+        if not forward or forward.is_too_short:
             return None
         values = {**dict(zip(hooked.parameters, args, strict=False)), **kwargs}
-        options = values.get(OPTIONS) or {}
-        block_by_block = bool(forward.constraints.between_blocks)
-        if block_by_block and OPTIONS in values and _patch_ids(options) != forward.known_patches:
-            return None  # a patch that replaces this block has put further patches inside it
         for name in values.keys() - hooked.known_arguments:
             if not isinstance(values[name], bool | str | None):
                 raise PlanError(
@@ -171,7 +141,7 @@ class TokenSplitter:
         streams = forward.streams or Streams(forward.groups.tokens.rank, forward.groups.shares)
         streams.learn(stage.arguments, values)
         if forward.streams is None and not streams.reach_everyone:
-            forward.is_too_short = not block_by_block
+            forward.is_too_short = True
             return None
         local = streams.cut(stage.arguments, values)
         forward.streams = streams
@@ -180,15 +150,13 @@ class TokenSplitter:
             split = SplitAttention(
                 partition=streams.partition(stage.sequence),
                 groups=forward.groups,
-                patch=self.router.patch_in(options),
                 mask=streams.mask(stage.arguments, values),
                 repeats=hooked.repeats,
                 quantizes=self._quantizes,
             )
             self.router.enter_block(split, attends_itself=not stage.attention)
-            if hooked.takes_options:
-                local_options = streams.cut(stage.options, options)
-                local[OPTIONS] = {**local_options, OVERRIDE: self.router.override}
+            if stage.options and values.get(OPTIONS):
+                local[OPTIONS] = streams.cut(stage.options, values[OPTIONS])
         positional = tuple(local.pop(name) for name in hooked.parameters[: len(args)])
         return positional, local
 
@@ -211,29 +179,28 @@ class TokenSplitter:
             )
         streams = forward.streams
         group = forward.groups.tokens
-        gathers = hooked.gathers or forward.constraints.between_blocks
 
         def lengthened(name: str, local: Tensor) -> Tensor:
             rule = hooked.stage.layout_of(name)
             partition = streams.partition(name)
             local = flattened(rule, local)
-            if gathers:
+            if hooked.gathers:
                 return streams.shaped(rule, partition.gather(local, group, rule.dim))
             return streams.shaped(rule, partition.spread(local, group.rank, forward.fill, rule.dim))
 
         pairs = zip(hooked.stage.returns, tensors, strict=True)
         full = [lengthened(name, tensor) if name else tensor for name, tensor in pairs]
-        if gathers:
+        if hooked.gathers:
             forward.streams = None
         return tuple(full) if isinstance(output, tuple) else full[0]
 
     def _before_embedder(self, _: Any, args: Any) -> Any:
         forward = self._forward
         tokens = args[0]
-        if not forward or forward.streams or forward.constraints.between_blocks or tokens.ndim != 3:
+        if not forward or forward.streams or tokens.ndim != 3:
             return None
         partition = Partition((tokens.shape[1],), forward.groups.shares)
-        if partition.total < _FEWEST_EMBEDDED or not partition.reaches_everyone:
+        if partition.total < FEWEST_EMBEDDED or not partition.reaches_everyone:
             return None
         forward.embedding = partition
         return partition.take(tokens, forward.groups.tokens.rank), *args[1:]
@@ -258,8 +225,3 @@ class TokenSplitter:
         if split is None:
             return None
         return split.partition.take(output, split.groups.tokens.rank)
-
-
-def _patch_ids(options: dict[str, Any]) -> dict[str, list[int]]:
-    patches = options.get("patches", {})
-    return {kind: list(map(id, functions)) for kind, functions in patches.items() if functions}

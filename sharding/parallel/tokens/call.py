@@ -1,0 +1,119 @@
+"""One call whose tokens are split. It makes the split tensors, and notes each gather."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ...errors import PatchError
+from ..group import Group
+from ..mesh import TokenGroups
+from ..sequence.partition import Partition
+from . import operations, ownership
+from .tensor import Order, Source, SplitTensor, in_order, order_of
+from .trials import Rules
+
+
+class Gather(NamedTuple):
+    cause: str
+    """The operation that needed all tokens."""
+    place: str
+    tokens: int
+
+
+class SplitCall:
+    def __init__(self, groups: TokenGroups, rules: Rules, frame: int = 0) -> None:
+        """`rules` must have been learned in this same group, and the call adds to them. With a
+        `frame`, each worker gets a part of every so many tokens."""
+        self.groups = groups
+        self.rules = rules
+        self.place = ""
+        """Where in the model the call is, as its owner names it."""
+        self.gathers: list[Gather] = []
+        self.frames: list[int] = []
+        """The numbers of tokens that the model has treated as one frame."""
+        self.streams: dict[int, Partition] = {}
+        """The sequences that have been split, by their length."""
+        self.is_alone = False
+        """Whether a kernel is running on this worker's own tokens, out of step with the others."""
+        self._frame = frame
+        self._sources = weakref.WeakValueDictionary[int, Source]()
+        self._made = 0
+        self._has_ended = False
+
+    @property
+    def group(self) -> Group:
+        return self.groups.tokens
+
+    def split(self, tensor: Tensor, axis: int, partition: Partition | None = None) -> SplitTensor:
+        """Cuts a tensor that every worker has in full. Nothing is sent."""
+        partition = partition or self.partition_for(tensor.shape[axis])
+        self.note_stream(partition)
+        own = partition.part_of(tensor, self.group.rank, axis).clone()
+        result = self.wrap(own, axis, partition, order_of(tensor))
+        result.source.original = tensor
+        return result
+
+    def wrap(
+        self, local: Tensor, axis: int, partition: Partition, order: Order = None
+    ) -> SplitTensor:
+        """Takes over `local`, which is new and has this worker's tokens along `axis`."""
+        if not partition.count(self.group.rank):  # see `at_least_one`
+            local = local.narrow(axis, 0, 0)
+        local = in_order(local, order)
+        source = Source(self, local, axis, partition, order)
+        self._made += 1
+        self._sources[self._made] = source
+        return SplitTensor(source, local, axis, partition, (source.shape, source.strides))
+
+    def compute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return operations.compute(func, args, kwargs)
+
+    def partition_for(self, length: int) -> Partition:
+        return self.streams.get(length) or ownership.divided(
+            length, self.groups.shares, self._frame
+        )
+
+    def note_stream(self, partition: Partition) -> None:
+        self.streams[partition.total] = partition
+
+    def note_frame(self, tokens: int) -> None:
+        self.frames.append(tokens)
+
+    def note_gather(self, cause: str, tokens: int) -> None:
+        if self._has_ended or self.is_alone:
+            raise PatchError(
+                f"A patch has kept tokens, and uses them in {cause} inside an attention kernel or "
+                "a layer, where the other workers cannot send theirs. Use a layout with ulysses=1 "
+                "and ring=1."
+            )
+        self.gathers.append(Gather(cause, self.place, tokens))
+
+    @contextlib.contextmanager
+    def computing_alone(self) -> Iterator[None]:
+        before = self.is_alone
+        self.is_alone = True
+        try:
+            yield
+        finally:
+            self.is_alone = before
+
+    def finish(self) -> None:
+        """Gathers what the model or a patch has kept, since the next call may be split otherwise.
+        What only some workers still have is garbage that their collector has not come to."""
+        alive = {n: source for n, source in self._sources.items() if source.whole is None}
+        answers = self.group.numbers([self._made, len(self.gathers), len(alive)])
+        if any(answer[:2] != answers[0][:2] for answer in answers):
+            raise RuntimeError("The workers took different paths through the model.")
+        counts = [count for *_, count in answers]
+        if min(counts):
+            lists = self.group.numbers([*alive, *[0] * (max(counts) - len(alive))])
+            for number in sorted(set(alive).intersection(*lists)):
+                alive[number].gather("what is kept for the next call")
+
+    def close(self) -> None:
+        self._has_ended = True

@@ -1,0 +1,248 @@
+"""Decides how each of torch's operations runs on split tensors.
+
+In this order: by a rule, where its meaning is known; as the operations that torch makes it of; on
+each worker's own tokens, where a trial shows that to be the same; or else on gathered tokens.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+from . import attention, ownership, trials, views
+from .tensor import SplitTensor, at_least_one, is_split, order_of, tensors_in, whole
+
+aten = torch.ops.aten
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Handler = Callable[[Any, Args, Kwargs], Any]
+"""It takes an operation and its arguments, and gives NotImplemented to have the tokens gathered."""
+
+_MADE_OF_OTHERS = torch._C.DispatchKey.CompositeImplicitAutograd
+_ELEMENTWISE = {
+    "_to_copy", "clone", "copy_", "fill_", "zero_", "gelu", "gelu_", "silu", "silu_",
+    "masked_fill", "masked_fill_", "empty_like", "zeros_like", "ones_like", "full_like",
+}  # fmt: skip
+"""Those that torch does not tag as pointwise in every release."""
+_NOT_FOR_TRIALS = {
+    torch.Tag.nondeterministic_seeded,
+    torch.Tag.dynamic_output_shape,
+    torch.Tag.data_dependent_output,
+}
+
+
+def compute(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    handler = _handler(func)
+    if handler is _in_place_view or any(map(is_split, tensors_in(args, kwargs))):
+        result = handler(func, args, kwargs)
+        if result is not NotImplemented:
+            return result
+    if not func.is_view and handler is not _in_place_view:
+        written = _written(func, args, kwargs)
+        args = tuple(arg if any(arg is w for w in written) else _apart(arg) for arg in args)
+    return on_all_tokens(func, func.overloadpacket.__name__, args, kwargs)
+
+
+def on_all_tokens(func: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
+    return func(*whole(args, name), **{key: whole(value, name) for key, value in kwargs.items()})
+
+
+def _apart(value: Any) -> Any:
+    """A small view, such as a prompt's tokens among an image's, is gathered without the rest."""
+    is_small = is_split(value) and 2 * value.numel() <= math.prod(value.source.shape)
+    return value.clone() if is_small else value
+
+
+@functools.cache
+def _handler(func: Any) -> Handler:
+    name = func.overloadpacket.__name__
+    if rule := _RULES.get(func):
+        return functools.partial(_by_rule, rule)
+    if func is aten.scaled_dot_product_attention.default:
+        return lambda _, args, kwargs: attention.scaled_dot_product(*args, **kwargs)
+    if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _MADE_OF_OTHERS):
+        return lambda _, args, kwargs: func._op_dk(_MADE_OF_OTHERS, *args, **kwargs)
+    if torch.Tag.inplace_view in func.tags:
+        return _in_place_view
+    if func.namespace == "aten" and name.startswith("new_"):
+        return lambda _, args, kwargs: func(args[0].local, *args[1:], **kwargs)
+    if func.is_view or _NOT_FOR_TRIALS.intersection(func.tags):
+        return lambda *_: NotImplemented
+    if torch.Tag.pointwise in func.tags or (func.namespace == "aten" and name in _ELEMENTWISE):
+        return _elementwise
+    return lambda _, args, kwargs: trials.run(func, args, kwargs, _written(func, args, kwargs))
+
+
+def _by_rule(rule: Callable[..., Any], _: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A rule takes the operation's own arguments, of which the first is split or is a list."""
+    return rule(*args, **kwargs) if is_split(args[0]) or type(args[0]) is list else NotImplemented
+
+
+def _written(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    if not (places := _written_places(func)):
+        return []
+    return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in places], {})
+
+
+@functools.cache
+def _written_places(func: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(func._schema.arguments)
+    return [(at, a.name) for at, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+def _elementwise(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    tensors = tensors_in(args, kwargs)
+    written = _written(func, args, kwargs)
+    lead = written[0] if written else next(filter(is_split, tensors))
+    if (
+        not is_split(lead)
+        or len(written) > 1
+        or (kwargs.get("device") or lead.device) != lead.device
+    ):
+        return NotImplemented
+    if _gather_unlike(tensors, lead, func.overloadpacket.__name__):
+        return compute(func, args, kwargs)
+    back = lead.ndim - lead.axis
+    if any(t.ndim >= back and t.shape[-back] not in (1, lead.partition.total) for t in tensors):
+        return NotImplemented  # a lone token is broadcast over others
+
+    local = func(
+        *[_broadcast_part(value, lead) for value in args],
+        **{name: _broadcast_part(value, lead) for name, value in kwargs.items()},
+    )
+    if written:
+        lead.source.was_written = True
+        lead.source.copies = None
+        return lead
+    if not isinstance(local, Tensor):
+        return NotImplemented
+    order = None
+    if kwargs.get("memory_format") is not torch.contiguous_format:
+        # torch lays a result out as the first operand that is not broadcast.
+        numel = max(tensor.numel() for tensor in tensors)
+        first = next(tensor for tensor in tensors if tensor.numel() == numel)
+        order = order_of(first) if first.ndim == local.ndim else None
+    result = lead.source.call.wrap(local, local.ndim - back, lead.partition, order)
+    if func is aten.clone.default and 0 in lead.stride():
+        dim = lead.stride().index(0)
+        result.source.copies = (result.stride(dim), result.shape[dim])
+    return result
+
+
+def _gather_unlike(tensors: Sequence[Tensor], lead: SplitTensor, cause: str) -> bool:
+    """Gathers the tensors that are split otherwise than `lead`. Returns whether there were any."""
+    back = lead.ndim - lead.axis
+    unlike = [
+        tensor
+        for tensor in tensors
+        if is_split(tensor)
+        if tensor.ndim - tensor.axis != back or tensor.partition != lead.partition
+    ]
+    whole(unlike, cause)
+    return bool(unlike)
+
+
+def _broadcast_part(value: Any, lead: SplitTensor) -> Any:
+    """The part of an operand that meets this worker's tokens of `lead`, by broadcasting."""
+    if not isinstance(value, Tensor):
+        return value
+    if is_split(value):
+        return value.local
+    tensor = whole(value, "")
+    dim = tensor.ndim - (lead.ndim - lead.axis)
+    if dim < 0 or tensor.shape[dim] != lead.partition.total:
+        return tensor
+    return lead.partition.part_of(tensor, lead.source.call.group.rank, dim)
+
+
+def _in_place_view(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Such as `unsqueeze_`, which changes the tensor that it is called on into a view of itself."""
+    tensor = args[0]
+    twin = getattr(aten, func.overloadpacket.__name__.removesuffix("_"), None)
+    if type(tensor) is not SplitTensor or twin is None:
+        return NotImplemented
+    view = twin(*args, **kwargs)
+    if type(view) is SplitTensor:
+        vars(tensor).update(vars(view))
+    else:
+        tensor.steps += ((functools.partial(twin, **kwargs), args[1:]),)
+    return return_and_correct_aliasing(func, args, kwargs, tensor)
+
+
+def _cat(tensors: list[Tensor], dim: int = 0) -> Any:
+    lead = next(filter(is_split, tensors))
+    tensors = [tensor for tensor in tensors if tensor.shape != (0,)]  # torch skips these
+    dim %= lead.ndim
+    call = lead.source.call
+    if dim != lead.axis:
+        if _gather_unlike(tensors, lead, "cat"):
+            return torch.cat(tensors, dim)
+        local = torch.cat([_broadcast_part(tensor, lead) for tensor in tensors], dim)
+        return call.wrap(local, lead.axis, lead.partition)
+
+    if across := [tensor for tensor in tensors if is_split(tensor) and tensor.axis != dim]:
+        whole(across, "cat")
+        return torch.cat(tensors, dim)
+    parts = []
+    pieces = []
+    for tensor in tensors:
+        if is_split(tensor):
+            parts.append(tensor.partition)
+            pieces.append(tensor.local)
+        else:
+            parts.append(call.partition_for(tensor.shape[dim]))
+            pieces.append(parts[-1].part_of(whole(tensor, ""), call.group.rank, dim))
+    partition = ownership.joined(tuple(parts))
+    call.note_stream(partition)
+    return call.wrap(torch.cat(pieces, dim), dim, partition)
+
+
+def _stack(tensors: list[Tensor], dim: int = 0) -> Any:
+    return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+def _repeat(tensor: SplitTensor, repeats: Sequence[int]) -> Any:
+    """As an expansion and a copy, by which attention knows the heads that repeat."""
+    leading = len(repeats) - tensor.ndim
+    if repeats[leading + tensor.axis] != 1:
+        return NotImplemented
+    sizes = [1] * leading + list(tensor.shape)
+    view: Tensor = tensor.view(sizes)
+    for dim in reversed(range(len(sizes))):
+        if repeats[dim] != 1:
+            view = view.unsqueeze(dim).expand(*sizes[:dim], repeats[dim], *view.shape[dim:])
+    shape = [size * times for size, times in zip(sizes, repeats, strict=True)]
+    return view.clone(memory_format=torch.contiguous_format).view(shape)
+
+
+def _over_last_dimensions(func: Any, count: Callable[[Any], int]) -> Callable[..., Any]:
+    """For a layer. `count` gives the dimensions that it mixes, from its second argument."""
+
+    def rule(tensor: SplitTensor, *args: Any, **kwargs: Any) -> Any:
+        if tensor.axis >= tensor.ndim - count(args[0]):
+            return NotImplemented
+        args = whole(args, func.overloadpacket.__name__)
+        if not is_split(tensor):
+            return NotImplemented
+        local = func(at_least_one(tensor.local, tensor.axis), *args, **kwargs)
+        return tensor.source.call.wrap(local, tensor.axis, tensor.partition)
+
+    return rule
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    **views.RULES,
+    aten.cat.default: _cat,
+    aten.stack.default: _stack,
+    aten.repeat.default: _repeat,
+    aten.linear.default: _over_last_dimensions(aten.linear.default, lambda _: 1),
+    aten.layer_norm.default: _over_last_dimensions(aten.layer_norm.default, len),
+    aten.rms_norm.default: _over_last_dimensions(aten.rms_norm.default, len),
+}

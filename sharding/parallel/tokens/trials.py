@@ -1,0 +1,226 @@
+"""Finds out by trial whether an operation treats each token by itself, as a fused kernel may.
+
+A guess says which of the operation's tensors follow the tokens, and along which dimension. It is
+tried on a few dozen made-up tokens, so a trial needs no gather, little memory and none of the
+call's data, and it draws on no generator. A guess holds if a token's result
+- stays the same, bit for bit, when other tokens change, and
+- stays the same, but for rounding, in another place of a shorter sequence.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .tensor import (
+    Order,
+    SplitTensor,
+    in_order,
+    is_split,
+    order_of,
+    own_part,
+    resized,
+    tensors_in,
+    whole,
+)
+
+Guess = tuple[int | None, ...]
+"""For each of an operation's tensors, the dimension that follows the tokens."""
+
+_TOKENS = 37
+_MOST_GUESSES = 16
+_MOST_RULES = 4096
+_LOUDER = 8.0
+_NOISE = torch.randn(4093, generator=torch.Generator().manual_seed(0))
+"""Made-up values repeat these. Their number is prime, so that no two tokens are alike."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A guess that has held."""
+
+    guess: Guess
+    results: tuple[tuple[int, Order], ...]
+    """For each tensor that the operation returns, its tokens' dimension and its layout."""
+
+
+Rules = dict[Any, Rule | None]
+"""What trials have found, by the operation and the form of its arguments."""
+
+
+def run(
+    func: Callable[..., Any], args: Any, kwargs: dict[str, Any], written: Sequence[Tensor] = ()
+) -> Any:
+    """Runs `func` on this worker's tokens, or returns NotImplemented if no guess holds.
+    `written` are the arguments that it changes."""
+    tensors = tensors_in(args, kwargs)
+    lead = next(filter(is_split, tensors))
+    call = lead.source.call
+    are_alike = all(t.partition == lead.partition for t in tensors if is_split(t))
+    # An index into the tokens would point past a trial's few, which on a GPU ends the process.
+    has_indices = any(tensor.dtype in (torch.int32, torch.int64) for tensor in tensors)
+    if not are_alike or has_indices or not all(map(is_split, written)):
+        return NotImplemented
+
+    key = (func, _form(args), _form(tuple(kwargs.items())))
+    if key not in call.rules:
+        if len(call.rules) >= _MOST_RULES:
+            call.rules.clear()
+        with call.computing_alone():
+            found = _Trial(func, args, kwargs, written).find_rule()
+        # Unlike cards may run unlike kernels. See Note [One program].
+        answers = call.group.numbers([zlib.crc32(repr(found).encode())])
+        call.rules[key] = found if all(answer == answers[0] for answer in answers) else None
+    if (rule := call.rules[key]) is None:
+        return NotImplemented
+
+    parts = [own_part(t, dim, lead) for t, dim in zip(tensors, rule.guess, strict=True)]
+    with call.computing_alone():
+        result = _call(func, args, kwargs, parts)
+    for tensor in filter(is_split, written):
+        tensor.source.was_written = True
+        tensor.source.copies = None
+    originals = {id(part): tensor for part, tensor in zip(parts, tensors, strict=True)}
+    forms = iter(rule.results)
+
+    def wrap(local: Tensor) -> Any:
+        axis, order = next(forms)
+        if id(local) in originals:
+            return originals[id(local)]
+        return call.wrap(local, axis, lead.partition, order)
+
+    return _mapped(result, wrap)
+
+
+class _Trial:
+    def __init__(
+        self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], written: Sequence[Tensor]
+    ) -> None:
+        self._func = func
+        self._args = args
+        self._kwargs = kwargs
+        self._tensors = tensors_in(args, kwargs)
+        self._written = [at for at, t in enumerate(self._tensors) if any(t is w for w in written)]
+        self._total = next(filter(is_split, self._tensors)).partition.total
+        # An integer may be a position, and the trial must have tokens on both sides of it.
+        positions = (abs(n) for n in _integers([*args, *kwargs.values()]) if abs(n) < self._total)
+        self._tokens = max(positions, default=0) + _TOKENS
+
+    def find_rule(self) -> Rule | None:
+        for guess in itertools.islice(self._guesses(), _MOST_GUESSES):
+            try:
+                if rule := self.try_guess(guess):
+                    return rule
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:  # the operation is anyone's, and a wrong guess gives it wrong shapes
+                continue
+        return None
+
+    def try_guess(self, guess: Guess) -> Rule | None:
+        device = self._tensors[0].device
+        # In no pattern, which a kernel's own might fit.
+        kept = random.Random(0).sample(range(self._tokens), self._tokens * 2 // 3)
+        index = torch.tensor(kept, device=device)
+        gains = torch.full([self._tokens], -_LOUDER, device=device).index_fill(0, index, 1.0)
+
+        def amplified(tensor: Tensor, dim: int) -> Tensor:
+            return tensor * gains.to(tensor.device).view(resized([1] * tensor.ndim, dim, -1))
+
+        plain, results = self._run(guess, lambda tensor, _: tensor)
+        louder, _ = self._run(guess, amplified)
+        fewer, _ = self._run(guess, lambda tensor, dim: tensor.index_select(dim, index))
+        forms = []
+        for full, loud, short in zip(plain, louder, fewer, strict=True):
+            [axis] = [d for d in range(full.ndim) if full.shape[d] != short.shape[d]]
+            if (full.shape[axis], short.shape[axis]) != (self._tokens, len(kept)):
+                return None
+            wanted = _comparable(full).index_select(axis, index)
+            if not torch.equal(wanted, _comparable(loud).index_select(axis, index)):
+                return None
+            rounding = max(torch.finfo(full.dtype).eps / 4, 1e-5) if full.is_floating_point() else 0
+            if not ((_comparable(short) - wanted).norm() <= rounding * wanted.norm()).all():
+                return None
+            forms.append((axis, order_of(full)))
+        return Rule(guess, tuple(forms[:results])) if forms else None
+
+    def _guesses(self) -> Iterator[Guess]:
+        """A dimension as long as the tokens may be a width all the same. Those guesses that cut
+        least go first, since a kernel may read past a tensor that is cut wrongly."""
+        choices: list[list[int | None]] = [
+            [tensor.axis]
+            if is_split(tensor)
+            else [None, *(d for d, size in enumerate(tensor.shape) if size == self._total)]
+            for tensor in self._tensors
+        ]
+        some = itertools.islice(itertools.product(*choices), _MOST_GUESSES**2)
+        return iter(sorted(some, key=lambda guess: -guess.count(None)))
+
+    def _run(
+        self, guess: Guess, change: Callable[[Tensor, int], Tensor]
+    ) -> tuple[list[Tensor], int]:
+        """Gives the tensors that are returned and then those that are written, and how many are
+        returned. Other tensors are made up too: a gate that is zero now would hide a path."""
+        made_up = []
+        for number, (tensor, dim) in enumerate(zip(self._tensors, guess, strict=True)):
+            if dim is None and (tensor.itemsize < 2 or type(tensor) not in _ORDINARY):
+                made_up.append(whole(tensor, ""))  # a quantized weight
+                continue
+            noise = _NOISE.roll(101 * number).to(tensor.device)
+            if dim is None:
+                values = _filled(tensor.shape, noise.to(tensor.dtype))
+            else:
+                values = change(_filled(resized(tensor.shape, dim, self._tokens), noise), dim)
+            made_up.append(in_order(values.to(tensor.dtype), order_of(tensor)))
+        returned = tensors_in([_call(self._func, self._args, self._kwargs, made_up)], {})
+        return [*returned, *(made_up[at] for at in self._written)], len(returned)
+
+
+_ORDINARY = (Tensor, torch.nn.Parameter, SplitTensor)
+
+
+def _filled(shape: Sequence[int], noise: Tensor) -> Tensor:
+    count = math.prod(shape)
+    return noise.repeat(count // len(noise) + 1)[:count].view(tuple(shape))
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    return (tensor if tensor.is_complex() else tensor.float()).nan_to_num(0.0, 0.0, 0.0)
+
+
+def _call(func: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> Any:
+    """Calls `func` with `tensors` in place of those among its arguments."""
+    others = iter(tensors)
+
+    def swapped(value: Any) -> Any:
+        return _mapped(value, lambda _: next(others))
+
+    return func(*map(swapped, args), **{name: swapped(value) for name, value in kwargs.items()})
+
+
+def _mapped(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(convert(v) if isinstance(v, Tensor) else v for v in value)
+    return convert(value) if isinstance(value, Tensor) else value
+
+
+def _form(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.axis if is_split(value) else None
+    return tuple(map(_form, value)) if type(value) in (list, tuple) else value
+
+
+def _integers(values: Sequence[Any]) -> Iterator[int]:
+    for value in values:
+        if type(value) is int:
+            yield value
+        elif type(value) in (list, tuple):
+            yield from _integers(value)

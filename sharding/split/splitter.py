@@ -1,0 +1,139 @@
+"""Runs a forward with its tokens split: by a learned plan, or for compiled blocks a written one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ..errors import PlanError
+from ..model.skeleton import Skeleton
+from ..parallel.mesh import TokenGroups
+from .attention import AttentionCall, AttentionInterceptor
+from .constraints import PatchConstraints
+from .report import SplitReport
+from .scales import share_scales
+from .tracking import TokenTracker
+from .written.hooks import TokenSplitter
+from .xfuser import XfuserKernel
+
+FILL = math.nan
+"""Under a written plan, the value of the other workers' tokens between blocks. NaN shows up code
+that starts to mix tokens there, and the call is then run again by the learned plan."""
+FILL_UNDER_PATCHES = 0.0
+"""A call with a patch cannot be run again."""
+
+_FP32_BOUND = 1e-4
+
+
+@dataclass(frozen=True)
+class Forward:
+    run: Callable[[bool], Any]
+    """Runs it on fresh arguments, with its blocks compiled or not."""
+    size: Hashable
+    """The shapes of its inputs."""
+    constraints: PatchConstraints
+    asks_to_compile: bool
+    trusts_plan: bool
+    xfuser: XfuserKernel | None
+
+
+class Splitter:
+    def __init__(self, skeleton: Skeleton, device: torch.device) -> None:
+        network = skeleton.network
+        plan = skeleton.plan
+        self._dtype = skeleton.dtypes.compute
+        self._attention = AttentionInterceptor()
+        blocks = {p: kind for p, kind in skeleton.blocks.items() if kind.arguments or not plan}
+        self._tracker = TokenTracker(network, blocks, plan.embedders if plan else ())
+        self._written = TokenSplitter(network, plan) if plan else None
+        if self._written:
+            share_scales(network, device, self._written.sharing_tokens)
+        self._tried: set[Hashable] = set()
+        """The kinds of call on which the written plan has passed its trial."""
+        self._failures: dict[int, str] = {}
+        """Why it has failed one, by the size of the group that saw it."""
+
+    def run(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
+        if groups.tokens.size == 1:
+            if not forward.xfuser:
+                return forward.run(forward.asks_to_compile), SplitReport()
+            with self._attention.routing(AttentionCall.as_it_came, forward.xfuser):
+                return forward.run(forward.asks_to_compile), SplitReport()
+        if not forward.asks_to_compile:
+            return self._learned(forward, groups)
+
+        if obstacle := self._obstacle(forward, groups):
+            output, report = self._learned(forward, groups)
+            return output, replace(report, uncompiled=obstacle)
+        return self._compiled(forward, groups)
+
+    def _obstacle(self, forward: Forward, groups: TokenGroups) -> str:
+        if self._written is None or not forward.trusts_plan:
+            return "the model has no written plan"
+        if patch := forward.constraints.sees_tokens:
+            return f"{patch} is handed the tokens"
+        return self._failures.get(groups.tokens.size, "")
+
+    def _compiled(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
+        """A trial proves one path through the blocks. torch compiles anew for another, which is
+        then tried too, unless a patch forbids running the call again."""
+        can_repeat = not forward.constraints.on_workers
+        kind = (groups.tokens.size, forward.size, forward.constraints.on_workers)
+        if kind in self._tried:
+            graphs = _compiled_graphs()
+            result = self._by_plan(forward, groups, compiles=True)
+            if not (can_repeat and groups.tokens.any(_compiled_graphs() > graphs)):
+                return result
+
+        output, report = self._learned(forward, groups)
+        if failure := self._try_plan(forward, groups, output, report):
+            self._failures[groups.tokens.size] = failure
+            return output, replace(report, uncompiled=failure)
+        self._tried.add(kind)
+        return self._by_plan(forward, groups, compiles=True) if can_repeat else (output, report)
+
+    def _try_plan(
+        self, forward: Forward, groups: TokenGroups, wanted: Any, report: SplitReport
+    ) -> str:
+        """Holds the written plan to the learned one's call. Returns why it fails, if it does."""
+        failure = "the written plan does not fit this ComfyUI"
+        if report.gathers and report.place.startswith("in "):
+            return f"{failure} ({report.finding})"
+        if forward.constraints.on_workers:
+            return ""
+        try:
+            output, _ = self._by_plan(forward, groups, compiles=False)
+        except PlanError as error:
+            return f"{failure} ({error})"
+        found, expected = (
+            torch.cat([leaf.float().flatten() for leaf in tree_leaves(tensors)])
+            for tensors in (output, wanted)
+        )
+        bound = max(_FP32_BOUND, torch.finfo(self._dtype).eps)
+        differs = not (found - expected).norm() <= bound * expected.norm()
+        return f"{failure} (its result differs)" if groups.tokens.any(differs) else ""
+
+    def _learned(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
+        with self._attention.routing(self._tracker.attend, forward.xfuser):
+            return self._tracker.run(lambda: forward.run(False), groups, forward.size)
+
+    def _by_plan(
+        self, forward: Forward, groups: TokenGroups, compiles: bool
+    ) -> tuple[Any, SplitReport]:
+        assert self._written
+        fill = FILL_UNDER_PATCHES if forward.constraints.on_workers else FILL
+        with (
+            self._attention.routing(self._written.router.route, forward.xfuser),
+            self._written.splitting(groups, fill) as split,
+        ):
+            output = forward.run(compiles)
+        return output, SplitReport(was_split=split.was_split, is_written=True)
+
+
+def _compiled_graphs() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])

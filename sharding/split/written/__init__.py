@@ -1,0 +1,1 @@
+"""The split by a written plan, which hands a block ordinary tensors, so that it can be compiled."""

@@ -1,0 +1,104 @@
+"""Compiled blocks are split by a written plan, once it has passed a trial against the learned one.
+
+The workers only pretend to compile here, since that would take minutes.
+"""
+
+import pytest
+
+from support import releases
+from support.comfy import BOUND, ULYSSES, cpus
+from support.families import AURA, PLANNED, PLANNED_VARIANTS
+from support.scene import FLUX2, WAN, third_party
+from support.variants import VARIANTS
+
+WRITTEN = "written, and passed its trial."
+SCENES = {"FLUX.2": FLUX2, "Wan": WAN, **PLANNED, **PLANNED_VARIANTS, **VARIANTS}
+del SCENES["Qwen-Image patch ControlNet"]  # it is handed the tokens
+
+
+@pytest.fixture(autouse=True)
+def pretending(comfy, request):
+    workers = request.node.get_closest_marker("workers")
+    comfy.start_workers(workers.args[0] if workers else 2)
+    comfy.probe("compile_quickly", how="not at all")
+    yield
+    comfy.probe("compile_quickly", how="in full")
+
+
+def compare_compiled(comfy, scene, layout=ULYSSES):
+    def rewire(wires):
+        wires.patch("TorchCompileModel", backend="inductor")
+        return scene.rewire and scene.rewire(wires)
+
+    result = comfy.compare(scene.but(rewire=rewire), layout, oracle=scene)
+    assert result.error <= BOUND
+    return result
+
+
+def on(workers, name):
+    rare = [pytest.mark.thorough] * (workers == 3 or name in VARIANTS or name in PLANNED_VARIANTS)
+    return pytest.param(workers, name, marks=[pytest.mark.workers(workers), *rare])
+
+
+@pytest.mark.parametrize(("workers", "name"), [on(n, name) for n in (2, 3) for name in SCENES])
+def test_a_written_plan_is_stocks_under_ulysses_and_ring(comfy, workers, name):
+    for degree in ("ulysses", "ring"):
+        layout = cpus(workers, shard=workers, **{degree: workers})
+        result = compare_compiled(comfy, SCENES[name], layout)
+        assert result.degrees == {degree: workers}
+        assert result.plan == WRITTEN
+
+
+@pytest.mark.parametrize(
+    ("plan", "cause"),
+    [
+        ("right", None),
+        ("renamed_list", "has no attribute 'layers'"),
+        ("new_argument", "got an argument global_cond, which the plan does not know"),
+        ("moved_attention", "0 times, where the plan expects once"),
+        ("mixing_between_blocks", "its result differs"),
+    ],
+)
+def test_another_packs_plan_is_used_or_gives_way_to_a_learned_one(comfy, plan, cause):
+    comfy.request(f"/plan/{plan}", {})
+    comfy.forget()
+    try:
+        result = compare_compiled(comfy, AURA)
+    finally:
+        comfy.request("/plan/none", {})
+        comfy.forget()
+    assert result.degrees == {"ulysses": 2}
+    assert result.plan == ("learned." if cause else WRITTEN)
+    assert result.job.log.count("does not fit this ComfyUI") == bool(cause)
+    assert (cause or "") in result.job.log
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        "RENAMED_ARGUMENT",
+        "NEW_ARGUMENT",
+        "MIXING_IN_A_LATE_BLOCK",
+        "MIXING_BETWEEN_BLOCKS",
+        "MIXING_AT_A_LATER_STEP",
+    ],
+    ids=str.lower,
+)
+def test_after_an_edit_of_the_source_the_tokens_are_still_split(comfy, edits):
+    if edits == "MIXING_AT_A_LATER_STEP":
+        comfy.probe("compile_quickly", how="by tracing")
+    with comfy.edited(getattr(releases, edits)):
+        result = compare_compiled(comfy, WAN.but(steps=3))
+    assert result.degrees == {"ulysses": 2}
+    assert result.plan.startswith("learned")
+    assert "the blocks are split but not compiled" in result.job.log
+
+
+def test_a_patch_that_is_handed_the_tokens_keeps_the_learned_plan(comfy):
+    result = compare_compiled(comfy, WAN.but(rewire=third_party("block_forward")))
+    assert result.plan.startswith("learned")
+    assert "not compiled, since the object patch on diffusion_model.blocks.1" in result.job.log
+
+
+def test_an_attention_override_runs_under_the_written_plan(comfy):
+    assert compare_compiled(comfy, WAN.but(rewire=third_party("sage"))).plan == WRITTEN
