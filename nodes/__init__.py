@@ -10,6 +10,7 @@ from .inspector import ShardweaveInspector
 from .layout import ShardweaveLayout
 from .loader import ShardweaveLoader
 from .sampler import ShardweaveSampler
+from .twins import twins
 
 
 class Extension(ComfyExtension):  # type: ignore[misc]
@@ -23,4 +24,5 @@ class Extension(ComfyExtension):  # type: ignore[misc]
             ShardweaveSampler,
             ShardweaveVAEDecode,
             ShardweaveInspector,
+            *twins(),
         ]

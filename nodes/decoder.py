@@ -10,7 +10,7 @@ from comfy_api.latest import io
 from ..sharding.cluster.client import require_ray
 from ..sharding.host import machine
 from ..sharding.layout import Layout
-from .layout import LayoutType, checked
+from .layout import LayoutType, chosen
 from .runtime import RUNTIME
 from .stock import inputs_of
 
@@ -43,8 +43,8 @@ class ShardweaveVAEDecode(io.ComfyNode):  # type: ignore[misc]
     ) -> io.NodeOutput:
         machine.check_versions()
         require_ray()
-        from ..sharding.host.tiled_decode import decode
+        from ..sharding.host.vae.stock_vae import decode
 
         running = RUNTIME.pool.devices
-        devices = running if running and layout is None else checked(layout).devices
+        devices = running if running and layout is None else chosen(layout).devices
         return io.NodeOutput(decode(RUNTIME, vae, samples, settings, devices))

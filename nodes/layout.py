@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from comfy_api.latest import io
+from comfy_execution.graph_utils import is_link
 
 from ..sharding.errors import LayoutError
 from ..sharding.host import machine
@@ -12,13 +13,39 @@ from ..sharding.layout import ATTENTION_MODES, OFFLOAD_MODES, WIRE_MODES, Layout
 from .runtime import RUNTIME
 
 LayoutType = io.Custom("SHARDWEAVE_LAYOUT")
+WITHOUT_ONE = "Without one, the devices of the workflow's other layout, or every GPU."
 
 
-def checked(layout: Any) -> Layout:
-    """What another node got as its optional layout."""
+def chosen(layout: Any, must_agree: bool = False) -> Layout:
+    """What another node got as its optional layout. Without one, it takes the job's devices."""
     if not isinstance(layout, Layout | None):
         raise LayoutError("layout must come from a Shardweave Layout node.")
-    return layout or Layout(machine.devices("auto", RUNTIME.pool))
+    named = dict.fromkeys(machine.devices(text, RUNTIME.pool) for text in devices_of_job())
+    if layout:
+        named[layout.devices] = None
+    if must_agree and len(named) > 1:
+        raise LayoutError(
+            "This workflow's Shardweave Layout nodes name different devices: "
+            f"{' and '.join(map(','.join, named))}. All models of a job share one set of workers. "
+            "Give the layouts the same devices, or use one layout."
+        )
+    return layout or Layout(next(iter(named)) if named else machine.devices("auto", RUNTIME.pool))
+
+
+def devices_of_job() -> list[str]:
+    """The `devices` of the running job's connected layout nodes. They are read from its graph,
+    since ComfyUI may encode the prompt before it runs the diffusion model's layout node."""
+    graph = RUNTIME.job.graph
+    links = (value for node in graph.values() for value in node.get("inputs", {}).values())
+    sources = {link[0] for link in links if is_link(link)}
+    texts = []
+    for node in (graph[key] for key in graph if key in sources):
+        if node["class_type"] == "ShardweaveLayout":
+            text = node["inputs"].get("devices")
+            if is_link(text):  # a primitive's value is known before it runs
+                text = graph.get(text[0], {}).get("inputs", {}).get("value")
+            texts.append(text)
+    return list(dict.fromkeys(text for text in texts if isinstance(text, str)))
 
 
 def _degree(name: str, tooltip: str) -> io.Int.Input:

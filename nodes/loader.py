@@ -10,7 +10,7 @@ from ..sharding.cluster.client import require_ray
 from ..sharding.host import machine
 from ..sharding.layout import Layout
 from . import files
-from .layout import LayoutType, checked
+from .layout import WITHOUT_ONE, LayoutType, chosen, devices_of_job
 from .runtime import RUNTIME
 
 
@@ -30,14 +30,15 @@ class ShardweaveLoader(io.ComfyNode):  # type: ignore[misc]
                     default="default",
                     tooltip="As in the stock loader, but default never widens an FP8 file.",
                 ),
-                LayoutType.Input("layout", optional=True, tooltip="Without one, every GPU works."),
+                LayoutType.Input("layout", optional=True, tooltip=WITHOUT_ONE),
             ],
             outputs=[io.Model.Output()],
         )
 
     @classmethod
-    def fingerprint_inputs(cls, unet_name: str | None = None, **_: Any) -> str:
-        return files.fingerprint(unet_name)
+    def fingerprint_inputs(cls, unet_name: str | None = None, **inputs: Any) -> str:
+        devices = [] if "layout" in inputs else devices_of_job()
+        return str((files.fingerprint(unet_name), devices))
 
     @classmethod
     def execute(
@@ -48,4 +49,4 @@ class ShardweaveLoader(io.ComfyNode):  # type: ignore[misc]
         from ..sharding.host.diffusion.patcher import load_model
 
         path = files.model_path(unet_name)
-        return io.NodeOutput(load_model(RUNTIME, path, weight_dtype, checked(layout)))
+        return io.NodeOutput(load_model(RUNTIME, path, weight_dtype, chosen(layout)))

@@ -15,6 +15,16 @@ class Family(NamedTuple):
     folder: str = ""
     """The folder and the loader for a file that is not a diffusion model."""
 
+    @property
+    def described(self) -> str:
+        return f"a {self.name}" if self.folder else f"a diffusion model ({self.name})"
+
+    @property
+    def where_it_belongs(self) -> str:
+        return (
+            f"It belongs in {self.folder or 'models/diffusion_models, for Load Diffusion Model'}."
+        )
+
 
 _FAMILIES = (
     Family(

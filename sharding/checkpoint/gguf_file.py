@@ -53,6 +53,19 @@ class _HeaderReader(GGUFReader):
                 return end - orig_offs, [], [], []
         return super()._get_field_parts(orig_offs, raw_type)
 
+    def long_list(self, offset: int) -> list[Any]:
+        kind, count = struct.unpack("<IQ", self._get(offset, np.uint8, 12))
+        offset += 12
+        if kind != GGUFValueType.STRING:
+            return list(self._get(offset, self.gguf_scalar_to_np[kind], count).tolist())
+        data = self.data.data
+        texts = []
+        for _ in range(count):
+            start = offset + 8
+            offset = start + int.from_bytes(data[offset:start], "little")
+            texts.append(str(data[start:offset], "utf-8"))
+        return texts
+
     def _skip(self, offset: int, kind: GGUFValueType, count: int) -> int:
         if kind != GGUFValueType.STRING:
             return int(offset + self._get(offset, self.gguf_scalar_to_np[kind], count).nbytes)
@@ -87,3 +100,20 @@ def read(path: str) -> Header:
         remedy = "Download it again. If it is of a new kind, update the gguf package."
         refuse(path, f"has a damaged header ({error!s:.200})", remedy)
     return Header(path, "gguf", reader.entries, metadata)
+
+
+class Fields:
+    """All that the header says beside its tensors. A long list is read when it is asked for."""
+
+    def __init__(self, path: str) -> None:
+        self._reader = _HeaderReader(path)
+
+    def __getitem__(self, name: str) -> Any:
+        field = self._reader.fields[name]
+        if field.types:
+            return field.contents()
+        # Before the list stand its name's length, its name and its type.
+        return self._reader.long_list(field.offset + 8 + len(name.encode()) + 4)
+
+    def get(self, name: str, default: Any) -> Any:
+        return self[name] if name in self._reader.fields else default

@@ -8,17 +8,29 @@ sharding, LoRAs, offloading, eviction, cancelling and faults are the same for al
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import ClassVar, Generic, TypeVar
 
 from ..layout import Layout
 from ..model.mapped import ModelFile
 from ..model.skeleton import Skeleton
 from ..parallel.mesh import TokenGroups
+from ..planner import search
 from .sharded import ShardedModel
 
 Inputs = TypeVar("Inputs")
 Outputs = TypeVar("Outputs")
+
+
+class Precedence(IntEnum):
+    """Where room is short, lower kinds give way first. A diffusion model uses its weights at every
+    step, a VAE's are small, and a text encoder streams its own from RAM once for each prompt."""
+
+    TEXT_ENCODER = 0
+    VAE = 1
+    DIFFUSION = 2
 
 
 @dataclass(frozen=True)
@@ -48,10 +60,18 @@ class Component(ABC, Generic[Inputs, Outputs]):
 
     kind: ClassVar[str]
     """The kind's name in the status route."""
-    is_transient: ClassVar[bool] = False
-    """Whether it is unloaded after each run. Idle components then only lend it their room."""
+    precedence: ClassVar[Precedence] = Precedence.DIFFUSION
+    model_class: ClassVar[type[ShardedModel]] = ShardedModel
+    """How a worker holds and runs its blocks."""
 
     file: ModelFile
+
+    @property
+    def files(self) -> tuple[ModelFile, ...]:
+        return (self.file,)
+
+    def with_files(self, files: Sequence[ModelFile]) -> Component[Inputs, Outputs]:
+        return replace(self, file=files[0])
 
     @abstractmethod
     def build(self) -> Skeleton:
@@ -64,6 +84,10 @@ class Component(ABC, Generic[Inputs, Outputs]):
     def for_workers(self, skeleton: Skeleton) -> Component[Inputs, Outputs]:
         """This component, with any choice that building `skeleton` made and workers must follow."""
         return self
+
+    def choose(self, problem: search.Problem) -> search.Decision:
+        """Where its blocks rest, and which workers compute."""
+        return search.choose(**vars(problem))
 
     def memory_advice(self, layout: Layout) -> str:
         """What the user can change when a worker runs out of memory."""

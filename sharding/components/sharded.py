@@ -43,12 +43,7 @@ class ShardedModel:
         self._block_started: Any = None
         """On a GPU, an event at the start of the latest block."""
         for path in skeleton.blocks:
-            # For the full block, not by layer: ComfyUI reads some weights without calling theirs.
-            block = skeleton.network.get_submodule(path)
-            block.register_forward_pre_hook(functools.partial(self._before_block, path))
-            if skeleton.plan is None:
-                enclose_other_entries(block, functools.partial(self._around_method, path))
-                self._hook_parts(path)
+            self._hook_block(path)
 
     @property
     def weight_bytes(self) -> int:
@@ -72,7 +67,7 @@ class ShardedModel:
             self.shards.pop(unit).detach()
         skeleton = self.skeleton
         merging = self._mesh.shard_group(merge_group.size)
-        with skeleton.mapped.reading():
+        with skeleton.reading():
             weights = merged_in_group(skeleton, unit, patches, merging, merge_group.merging_ranks)
             self.shards[unit] = Shard(
                 {skeleton.slots[key]: weight for key, weight in weights.items()},
@@ -137,6 +132,14 @@ class ShardedModel:
         if self._prefetcher:
             self._prefetcher.close()
             self._prefetcher = None
+
+    def _hook_block(self, path: str) -> None:
+        # For the full block, not by layer: ComfyUI reads some weights without calling theirs.
+        block = self.skeleton.network.get_submodule(path)
+        block.register_forward_pre_hook(functools.partial(self._before_block, path))
+        if self.skeleton.plan is None:
+            enclose_other_entries(block, functools.partial(self._around_method, path))
+            self._hook_parts(path)
 
     def _prepare(self, call: ComponentCall[Any], is_busy: bool) -> None:
         alone = call.has_lone_worker

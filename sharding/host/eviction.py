@@ -12,6 +12,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from ..cluster.pool import Pool
+from ..components.base import Precedence
 from ..errors import WorkerError
 from ..planner.search import Decision
 from ..protocol.api import WorkerApi
@@ -29,12 +30,25 @@ class Residents:
         self._pool = pool
         self._accounts = accounts
         self._ids = itertools.count()
+        self._known: weakref.WeakSet[WeightManager[Any, Any]] = weakref.WeakSet()
         self._managers: dict[ComponentId, weakref.ref[WeightManager[Any, Any]]] = {}
         self._abandoned: list[ComponentId] = []
         """Components whose managers the garbage collector has taken."""
 
-    def new_id(self) -> ComponentId:
+    def register(self, manager: WeightManager[Any, Any]) -> ComponentId:
+        self._known.add(manager)
         return ComponentId(next(self._ids))
+
+    def rest_of_job(self, planning: WeightManager[Any, Any]) -> list[WeightManager[Any, Any]]:
+        """The text encoders and VAEs for which a diffusion model leaves room, loaded or not.
+        ComfyUI drops a loader's output when a job no longer has that loader."""
+        return [
+            manager
+            for manager in self._known
+            if manager.component.precedence < planning.component.precedence
+            and manager.layout.devices == planning.layout.devices
+            and not manager.is_transient
+        ]
 
     def add(self, manager: WeightManager[Any, Any]) -> None:
         """Until `remove`, its component is unloaded as soon as nothing refers to the manager."""
@@ -49,9 +63,9 @@ class Residents:
         return [manager for manager in managers if manager and manager.is_loaded]
 
     def idle(self, besides: WeightManager[Any, Any]) -> list[WeightManager[Any, Any]]:
-        """The one that has gone unused for longest comes first."""
+        """In the order in which they give way: by kind, then the longest unused."""
         others = (m for m in self.loaded() if m is not besides and not m.is_running)
-        return sorted(others, key=lambda manager: manager.last_use)
+        return sorted(others, key=lambda manager: (manager.component.precedence, manager.last_use))
 
     def statuses(self) -> list[ComponentStatus]:
         return [manager.status for manager in self.loaded() if manager.status]
@@ -77,16 +91,23 @@ class Eviction:
         self._residents = residents
         self._claimant = claimant
         self._have_lent: set[ComponentId] = set()
+        self._have_planned_again = claimant.is_transient
 
     def free_more(self, decision: Decision) -> bool:
         """Has one idle component give way, if `decision` would gain. Returns whether one did."""
         idle = self._residents.idle(besides=self._claimant)
-        if self._claimant.component.is_transient:
+        if self._claimant.component.precedence < Precedence.DIFFUSION:
             return self._borrow(idle, decision)
         return self._displace(idle, decision)
 
     def _borrow(self, idle: list[WeightManager[Any, Any]], decision: Decision) -> bool:
-        """The room soon comes back, so idle components move to RAM only as much as is lacking."""
+        """A diffusion model first gives up the whole blocks that gain it little. Beyond that, idle
+        components move to RAM only what is lacking, since the room soon comes back."""
+        if self._is_short(decision) and not self._have_planned_again:
+            self._have_planned_again = True
+            models = (m for m in idle if m.component.precedence is Precedence.DIFFUSION)
+            if sum(model.plan_again() for model in models):
+                return True
         lender = next((other for other in idle if other.id not in self._have_lent), None)
         if lender is None or not decision.lacking:
             return False
@@ -96,16 +117,26 @@ class Eviction:
         return True
 
     def _displace(self, idle: list[WeightManager[Any, Any]], decision: Decision) -> bool:
-        """Idle components are sharded so that the claimant's blocks can stay whole, and unloaded
-        so that none need be offloaded."""
+        """Idle components are sharded so that the claimant's blocks can stay whole. So that none
+        need be offloaded, a text encoder moves to RAM, and the others are unloaded."""
         placement = decision.placement
-        is_short = decision.lacking or placement.offloaded > self._claimant.smallest.offloaded
+        is_short = self._is_short(decision)
         could_be_whole = placement.sharded and not self._claimant.layout.shard
         shardable = [m for m in idle if m.placement.whole and m.placement.shard > 1]
         if shardable and (is_short or could_be_whole):
             shardable[0].place(shardable[0].placement.with_whole(0))
             return True
-        if idle and is_short:
-            idle[0].unload()
-            return True
-        return False
+        if not (idle and is_short):
+            return False
+        lender = idle[0]
+        if lender.component.precedence is Precedence.TEXT_ENCODER:
+            # A block's worth at least, since offloading hides how much is lacking.
+            block = max(placement.blocks, default=0) / len(decision.shortfall)
+            if lender.give_up([max(size, block) for size in decision.shortfall]):
+                return True
+        lender.unload()
+        return True
+
+    def _is_short(self, decision: Decision) -> bool:
+        offloads_more = decision.placement.offloaded > self._claimant.smallest.offloaded
+        return bool(decision.lacking) or offloads_more

@@ -6,6 +6,7 @@ until then.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ import torch
 from ..errors import AbsentWeightError
 from ..model.merge import WeightPatches, merged
 from ..model.skeleton import Skeleton
+from ..model.structure import enclose_other_entries
 from ..protocol.messages import OUTSIDE
 
 
@@ -38,8 +40,15 @@ class HostLayers:
             if layers := owner():
                 layers._load(module)
 
+        def around_method(module: torch.nn.Module, method: Any, *args: Any, **kwargs: Any) -> Any:
+            before_call(module, args)
+            return method(*args, **kwargs)
+
         for module in self._keys:
             module.register_forward_pre_hook(before_call)
+            # A table of statistics, such as LTX's latent upsampler reads, has no `forward`.
+            if type(module).forward is torch.nn.Module.forward and module is not skeleton.network:
+                enclose_other_entries(module, functools.partial(around_method, module))
 
     def reset(self, patches: WeightPatches, shapes: dict[str, tuple[int, ...]]) -> None:
         """Frees the layers. `shapes` are those that `patches` change: FLUX's control LoRAs widen
@@ -67,7 +76,7 @@ class HostLayers:
         key = self._keys[module][0]
         if not self._loads_blocks and self._skeleton.unit_of(key) != OUTSIDE:
             raise AbsentWeightError(f"{key} is on the workers.")
-        with self._skeleton.mapped.reading():
+        with self._skeleton.reading():
             for key in self._keys[module]:
                 weight = merged(self._skeleton, key, self._patches, self._device)
                 slot = self._skeleton.slots[key]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from comfy_execution.utils import get_executing_context
+
+from .job import prompt_server
 
 
 @contextmanager
@@ -19,8 +20,7 @@ def doing(what: str) -> Iterator[None]:
 
 
 def _show(text: str) -> None:
-    # Scripts run nodes with no server. Ours is an event of its own, since stock's text stays.
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    server = prompt_server()  # ours is an event of its own, since stock's text stays
     if server and (context := get_executing_context()):
         data = {"node": context.node_id, "text": text}
         server.send_sync("shardweave.progress", data, server.client_id)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..model.mapped import ModelFile
 from . import machine
 from .accounts import MemoryAccounts
 from .eviction import Residents
+from .job import Job, Notice, running_job
 from .progress import doing
 from .status import CallStatus, RunStatus
 
@@ -24,17 +25,33 @@ class Runtime:
         self.pool = pool
         self.accounts = MemoryAccounts(pool)
         self.residents = Residents(pool, self.accounts)
+        self._job = Job()
         self._last_call: CallStatus | None = None
         self._last_run: RunStatus | None = None
         self._splits: dict[ModelFile, str] = {}
         self.splits_noted = 0
         """It grows whenever `latest_split` has a new answer."""
 
+    @property
+    def job(self) -> Job:
+        """The running job. Outside of one, a record that nobody reads."""
+        running = running_job()
+        if running and running.id != self._job.id:
+            self._job = running
+        return self._job if running else Job()
+
     def start_workers(self, devices: tuple[str, ...]) -> None:
         """Does nothing if they run already. The cancel button ends the wait."""
         interrupt = comfy.model_management.throw_exception_if_processing_interrupted
-        are_running = self.pool.devices == devices
-        with nullcontext() if are_running else doing(f"Starting {len(devices)} workers"):
+        job = self.job
+        if job.devices and job.devices != devices:
+            slowdown = "Its nodes name different devices, so the workers start anew in turn."
+            job.notify(Notice("Shardweave Layout", slowdown, "Use one layout for all of them."))
+        job.devices = devices
+        with ExitStack() as stack:
+            if self.pool.devices != devices:
+                stack.enter_context(doing(f"Starting {len(devices)} workers"))
+                stack.enter_context(job.timing("starting workers"))
             self.pool.ensure(devices, machine.launch(), interrupt)
 
     def note_call(self, call: CallStatus) -> None:
@@ -59,4 +76,6 @@ class Runtime:
             "last_call": self._last_call and asdict(self._last_call),
             "last_run": self._last_run and asdict(self._last_run),
             "models": [asdict(component) for component in self.residents.statuses()],
+            "last_job": {"stages": self._job.stages.copy()},
+            "notices": [asdict(notice) for notice in self._job.notices],
         }

@@ -16,6 +16,8 @@ class ComponentStatus:
     offloaded_blocks: int
     device_bytes: list[int]
     kind: str
+    moved_bytes: int
+    """The bytes of weights that were read, or moved between devices and RAM, since it was made."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Generic
 
 import comfy.model_management
@@ -61,9 +60,12 @@ class WeightManager(Generic[Inputs, Outputs]):
         skeleton: Skeleton,
         layout: Layout,
         device: torch.device,
+        is_transient: bool = False,
     ) -> None:
-        """`skeleton` is what the component has built in this process. `device` is ComfyUI's own."""
-        self.id = runtime.residents.new_id()
+        """`skeleton` is what the component has built in this process. `device` is ComfyUI's own.
+        A component that `is_transient` is unloaded after each run."""
+        self.id = runtime.residents.register(self)
+        self.is_transient = is_transient
         self.component = component
         self.skeleton = skeleton
         self.layout = layout
@@ -87,6 +89,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         """The units that the workers hold, each with the patches that are merged into it."""
         self._outside_shapes: dict[str, tuple[int, ...]] = {}
         """The shapes of layers outside the blocks, where a patch changed them."""
+        self._moved_bytes = 0
         self._merges_patches = False
         """See `Workload.merges_patches`."""
 
@@ -107,15 +110,24 @@ class WeightManager(Generic[Inputs, Outputs]):
         return self._generation == self._pool.generation
 
     @contextlib.contextmanager
-    def running(self, work: Workload, patches: WeightPatches | None = None) -> Iterator[Schedule]:
-        """Encloses a run whose calls all have the same workload and patches."""
+    def running(
+        self,
+        work: Workload,
+        patches: WeightPatches | None = None,
+        store: Callable[[], None] | None = None,
+    ) -> Iterator[Schedule]:
+        """Encloses a run whose calls all have the same workload and patches. A patcher gives its
+        own way to `store` them."""
         self.open()
         try:
             self._latest_work = work
-            self.store(patches or WeightPatches())
+            if store:
+                store()
+            else:
+                self.store(patches or WeightPatches())
             yield self.reserve(work)[0]
         finally:
-            if self.component.is_transient:
+            if self.is_transient:
                 self.unload()
             else:
                 self.end_run()
@@ -129,11 +141,13 @@ class WeightManager(Generic[Inputs, Outputs]):
             return False
         self._runtime.accounts.show_workers_to_comfyui()
         self._runtime.residents.unload_abandoned()
-        self.skeleton.mapped.check_path()
+        for mapped in self.skeleton.files:
+            mapped.check_path()
         component = self.component.for_workers(self.skeleton)
         if cluster_address():
-            agreement.check_copies(self._pool, component.file.path)
-            component = replace(component, file=ModelFile(component.file.path))
+            for file in component.files:
+                agreement.check_copies(self._pool, file.path)
+            component = component.with_files([ModelFile(file.path) for file in component.files])
         with serialize.node_code_by_value():
             description = serialize.dumps(component, self._device)
         formats = agreement.common_fast_formats(self._pool, self.skeleton.has_narrow_weights())
@@ -210,10 +224,10 @@ class WeightManager(Generic[Inputs, Outputs]):
         )
 
     def call(
-        self, schedule: Schedule, inputs: Inputs, keeps_order: bool = False
+        self, schedule: Schedule, inputs: Inputs, keeps_order: bool = False, stage: str = ""
     ) -> list[CallResult[Outputs]]:
         """Runs the component's runner on every worker. With `keeps_order`, the caller is sure that
-        the blocks run in the plan's order."""
+        the blocks run in the plan's order. `stage` names the time in the job's record."""
         call = ComponentCall(
             component=self.id,
             inputs=inputs,
@@ -225,7 +239,7 @@ class WeightManager(Generic[Inputs, Outputs]):
             torch_flags=read_flags(),
         )
         self._has_called = True
-        results = self._request(Request(WorkerApi.call, call), is_cancellable=True)
+        results = self._request(Request(WorkerApi.call, call), stage or self.component.kind)
         if observed := max(result.block_order for result in results):
             self._block_order = tuple(dict.fromkeys((*observed, *self._block_order)))
         return results
@@ -255,6 +269,30 @@ class WeightManager(Generic[Inputs, Outputs]):
         room = self._room_without_idle()
         return search.side_by_side_pays(self._pool.machine, self._sizes, self.layout, work, room)
 
+    def missing_bytes(self) -> float:
+        """What a worker lacks of its share of the weights, on average."""
+        workers = self.layout.workers
+        share = self._sizes.outside + sum(self._sizes.blocks) / workers
+        resting = sum(map(self.placement.resting_bytes, range(workers))) / workers
+        return max(share - resting, 0) if self.is_loaded and self._stored else share
+
+    def peak_bytes(self) -> float:
+        """The activations of its latest run, for a kind that gives them by worker."""
+        return self._latest_work.row_bytes if self._latest_work else 0
+
+    def plan_again(self) -> bool:
+        """Takes the placement that the planner would choose with what it knows by now of the
+        job's other components, if that frees memory. Returns whether it did."""
+        if not self._latest_work:
+            return False
+        placement = self._choose(self._latest_work, self._room(), present=None).placement
+        workers = range(self.layout.workers)
+        freed = [self.placement.resting_bytes(w) - placement.resting_bytes(w) for w in workers]
+        if min(freed) <= 0 or placement.offloaded > self.placement.offloaded:
+            return False
+        self.place(placement)
+        return True
+
     def give_up(self, sizes: Sequence[float]) -> bool:
         """Frees that much on each worker, if it can. Each moves only its own bytes to RAM, so that
         nothing crosses a link, now or when they come back. Failing that, blocks are sharded."""
@@ -276,6 +314,8 @@ class WeightManager(Generic[Inputs, Outputs]):
         self.placement = placement
         self._schedules = {}
         moving = self._block_placements()
+        changed = (path for path in self._stored.keys() & moving if before[path] != moving[path])
+        self._moved_bytes += sum(map(self.skeleton.unit_bytes, changed))
         read_again = {
             path: moving.pop(path)
             for path in self._stored.keys() & before.keys()
@@ -326,6 +366,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         for done, (unit, patches) in enumerate(units.items(), 1):
             comfy.model_management.throw_exception_if_processing_interrupted()
             self._store_unit(unit, patches, placements[unit], is_last=done == len(units))
+            self._moved_bytes += self.skeleton.unit_bytes(unit)
             if bar:
                 bar.update_absolute(done)
 
@@ -345,7 +386,7 @@ class WeightManager(Generic[Inputs, Outputs]):
             merge_group=agreement.merge_group(self._pool, neighbours, self._device),
             is_last=is_last,
         )
-        with self.skeleton.mapped.reading():  # it names the file that a worker died of
+        with self.skeleton.reading():  # it names the file that a worker died of
             results = self._request(request)
         self._runtime.accounts.record([result.memory for result in results])
         self._stored[unit] = patches
@@ -357,19 +398,23 @@ class WeightManager(Generic[Inputs, Outputs]):
         self.last_use = time.monotonic()
         eviction = Eviction(self._runtime.residents, claimant=self)
         while True:
-            room = self._room(merging_bytes)
-            decision = search.choose(
-                machine=self._pool.machine,
-                sizes=self._sizes,
-                layout=self.layout,
-                work=replace(work, merges_patches=self._merges_patches),
-                room=room,
-                present=replace(self.placement, evicted=()) if self._holds_blocks else None,
-                settled=self.is_running,
-            )
+            present = replace(self.placement, evicted=()) if self._holds_blocks else None
+            decision = self._choose(work, self._room(merging_bytes), present)
             if not eviction.free_more(decision):
                 self.place(decision.placement)
                 return decision
+
+    def _choose(self, work: Workload, room: Room, present: Placement | None) -> search.Decision:
+        problem = search.Problem(
+            machine=self._pool.machine,
+            sizes=self._sizes,
+            layout=self.layout,
+            work=replace(work, merges_patches=self._merges_patches),
+            room=room,
+            present=present,
+            settled=self.is_running,
+        )
+        return self.component.choose(problem)
 
     def _room(self, merging_bytes: float = 0) -> Room:
         """What this component could have, counting what it has."""
@@ -379,7 +424,10 @@ class WeightManager(Generic[Inputs, Outputs]):
         aside = max(merging_bytes + extra, memory.minimum_inference_memory())
         rooms = self._request(Request(WorkerApi.room, self.id))
         unseen = self._runtime.accounts.unseen_by_workers()
+        others = self._runtime.residents.rest_of_job(self)
         return Room(
+            wanted=sum(other.missing_bytes() for other in others),
+            others_peak=max((other.peak_bytes() for other in others), default=0),
             free=tuple(room - ours - aside for room, ours in zip(rooms, unseen, strict=True)),
             reserve=aside - extra,
             ram=spare_ram() + (sum(self._ram_bytes()) if self._holds_blocks else 0),
@@ -392,14 +440,14 @@ class WeightManager(Generic[Inputs, Outputs]):
             room = replace(room, free=tuple(free))
         return room
 
-    def _request(
-        self, request: Request[WorkerApi, Result], is_cancellable: bool = False
-    ) -> list[Result]:
-        """Calls the pool on ComfyUI's terms: with its cancel button and its out-of-memory error."""
+    def _request(self, request: Request[WorkerApi, Result], stage: str = "") -> list[Result]:
+        """Calls the pool on ComfyUI's terms: with its cancel button and its out-of-memory error.
+        Only a request with a `stage`, which computes, can be cancelled."""
         memory = comfy.model_management
-        cancelled = memory.processing_interrupted if is_cancellable else never
+        cancelled = memory.processing_interrupted if stage else never
         try:
-            return self._pool.call(request, cancelled)
+            with self._runtime.job.timing(stage or "placing weights"):
+                return self._pool.call(request, cancelled)
         except WorkerMemoryError as error:
             advice = self.component.memory_advice(self.layout)
             raise OutOfMemory(f"A worker ran out of memory. {advice}\n\n{error}") from None
@@ -426,10 +474,11 @@ class WeightManager(Generic[Inputs, Outputs]):
     def _update_status(self) -> None:
         placement = self.placement
         self.status = ComponentStatus(
-            file=Path(self.component.file.path).name,
+            file=", ".join(mapped.name for mapped in self.skeleton.files),
             whole_blocks=len(placement.blocks) - len(placement.sharded) - len(placement.offloaded),
             sharded_blocks=len(placement.sharded),
             offloaded_blocks=len(placement.offloaded),
             device_bytes=[placement.resting_bytes(w) for w in range(self.layout.workers)],
             kind=self.component.kind,
+            moved_bytes=self._moved_bytes,
         )

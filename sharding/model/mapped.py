@@ -31,6 +31,10 @@ class ModelFile:
     stamp: tuple[int, int, int] | None = None
     """What the file must still have when it is opened. With None, any version of it will do."""
 
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
     @classmethod
     def as_it_is_now(cls, path: str) -> ModelFile:
         return cls(path, stamp(path))
@@ -43,6 +47,7 @@ class MappedFile:
     def __init__(self, file: ModelFile) -> None:
         path = file.path
         self.path = path
+        self.name = file.name
         self.metadata: dict[str, str] = {}
         self.container = container_of(path)
         self._map: mmap.mmap | None = None
@@ -130,4 +135,4 @@ def _map_pickled(path: str) -> dict[str, Tensor]:
         inner = loaded.get("state_dict", next(iter(loaded.values())) if len(loaded) == 1 else None)
         loaded = inner if isinstance(inner, dict) else loaded
         return {name: value for name, value in loaded.items() if isinstance(value, Tensor)}
-    refuse(path, "holds no table of weights", "Pick a diffusion model.")
+    refuse(path, "holds no table of weights", "Pick another file.")

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import comfy.memory_management
 import comfy.model_management
 import comfy.model_patcher
+import comfy.utils
 import torch
 
 from ..checkpoint.dtypes import is_narrow, stored_dtype
@@ -19,26 +20,49 @@ from ..planner.inputs import ModelSizes, width_of
 from ..plans.vocabulary import Blocks, Plan, reach
 from ..protocol.messages import OUTSIDE, Dtypes
 from ..tensors.deferred import Deferred, DeferredAllocations
-from ..tensors.encoded import Encoded, Encoding
+from ..tensors.encoded import ZEROS, Encoded, Encoding
 from ..tensors.weights import Part, Weight, slots_of, take_apart
 from . import dynamic_vram
 from .mapped import MappedFile
 from .overrides import overridden
 from .structure import find_blocks, find_heads, is_transformer, quantizes_input
 
+LOADER_ERRORS = (RuntimeError, LookupError, ValueError, TypeError, AttributeError)
+"""What ComfyUI's loaders raise for a file that does not fit the model that they take it for."""
+
 
 @contextmanager
-def loading_without_weights(mapped: MappedFile) -> Iterator[None]:
-    """Inside, one of ComfyUI's loaders builds a model from `mapped.state_dict()` in no memory."""
+def loading_without_weights(*files: MappedFile) -> Iterator[None]:
+    """Inside, one of ComfyUI's loaders builds a model from these files in no memory."""
+    by_path = {mapped.path: mapped for mapped in files}
+
+    def load_torch_file(path: str, *_: Any, return_metadata: bool = False, **__: Any) -> Any:
+        state = by_path[path].state_dict()
+        return (state, by_path[path].metadata or None) if return_metadata else state
+
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        mapped.reading(),
+        _reading(files),
+        overridden(comfy.utils, load_torch_file=load_torch_file),
         # With dynamic VRAM, layers would keep the file's dtype until stock's patcher loads them.
         overridden(comfy.memory_management, aimdo_enabled=False),
         overridden(comfy.model_patcher, CoreModelPatcher=comfy.model_patcher.ModelPatcher),
+        overridden(
+            comfy.model_management,
+            load_models_gpu=lambda *_, **__: None,
+            unet_inital_load_device=lambda *_: torch.device("cpu"),
+        ),
         DeferredAllocations(),
     ):
+        yield
+
+
+@contextmanager
+def _reading(files: Sequence[MappedFile]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for mapped in files:
+            stack.enter_context(mapped.reading())
         yield
 
 
@@ -53,13 +77,15 @@ class Skeleton:
         dtypes: Dtypes,
         network_path: str = "",
         plan: Plan | None = None,
-        has_blocks: bool = True,
+        blocks: Sequence[str] | None = None,
         follows_dynamic_vram: bool = False,
+        more_files: Sequence[MappedFile] = (),
     ) -> None:
         """`model` is what stock's patcher would hold, and `network_path` leads from it to the
-        module whose weights the workers take. Blocks come from the `plan`, or are found by their
-        structure. A network without `has_blocks` is one unit, whole on every worker."""
+        module whose weights the workers take. Unless the `plan` or `blocks` name its blocks, they
+        are found by their structure. What lies outside them is whole on every worker."""
         self.mapped = mapped
+        self.files = (mapped, *more_files)
         self.model = model
         self.dtypes = dtypes
         self.network = model.get_submodule(network_path)
@@ -74,7 +100,7 @@ class Skeleton:
         """Under dynamic VRAM, the weights that stock's loader leaves in another dtype."""
         self.preloaded: set[torch.nn.Module] = set()
         """The layers that are small enough for dynamic VRAM to keep them so."""
-        with torch.inference_mode(False), torch.no_grad(), mapped.reading():
+        with torch.inference_mode(False), torch.no_grad(), self.reading():
             self.slots = slots_of(self.network)
             if follows_dynamic_vram:
                 self._follow_dynamic_vram()
@@ -86,8 +112,9 @@ class Skeleton:
         self.blocks: Mapping[str, Blocks] = {}
         if plan:
             self.blocks = plan.block_order(self.network)
-        elif has_blocks:
-            self.blocks = {path: Blocks(path) for path in find_blocks(self.network)}
+        else:
+            paths = find_blocks(self.network) if blocks is None else blocks
+            self.blocks = {path: Blocks(path) for path in paths}
         modules = [self.network.get_submodule(path) for path in self.blocks]
         self.splits_tokens = plan is not None or is_transformer(modules)
         self.heads: int | None = reach(self.network, plan.heads) if plan else find_heads(modules)
@@ -95,6 +122,25 @@ class Skeleton:
         """The keys of the weights in each block, and of those outside."""
         for key in self.slots:
             self.units[self.unit_of(key)].append(key)
+
+    def reading(self) -> AbstractContextManager[None]:
+        """Encloses each read of the weights. See `MappedFile.reading`."""
+        return _reading(self.files)
+
+    def drop_missing_weights(self) -> None:
+        """Matrices that the file lacks, such as a vision tower's, then take no memory."""
+        for key, weight in self.weights.items():
+            source = weight.parts[0].source
+            is_unfilled = isinstance(source, Deferred) and not source.notes.writes
+            if is_unfilled and source.ndim > 1 and not weight.recipe.subclass:
+                nothing = torch.empty(0, dtype=torch.uint8)
+                zeros = Encoded(nothing, source.shape, Encoding(source.dtype, ZEROS))
+                self.weights[key] = Weight.of(zeros).keeping(weight.recipe.attributes)
+
+    def lacks(self, unit: str) -> bool:
+        """Whether all of the unit's matrices were dropped as missing."""
+        matrices = (self.weights[key] for key in self.units[unit])
+        return not any(weight.nbytes for weight in matrices if len(weight.recipe.shape) > 1)
 
     def unit_of(self, key: str) -> str:
         """The block that holds a weight, module or attribute, or else `OUTSIDE`."""

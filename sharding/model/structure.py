@@ -41,6 +41,19 @@ def find_blocks(module: Module, path: str = "", listed: bool = False) -> Iterato
         yield from find_blocks(child, f"{path}.{name}".lstrip("."), isinstance(module, _LISTS))
 
 
+def find_stages(network: Module) -> list[str]:
+    """What a pipeline places, in order: the blocks, and each linear layer outside them that is as
+    large as a block, such as a language model's head."""
+    blocks = set(find_blocks(network))
+    smallest = min((_size(network.get_submodule(path)) for path in blocks), default=0)
+    stages: list[str] = []
+    for path, module in network.named_modules():
+        is_large = hasattr(module, "in_features") and _size(module) >= smallest
+        if path in blocks or (is_large and not (stages and path.startswith(f"{stages[-1]}."))):
+            stages.append(path)
+    return stages
+
+
 def other_methods(module: Module) -> list[str]:
     """The public methods that a module's class has beside `forward` and torch's own."""
     kinds = (kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch."))

@@ -92,6 +92,10 @@ class Room:
     """The bytes that have been set aside beyond that, and serve for activations."""
     ram: float = math.inf
     """The bytes for the blocks that all workers together offload."""
+    wanted: float = 0
+    """The bytes on each worker that the job's other components have yet to load."""
+    others_peak: float = 0
+    """The most activations that one of those has, on each worker."""
 
     def beside(self, peaks: Sequence[float]) -> tuple[float, ...]:
         """What is left for the weights, where activations take `peaks`."""

@@ -23,6 +23,8 @@ class BlockPlacement:
     offloaded: bool = False
     evicted: frozenset[int] = frozenset()
     """The workers whose shard rests in RAM, though the block is not offloaded."""
+    holder: int | None = None
+    """In a pipeline, the only worker that has the block."""
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,19 @@ class Decision:
         return self.schedule.lone_worker(self.placement)
 
 
+@dataclass(frozen=True)
+class Problem:
+    """The arguments of `choose`, for a component that has a planner of its own."""
+
+    machine: Machine
+    sizes: ModelSizes
+    layout: Layout
+    work: Workload
+    room: Room
+    present: Placement | None
+    settled: bool
+
+
 def choose(
     machine: Machine,
     sizes: ModelSizes,
@@ -85,7 +98,9 @@ def choose(
     options = []
     for schedule in _schedules(machine, layout, work):
         rooms = room.beside(activations.peak_bytes(sizes, work, schedule))
-        placements = _placements(shared_placement(rooms), layout, schedule, rooms)
+        leaving = zip(rooms, room.beside([room.others_peak] * len(rooms)), strict=True)
+        spare = tuple(_SPARE * (min(pair) - room.wanted) for pair in leaving)
+        placements = _placements(shared_placement(rooms, spare), layout, schedule, rooms)
         fresh = [predict(schedule, placement, rooms) for placement in placements]
         option = _fastest(fresh, lack_of_memory)[0]
         if present:
@@ -199,11 +214,15 @@ def _placements(
 
 
 def _shared_placement(
-    machine: Machine, sizes: ModelSizes, layout: Layout, rooms: Sequence[float]
+    machine: Machine,
+    sizes: ModelSizes,
+    layout: Layout,
+    rooms: Sequence[float],
+    spare: Sequence[float],
 ) -> Placement:
+    """Blocks stay whole only in the `spare` part of the rooms."""
     smallest = Placement(sizes.blocks, sizes.outside, layout.shard_size)
     if not layout.shard and layout.offload != "cpu":
-        spare = [_SPARE * room for room in rooms]
         unsharded = smallest.with_whole(len(sizes.blocks))
         if not unsharded.lacking(spare):
             return unsharded

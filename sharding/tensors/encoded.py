@@ -12,6 +12,10 @@ from torch.utils._pytree import tree_map_only
 
 from ..errors import PatchError
 from . import ggml
+from .views import as_bytes
+
+ZEROS = "zeros"
+"""The format of a weight that the file lacks. Its payload is empty."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Encoding:
     """One of GGUF's. Without it, the payload is a plain tensor of a narrower dtype."""
     finish: Callable[[Tensor], Tensor] | None = None
     """Applied after each decoding, for a LoRA whose result the payload could not hold."""
+    interleaved_heads: int = 0
+    """Where not 0, the payload's rows alternate between the two halves of each of so many heads."""
 
 
 class Encoded(Tensor):
@@ -44,11 +50,30 @@ class Encoded(Tensor):
             return Encoded(self.payload, self.shape, replace(self.encoding, **changes))
 
     def decode(self) -> Tensor:
-        if self.encoding.format:
+        if self.encoding.format == ZEROS:
+            values = self.payload.new_zeros(self.shape, dtype=self.dtype)
+        elif self.encoding.format:
             values = ggml.decode(self.payload, self.encoding.format, self.dtype).view(self.shape)
         else:
             values = self.payload.to(self.dtype)
+        if heads := self.encoding.interleaved_heads:
+            values = values.view(heads, -1, 2, self.shape[1]).transpose(1, 2).reshape(self.shape)
         return self.encoding.finish(values) if self.encoding.finish else values
+
+    def look_up(self, indices: Tensor) -> Tensor:
+        """Those rows of a table. Where it can, it decodes no others."""
+        rows, width = self.shape
+        packing = ggml.FORMATS.get(self.encoding.format)
+        is_as_stored = self.encoding == Encoding(self.dtype, self.encoding.format)
+        if not is_as_stored or not self.payload.numel() or (packing and width % packing.values):
+            return self.decode()[indices]
+        chosen = as_bytes(self.payload).view(rows, -1)[indices.flatten()]
+        payload = chosen.flatten() if packing else chosen.view(self.payload.dtype)
+        return (
+            Encoded(payload, (len(chosen), width), self.encoding)
+            .decode()
+            .view(*indices.shape, width)
+        )
 
     def __tensor_flatten__(self) -> tuple[list[str], Encoding]:
         return ["payload"], self.encoding
@@ -63,6 +88,8 @@ class Encoded(Tensor):
     def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:
             return args[0].but()
+        if func is torch.ops.aten.embedding.default:
+            return args[0].look_up(args[1])
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise PatchError(
                 f"A patch writes to a weight in place ({func}), but that weight is decoded anew "

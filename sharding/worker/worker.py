@@ -115,7 +115,9 @@ class Worker(WorkerApi):
         unused = [function for name, function in _FAST_FORMATS.items() if name not in fast_formats]
         with overridden(comfy.model_management, **dict.fromkeys(unused, _unsupported)):
             skeleton = described.build()
-        self.models[component] = ShardedModel(skeleton, self.mesh, self._barrier, self._ram)
+        self.models[component] = described.model_class(
+            skeleton, self.mesh, self._barrier, self._ram
+        )
         self._runners[component] = described.runner(self.models[component])
         return skeleton.dtypes
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed
+from support import vaes
 from support.comfy import ULYSSES, cpus, wait_until
 from support.scene import WAN
 
@@ -49,7 +50,7 @@ def both(comfy, name, shape, layout=None, change=False):
 @pytest.mark.parametrize("workers", [pytest.param(n, marks=pytest.mark.workers(n)) for n in (2, 3)])
 def test_wan_and_flux2_decode_as_stock_does(comfy, library, workers):
     both(comfy, library.wan_vae(), VIDEO, cpus(workers))
-    both(comfy, library.flux2_vae(), IMAGE, cpus(workers))
+    both(comfy, vaes.write(library, "flux2"), IMAGE, cpus(workers))
     assert len(comfy.pids()) == workers
 
 

@@ -93,7 +93,7 @@ class Job:
         import folder_paths
         import nodes
 
-        from shardweave.sharding.host.tiled_decode import decode
+        from shardweave.sharding.host.vae.stock_vae import decode
 
         shapes = _without_lazy_layers(self.vae)
         path = files.write_model(host.folder / "vae.safetensors", shapes, "bf16")

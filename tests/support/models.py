@@ -7,9 +7,11 @@ from safetensors.torch import load_file
 
 from shardweave.sharding.tensors import ggml
 from shardweave.sharding.tools.harness import synthetic
+from shardweave.sharding.tools.harness.server import FOLDERS
 from shardweave.sharding.tools.harness.synthetic import flux2, wan
 from shardweave.sharding.tools.harness.synthetic_gguf import decoded, write_gguf
 
+from . import vaes
 from .quantized import QUANTIZED, write_quantized
 from .small_models import MODELS
 
@@ -23,6 +25,7 @@ _I2V = {"model_type": "i2v", "in_dim": 36}
 SHAPES = {
     **{name: model.shapes for name, model in MODELS.items()},
     "flux2": lambda: flux2(256, 2, 2),
+    "flux2_for_small_mistral": lambda: flux2(256, 4, 100, context_in_dim=192),
     "klein": lambda: flux2(384, 1, 2, guidance_embed=False),
     "flux1": lambda: flux2(256, 2, 2, **_FLUX1),
     "flux1_fill": lambda: flux2(256, 1, 1, **{**_FLUX1, "in_channels": 96}),
@@ -65,7 +68,7 @@ class Library:
 
     def __init__(self, folder):
         self.folder = folder
-        for kind in ("diffusion_models", "loras", "controlnet", "vae"):
+        for kind in FOLDERS:
             (folder / kind).mkdir()
 
     def path(self, name, kind="diffusion_models"):
@@ -88,7 +91,7 @@ class Library:
             else:
                 synthetic.write_checkpoint(path, SHAPES[model](), form, seed, **named(model))
 
-        return self._once(kind, f"{model}-{form}-{seed}", write, "gguf" if form == "gguf" else None)
+        return self.once(kind, f"{model}-{form}-{seed}", write, "gguf" if form == "gguf" else None)
 
     def lora(self, model, seed, only="", gain=0.3):
         """On every matrix whose key holds `only`."""
@@ -97,7 +100,7 @@ class Library:
             shapes = {key: shape for key, shape in SHAPES[model]().items() if only in key}
             synthetic.write_lora(path, shapes, seed, gain)
 
-        return self._once("loras", f"{model}-{seed}-{only}-{gain}", write)
+        return self.once("loras", f"{model}-{seed}-{only}-{gain}", write)
 
     def adapters(self, model):
         """One file in which the blocks' matrices take LoRA, LoKr, LoHa and DoRA in turn."""
@@ -110,19 +113,19 @@ class Library:
                 up = (rows, 4)
                 down = (4, columns)
                 lora = {"lora_up.weight": up, "lora_down.weight": down}
-                parts = [
+                factors = [
                     lora,
                     {"lokr_w1": (4, 4), "lokr_w2": (rows // 4, columns // 4)},
                     {"hada_w1_a": up, "hada_w1_b": down, "hada_w2_a": up, "hada_w2_b": down},
                     {**lora, "dora_scale": (rows, 1)},
                 ][number % 4]
-                for part, shape in parts.items():
+                for part, shape in factors.items():
                     noise = synthetic.random_weight("", shape, generator) * 0.5
                     name = f"diffusion_model.{key.removesuffix('weight')}{part}"
                     tensors[name] = 1 + 0.2 * noise if part == "dora_scale" else noise
             synthetic.save(path, tensors)
 
-        return self._once("loras", f"{model}-adapters", write)
+        return self.once("loras", f"{model}-adapters", write)
 
     def control_lora(self):
         """As FLUX.1's Canny and Depth LoRAs do, it widens the input layer to take an image."""
@@ -137,7 +140,7 @@ class Library:
             }
             synthetic.save(path, tensors)
 
-        return self._once("loras", "flux1-control", write)
+        return self.once("loras", "flux1-control", write)
 
     def qwen_controlnet(self, kind):
         def write(path):
@@ -149,31 +152,12 @@ class Library:
                 shapes = synthetic.shapes_of(f"{prefix}ControlNetModel", **MODELS["qwen"].config)
             synthetic.write_checkpoint(path, shapes, "fp32")
 
-        return self._once("controlnet", f"qwen-{kind}", write)
+        return self.once("controlnet", f"qwen-{kind}", write)
 
     def wan_vae(self):
-        return self._once(
-            "vae", "wan", lambda p: synthetic.write_checkpoint(p, synthetic.wan_vae(8), "fp32")
-        )
+        return vaes.write(self, "wan21")
 
-    def flux2_vae(self):
-        """Its decoder alone, and narrower."""
-
-        def write(path):
-            from comfy.ldm.models.autoencoder import AutoencoderKL
-
-            config = {
-                "double_z": True, "z_channels": 32, "resolution": 256, "in_channels": 3,
-                "out_ch": 3, "ch": 32, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2,
-                "attn_resolutions": [], "batch_norm_latent": True,
-            }  # fmt: skip
-            weights = AutoencoderKL(ddconfig=config, embed_dim=32).state_dict()
-            shapes = {k: tuple(v.shape) for k, v in weights.items() if not k.startswith("encoder")}
-            synthetic.write_checkpoint(path, shapes, "fp32")
-
-        return self._once("vae", "flux2", write)
-
-    def _once(self, kind, stem, write, suffix=None):
+    def once(self, kind, stem, write, suffix=None):
         path = self.path(f"{stem}.{suffix or 'safetensors'}", kind)
         if not path.exists():
             write(path)

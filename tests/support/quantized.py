@@ -24,16 +24,16 @@ QUANTIZED = {
 }
 
 
-def write_quantized(path, shapes, form):
+def write_quantized(path, shapes, form, inside="blocks.", extras=()):
     from comfy.quant_ops import QUANT_ALGOS
 
     name, settings = QUANTIZED[form]
     generator = torch.Generator().manual_seed(0)
-    tensors = {}
+    tensors = dict(extras)
     description = json.dumps({"format": name, "convrot": settings.get("convrot", False)})
     for key, shape in shapes.items():
         value = synthetic.random_weight(key, shape, generator)
-        if len(shape) == 2 and "blocks." in key:
+        if len(shape) == 2 and inside in key:
             layout = QUANT_ALGOS[name]["comfy_tensor_layout"]
             tensors |= QuantizedTensor.from_float(value, layout, **settings).state_dict(key)
             text = torch.tensor(list(description.encode()), dtype=torch.uint8)

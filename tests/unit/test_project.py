@@ -30,7 +30,7 @@ MAY_IMPORT = {
     "layout": {"errors"},
     "planner": {"errors", "layout"},
     "protocol": {"planner"},
-    "checkpoint": {"errors", "planner", "gguf", "numpy"},
+    "checkpoint": {"errors", "planner", "gguf", "numpy", "sentencepiece", "transformers"},
     "tensors": {"errors", "torch"},
     "parallel": _TORCH,
     "model": {*_MODEL, "folder_paths"},
@@ -83,7 +83,7 @@ def test_imports_point_one_way():
         ("parallel/fsdp/*.py", r"parallel\.sequence"),
         ("parallel/sequence/*.py", r"parallel\.fsdp"),
         *(
-            (files, r"components\.(diffusion|vae)|host\.(diffusion|tiled_decode)")
+            (files, r"(components|host)\.(diffusion|text_encoder|vae)")
             for files in (
                 "cluster/**/*.py",
                 "protocol/*.py",
@@ -91,7 +91,10 @@ def test_imports_point_one_way():
                 "components/base.py",
                 "components/sharded.py",
                 "host/weight_manager.py",
+                "components/pipelined.py",
                 "host/eviction.py",
+                "host/patcher.py",
+                "host/remote.py",
                 "host/runtime.py",
             )
         ),

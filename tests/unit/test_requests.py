@@ -16,14 +16,16 @@ from shardweave.sharding.tools.setup.workbench import ROOT
 PROGRAM = """
 from typing import Any
 from shardweave.sharding.cluster.pool import Pool
-from shardweave.sharding.components.vae import Tiles
+from shardweave.sharding.components.vae.messages import VAECall, VAEResult
 from shardweave.sharding.host.weight_manager import WeightManager
 from shardweave.sharding.protocol.api import BrokerApi, WorkerApi
 from shardweave.sharding.protocol.messages import ComponentId
 from shardweave.sharding.protocol.request import Request
 from shardweave.sharding.worker.worker import Worker
 
-def caller(pool: Pool, vae: WeightManager[list[Tiles], Tiles], schedule: Any) -> None:
+def caller(
+    pool: Pool, vae: WeightManager[VAECall, VAEResult], schedule: Any, call: VAECall
+) -> None:
     right: list[int] = pool.call(Request(WorkerApi.room, ComponentId(1)))
     pool.call(Request(WorkerApi.room, "one"))  # wrong
     pool.call(Request(WorkerApi.room))  # wrong
@@ -31,7 +33,7 @@ def caller(pool: Pool, vae: WeightManager[list[Tiles], Tiles], schedule: Any) ->
     pool.call(Request(BrokerApi.stop))  # wrong
     pool.call(Request(WorkerApi.room, ComponentId(1)))[0].upper()  # wrong
     vae.call(schedule, "tiles")  # wrong
-    vae.call(schedule, [])[0].outputs.prediction  # wrong
+    vae.call(schedule, call)[0].outputs.prediction  # wrong
 
 class Answerer(Worker):
     def room(self, component: ComponentId) -> str:  # wrong

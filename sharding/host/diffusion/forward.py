@@ -10,7 +10,6 @@ import bisect
 import inspect
 import logging
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -22,8 +21,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ...components.diffusion.cache import CacheSender, shared_objects
-from ...components.diffusion.component import DiffusionModel
+from ...components.diffusion.component import WEIGHT_DTYPES, DiffusionModel
 from ...components.diffusion.messages import (
+    NETWORK,
     PREFIX,
     ForwardInputs,
     ForwardOutputs,
@@ -41,13 +41,13 @@ from ...protocol.messages import CallResult
 from ...split.attention import OPTIONS
 from ...split.constraints import PatchConstraints
 from ...split.report import SplitReport
+from ..remote import Remote, weakly
 from ..runtime import Runtime
 from ..status import CallStatus, RunStatus
-from ..weight_manager import WeightManager
+from ..tampering import Snapshot
 from . import slowdowns
 from .patches import constraints_of
 from .preparation import Preparation
-from .tampering import Snapshot
 from .workload import join_rows, split_rows, workload_of
 
 log = logging.getLogger("shardweave")
@@ -82,30 +82,21 @@ class _Run:
     side_by_side_pays: dict[Workload, bool] = field(default_factory=dict)
 
 
-class RemoteModel:
-    """All clones of one loader's `MODEL` share this."""
-
+class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
     def __init__(
         self, runtime: Runtime, component: DiffusionModel, layout: Layout, device: torch.device
     ) -> None:
+        super().__init__(runtime, component, component.build(), layout, device)
         self.component = component
-        self.skeleton = component.build()
-        self.layout = layout
-        self.device = device
-        self.weights = WeightManager(runtime, component, self.skeleton, layout, device)
-        self.loaded_patcher: Callable[[], Any] = lambda: None
-        """A weak reference to the patcher that ComfyUI loaded last."""
-        self._runtime = runtime
-        self._said: set[str] = set()
         self._run = _Run()
 
         network = self.skeleton.network
         entry = entry_of(network)
         self._parameters = list(inspect.signature(getattr(network, entry)).parameters)
         self._preparation = Preparation(network, self.weights.layers)
-        setattr(network, entry, torch.compiler.disable(_weakly(self._forward)))
-        self.skeleton.model.extra_conds = _weakly(self._extra_conds)
-        self._snapshot = Snapshot(self.skeleton)
+        setattr(network, entry, torch.compiler.disable(weakly(self._forward)))
+        self.skeleton.model.extra_conds = weakly(self._extra_conds)
+        self._snapshot = Snapshot(network, NETWORK)
         name = type(network).__name__
         if self.skeleton.plan is None and (plan := component.find_plan(type(network))):
             self._say_mismatch(plan_mismatch(plan, network))
@@ -227,7 +218,7 @@ class RemoteModel:
                 attention=self.layout.attention,
                 trusts_plan=self._run.trusts_plan,
             )
-            results = self.weights.call(schedule, inputs, keeps_order)
+            results = self.weights.call(schedule, inputs, keeps_order, stage="sampling")
         except BaseException:
             self.end_run()
             raise
@@ -269,10 +260,12 @@ class RemoteModel:
             self._run.batch_bytes[like] = sum(like.rows) * bytes_per_token * tokens
         return self._run.batch_bytes[like]
 
-    def say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            log.warning("Shardweave: %s", message)
+    def compute_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.skeleton.model.get_dtype_inference()
+        return dtype
+
+    def load_stock(self) -> Any:
+        return self.component.load_stock(dict(WEIGHT_DTYPES[self.component.weight_dtype]))
 
     def _run_without_plan(self, pending: Sequence[PendingCall], mismatch: str) -> list[Tensor]:
         if patch := pending[0].constraints.on_workers:  # it may have changed its state by now
@@ -330,18 +323,6 @@ class RemoteModel:
         while patcher := patcher.parent:
             names[id(patcher)] = "patcher"
         return CacheSender(self.device, names)
-
-
-def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For an attribute of the model. A cycle through it would delay the model's unloading."""
-    reference = weakref.WeakMethod(method)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if (bound := reference()) is None:
-            raise ShardweaveError("The MODEL that this diffusion model belonged to is gone.")
-        return bound(*args, **kwargs)
-
-    return call
 
 
 def _for_workers(options: dict[str, Any] | None) -> dict[str, Any]:

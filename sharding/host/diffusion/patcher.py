@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import weakref
-from typing import Any, NoReturn
+from typing import Any
 
 import comfy.model_management
 import comfy.model_patcher
 import comfy.sd
 import torch
-from comfy.patcher_extension import CallbacksMP, WrappersMP
+from comfy.patcher_extension import WrappersMP
 
-from ...components.diffusion.component import WEIGHT_DTYPES, DiffusionModel
+from ...components.diffusion.component import DiffusionModel
 from ...components.diffusion.messages import PREFIX
-from ...errors import PatchError
 from ...layout import Layout
 from ...model import dynamic_vram
 from ...model.mapped import ModelFile
-from ...model.merge import WeightPatches, stock_merges
+from ..patcher import WorkerPatcher
 from ..runtime import Runtime
 from .forward import RemoteModel
 from .prompts import side_by_side
@@ -29,13 +27,16 @@ _BATCH_MARGIN = 1.5
 """The margin that stock's `calc_cond_batch` applies."""
 
 
-def load_model(runtime: Runtime, path: str, weight_dtype: str, layout: Layout) -> ShardedPatcher:
+def load_model(
+    runtime: Runtime, path: str, weight_dtype: str, layout: Layout, is_in_checkpoint: bool = False
+) -> ShardedPatcher:
     """Reads the file's header and no more. Workers start when ComfyUI first loads the model."""
     device = comfy.model_management.get_torch_device()
     component = DiffusionModel(
         file=ModelFile.as_it_is_now(path),
         weight_dtype=weight_dtype,
         dynamic_vram=dynamic_vram.is_on(device),
+        is_in_checkpoint=is_in_checkpoint,
     )
     remote = RemoteModel(runtime, component, layout, device)
     patcher = ShardedPatcher(remote.skeleton.model, device, torch.device("cpu"))
@@ -46,52 +47,15 @@ def load_model(runtime: Runtime, path: str, weight_dtype: str, layout: Layout) -
     return patcher
 
 
-class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
-    """Collects patches as stock does. Wherever stock would touch a weight, the workers do.
-
-    Methods take unknown arguments, since ComfyUI adds some with most releases.
-    """
-
+class ShardedPatcher(WorkerPatcher):
     remote: RemoteModel
-    current_hooks: Any
     object_patches: dict[str, Any]
-
-    def clone(self, *args: Any, force_deepcopy: bool = False, **kwargs: Any) -> Any:
-        if force_deepcopy:
-            _refuse_copy()
-        clone = super().clone(*args, **kwargs)
-        clone.remote = self.remote
-        return clone
-
-    def deepclone_multigpu(self, *_: Any, **__: Any) -> NoReturn:
-        _refuse_copy()
-
-    # Memory, as ComfyUI's manager sees it: that of the worker on its own device.
 
     def model_size(self) -> int:
         """The least that it needs there. Whole blocks take only room that is left over."""
         if self._worker is None:
             return 0
         return max(self.remote.weights.smallest.sampling_bytes(), self.loaded_size())
-
-    def loaded_size(self) -> int:
-        if self._worker is None or not self.remote.weights.is_loaded:
-            return 0
-        return self.remote.weights.placement.resting_bytes(self._worker)
-
-    def partially_unload(self, _: Any, memory_to_free: float = 0, *__: Any, **___: Any) -> int:
-        """Where this frees too little, ComfyUI unloads the whole model."""
-        before = self.loaded_size()
-        workers = range(self.remote.layout.workers)
-        self.remote.weights.give_up([memory_to_free if w == self._worker else 0 for w in workers])
-        return before - self.loaded_size()
-
-    @property
-    def _worker(self) -> int | None:
-        """The rank of the worker on ComfyUI's own device."""
-        devices = self.remote.layout.devices
-        own = str(self.remote.device)
-        return devices.index(own) if own in devices else None
 
     def get_free_memory(self, device: torch.device) -> float:
         """Stock batches prompts if this exceeds its estimate for them, with a margin. So it is
@@ -104,17 +68,13 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
         work = batch_of_two(self.remote.skeleton, is_patched=bool(is_patched))
         return _BATCH_MARGIN * self.remote.batch_bytes(work)
 
-    def model_patches_models(self) -> list[Any]:
-        return []  # patches run on the workers, and take their models along
+    def before_first_call(self) -> None:
+        self.sync_weights(show_progress=True)
 
-    # Loading
-
-    def partially_load(self, device_to: torch.device, *_: Any, **__: Any) -> int:
-        before = self.loaded_size()
+    def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
         self.unpatch_model(unpatch_weights=False)
-        self.remote.open()
-        self.patch_model(device_to)
-        return self.loaded_size() - before
+        self.remote.open()  # in between, since it sets a dtype that an object patch may replace
+        return super().partially_load(device_to, *args, **kwargs)
 
     def patch_model(self, *args: Any, **kwargs: Any) -> Any:
         patches = self.object_patches
@@ -123,108 +83,3 @@ class ShardedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
             return super().patch_model(*args, **kwargs)
         finally:
             self.object_patches = patches
-
-    def load(
-        self,
-        device_to: torch.device | None = None,
-        lowvram_model_memory: float = 0,
-        force_patch_weights: bool = False,
-        full_load: bool = False,
-        **_: Any,
-    ) -> None:
-        if self.load_device != self.remote.device:
-            raise PatchError(
-                f"A node such as Select Model Device moved the model to {self.load_device}. "
-                "Choose its devices on a Shardweave Layout node instead."
-            )
-        self.remote.loaded_patcher = weakref.ref(self)
-        self.apply_hooks(self.forced_hooks, force_apply=True)
-        self.sync_weights(show_progress=True)
-        self.model.device = device_to
-        for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
-            callback(self, device_to, lowvram_model_memory, force_patch_weights, full_load)
-
-    @property
-    def follows_dynamic_vram(self) -> bool:
-        """Whether stock would use it. For a run with hooks, it loads a second copy without."""
-        return self.remote.skeleton.follows_dynamic_vram and not self.hook_patches
-
-    def sync_weights(self, show_progress: bool = False) -> None:
-        """Brings the workers' weights in line with this patcher's patches and active hooks."""
-        self.remote.open()
-        hooks = self.current_hooks.hooks if self.current_hooks else ()
-        dtype = self.model.get_dtype_inference() if self.follows_dynamic_vram else None
-        version = (self.patches_uuid, [(hook.hook_ref, hook.strength) for hook in hooks], dtype)
-        if self.remote.weights.patches_version != version:
-            self.remote.weights.store(self._weight_patches(dtype), version, show_progress)
-
-    def _weight_patches(self, dynamic_dtype: torch.dtype | None) -> WeightPatches:
-        """The patches that stock would merge. The user is told where that is not all of them."""
-        skeleton = self.remote.skeleton
-        fixed = {
-            key: patches[:]
-            for key, patches in self.patches.items()
-            if stock_merges(skeleton, key, self.follows_dynamic_vram)
-        }
-        if unused := sorted(self.patches.keys() - fixed.keys()):
-            self.remote.say_once(
-                f"the patches on {len(unused)} weight(s), such as {unused[0]}, have no effect, "
-                "since the stock loader does not apply them either."
-            )
-        layers = (skeleton.slots[key].module for key in skeleton.assigned)
-        if self.hook_patches and any(isinstance(layer, torch.nn.Linear) for layer in layers):
-            self.remote.say_once(
-                "with hooks and dynamic VRAM, the stock loader leaves most layers in the "
-                "file's dtype. They are cast here, as with --disable-dynamic-vram."
-            )
-        hooked = self.get_combined_hook_patches(self.current_hooks)
-        return WeightPatches(fixed=fixed, hooked=hooked, dynamic_dtype=dynamic_dtype)
-
-    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
-        if unpatch_weights:
-            self.remote.weights.unload()
-            self.model.device = self.offload_device
-        super().unpatch_model(unpatch_weights=False)
-
-    def cleanup(self) -> None:
-        super().cleanup()
-        self.remote.end_run()
-
-    # Patches that stock applies to its own modules, and that travel with each call instead
-
-    def inject_model(self) -> None:
-        pass
-
-    def patch_hooks(self, hooks: Any) -> None:
-        if hooks and self.get_combined_hook_patches(hooks):
-            self.remote.say_once("a hook's LoRA is merged again whenever the active hooks change.")
-        self.current_hooks = hooks
-
-    # Nodes that take the weights out of a model: merging it into another, and saving
-
-    def get_key_patches(self, *args: Any, **kwargs: Any) -> Any:
-        return self._stock_twin().get_key_patches(*args, **kwargs)
-
-    def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
-        return self._stock_twin().state_dict_for_saving(*args, **kwargs)
-
-    def _stock_twin(self) -> Any:
-        skeleton = self.remote.skeleton
-        if skeleton.mapped.container == "gguf":
-            raise PatchError(
-                "A node that merges or saves models needs whole weights, which ComfyUI cannot "
-                "read from a GGUF file. Use a safetensors file with that node."
-            )
-        self.remote.say_once("a node reads this model's weights, so ComfyUI loads a whole copy.")
-        skeleton.mapped.check_path()
-        options = dict(WEIGHT_DTYPES[self.remote.component.weight_dtype])
-        twin = comfy.sd.load_diffusion_model(skeleton.mapped.path, options)
-        twin.patches = {key: patches[:] for key, patches in self.patches.items()}
-        return twin
-
-
-def _refuse_copy() -> NoReturn:
-    raise PatchError(
-        "A node such as MultiGPU CFG Split or Select Model Device copies the model to another "
-        "device, which a sharded model cannot do. Use a Shardweave Layout node in its place."
-    )

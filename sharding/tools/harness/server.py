@@ -29,6 +29,17 @@ from ...errors import SetupError, ShardweaveError
 from ..setup.workbench import ROOT
 from .graph import Graph
 
+FOLDERS = (
+    "diffusion_models",
+    "checkpoints",
+    "text_encoders",
+    "vae",
+    "loras",
+    "controlnet",
+    "embeddings",
+)
+"""Those in a server's `models`."""
+
 _START_SECONDS = 300
 _JOB_SECONDS = 600
 _TIDY_SECONDS = 10
@@ -205,8 +216,7 @@ def _install(base: Path, node_files: Sequence[Path]) -> None:
 
 
 def _name_folders(base: Path, models: Path, checkpoints: Path | None) -> None:
-    kinds = ("diffusion_models", "loras", "controlnet", "vae")
-    paths = {"base_path": str(models), **{kind: kind for kind in kinds}}
+    paths = {"base_path": str(models), **{kind: kind for kind in FOLDERS}}
     sections = {"shardweave": paths}
     if checkpoints:  # in place of a link, which takes a privilege on Windows
         sections = {"checkpoints": {"diffusion_models": str(checkpoints)}, **sections}

@@ -92,6 +92,15 @@ def wan_vae(width: int) -> Shapes:
 
 
 def write_checkpoint(path: Path, shapes: Shapes, form: str, seed: int = 0, **metadata: str) -> Path:
+    tensors, own_metadata = random_state(shapes, form, seed)
+    return save(path, tensors, {**metadata, **own_metadata})
+
+
+def random_state(
+    shapes: Shapes, form: str, seed: int = 0
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A file's tensors and metadata."""
+    metadata = {}
     generator = torch.Generator().manual_seed(seed)
     tensors: dict[str, Tensor] = {}
     layers: dict[str, Any] = {}
@@ -118,16 +127,23 @@ def write_checkpoint(path: Path, shapes: Shapes, form: str, seed: int = 0, **met
         for layer, config in layers.items():
             text = json.dumps(config).encode()
             tensors[f"{layer}.comfy_quant"] = torch.tensor(list(text), dtype=torch.uint8)
-    return save(path, tensors, metadata)
+    return tensors, metadata
 
 
-def write_lora(path: Path, shapes: Shapes, seed: int, gain: float = 0.3, rank: int = 4) -> Path:
+def write_lora(
+    path: Path,
+    shapes: Shapes,
+    seed: int,
+    gain: float = 0.3,
+    rank: int = 4,
+    prefix: str = "diffusion_model.",
+) -> Path:
     """A LoRA on every matrix in `shapes`, each changing its layer by about `gain`."""
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
     for key, shape in shapes.items():
         if key.endswith(".weight") and len(shape) == 2:
-            layer = f"diffusion_model.{key.removesuffix('.weight')}"
+            layer = prefix + key.removesuffix(".weight")
             down = random_weight(key, (rank, shape[1]), generator)
             up = random_weight(key, (shape[0], rank), generator) * gain
             tensors[f"{layer}.lora_down.weight"] = down.bfloat16()
@@ -154,9 +170,9 @@ def random_weight(key: str, shape: tuple[int, ...], generator: torch.Generator) 
 
 
 def is_quantized(key: str, shape: tuple[int, ...], form: str) -> bool:
-    linear = key.endswith(".weight") and len(shape) == 2
+    linear = key.endswith(".weight") and len(shape) == 2 and "embed_tokens" not in key
     if form == "scaled":
         return linear
     # As in fp8mixed files, some layers inside the blocks and all outside them stay bf16.
-    inside = re.search(r"blocks\.|^\w*(layers|refiner)\.", key) is not None
+    inside = re.search(r"blocks\.|^(model\.|\w*)(layers|refiner)\.", key) is not None
     return linear and inside and not key.endswith(("attn.proj.weight", ".o.weight"))

@@ -159,6 +159,10 @@ def weight_bytes_sent(worker):
     return worker.mesh.sent("shard")
 
 
+def exchanged_bytes(worker):
+    return worker.mesh.sent("tokens")
+
+
 def holdings(worker):
     """The models that are loaded, and the bytes of all live tensors."""
     gc.collect()
@@ -290,6 +294,8 @@ def poison_every_pool(prompt):
             if pool().generation not in poisoned:
                 on_workers(poison_foreign_tokens)
                 on_workers(know_small_models)
+                small_parts = next(m for n, m in sys.modules.items() if n.endswith("small_parts"))
+                pool().run_function(small_parts.pickled())
                 describe_machine(pool())
                 poisoned.add(pool().generation)
 
@@ -378,7 +384,7 @@ async def host(_):
     held = [
         sum(p.nbytes for p in patcher.model.parameters() if type(p).__name__ != "Absent")
         for patcher in comfy.model_management.loaded_models()
-        if type(patcher).__name__ == "ShardedPatcher"
+        if hasattr(patcher, "remote")
     ]
     return web.json_response({"ray": "ray" in sys.modules, "held": held, "sizes": sizes})
 

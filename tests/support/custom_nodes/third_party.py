@@ -339,6 +339,60 @@ class ChangedVAE(Node):
         return (changed,)
 
 
+class DecodeSeeded(Node):
+    """Some decoders draw noise from the global generator."""
+
+    INPUTS = (("samples", "LATENT"), ("vae", "VAE"))
+    RETURN_TYPES = ("IMAGE",)
+
+    def run(self, samples, vae):
+        torch.manual_seed(0)
+        image = vae.decode(samples["samples"])
+        return (torch.cat([image.flatten(), torch.rand(4, device=vae.patcher.load_device).cpu()]),)
+
+
+class UnNormalize(Node):
+    """As LTX's latent upsampler does."""
+
+    INPUTS = (("latent", "LATENT"), ("vae", "VAE"))
+    RETURN_TYPES = ("LATENT",)
+
+    def run(self, latent, vae):
+        statistics = vae.first_stage_model.per_channel_statistics
+        return ({"samples": statistics.un_normalize(latent["samples"])},)
+
+
+class TensorsAsLatent(Node):
+    """All tensors in a conditioning or a sound, one after another."""
+
+    INPUTS = (("value", "*"),)
+    RETURN_TYPES = ("LATENT",)
+
+    def run(self, value):
+        tensors = filter(torch.is_tensor, torch.utils._pytree.tree_leaves(value))
+        return ({"samples": torch.cat([tensor.cpu().float().flatten() for tensor in tensors])},)
+
+
+class SpellingTokens(Node):
+    """Generated text is then the tokens' numbers, of which a small tokenizer knows few."""
+
+    INPUTS = (("clip", "CLIP"),)
+    RETURN_TYPES = ("CLIP",)
+
+    def run(self, clip):
+        clip = clip.clone()
+        clip.decode = lambda tokens, **_: " ".join(map(str, tokens))
+        return (clip,)
+
+
+class TextAsLatent(Node):
+    INPUTS = (("text", "STRING"),)
+    RETURN_TYPES = ("LATENT",)
+
+    def run(self, text):
+        return ({"samples": torch.tensor(list(text.encode())).float()},)
+
+
 class ChangeFile(Node):
     """Does to a file what a user might, in the middle of a job."""
 

@@ -15,25 +15,25 @@ from typing import Any, NoReturn
 import torch
 from comfy.model_patcher import ModelPatcher
 
-from ...components.diffusion.messages import NETWORK
-from ...errors import PatchError
-from ...model.serialize import describe, opaque_objects
-from ...model.skeleton import Skeleton
+from ..errors import PatchError
+from ..model.serialize import describe, opaque_objects
 
 _TABLES = ("_modules", "_forward_hooks", "_forward_pre_hooks")
+_NETWORKS = ("comfy.ldm.", "comfy.text_encoders.", "comfy.clip_model", "comfy.sd1_clip")
 _FORWARDS = ("forward", "_forward", "forward_orig")
 
 
 class Snapshot:
-    def __init__(self, skeleton: Skeleton) -> None:
+    def __init__(self, network: torch.nn.Module, name: str) -> None:
+        """Paths begin with `name`."""
         self._modules = [
             (path, module, dict(vars(module)), [dict(getattr(module, name)) for name in _TABLES])
-            for path, module in skeleton.network.named_modules(prefix=NETWORK)
+            for path, module in network.named_modules(prefix=name)
         ]
         classes = {type(module) for _, module, *_ in self._modules}
-        self._classes = [kind for kind in classes if kind.__module__.startswith("comfy.ldm.")]
+        self._classes = [kind for kind in classes if kind.__module__.startswith(_NETWORKS)]
 
-    def changes(self, patched: Container[str]) -> dict[str, Any]:
+    def changes(self, patched: Container[str] = ()) -> dict[str, Any]:
         """Plain values set since the snapshot, by path. `patched` are the known object patches."""
         for kind in self._classes:
             for name in _FORWARDS:
@@ -65,7 +65,7 @@ def _check_table(
         if before.get(key) is value:
             continue
         if table != "_modules":
-            if path != NETWORK:  # the root is called here, so its hooks do run
+            if "." in path:  # the root is called here, so its hooks do run
                 _refuse(f"registered a hook on {path}", value)
         elif f"{path}.{key}" not in patched and not _only_compiles(value, before.get(key)):
             _refuse(f"set {path}.{key} directly", value)

@@ -1,0 +1,64 @@
+"""The job that ComfyUI is running: its graph, its time by stage, and what slowed it."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+log = logging.getLogger("shardweave")
+
+
+@dataclass(frozen=True)
+class Notice:
+    cause: str
+    """The node or the model's file."""
+    slowdown: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.slowdown} {self.remedy}"
+
+
+@dataclass
+class Job:
+    id: str = ""
+    graph: dict[str, Any] = field(default_factory=dict)
+    """The nodes by their ids, in ComfyUI's API format."""
+    devices: tuple[str, ...] = ()
+    """Those on which it has used workers last."""
+    stages: dict[str, float] = field(default_factory=dict)
+    """The seconds that it has waited for the workers, by stage."""
+    notices: list[Notice] = field(default_factory=list)
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.stages[stage] = self.stages.get(stage, 0) + time.perf_counter() - began
+
+    def notify(self, notice: Notice) -> None:
+        if notice not in self.notices:
+            self.notices.append(notice)
+            log.warning("Shardweave: %s", notice)
+
+
+def prompt_server() -> Any:
+    """None where a script runs nodes with no server."""
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+
+
+def running_job() -> Job | None:
+    """A new record of the job that ComfyUI's queue has handed out, if there is one."""
+    server = prompt_server()
+    for _, prompt_id, graph, *_ in (
+        server.prompt_queue.currently_running.copy().values() if server else ()
+    ):
+        return Job(prompt_id, graph)
+    return None

@@ -1,0 +1,1 @@
+"""The VAE in ComfyUI's process."""

@@ -1,0 +1,72 @@
+"""The `VAE` that our loaders give: stock's, with its network on the workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_management
+import comfy.sd
+import torch
+from torch import Tensor
+
+from ...components.vae.component import Autoencoder
+from ...layout import Layout
+from ..patcher import WorkerPatcher
+from ..runtime import Runtime
+from . import tiles
+from .remote import RemoteVAE
+
+
+def load_vae(runtime: Runtime, component: Autoencoder, layout: Layout) -> WorkerVAE:
+    """Reads the file's header and no more."""
+    device = comfy.model_management.get_torch_device()
+    skeleton, stock = component.build_with_vae()
+    remote = RemoteVAE(runtime, component, skeleton, stock, layout.devices, device)
+    vae: WorkerVAE = stock
+    vae.__class__ = WorkerVAE
+    vae.patcher = _OneAtATime.in_place_of(vae.patcher, remote)
+    vae.device = torch.device("cpu")  # where stock puts the network's input
+    # Or ComfyUI would evict the diffusion model for memory that only the workers need.
+    vae.memory_used_decode = _no_memory
+    vae.memory_used_encode = _no_memory
+    return vae
+
+
+def _no_memory(*_: object, **__: object) -> int:
+    return 1  # stock divides by it
+
+
+class _OneAtATime(WorkerPatcher):
+    def get_free_memory(self, device: torch.device) -> float:
+        """Stock then takes a batch picture by picture, each of which all workers share."""
+        return 0
+
+
+def _spreading(method: str, name: str) -> Callable[..., Tensor]:
+    def tiled(vae: WorkerVAE, *args: Any, **kwargs: Any) -> Tensor:
+        stock = getattr(comfy.sd.VAE, name)
+        return tiles.spread(vae.patcher.remote, vae, method, lambda v: stock(v, *args, **kwargs))
+
+    return tiled
+
+
+class WorkerVAE(comfy.sd.VAE):  # type: ignore[misc]
+    patcher: Any
+
+    decode_tiled_ = _spreading("decode", "decode_tiled_")
+    decode_tiled_3d = _spreading("decode", "decode_tiled_3d")
+    encode_tiled_ = _spreading("encode", "encode_tiled_")
+    encode_tiled_3d = _spreading("encode", "encode_tiled_3d")
+
+    def get_sd(self) -> Any:
+        return self.patcher.stock_twin().model.state_dict()
+
+    def __copy__(self) -> Any:
+        copy: Any = object.__new__(WorkerVAE)
+        vars(copy).update(vars(self))
+        return copy
+
+    def __reduce__(self) -> Any:
+        """A patch that holds the VAE runs on the workers, where it gets stock's."""
+        return Autoencoder.load_stock, (self.patcher.remote.component,)

@@ -1,0 +1,162 @@
+"""Stands in for a VAE's `decode` and `encode`, and has the workers compute them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...components.vae.component import Autoencoder
+from ...components.vae.messages import VAECall, VAEResult, Way
+from ...components.vae.own_tiles import has_own_tiles
+from ...components.vae.strips import FEWEST_ROWS
+from ...layout import Layout
+from ...layout.shares import divide
+from ...model import serialize
+from ...model.skeleton import Skeleton
+from ...model.torch_state import apply_generators, read_generators
+from ...planner.inputs import TokenSplit, Workload
+from ...planner.schedule import Schedule
+from ..job import Notice
+from ..remote import Remote, weakly
+from ..runtime import Runtime
+from ..tampering import Snapshot
+from ..weight_manager import OutOfMemory
+
+_MARGIN = 1.5
+"""The factor on stock's estimate, which is a third too low for short clips with Wan's VAE."""
+_SHARE_STEPS = 16
+
+
+class _NoStrips(Exception):
+    """Its text says why strips would not give stock's result."""
+
+
+class RemoteVAE(Remote[VAECall, VAEResult]):
+    def __init__(
+        self,
+        runtime: Runtime,
+        component: Autoencoder,
+        skeleton: Skeleton,
+        vae: Any,
+        devices: tuple[str, ...],
+        device: torch.device,
+        is_transient: bool = False,
+    ) -> None:
+        """`vae` is stock's, which says what the network is like."""
+        layout = Layout(devices, shard=1, offload="off")
+        super().__init__(runtime, component, skeleton, layout, device, is_transient)
+        self.component = component
+        self._estimates = {"decode": vae.memory_used_decode, "encode": vae.memory_used_encode}
+        self._pixels_per_row = vae.spacial_compression_encode()
+        self._obstacles: dict[str, str] = {}
+        """For each method that cannot run in strips, the reason."""
+        if vae.latent_dim < 2 or vae.extra_1d_channel or vae.output_channels < 3:
+            self._obstacles = dict.fromkeys(self._estimates, "it does not work on pictures")
+        elif getattr(vae, "handles_tiling", False):  # a trial is too small to see that
+            self._obstacles = dict.fromkeys(self._estimates, "it has a tiling of its own")
+        network = skeleton.network
+        network.decode = functools.partial(weakly(self._compute), "decode")
+        network.encode = functools.partial(weakly(self._compute), "encode")
+        self._snapshot = Snapshot(network, "first_stage_model")
+
+    @property
+    def speeds(self) -> Sequence[float]:
+        return self._runtime.pool.machine.speeds
+
+    def load_stock(self) -> Any:
+        return self.component.load_stock().patcher
+
+    def estimate(self, method: str, piece: Tensor) -> float:
+        """The bytes that one worker needs to compute the piece."""
+        one = float(self._estimates[method](piece.shape, self.skeleton.dtypes.compute))
+        return _MARGIN * one * len(piece)
+
+    def call(
+        self,
+        schedule: Schedule,
+        method: str,
+        way: Way,
+        pieces: Sequence[list[Tensor]],
+        arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {}),
+        rows: tuple[range, ...] = (),
+    ) -> list[list[Any]]:
+        """Gives each worker's outputs for its `pieces`."""
+        channel_dim = -1 if all(piece.stride(1) == 1 for own in pieces for piece in own) else 1
+        moved = {id(own): [piece.movedim(1, channel_dim) for piece in own] for own in pieces}
+        distinct = {key: serialize.dumps(own, serialize.NO_DEVICE) for key, own in moved.items()}
+        call = VAECall(
+            method=method,
+            way=way,
+            pieces=[distinct[id(own)] for own in pieces],
+            arguments=serialize.dumps((*arguments, self._snapshot.changes()), self.device),
+            channel_dim=channel_dim,
+            rows=rows,
+            generators=read_generators(self.device),
+        )
+        results = [r.outputs for r in self.weights.call(schedule, call, stage=f"VAE {method}")]
+        if any(result.ran_out_of_memory for result in results):
+            advice = self.component.memory_advice(self.layout)
+            raise OutOfMemory(f"A worker ran out of memory. {advice}")
+        if obstacle := max(result.obstacle for result in results):
+            raise _NoStrips(obstacle)
+        apply_generators(results[0].generators, self.device)
+        return [serialize.loads(r.pieces, serialize.NO_DEVICE) for r in results if r.pieces]
+
+    def _compute(self, method: str, whole: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Stock's `VAE` arrives here. If this runs out of memory, that goes on with tiles."""
+        buffer = kwargs.pop("output_buffer", None)
+        if "device" in kwargs:
+            kwargs["device"] = self.device
+        try:
+            output = self._the_fastest_way(method, whole, (args, kwargs))
+        except OutOfMemory:
+            slowdown = f"The {method} ran out of memory, and was done again in tiles."
+            self._notify(slowdown, f"Use VAE {method.title()} (Tiled), to spare the first try.")
+            raise
+        return output if buffer is None else buffer.copy_(output)
+
+    def _the_fastest_way(self, method: str, whole: Tensor, arguments: Any) -> Any:
+        workers = self.layout.workers
+        estimate = self.estimate(method, whole)
+        if workers > 1 and has_own_tiles(self.skeleton.network, method):
+            with self.running(Workload(rows=(1,), tokens=1, row_bytes=estimate)) as schedule:
+                return self.call(schedule, method, Way.OWN_TILES, [[whole]] * workers, arguments)[
+                    0
+                ][0]
+        if workers > 1 and method not in self._obstacles:
+            try:
+                if (output := self._in_strips(method, whole, arguments)) is not None:
+                    return output
+            except _NoStrips as obstacle:
+                self._obstacles[method] = str(obstacle)
+        if workers > 1 and method in self._obstacles:
+            slowdown = f"One worker does the {method}, since {self._obstacles[method]}."
+            self._notify(slowdown, "For pictures, the tiled nodes use all workers.")
+        work = Workload(rows=(1,), tokens=1, split=TokenSplit.NONE, row_bytes=estimate)
+        with self.running(work) as schedule:
+            pieces = [[whole] if worker == 0 else [] for worker in range(workers)]
+            return self.call(schedule, method, Way.APART, pieces, arguments)[0][0]
+
+    def _in_strips(self, method: str, whole: Tensor, arguments: Any) -> Tensor | None:
+        """None for an input that is too small to split."""
+        workers = self.layout.workers
+        scale = self._pixels_per_row if method == "encode" else 1
+        if whole.shape[-2] % scale or whole.shape[-2] < FEWEST_ROWS * workers * scale:
+            return None
+        height = whole.shape[-2] // scale
+        work = Workload(rows=(1,), tokens=1, row_bytes=self.estimate(method, whole) / workers)
+        with self.running(work) as schedule:
+            fastest = max(self.speeds)
+            rows = divide(height, [round(_SHARE_STEPS * speed / fastest) for speed in self.speeds])
+            if min(map(len, rows)) < FEWEST_ROWS:
+                rows = divide(height, [1] * workers)
+            strips = [[whole.narrow(-2, own.start * scale, len(own) * scale)] for own in rows]
+            outputs = self.call(schedule, method, Way.STRIPS, strips, arguments, tuple(rows))
+        return torch.cat([strip for [strip] in outputs], dim=-2)
+
+    def _notify(self, slowdown: str, remedy: str) -> None:
+        self._runtime.job.notify(Notice(self.skeleton.mapped.name, slowdown, remedy))

@@ -1,0 +1,26 @@
+"""Gives a worker's modules, for one call, the plain values that ComfyUI's own have been given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def assigned(root: torch.nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
+    """The paths in `values` begin with a name for `root`."""
+    before: dict[torch.nn.Module, dict[str, Any]] = {}
+    for path, value in values.items():
+        _, *modules, name = path.split(".")
+        module = root.get_submodule(".".join(modules))
+        before.setdefault(module, dict(vars(module)))
+        vars(module)[name] = value
+    try:
+        yield
+    finally:
+        for module, attributes in before.items():
+            vars(module).clear()
+            vars(module).update(attributes)

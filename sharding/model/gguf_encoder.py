@@ -1,0 +1,156 @@
+"""A text encoder as llama.cpp's converter writes it, seen as the file that ComfyUI expects."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import gguf_tokenizers
+from ..checkpoint.gguf_file import Fields
+from ..checkpoint.header import refuse
+from ..tensors.deferred import Deferred, DeferredAllocations
+from ..tensors.encoded import Encoded, Encoding
+from .mapped import MappedFile, ModelFile
+
+# Each table has llama.cpp's name of a layer, and ComfyUI's. A # stands for the block's number.
+_T5 = {
+    "token_embd": "shared",
+    "enc.output_norm": "encoder.final_layer_norm",
+    **{f"enc.blk.#.attn_{x}": f"encoder.block.#.layer.0.SelfAttention.{x}" for x in "qkvo"},
+    "enc.blk.#.attn_rel_b": "encoder.block.#.layer.0.SelfAttention.relative_attention_bias",
+    "enc.blk.#.attn_norm": "encoder.block.#.layer.0.layer_norm",
+    "enc.blk.#.ffn_gate": "encoder.block.#.layer.1.DenseReluDense.wi_0",
+    "enc.blk.#.ffn_up": "encoder.block.#.layer.1.DenseReluDense.wi_1",
+    "enc.blk.#.ffn_down": "encoder.block.#.layer.1.DenseReluDense.wo",
+    "enc.blk.#.ffn_norm": "encoder.block.#.layer.1.layer_norm",
+}
+_LLAMA = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    **{f"blk.#.attn_{x}": f"model.layers.#.self_attn.{x}_proj" for x in "qkv"},
+    **{f"blk.#.attn_{x}_norm": f"model.layers.#.self_attn.{x}_norm" for x in "qk"},
+    **{f"blk.#.ffn_{x}": f"model.layers.#.mlp.{x}_proj" for x in ("gate", "up", "down")},
+    "blk.#.attn_output": "model.layers.#.self_attn.o_proj",
+    "blk.#.attn_norm": "model.layers.#.input_layernorm",
+    "blk.#.ffn_norm": "model.layers.#.post_attention_layernorm",
+}
+_GEMMA = {
+    **_LLAMA,
+    "blk.#.post_attention_norm": "model.layers.#.post_attention_layernorm",
+    "blk.#.ffn_norm": "model.layers.#.pre_feedforward_layernorm",
+    "blk.#.post_ffw_norm": "model.layers.#.post_feedforward_layernorm",
+}
+_QWEN2_VISION = {
+    "mm.#": "visual.merger.mlp.#",
+    "v.post_ln": "visual.merger.ln_q",
+    **{f"v.blk.#.ffn_{x}": f"visual.blocks.#.mlp.{x}_proj" for x in ("gate", "up", "down")},
+    **{f"v.blk.#.ln{n}": f"visual.blocks.#.norm{n}" for n in (1, 2)},
+    "v.blk.#.attn_out": "visual.blocks.#.attn.proj",
+}
+_ARCHITECTURES = {
+    **dict.fromkeys(("t5", "t5encoder"), _T5),
+    **dict.fromkeys(("llama", "mistral3", "qwen2", "qwen2vl", "qwen3", "qwen3vl"), _LLAMA),
+    **dict.fromkeys(("gemma2", "gemma3"), _GEMMA),
+}
+_INTERLEAVING = ("llama", "mistral3")
+"""For these, the converter reorders the rows of queries and keys for its own rotary embedding."""
+_QUANTIZATION_SUFFIX = re.compile(r"[-_.](ud-)?(i?q\d\w*|b?f16|f32)$")
+
+
+class EncoderFile(MappedFile):
+    """Any other file stays as it is."""
+
+    def __init__(self, file: ModelFile, has_tokenizer: bool) -> None:
+        self._vision: MappedFile | None = None
+        super().__init__(file)
+        if self.container != "gguf" or "token_embd.weight" not in self.tensors:
+            return
+        architecture = self.metadata.get("general.architecture", "")
+        if architecture not in _ARCHITECTURES:
+            cause = f"is a GGUF of the architecture {architecture!r:.40}, which cannot be loaded"
+            refuse(self.path, cause, f"Use safetensors, or one of: {', '.join(_ARCHITECTURES)}.")
+        try:
+            with self.reading():
+                self._convert(architecture, Fields(self.path), has_tokenizer)
+        except (LookupError, ValueError) as error:
+            refuse(self.path, f"lacks what its architecture needs ({error!r:.200})")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        with super().reading(), self._vision.reading() if self._vision else nullcontext():
+            yield
+
+    def _convert(self, architecture: str, fields: Fields, has_tokenizer: bool) -> None:
+        names = _ARCHITECTURES[architecture]
+        tokenizers = {}
+        if names is _GEMMA or "enc.blk.1.attn_rel_b.weight" in self.tensors:  # the latter is UMT5
+            tokenizers["spiece_model"] = gguf_tokenizers.sentencepiece
+        elif fields.get("tokenizer.ggml.pre", "") == "tekken":
+            tokenizers["tekken_model"] = gguf_tokenizers.tekken
+
+        tensors = _renamed(self.tensors, names)
+        for key, tensor in tensors.items():
+            if names is _GEMMA and key.endswith("norm.weight"):  # the converter has added it
+                tensors[key] = tensor - 1
+            elif architecture in _INTERLEAVING and re.search(r"[qk]_proj\.weight", key):
+                count = "head_count" if "q_proj" in key else "head_count_kv"
+                assert isinstance(tensor, Encoded)
+                tensors[key] = tensor.but(
+                    interleaved_heads=fields[f"{architecture}.attention.{count}"]
+                )
+        for key, rebuild in tokenizers.items():
+            data = rebuild(fields) if has_tokenizer else b"\0"
+            tensors[key] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        if architecture == "qwen2vl" and (path := _vision_file(Path(self.path))):
+            self._vision = MappedFile(ModelFile(str(path)))
+            tensors |= _qwen2_vision(self._vision.tensors)
+        self.tensors = tensors
+
+
+def _renamed(tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[str, Tensor]:
+    """Matrices become encoded, or those in 16 bits would be widened to the norms' float32."""
+    renamed = {}
+    for key, tensor in tensors.items():
+        layer, _, kind = key.rpartition(".")
+        number = next(iter(re.findall(r"(?<=\.)\d+", layer)), "")
+        if name := names.get(re.sub(r"(?<=\.)\d+", "#", layer)):
+            if tensor.ndim == 2 and not isinstance(tensor, Encoded):
+                tensor = Encoded(tensor, tensor.shape, Encoding(torch.float32))
+            renamed[f"{name.replace('#', number)}.{kind}"] = tensor
+    return renamed
+
+
+def _vision_file(path: Path) -> Path | None:
+    """The converter puts the vision tower in a second file, with "mmproj" in the model's name."""
+    model = _QUANTIZATION_SUFFIX.sub("", path.stem.lower())
+    others = sorted(path.parent.glob("*.gguf"))
+    return next((p for p in others if "mmproj" in p.name.lower() and model in p.name.lower()), None)
+
+
+def _qwen2_vision(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The converter has cut the fused projections, and the patch embedding's two frames, apart."""
+    converted = _renamed(tensors, _QWEN2_VISION)
+    frames = [tensors[f"v.patch_embd.weight{suffix}"] for suffix in ("", ".1")]
+    converted["visual.patch_embed.proj.weight"] = _stacked(frames, dim=2)
+    for key in tensors:
+        if found := re.fullmatch(r"v\.blk\.(\d+)\.attn_q\.(\w+)", key):
+            parts = [tensors[key.replace("attn_q", f"attn_{x}")] for x in "qkv"]
+            converted[f"visual.blocks.{found[1]}.attn.qkv.{found[2]}"] = _stacked(parts, 0).flatten(
+                0, 1
+            )
+    return converted
+
+
+def _stacked(parts: list[Tensor], dim: int) -> Tensor:
+    """Reads nothing yet."""
+    with torch.inference_mode(False), DeferredAllocations():
+        stack = torch.empty(*parts[0].shape[:dim], len(parts), *parts[0].shape[dim:])
+        for index, part in enumerate(parts):
+            stack.select(dim, index).copy_(Deferred.of(part))
+    return stack

@@ -1,0 +1,177 @@
+"""Pipeline parallelism with no copy of the model's forward.
+
+Note [Pipeline replay]: every worker runs the whole forward, but computes only the blocks that it
+holds. For another's block it waits for an outline of the result, and goes on with a `Held` in place
+of each tensor. The holder goes on with a `Held` too. So all workers reach the first real use of a
+tensor at the same line, and only there is it broadcast. A hidden state thus crosses a link where
+the holder changes, and a key cache, which only its own block reads, never does. A holder sends its
+outlines together, before it next waits for anything.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..protocol.cancel import Cancelled
+from ..tensors.views import empty_bytes
+from .group import Group
+
+_FIRST_MESSAGE_BYTES = 8192
+"""Outlines are padded to this, so that most need no message for their length."""
+_LENGTH_BYTES = 8
+_NEEDS_NO_VALUES = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
+    *(getattr(Tensor, name) for name in ("size", "dim", "numel", "__len__")),
+}
+
+
+@dataclass(frozen=True)
+class _Outline:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_in_ram: bool
+
+
+class Held(Tensor):
+    """A result that only the worker that computed it has, until something else needs it."""
+
+    pipeline: Pipeline
+    holder: int | None
+    """None once all workers have it."""
+    value: Tensor | None
+
+    @staticmethod
+    def __new__(
+        cls: type[Held], pipeline: Pipeline, holder: int, like: Any, device: torch.device
+    ) -> Held:
+        """`like` is the tensor on its holder, and its outline elsewhere."""
+        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
+        self.pipeline = pipeline
+        self.holder = holder
+        self.value = like if isinstance(like, Tensor) else None
+        return self
+
+    def shared(self) -> Tensor:
+        """All workers must call this together."""
+        if self.holder is not None:
+            self.value = self.pipeline.broadcast(self, self.holder)
+            self.holder = None
+        assert self.value is not None
+        return self.value
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _NEEDS_NO_VALUES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs or {})
+        args, kwargs = shared((args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = shared((args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"Held({tuple(self.shape)}, {self.dtype}, holder={self.holder})"
+
+
+def shared(value: Any) -> Any:
+    """`value` with plain tensors. All workers must call this together."""
+    return tree_map_only(Held, Held.shared, value)
+
+
+class Pipeline:
+    """One worker's side of one forward. See Note [Pipeline replay]."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._unsent: list[Any] = []
+        self._received: deque[Any] = deque()
+        self.is_in_block = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            yield
+        except Cancelled:
+            self._send_outlines()  # the others have yet to come this far
+            raise
+        self._send_outlines()
+
+    def run_on(self, holder: int, block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """All workers call this. Only `holder` calls `block`."""
+        group = self._group
+        if group.size == 1:
+            return self._compute(block, args, kwargs)
+        for leaf in tree_leaves((args, kwargs)):
+            if isinstance(leaf, Held) and leaf.holder != holder:
+                leaf.shared()
+        if holder == group.rank:
+            args, kwargs = tree_map_only(Held, lambda held: held.value, (args, kwargs))
+            result = self._compute(block, args, kwargs)
+            self._unsent.append(tree_map_only(Tensor, _outline, result))
+            return tree_map_only(Tensor, lambda t: Held(self, holder, t, t.device), result)
+
+        def stand_in(outline: _Outline) -> Held:
+            device = torch.device("cpu") if outline.is_in_ram else group.device
+            return Held(self, holder, outline, device)
+
+        if not self._received:
+            self._send_outlines()
+            self._receive_outlines(holder)
+        return tree_map_only(_Outline, stand_in, self._received.popleft())
+
+    def broadcast(self, held: Held, holder: int) -> Tensor:
+        self._send_outlines()
+        group = self._group
+        if held.value is not None:
+            group.broadcast(held.value.to(group.device), holder).wait()
+            return held.value
+        value = torch.empty(held.shape, dtype=held.dtype, device=group.device)
+        group.broadcast(value, holder).wait()
+        return value.to(held.device)
+
+    def _compute(self, block: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.is_in_block = True
+        try:
+            return block(*args, **kwargs)
+        finally:
+            self.is_in_block = False
+
+    def _send_outlines(self) -> None:
+        if not self._unsent:
+            return
+        group = self._group
+        data = pickle.dumps(self._unsent)
+        self._unsent = []
+        padded = (len(data).to_bytes(_LENGTH_BYTES, "little") + data).ljust(_FIRST_MESSAGE_BYTES)
+        message = torch.frombuffer(bytearray(padded), dtype=torch.uint8).to(group.device)
+        for part in (message[:_FIRST_MESSAGE_BYTES], message[_FIRST_MESSAGE_BYTES:]):
+            if len(part):
+                group.broadcast(part, group.rank).wait()
+
+    def _receive_outlines(self, holder: int) -> None:
+        def receive(size: int) -> bytes:
+            part = empty_bytes(size, self._group.device)
+            self._group.broadcast(part, holder).wait()
+            return part.cpu().numpy().tobytes()
+
+        message = receive(_FIRST_MESSAGE_BYTES)
+        end = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES], "little")
+        if end > len(message):
+            message += receive(end - len(message))
+        self._received.extend(pickle.loads(message[_LENGTH_BYTES:end]))
+
+
+def _outline(tensor: Tensor) -> _Outline:
+    return _Outline(tuple(tensor.shape), tensor.dtype, is_in_ram=tensor.device.type == "cpu")

@@ -1,0 +1,213 @@
+"""Spatial parallelism for convolutional networks: each worker computes a strip of rows.
+
+The network's own code runs on the strip. What reads across rows is completed here: convolutions and
+padding take a halo from the neighbours, group norms pool their statistics, and attention gathers
+keys and values. Rows are the last dimension but one.
+
+Note [Strips in step]: a network may branch on its input's size, which differs between strips, and
+one worker may run out of memory. Either would leave the others waiting for good. So before each
+exchange, and at the end, all workers state what they are about to do. If they differ, all stop at
+that same point, and their groups stay usable.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .group import Group
+
+_CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_CUDNN_CONVOLUTION = ("input", "weight", "padding", "stride", "dilation", "groups")
+
+FINISHED = 0
+FAILED = -1
+OUT_OF_MEMORY = -2
+"""What a worker states when it has no exchange left. An exchange is stated as a positive hash."""
+
+
+class OutOfStep(BaseException):
+    """Raised on all workers at once. No `Exception`, so that no network's code swallows it."""
+
+    def __init__(self, statements: Sequence[int]) -> None:
+        self.statements = statements
+
+
+class Strips(TorchFunctionMode):
+    def __init__(
+        self, group: Group, rows: Sequence[range], before_exchange: Callable[[], None]
+    ) -> None:
+        """`rows` are each worker's. At any layer, strips are in proportion to them."""
+        super().__init__()
+        self._group = group
+        self._rows = rows
+        self._before_exchange = before_exchange
+        self._above = group.rank - 1 if group.rank > 0 else None
+        self._below = group.rank + 1 if group.rank + 1 < group.size else None
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.conv2d or func is F.conv3d:
+            return self._convolve(func, _CONVOLUTION, args, kwargs)
+        if func is torch.cudnn_convolution:  # ComfyUI's way round a fault in cuDNN's dispatch
+            return self._convolve(func, _CUDNN_CONVOLUTION, args, kwargs)
+        if func is F.pad:
+            return self._pad(*args, **kwargs)
+        if func is F.group_norm:
+            return self._group_norm(*args, **kwargs)
+        if func is torch.randn_like:
+            return self._noise_like(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def state(self, statement: int) -> None:
+        """See Note [Strips in step]."""
+        self._before_exchange()
+        statements = [each for [each] in self._group.numbers([statement])]
+        if len(set(statements)) > 1 or statement < FINISHED:
+            raise OutOfStep(statements)
+
+    def gather(self, strip: Tensor) -> Tensor:
+        """All workers' rows of a tensor."""
+        own = strip.movedim(-2, 0).contiguous()
+        strips = self._scaled_rows(len(own))
+        whole = own.new_empty(strips[-1].stop, *own.shape[1:])
+        sizes = [len(rows) * own[0].nbytes for rows in strips]
+        self._announce("gather", whole.shape)
+        self._group.all_gather(whole, own, sizes).wait()
+        return whole.movedim(0, -2).contiguous()
+
+    def _convolve(
+        self, func: Any, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Tensor:
+        """Convolves the strip as if it stood alone, while the halo travels. Then the rows at its
+        edges are computed again, which spares a copy of the strip."""
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        strip = given["input"]
+        dimensions = given["weight"].ndim - 2
+
+        def by_dimension(name: str, default: int) -> list[int]:
+            value = given.get(name, default)
+            if isinstance(value, str):
+                raise ValueError(f"a convolution has {name}={value!r}")
+            return [value] * dimensions if isinstance(value, int) else list(value)
+
+        padding = by_dimension("padding", 0)
+        above = padding[-2]
+        if not above:  # it has one row, or its input was padded
+            unchanged: Tensor = func(*args, **kwargs)
+            return unchanged
+        stride = by_dimension("stride", 1)[-2]
+        reach = (given["weight"].shape[-2] - 1) * by_dimension("dilation", 1)[-2] + 1
+        below = max(reach - stride - above, 0)
+        if strip.shape[-2] < reach - 1:
+            raise ValueError(f"a convolution reads {reach} rows of a strip of {strip.shape[-2]}")
+
+        def convolve_edge(*parts: Tensor) -> Tensor:
+            changed = {"input": torch.cat(parts, -2), "padding": [*padding[:-2], 0, padding[-1]]}
+            arguments = {**given, **changed}
+            positional = [arguments.pop(name) for name in names[: len(args)]]
+            edge: Tensor = func(*positional, **arguments)
+            return edge
+
+        top, bottom, wait = self._exchange_halo(strip, above, below)
+        try:
+            output: Tensor = func(*args, **kwargs)
+        finally:
+            wait()
+        if top is not None:
+            count = -(-above // stride)
+            own = strip[..., : (count - 1) * stride + reach - above, :]
+            output[..., :count, :] = convolve_edge(top, own)
+        if bottom is not None:
+            count = -(-below // stride)
+            own = strip[..., -((count - 1) * stride + reach - below) :, :]
+            output[..., -count:, :] = convolve_edge(own, bottom)
+        return output
+
+    def _pad(self, input: Tensor, pad: Sequence[int], *args: Any, **kwargs: Any) -> Tensor:
+        """Where a strip has a neighbour, that one's rows take the padding's place."""
+        padded = F.pad(input, pad, *args, **kwargs)
+        above, below = (*pad, 0, 0)[2:4]
+        if input.ndim < 4 or not (above or below):
+            return padded
+        own = padded.narrow(-2, above, input.shape[-2])
+        top, bottom, wait = self._exchange_halo(own, above, below)
+        wait()
+        if top is not None:
+            padded[..., :above, :] = top
+        if bottom is not None:
+            padded[..., -below:, :] = bottom
+        return padded
+
+    def _group_norm(
+        self,
+        input: Tensor,
+        num_groups: int,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        batch, channels, *_ = input.shape
+        # Line by line first, and in float32, which keeps the sums' error near a single rounding.
+        sums = input.sum(-1, dtype=torch.float32)
+        squares = torch.linalg.vector_norm(input, dim=-1, dtype=torch.float32).square()
+        own = torch.stack([sums, squares]).reshape(2, batch, num_groups, -1).sum(-1)
+        table = own.new_empty(self._group.size, *own.shape)
+        self._announce("group norm", own.shape)
+        self._group.all_gather(table, own).wait()
+
+        rows = self._scaled_rows(input.shape[-2])[-1].stop
+        count = input[0].numel() // num_groups // input.shape[-2] * rows
+        mean, mean_square = (table.sum(0) / count).repeat_interleave(channels // num_groups, -1)
+        variance = (mean_square - mean.square()).clamp_(min=0)
+        weight, bias = (t if t is None else t.float().repeat(batch) for t in (weight, bias))
+        # torch's one kernel that normalizes by given statistics, with no wide copy.
+        by_channel = input if batch == 1 else input.reshape(1, batch * channels, -1)
+        output = F.batch_norm(by_channel, mean.flatten(), variance.flatten(), weight, bias, eps=eps)
+        return output.view(input.shape)
+
+    def _noise_like(self, input: Tensor, **kwargs: Any) -> Tensor:
+        """This strip of the noise that the whole picture would get."""
+        strips = self._scaled_rows(input.shape[-2])
+        own = strips[self._group.rank]
+        whole = input.new_empty(*input.shape[:-2], strips[-1].stop, input.shape[-1])
+        return torch.randn_like(whole, **kwargs).narrow(-2, own.start, len(own))
+
+    def _exchange_halo(
+        self, strip: Tensor, above: int, below: int
+    ) -> tuple[Tensor | None, Tensor | None, Callable[[], None]]:
+        """Starts to fetch that many rows from each neighbour. Returns where they will be, and a
+        function that waits for them."""
+        outgoing = {}
+        incoming = {}
+        rows = strip.shape[-2]
+        for neighbour, wanted, given in (
+            (self._above, above, strip.narrow(-2, 0, below)),
+            (self._below, below, strip.narrow(-2, rows - above, above)),
+        ):
+            if neighbour is not None:
+                outgoing[neighbour] = given.contiguous()
+                if wanted:
+                    incoming[neighbour] = strip.new_empty(
+                        *strip.shape[:-2], wanted, strip.shape[-1]
+                    )
+        self._announce("halo", strip.shape[:-2], strip.shape[-1], above, below)
+        pending = self._group.exchange(outgoing, incoming)
+        rank = self._group.rank
+        return incoming.get(rank - 1), incoming.get(rank + 1), pending.wait
+
+    def _scaled_rows(self, own: int) -> list[range]:
+        """Each worker's rows at a layer where this one has that many."""
+        scale, rest = divmod(own, len(self._rows[self._group.rank]))
+        if rest:
+            raise ValueError(f"a layer has {own} rows, which is no multiple of the strip's")
+        return [range(rows.start * scale, rows.stop * scale) for rows in self._rows]
+
+    def _announce(self, *exchange: object) -> None:
+        self.state(1 + zlib.crc32(repr(exchange).encode()))

@@ -1,0 +1,253 @@
+"""Our CLIP loaders give stock's conditioning and text, with the layers spread over the workers."""
+
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+
+from shardweave.sharding.tools.harness import synthetic
+from shardweave.sharding.tools.harness.server import JobFailed
+from support import encoders, gguf_encoders, twins
+from support.comfy import cpus
+from support.encoders import ENCODERS
+from support.scene import rand
+
+POOLS = [pytest.param(n, marks=pytest.mark.workers(n)) for n in (2, 3)]
+PROMPT = "a (red:1.3) fox  jumps över the ｒiver"  # noqa: RUF001
+GREEDY = {"sampling_mode": "off"}
+DRAWN = {
+    "sampling_mode": "on",
+    **{
+        f"sampling_mode.{name}": value
+        for name, value in {
+            "temperature": 0.7, "top_k": 64, "top_p": 0.95, "min_p": 0.05,
+            "repetition_penalty": 1.05, "seed": 3,
+        }.items()
+    },
+}  # fmt: skip
+
+
+def load(loaders, library, name, form="fp16"):
+    file = encoders.write(library, name, form)
+    return loaders.load("CLIPLoader", clip_name=file, type=encoders.ALL[name].type)
+
+
+def save(graph, conditioning):
+    graph.save(graph.add("TensorsAsLatent", value=conditioning))
+
+
+def encode(graph, clip, text=PROMPT):
+    save(graph, graph.add("CLIPTextEncode", clip=clip, text=graph.value(text)))
+
+
+def generate(graph, clip, mode=GREEDY, **inputs):
+    prompt = graph.value("a red fox")
+    text = graph.add("TextGenerate", clip=clip, prompt=prompt, max_length=7, **mode, **inputs)
+    graph.save(graph.add("TextAsLatent", text=text))
+
+
+def encoding(library, name, form="fp16"):
+    return lambda graph, loaders: encode(graph, load(loaders, library, name, form))
+
+
+@pytest.mark.every_release(thorough=True)
+@pytest.mark.parametrize("workers", POOLS)
+@pytest.mark.parametrize("name", ENCODERS)
+def test_the_conditioning_is_stocks(comfy, library, name, workers):
+    if name == "qwen3_vl" and "EmptyMiniMaxH3LatentAV" not in comfy.nodes:
+        pytest.skip("This ComfyUI has no Qwen3-VL.")
+    twins.compare(comfy, encoding(library, name), cpus(workers), bound=0)
+    status = comfy.status()
+    [model] = status["models"]
+    assert model["kind"] == "text_encoder"
+    assert model["device_bytes"] == pytest.approx(
+        [worker["weight_bytes"] for worker in status["workers"]], rel=0.2
+    )
+    assert status["notices"] == []
+    assert comfy.request("/host")["held"] == [0]
+
+
+@pytest.mark.parametrize("workers", POOLS)
+def test_published_t5_base_is_stocks_and_each_worker_holds_its_share(comfy, library, workers):
+    path = library.path("t5-base.safetensors", "text_encoders")
+    if not path.exists():
+        shutil.copy(hf_hub_download("google-t5/t5-base", "model.safetensors"), path)
+
+    def workflow(graph, loaders):
+        encode(graph, loaders.load("CLIPLoader", clip_name=path.name, type="stable_audio"))
+
+    comfy.start_workers(workers)
+    gathered = comfy.probe("weight_bytes_sent")
+    twins.compare(comfy, workflow, cpus(workers), bound=0)
+    layer = 2 * 12 * 768**2
+    embedding = 2 * 32128 * 768
+    held = [worker["weight_bytes"] for worker in comfy.status()["workers"]]
+    assert held == pytest.approx([embedding + 12 * layer / workers] * workers, abs=layer / 10)
+    assert comfy.probe("weight_bytes_sent") == gathered
+
+
+@pytest.mark.parametrize("workers", POOLS)
+@pytest.mark.parametrize(
+    ("name", "mode", "has_image"),
+    [("qwen3", DRAWN, False), ("qwen3_vl", GREEDY, True), ("gemma3_vision", GREEDY, True)],
+    ids=["qwen3", "qwen3_vl", "gemma3"],
+)
+def test_generated_text_is_stocks(comfy, library, name, mode, has_image, workers):
+    def workflow(graph, loaders):
+        image = {"image": graph.value(rand(1, 70, 90, 3))} if has_image else {}
+        clip = graph.add("SpellingTokens", clip=load(loaders, library, name))
+        generate(graph, clip, mode, **image)
+
+    job = twins.compare(comfy, workflow, cpus(workers), bound=0)
+    assert len(bytes(job.latent.int().tolist()).split()) == 7
+
+
+def test_a_key_cache_stays_with_its_layer(comfy, library):
+    def sent_for(words):
+        def workflow(graph, loaders):
+            clip = graph.add("SpellingTokens", clip=load(loaders, library, "qwen3"))
+            inputs = {"prompt": graph.value("fox"), "max_length": words, **GREEDY}
+            graph.save(
+                graph.add("TextAsLatent", text=graph.add("TextGenerate", clip=clip, **inputs))
+            )
+
+        comfy.start_workers(2)
+        before = sum(comfy.probe("exchanged_bytes"))
+        twins.ours(comfy, workflow, cpus(2))
+        return sum(comfy.probe("exchanged_bytes")) - before
+
+    few, more, most = map(sent_for, (2, 4, 6))
+    assert more - few == most - more
+
+
+def test_an_image_reaches_qwens_edit_conditioning(comfy, library):
+    def workflow(graph, loaders):
+        clip = load(loaders, library, "qwen25_vl")
+        inputs = {"prompt": "a fox", "image1": graph.value(rand(1, 70, 90, 3))}
+        save(graph, graph.add("TextEncodeQwenImageEditPlus", clip=clip, **inputs))
+
+    twins.compare(comfy, workflow, cpus(2))
+
+
+@pytest.mark.parametrize("form", ["fp8_e4m3fn", "scaled", "mixed_inline", "nvfp4", "int8"])
+def test_quantized_formats_are_stocks_and_stay_narrow(comfy, library, form):
+    def workflow(graph, loaders):
+        clip = load(loaders, library, "qwen3", form)
+        encode(graph, clip)
+        generate(graph, graph.add("SpellingTokens", clip=clip))
+
+    twins.compare(comfy, workflow, cpus(2), bound=0)
+    size = library.path(encoders.write(library, "qwen3", form), "text_encoders").stat().st_size
+    assert all(worker["weight_bytes"] < size for worker in comfy.status()["workers"])
+
+
+@pytest.mark.parametrize("name", gguf_encoders.ARCHITECTURES)
+def test_a_gguf_gives_what_its_decoded_weights_give(comfy, library, name):
+    def on(file):
+        def workflow(graph, loaders):
+            clip = loaders.load("CLIPLoader", clip_name=file, type=ENCODERS[name].type)
+            encode(graph, clip)
+            if name == "qwen25_vl":
+                inputs = {"prompt": "a fox", "image1": graph.value(rand(1, 70, 90, 3))}
+                save(graph, graph.add("TextEncodeQwenImageEditPlus", clip=clip, **inputs))
+
+        return workflow
+
+    gguf, decoded = gguf_encoders.write(library, name)
+    twins.compare(comfy, on(gguf), cpus(2), oracle=on(decoded))
+
+
+def test_an_image_for_a_gguf_with_no_vision_tower_is_refused(comfy, library):
+    file, _ = gguf_encoders.write(library, "qwen25_vl", has_vision_file=False)
+
+    def workflow(graph, loaders):
+        clip = loaders.load("CLIPLoader", clip_name=file, type="qwen_image")
+        inputs = {"prompt": "a fox", "image1": graph.value(rand(1, 70, 90, 3))}
+        save(graph, graph.add("TextEncodeQwenImageEditPlus", clip=clip, **inputs))
+
+    with pytest.raises(JobFailed, match=rf"{file} has no vision tower.*mmproj"):
+        twins.ours(comfy, workflow, cpus(2))
+
+
+@pytest.mark.parametrize(
+    ("kind", "names", "settings"),
+    [
+        ("DualCLIPLoader", ("clip_l", "t5"), {"type": "flux"}),
+        ("QuadrupleCLIPLoader", ("clip_l", "clip_g", "t5", "llama"), {}),
+    ],
+    ids=["dual", "quadruple"],
+)
+def test_loaders_of_several_files_are_stocks(comfy, library, kind, names, settings):
+    files = {f"clip_name{n}": encoders.write(library, name) for n, name in enumerate(names, 1)}
+
+    def workflow(graph, loaders):
+        encode(graph, loaders.load(kind, **files, **settings))
+
+    twins.compare(comfy, workflow, cpus(2), bound=0)
+
+
+def with_lora(graph, library, clip, name="clip_l", kind="LoraLoader"):
+    model = graph.stock(library.checkpoint("wan_1_head", "bf16"))
+    strengths = {"strength_model": 0.0, "strength_clip": 0.8}
+    lora = encoders.lora(library, name)
+    return [graph.add(kind, model=model, clip=clip, lora_name=lora, **strengths)[0], 1]
+
+
+@pytest.mark.parametrize(("name", "form"), [("clip_l", "fp16"), ("qwen3", "scaled")])
+def test_a_lora_changes_only_the_clip_that_has_it(comfy, library, name, form):
+    def workflow(graph, loaders):
+        clip = load(loaders, library, name, form)
+        encode(graph, with_lora(graph, library, clip, name))
+        encode(graph, clip)
+
+    job = twins.compare(comfy, workflow, cpus(2), bound=0)
+    assert not torch.allclose(*job.latents, atol=0.01)
+
+
+def test_clip_skip_embeddings_hooks_and_merges_are_stocks(comfy, library):
+    vectors = torch.randn(2, 64, generator=torch.Generator().manual_seed(0))
+    synthetic.save(library.path("fox.safetensors", "embeddings"), {"emb_params": vectors})
+
+    def workflow(graph, loaders):
+        clip = load(loaders, library, "clip_l")
+        encode(graph, clip)
+        encode(graph, graph.add("CLIPSetLastLayer", clip=clip, stop_at_clip_layer=-3))
+        encode(graph, clip, f"{PROMPT} embedding:fox")
+        strengths = {"strength_model": 0.0, "strength_clip": 0.8}
+        hooks = graph.add("CreateHookLora", lora_name=encoders.lora(library, "clip_l"), **strengths)
+        inputs = {"hooks": hooks, "apply_to_conds": False, "schedule_clip": True}
+        encode(graph, graph.add("SetClipHooks", clip=clip, **inputs))
+        other = load(loaders, library, "clip_l", "fp8_e4m3fn")
+        encode(graph, graph.add("CLIPMergeSimple", clip1=clip, clip2=other, ratio=0.3))
+
+    plain, *others = twins.compare(comfy, workflow, cpus(2)).latents
+    assert not any(torch.allclose(plain, other, atol=1e-3) for other in others)
+
+
+def test_a_bypass_lora_is_refused_by_name(comfy, library):
+    def workflow(graph, loaders):
+        clip = load(loaders, library, "clip_l")
+        encode(graph, with_lora(graph, library, clip, kind="LoraLoaderBypass"))
+
+    with pytest.raises(JobFailed, match=r"bypass.*clip_l-fp16.safetensors.*Use Load LoRA"):
+        twins.ours(comfy, workflow, cpus(2))
+
+
+def test_device_cpu_is_honoured_with_a_notice(comfy, library):
+    def workflow(graph, loaders):
+        inputs = {"clip_name": encoders.write(library, "clip_l"), "type": "stable_diffusion"}
+        encode(graph, loaders.load("CLIPLoader", **inputs, device="cpu"))
+
+    twins.compare(comfy, workflow, cpus(2), bound=0)
+    assert comfy.status()["models"] == []
+    assert "device=cpu" in comfy.status()["notices"][0]["slowdown"]
+
+
+def test_offloaded_layers_stream_in_and_change_no_bit(comfy, library):
+    twins.compare(comfy, encoding(library, "t5"), cpus(2, offload="cpu"), bound=0)
+    [model] = comfy.status()["models"]
+    assert (model["whole_blocks"], model["offloaded_blocks"]) == (
+        0,
+        10,
+    )  # T5's attention and feed-forward are apart

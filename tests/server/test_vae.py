@@ -1,0 +1,172 @@
+"""Load VAE (Shardweave) gives stock's untiled result, from strips on all workers."""
+
+import pytest
+
+from shardweave.sharding.tools.harness.graph import randn
+from support import twins, vaes
+from support.comfy import cpus
+from support.scene import WAN, rand
+
+# A latent's shape, and a picture's. Their rows divide by neither two nor three workers.
+SIZES = {
+    "flux1": ((2, 16, 11, 9), (1, 93, 61, 3)),
+    "flux2": ((1, 128, 7, 5), (2, 115, 50, 3)),
+    "wan21": ((1, 16, 3, 11, 7), (9, 90, 57, 3)),
+    "qwen": ((1, 16, 1, 7, 9), (1, 61, 75, 3)),
+    "wan22": ((1, 48, 3, 7, 3), (9, 115, 50, 3)),
+    "ltx": ((1, 128, 3, 7, 3), (17, 230, 70, 3)),
+    "h3": ((1, 24, 7, 7, 5), (22, 112, 80, 3)),
+}
+POOLS = [pytest.param(n, marks=pytest.mark.workers(n)) for n in (2, 3)]
+TILES = {"tile_size": 64, "overlap": 32, "temporal_size": 8, "temporal_overlap": 4}
+
+
+def both_ways(library, name, latent, picture, suffix="", **settings):
+    file = vaes.write(library, "wan21" if name == "qwen" else name)
+
+    def workflow(graph, loaders):
+        vae = loaders.load("VAELoader", vae_name=file)
+        samples = graph.latent(latent)
+        graph.save_image(graph.add(f"VAEDecode{suffix}", samples=samples, vae=vae, **settings))
+        pixels = graph.value(rand(*picture))
+        graph.save(graph.add(f"VAEEncode{suffix}", pixels=pixels, vae=vae, **settings))
+
+    return workflow
+
+
+def decoding(library, name, latent):
+    def workflow(graph, loaders):
+        vae = loaders.load("VAELoader", vae_name=vaes.write(library, name))
+        graph.save_image(graph.add("DecodeSeeded", samples=graph.latent(latent), vae=vae))
+
+    return workflow
+
+
+def skip_if_lacking(comfy, name):
+    if name == "h3" and "EmptyMiniMaxH3LatentAV" not in comfy.nodes:
+        pytest.skip("This ComfyUI has no MiniMax H3.")
+
+
+@pytest.mark.every_release(thorough=True)
+@pytest.mark.parametrize("workers", POOLS)
+@pytest.mark.parametrize("name", SIZES)
+def test_all_workers_decode_and_encode_as_stock_does(comfy, library, name, workers):
+    skip_if_lacking(comfy, name)
+    comfy.start_workers(workers)
+    before = comfy.probe("exchanged_bytes")
+    twins.compare(comfy, both_ways(library, name, *SIZES[name]), cpus(workers))
+    status = comfy.status()
+    assert status["notices"] == []
+    assert [model["kind"] for model in status["models"]] == ["vae"]
+    assert {"VAE decode", "VAE encode"} <= status["last_job"]["stages"].keys()
+    assert comfy.request("/host")["held"] == [0]
+    sent = [now - then for now, then in zip(comfy.probe("exchanged_bytes"), before, strict=True)]
+    assert min(sent[1:]) > 10_000
+
+
+@pytest.mark.parametrize("name", ["flux1", "wan21"])
+def test_stocks_tiled_nodes_give_the_same_bits(comfy, library, name):
+    tiles = {**TILES, "overlap": 0} if name == "flux1" else TILES  # its tiles are halved, too
+    workflow = both_ways(library, name, *SIZES[name], "Tiled", **tiles)
+    twins.compare(comfy, workflow, cpus(2), bound=0)
+
+
+def test_the_parallel_decoder_takes_our_vae(comfy, library):
+    def workflow(graph, loaders):
+        vae = loaders.load("VAELoader", vae_name=library.wan_vae())
+        kind = "ShardweaveVAEDecode" if loaders.are_ours else "VAEDecodeTiled"
+        graph.save_image(graph.add(kind, samples=graph.latent((1, 16, 1, 11, 9)), vae=vae, **TILES))
+
+    twins.compare(comfy, workflow, cpus(2), bound=0)
+    assert comfy.status()["notices"] == []
+
+
+def test_nodes_that_encode_inside_give_stocks_result(comfy, library):
+    def workflow(graph, loaders):
+        wan = loaders.load("VAELoader", vae_name=library.wan_vae())
+        prompt = graph.prompt(WAN.prompt, 1)
+        inputs = {"positive": prompt, "negative": prompt, "width": 48, "height": 80, "length": 9}
+        start = graph.value(rand(1, 70, 50, 3))
+        video = graph.add("WanImageToVideo", vae=wan, start_image=start, batch_size=1, **inputs)
+        graph.save(graph.add("TensorsAsLatent", value=video))
+        flux = loaders.load("VAELoader", vae_name=vaes.write(library, "flux1"))
+        inputs = {"pixels": graph.value(rand(1, 77, 53, 3)), "mask": graph.value(rand(1, 77, 53))}
+        graph.save(graph.add("VAEEncodeForInpaint", vae=flux, grow_mask_by=0, **inputs))
+
+    twins.compare(comfy, workflow, cpus(2))
+
+
+def test_a_decoder_that_adds_noise_draws_stocks(comfy, library):
+    twins.compare(comfy, decoding(library, "ltx_with_noise", SIZES["ltx"][0]), cpus(2))
+    assert comfy.status()["notices"] == []
+
+
+def test_ltx_cuts_time_alike_on_uneven_strips(comfy, library):
+    module = "comfy.ldm.lightricks.vae.causal_video_autoencoder"
+    small_chunks = (
+        "before = get_max_chunk_size\n"
+        "get_max_chunk_size = lambda device: 70_000\n"
+        "undo = lambda: globals().update(get_max_chunk_size=before)"
+    )
+    with comfy.edited([[module, None, "", small_chunks]]):
+        twins.compare(comfy, both_ways(library, "ltx", *SIZES["ltx"]), cpus(2))
+        assert comfy.status()["notices"] == []
+
+
+def test_a_vae_whose_strips_differ_runs_on_one_worker_with_a_notice(comfy, library):
+    twins.compare(comfy, decoding(library, "ltx_with_inner_noise", SIZES["ltx"][0]), cpus(2))
+    [notice] = comfy.status()["notices"]
+    assert notice["cause"] == "ltx_with_inner_noise.safetensors"
+    assert "One worker does the decode, since in a trial" in notice["slowdown"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("x = x - x.mean((-2, -1), keepdim=True)", "in a trial"),
+        ("x = self.middle[0](x) if x.shape[-2] > 5 and not feat_cache else x", "another path"),
+    ],
+    ids=["pools_all_rows", "branches_on_the_size"],
+)
+def test_a_release_that_reads_across_rows_keeps_the_picture(comfy, library, line, cause):
+    edit = ["comfy.ldm.wan.vae", "Decoder3d", "out_chunks = []", f"{line}; out_chunks = []"]
+    with comfy.edited([edit]):
+        pids = comfy.pids()
+        twins.compare(comfy, decoding(library, "wan21", (1, 16, 1, 11, 7)), cpus(2))
+        [notice] = comfy.status()["notices"]
+    assert cause in notice["slowdown"]
+    assert comfy.pids() == pids
+
+
+def test_out_of_memory_falls_back_to_tiles_and_keeps_the_workers(comfy, library):
+    # Only the worker with the larger strip fails, and stock.
+    failing = "if x.shape[-2] == 19 or x.shape[-2] == 37: raise torch.OutOfMemoryError\n        "
+    edit = ["comfy.ldm.wan.vae", "Decoder3d", "out_chunks = []", f"{failing}out_chunks = []"]
+    with comfy.edited([edit]):
+        pids = comfy.pids()
+        job = twins.compare(comfy, decoding(library, "wan21", (1, 16, 1, 37, 5)), cpus(2), bound=0)
+        [notice] = comfy.status()["notices"]
+    assert job.log.count("retrying with tiled") == 2
+    assert "ran out of memory" in notice["slowdown"]
+    assert comfy.pids() == pids
+
+
+def test_a_latent_of_three_rows_is_decoded_whole(comfy, library):
+    twins.compare(comfy, decoding(library, "flux1", (1, 16, 3, 9)), cpus(2), bound=0)
+
+
+def test_ltxs_statistics_can_be_read_in_comfyuis_process(comfy, library):
+    def workflow(graph, loaders):
+        vae = loaders.load("VAELoader", vae_name=vaes.write(library, "ltx"))
+        latent = graph.value({"samples": randn(1, 128, 2, 3, 3)})
+        graph.save(graph.add("UnNormalize", latent=latent, vae=vae))
+
+    twins.compare(comfy, workflow, cpus(2), bound=0)
+
+
+def test_pixel_space_stays_stocks(comfy):
+    def workflow(graph, loaders):
+        vae = loaders.load("VAELoader", vae_name="pixel_space")
+        graph.save(graph.add("VAEEncode", pixels=graph.value(rand(1, 9, 7, 3)), vae=vae))
+
+    twins.compare(comfy, workflow, cpus(2), bound=0)

@@ -1,0 +1,141 @@
+"""Small text encoders with random weights. `custom_nodes/small_parts.py` has ComfyUI build them."""
+
+import base64
+import functools
+import importlib
+import io
+import json
+import random
+from dataclasses import dataclass
+
+import sentencepiece
+import torch
+
+from shardweave.sharding.tools.harness import synthetic
+
+from .quantized import QUANTIZED, write_quantized
+
+
+@dataclass(frozen=True)
+class Encoder:
+    kind: str
+    """Its name in ComfyUI's `TEModel`."""
+    type: str
+    """The loader's input of that name."""
+    tokenizer: str = ""
+
+
+ENCODERS = {
+    "clip_l": Encoder("CLIP_L", "stable_diffusion"),
+    "clip_g": Encoder("CLIP_G", "stable_cascade"),
+    "t5": Encoder("T5_XXL", "chroma"),
+    "umt5": Encoder("T5_XXL", "wan", "unigram"),
+    "mistral": Encoder("MISTRAL3_24B_PRUNED_FLUX2", "flux2", "tekken"),
+    "qwen3": Encoder("QWEN3_4B", "lumina2"),
+    "qwen25_vl": Encoder("QWEN25_7B", "qwen_image"),
+    "qwen3_vl": Encoder("QWEN3VL_8B", "stable_diffusion"),
+    "gemma2": Encoder("GEMMA_2_2B", "lumina2", "bpe"),
+    "gemma3": Encoder("GEMMA_3_4B", "lumina2", "bpe"),
+}
+ALL = {
+    **ENCODERS,
+    "gemma3_vision": Encoder("GEMMA_3_4B_VISION", "lumina2", "bpe"),
+    "llama": Encoder("LLAMA3_8", "hidream"),
+    "gemma3_12b": Encoder("GEMMA_3_12B", "ltxv", "bpe"),
+}
+"""With those that only write text, or encode only together with another file."""
+_ROUTING_KEYS = {
+    "CLIP_G": "text_model.encoder.layers.30.mlp.fc1.weight",
+    "T5_XXL": "encoder.block.23.layer.1.DenseReluDense.wi_1.weight",
+}
+"""A model of several encoders tells their files apart by these, which the small ones lack."""
+WORDS = "a red fox jumps over the quiet river at dawn while snow falls on old pine trees"
+
+
+def write(library, name, form="fp16"):
+    def save(path):
+        if form in QUANTIZED:
+            write_quantized(path, shapes(name), form, inside="layers.", extras=extras(name))
+        else:
+            synthetic.save(path, {**synthetic.random_state(shapes(name), form)[0], **extras(name)})
+
+    return library.once("text_encoders", f"{name}-{form}", save)
+
+
+def lora(library, name):
+    """On every matrix of its blocks."""
+
+    def save(path):
+        inside = {key: shape for key, shape in built(name)[1].items() if ".layer" in key}
+        synthetic.write_lora(path, inside, seed=0, prefix="text_encoders.")
+
+    return library.once("loras", name, save)
+
+
+def extras(name):
+    encoder = ALL[name]
+    tensors = {f"small.{encoder.kind}": torch.zeros(1)}
+    if key := _ROUTING_KEYS.get(encoder.kind):
+        tensors[key] = torch.zeros(1)
+    if encoder.tokenizer == "tekken":
+        tensors["tekken_model"] = _as_tensor(json.dumps(tekken()).encode())
+    elif encoder.tokenizer:
+        tensors["spiece_model"] = _as_tensor(spiece(encoder.tokenizer))
+    return tensors
+
+
+def shapes(name):
+    return built(name)[0]
+
+
+@functools.cache
+def built(name):
+    """The shapes by the file's keys, and by the keys of ComfyUI's whole model."""
+    import comfy.sd
+
+    importlib.import_module("support.custom_nodes.small_parts")
+    kind = getattr(comfy.sd.CLIPType, ALL[name].type.upper())
+    clip = comfy.sd.load_text_encoder_state_dicts([extras(name)], clip_type=kind)
+    whole = {key: tuple(value.shape) for key, value in clip.cond_stage_model.state_dict().items()}
+    own = {key.partition("transformer.")[2]: shape for key, shape in whole.items()}
+    return {key: shape for key, shape in own.items() if key}, whole
+
+
+@functools.cache
+def spiece(algorithm):
+    """Trained here, with the settings of UMT5's or of Gemma's."""
+    rng = random.Random(0)
+    lines = [" ".join(rng.choices(WORDS.split(), k=8)) for _ in range(200)]
+    settings = {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "byte_fallback": True}
+    if algorithm == "bpe":
+        settings |= {"add_dummy_prefix": False, "remove_extra_whitespaces": False}
+        settings |= {"normalization_rule_name": "identity"}
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=model,
+        model_type=algorithm,
+        vocab_size=310,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        **settings,
+    )
+    return model.getvalue()
+
+
+def tekken():
+    special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"]
+    special += [f"<SPECIAL_{number}>" for number in range(len(special), 12)]
+    tokens = [*(bytes([byte]) for byte in range(256)), b"re", b"red", b" f", b"ox", b" fox"]
+    return {
+        "config": {"default_vocab_size": len(special) + len(tokens)},
+        "special_tokens": [{"rank": n, "token_str": token} for n, token in enumerate(special)],
+        "vocab": [
+            {"rank": n, "token_bytes": base64.b64encode(token).decode()}
+            for n, token in enumerate(tokens)
+        ],
+    }
+
+
+def _as_tensor(data):
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
