@@ -28,7 +28,9 @@ def inputs_of(
     inputs = []
     types = node.INPUT_TYPES()
     for name, (kind, *more) in {**types["required"], **types.get("optional", {})}.items():
-        settings = {"tooltip": (tooltips or {}).get(name), **dict(*more), "advanced": None}
+        settings = {"tooltip": (tooltips or {}).get(name), **dict(*more)}
+        if name in types["required"]:
+            settings["advanced"] = None
         settings["optional"] = name not in types["required"]
         if isinstance(kind, str) and kind != "COMBO":
             inputs.append(_KINDS[kind].Input(name, **settings))

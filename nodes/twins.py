@@ -45,13 +45,18 @@ def _twin_of(name: str) -> type[io.ComfyNode]:
         @classmethod
         def define_schema(cls) -> io.Schema:
             gguf = files.text_encoder_ggufs() if kind == "clip" else []
+            groups = stock.INPUT_TYPES()
+            names = [*groups["required"], *groups.get("optional", ())]
+            tooltips = dict.fromkeys(names, "As in the stock loader.")
             return io.Schema(
                 node_id=f"Shardweave{name}",
                 display_name=f"{nodes.NODE_DISPLAY_NAME_MAPPINGS.get(name, name)} (Shardweave)",
                 category="shardweave",
                 description=_DESCRIPTIONS[kind],
                 inputs=[
-                    *inputs_of(stock, more_options=dict.fromkeys(files.TEXT_ENCODER_INPUTS, gguf)),
+                    *inputs_of(
+                        stock, tooltips, more_options=dict.fromkeys(files.TEXT_ENCODER_INPUTS, gguf)
+                    ),
                     LayoutType.Input("layout", optional=True, tooltip=WITHOUT_ONE),
                 ],
                 outputs=outputs_of(stock),

@@ -8,6 +8,8 @@ const ACTIONS = [
   ["Restart", "restart", "Starts new workers. The next job loads its model again."],
 ];
 
+const KINDS = { diffusion: "diffusion", text_encoder: "text encoder", vae: "VAE" };
+
 let timer;
 
 export const panel = {
@@ -60,12 +62,14 @@ async function ask(route, options) {
   return data;
 }
 
-function sections({ workers, models, last_call: call, last_run: run }) {
+function sections({ workers, models, notices, last_call: call, last_run: run, last_job: job }) {
   const none = element("p", "No workers are running. They start with the first job that needs them.");
   return [
     workers.length ? workers.map((worker) => card(worker, models)) : none,
+    notices.map(({ cause, slowdown, remedy }) => element("p.shardweave-notice", `${cause}: ${slowdown} ${remedy}`)),
+    Object.keys(job.stages).length ? [element("h3", "Last job"), times(stagesOf(job))] : [],
     call ? [element("h3", "Layout"), element("p.shardweave-reason", call.reason)] : [],
-    run ? [element("h3", `Last run, ${run.calls} model calls`), times(run)] : [],
+    run ? [element("h3", `Last run, ${run.calls} model calls`), times(partsOf(run))] : [],
   ].flat();
 }
 
@@ -77,17 +81,24 @@ function card(worker, models) {
     "section.shardweave-worker",
     element("h3", `${worker.rank}. ${worker.name || "Starting"} `, element("small", place)),
     total > 0 && [bar(total - free, total), element("p", memory)],
-    table(null, models.map((model) => [model.file, size(model.device_bytes[worker.rank])])),
+    table(null, models.map((model) => [model.file, KINDS[model.kind] ?? model.kind, size(model.device_bytes[worker.rank])])),
   );
 }
 
-function times(run) {
-  const parts = [
+function stagesOf(job) {
+  return Object.entries(job.stages).map(([name, seconds]) => [name[0].toUpperCase() + name.slice(1), seconds]);
+}
+
+function partsOf(run) {
+  return [
     ["Compute", run.compute_seconds],
     ["Attention exchange", run.exchange_seconds, run.attention_bytes + run.token_bytes],
     ["Waiting for weights", run.weights_seconds, run.gathered_bytes],
     ["Transport", run.transport_seconds, run.transport_bytes],
   ];
+}
+
+function times(parts) {
   const total = parts.reduce((sum, [, seconds]) => sum + seconds, 0);
   const row = ([name, seconds, bytes]) => [
     [name, bar(seconds, total)],

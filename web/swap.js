@@ -5,14 +5,22 @@
 // are not installed, such as a GGUF loader.
 import { app } from "../../scripts/app.js";
 
+const CLIP_LOADERS = ["CLIPLoader", "DualCLIPLoader", "TripleCLIPLoader", "QuadrupleCLIPLoader"];
+const OTHER_TWINS = ["CheckpointLoaderSimple", "VAELoader", "LTXAVTextEncoderLoader", "LTXVAudioVAELoader"];
+const STOCK = {
+  ShardweaveLoader: "UNETLoader",
+  ShardweaveVAEDecode: "VAEDecodeTiled",
+  ...Object.fromEntries([...CLIP_LOADERS, ...OTHER_TWINS].map((type) => [`Shardweave${type}`, type])),
+};
+const GGUF = {
+  ShardweaveLoader: "UnetLoaderGGUF",
+  ...Object.fromEntries(CLIP_LOADERS.map((type) => [`Shardweave${type}`, `${type}GGUF`])),
+};
 const OURS = {
-  UNETLoader: "ShardweaveLoader",
-  UnetLoaderGGUF: "ShardweaveLoader",
+  ...Object.fromEntries([STOCK, GGUF].flatMap(Object.entries).map(([ours, other]) => [other, ours])),
   UnetLoaderGGUFAdvanced: "ShardweaveLoader",
   LoaderGGUF: "ShardweaveLoader",
-  VAEDecodeTiled: "ShardweaveVAEDecode",
 };
-const STOCK = { ShardweaveLoader: "UNETLoader", ShardweaveVAEDecode: "VAEDecodeTiled" };
 const RENAMED = { gguf_name: "unet_name", unet_name: "gguf_name" };
 const ORIGIN = "shardweave_origin";
 const LINK = ["id", "origin_id", "origin_slot", "target_id", "target_slot"];
@@ -50,23 +58,25 @@ async function swap(chosen) {
 }
 
 function toOurs(node, graph) {
-  if (node.type.includes("GGUF")) {
+  const type = OURS[node.type];
+  if (node.type.includes("GGUF") && type === "ShardweaveLoader") {
     const [file, ...others] = node.widgets_values;
     (node.properties ??= {})[ORIGIN] = { type: node.type, others };
     node.widgets_values = [file, "default"];
   }
-  return retype(node, graph, OURS[node.type]);
+  return retype(node, graph, type);
 }
 
 function toStock(node, graph) {
-  const [file] = node.widgets_values;
-  if (!/\.gguf$/i.test(file)) return retype(node, graph, STOCK[node.type]);
-  const { type, others } = node.properties?.[ORIGIN] ?? { type: "UnetLoaderGGUF", others: [] };
+  const values = node.widgets_values;
+  const file = values.find((value) => /\.gguf$/i.test(value));
+  if (!file) return retype(node, graph, STOCK[node.type]);
+  const { type, others } = node.properties?.[ORIGIN] ?? { type: GGUF[node.type], others: [] };
   if (!LiteGraph.registered_node_types[type]) {
     say("warn", `Stock ComfyUI cannot load ${file}, and no GGUF loader is installed.`);
     return false;
   }
-  node.widgets_values = [file, ...others];
+  if (node.type === "ShardweaveLoader") node.widgets_values = [file, ...others];
   return retype(node, graph, type);
 }
 

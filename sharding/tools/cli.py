@@ -25,7 +25,7 @@ from .install import install
 from .setup import children, workbench
 
 _INSIDE = "SHARDWEAVE_IN_WORKBENCH"
-_PARTS = ("speed", "memory", "weights", "overhead", "decode")
+_PARTS = ("job", "speed", "memory", "weights", "overhead", "vae", "decode", "text")
 _BENCH_PACKAGES = ("diffusers==0.43.0", "matplotlib>=3.7")
 
 
@@ -109,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("shardweave", description="ComfyUI's models on several GPUs.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, rounds, parts, summary in (
-        ("demo", 3, _PARTS[:2], "sample small random models with stock and on two workers"),
+        ("demo", 3, _PARTS[:3], "run small random models with stock and on two workers"),
         ("bench", 9, _PARTS, "measure speed and memory, over enough rounds to quote them"),
     ):
         option = _with_comfyui(commands, name, summary).add_argument

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.setup.workbench import ROOT
 from support.comfy import BOUND
-from support.examples import error_of, shrunk
+from support.examples import error_of, shrunk, stock_name
 
 FIXTURES = ROOT / "tests/fixtures"
 SAVED = [*sorted(ROOT.glob("workflows/*.json")), *sorted(FIXTURES.glob("*.*.*/*.json"))]
@@ -36,9 +36,9 @@ def kinds(prompt):
 
 
 def plain(prompt):
-    """Without titles, and with our loader under the stock one's name."""
+    """Without titles, and with our loaders under the stock ones' names."""
     return {
-        number: (node["class_type"].replace("ShardweaveLoader", "UNETLoader"), node["inputs"])
+        number: (stock_name(node["class_type"]), node["inputs"])
         for number, node in prompt.items()
     }
 
@@ -110,7 +110,9 @@ def test_one_command_swaps_the_whole_workflow_and_can_be_undone(front):
     before = stock_workflow(front, in_subgraph=True)
     front.page.evaluate("app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()")
     front.page.evaluate("app.extensionManager.command.execute('Shardweave.ToMultiGPU')")
-    assert "ShardweaveLoader" in kinds(front.prompt())
+    loaders = {kind for kind in kinds(front.prompt()) if "Loader" in kind}
+    assert loaders == {"ShardweaveLoader", "ShardweaveCLIPLoader", "ShardweaveVAELoader"}
+    assert plain(front.prompt()) == plain(before)
     front.page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
     assert front.prompt() == before
 
@@ -123,6 +125,29 @@ def test_going_back_drops_only_the_layouts_links(front):
     assert {kind for kind in kinds(after) if "Shardweave" in kind} == {"ShardweaveLayout"}
     for number, node in before.items():
         assert after[number]["inputs"] == {k: v for k, v in node["inputs"].items() if k != "layout"}
+
+
+@pytest.mark.parametrize("name", ["ltx23_t2v_checkpoint", "minimax_h3_t2v"])
+def test_every_loader_goes_to_stock_and_back_with_its_values_and_links(front, name):
+    front.open(read(ROOT / f"workflows/{name}.json"))
+    before = front.prompt()
+    front.page.evaluate("app.extensionManager.command.execute('Shardweave.ToStock')")
+    assert not [kind for kind in kinds(front.prompt()) if "Shardweave" in kind]
+    assert plain(front.prompt()) == plain(before)
+    front.page.evaluate("app.extensionManager.command.execute('Shardweave.ToMultiGPU')")
+    assert kinds(front.prompt()) == kinds(before)
+    assert plain(front.prompt()) == plain(before)
+
+
+def test_ggufs_clip_loader_is_swapped_with_its_type(front):
+    workflow = read(FIXTURES / "0.1.0/wan21_t2v_fp8_scaled.json")
+    [node] = (node for node in workflow["nodes"] if node["type"] == "CLIPLoader")
+    node.update(type="CLIPLoaderGGUF", widgets_values=["umt5.gguf", "wan"])
+    front.open(workflow)
+    front.right_click("CLIPLoaderGGUF", FORTH)
+    front.wait_for_node("ShardweaveCLIPLoader")
+    inputs = front.prompt()[str(node["id"])]["inputs"]
+    assert inputs == {"clip_name": "umt5.gguf", "type": "wan", "device": "default"}
 
 
 def test_a_gguf_loader_is_swapped_even_if_its_pack_is_missing(front):
@@ -190,9 +215,10 @@ def test_the_panel_shows_the_pool_and_frees_it(front, comfy):
     status = comfy.status()
     expect(panel.locator(".shardweave-worker h3")).to_have_text(["0. CPU cpu", "1. CPU cpu"])
     held = f"{status['models'][0]['device_bytes'][0] / 2**20:.1f} MiB"
-    expect(panel.locator(".shardweave-worker td").first.locator("..")).to_have_text(file + held)
+    expect(panel.locator(".shardweave-worker td").first.locator("..")).to_have_text(f"{file}diffusion{held}")
     expect(panel.locator(".shardweave-reason")).to_have_text(status["last_call"]["reason"])
     expect(panel).to_contain_text(f"Compute{status['last_run']['compute_seconds']:.2f} s")
+    expect(panel).to_contain_text(f"Sampling{status['last_job']['stages']['sampling']:.2f} s")
 
     pids = comfy.pids()
     panel.get_by_role("button", name="Restart").click()

@@ -16,7 +16,7 @@ EXAMPLES = sorted(path.stem for path in ROOT.glob("workflows/*.json"))
 def test_comfyui_lists_every_example_with_its_thumbnail_and_downloads(comfy):
     [(pack, listed)] = comfy.request("/workflow_templates").items()
     assert sorted(listed) == EXAMPLES
-    assert len(EXAMPLES) == 8
+    assert len(EXAMPLES) == 10
     for name in EXAMPLES:
         assert comfy.fetch(f"/api/workflow_templates/{pack}/{name}.jpg").startswith(b"\xff\xd8")
         *nodes, note = comfy.request(f"/api/workflow_templates/{pack}/{name}.json")["nodes"]
@@ -35,12 +35,21 @@ def test_the_nodes_keep_their_inputs_in_order_and_explain_them(comfy):
         comfy.nodes[name]["input_order"]["required"] for name in ("KSampler", "VAEDecodeTiled")
     )
     degrees = ["ulysses", "ring", "replicas", "shard"]
+    clips = [f"clip_name{number}" for number in range(1, 5)]
     contract = {
         "ShardweaveLoader": ["unet_name", "weight_dtype", "layout"],
         "ShardweaveLayout": ["devices", *degrees, "offload", "attention", "wire"],
         "ShardweaveSampler": [*sampler, "count"],
         "ShardweaveVAEDecode": [*decoder, "layout"],
         "ShardweaveInspector": ["unet_name"],
+        "ShardweaveCheckpointLoaderSimple": ["ckpt_name", "layout"],
+        "ShardweaveCLIPLoader": ["clip_name", "type", "device", "layout"],
+        "ShardweaveDualCLIPLoader": [*clips[:2], "type", "device", "layout"],
+        "ShardweaveTripleCLIPLoader": [*clips[:3], "layout"],
+        "ShardweaveQuadrupleCLIPLoader": [*clips, "layout"],
+        "ShardweaveLTXAVTextEncoderLoader": ["text_encoder", "ckpt_name", "device", "layout"],
+        "ShardweaveVAELoader": ["vae_name", "layout"],
+        "ShardweaveLTXVAudioVAELoader": ["ckpt_name", "layout"],
     }
     assert {name for name in comfy.nodes if name.startswith("Shardweave")} == set(contract)
     [pack] = comfy.request("/workflow_templates")

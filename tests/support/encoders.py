@@ -40,6 +40,7 @@ ENCODERS = {
 ALL = {
     **ENCODERS,
     "gemma3_vision": Encoder("GEMMA_3_4B_VISION", "lumina2", "bpe"),
+    "qwen3_vl_32b": Encoder("QWEN3VL_32B", "minimax"),
     "llama": Encoder("LLAMA3_8", "hidream"),
     "gemma3_12b": Encoder("GEMMA_3_12B", "ltxv", "bpe"),
 }

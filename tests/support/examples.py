@@ -5,10 +5,36 @@ from zlib import crc32
 from shardweave.sharding.tools.harness.graph import Graph, randn
 from shardweave.sharding.tools.harness.server import relative_error
 
+from . import checkpoints, encoders, vaes
 from .scene import FLUX2, WAN, rand
 
 _SMALLER = {"width": 112, "height": 80, "length": 5, "steps": 2}
 _DECODERS = ("VAEDecode", "VAEDecodeTiled", "ShardweaveVAEDecode")
+_WHOLE = {"width": 96, "height": 160, "frames_number": 9, "sigmas": "1.0, 0.5, 0.0"}
+
+
+def stock_name(kind):
+    """That of the stock loader of which `kind` is our twin, or else `kind`."""
+    if kind == "ShardweaveLoader":
+        return "UNETLoader"
+    return kind.removeprefix("Shardweave") if "Loader" in kind else kind
+
+
+def _with_own_encoder(prompt, library):
+    """For H3, LTX and SDXL, the inputs that give a small encoder and VAE. Otherwise nothing."""
+    text = str(prompt)
+    if "minimax_h3" in text:
+        return {
+            **_WHOLE,
+            "unet_name": library.checkpoint("h3", "mixed"),
+            "lora_name": library.lora("h3", 0),
+            "clip_name": encoders.write(library, "qwen3_vl_32b"),
+            "vae_name": vaes.write(library, "h3"),
+        }
+    if "ltx-2.3" in text:
+        gemma = encoders.write(library, "gemma3_12b")
+        return {**_WHOLE, "length": 9, "ckpt_name": checkpoints.ltx2(library), "text_encoder": gemma}
+    return {**_WHOLE, "ckpt_name": checkpoints.sdxl(library)} if "sd_xl" in text else {}
 
 
 def error_of(comfy, prompt, workers):
@@ -18,7 +44,9 @@ def error_of(comfy, prompt, workers):
 
 
 def shrunk(prompt, library, workers):
-    """With no `workers`, its loaders are stock's. It ends at the latent that would be decoded."""
+    """With no `workers`, its loaders are stock's. It ends at the latent that would be decoded
+    or, where it has its own encoder and VAE, at the picture."""
+    own = _with_own_encoder(prompt, library)
     files = [node["inputs"].get("unet_name", "") for node in prompt.values()]
     scene = FLUX2 if any(name.startswith("flux2") for name in files) else WAN
     model = "wan22_i2v" if any("i2v" in name for name in files) else scene.model
@@ -33,10 +61,10 @@ def shrunk(prompt, library, workers):
     def add(number):
         kind = prompt[number]["class_type"]
         given = prompt[number]["inputs"]
-        if kind in stand_ins:
+        if kind in stand_ins and not own:
             return graph.value(stand_ins[kind], seed=crc32(number.encode()))[0]
-        if kind == "ShardweaveLoader" and not workers:
-            kind = "UNETLoader"
+        if kind != stock_name(kind) and not workers:
+            kind = stock_name(kind)
             given = {k: v for k, v in given.items() if k != "layout"}
         inputs = {}
         for name, value in given.items():
@@ -47,6 +75,8 @@ def shrunk(prompt, library, workers):
         return graph.add(kind, **inputs)[0]
 
     def smaller(name, value):
+        if name in own:
+            return own[name]
         expert = int("low_noise" in str(value))
         if name == "unet_name" and value.endswith(".gguf"):
             return library.checkpoint(model, "gguf" if workers else "gguf_decoded")
@@ -60,6 +90,8 @@ def shrunk(prompt, library, workers):
         }
         return replacements[name]() if name in replacements else _SMALLER.get(name, value)
 
-    [decoder] = (node for node in prompt.values() if node["class_type"] in _DECODERS)
-    number, output = decoder["inputs"]["samples"]
+    [decoder] = (number for number, node in prompt.items() if node["class_type"] in _DECODERS)
+    if own:
+        return graph.save_image([add(decoder), 0])
+    number, output = prompt[decoder]["inputs"]["samples"]
     return graph.save([add(number), output])

@@ -39,7 +39,7 @@ MAY_IMPORT = {
     "worker": {*_COMPONENTS, "components", "psutil"},
     "cluster": {*_PURE, "protocol", "worker", "ray", "psutil"},
     "host": {*_COMPONENTS, *_COMFYUI, "components", "cluster", "psutil"},
-    "tools": {*_TOOLS, "safetensors", "aiohttp", "gguf", "numpy"},
+    "tools": {*_TOOLS, "safetensors", "aiohttp", "server", "gguf", "numpy"},
 }
 SOURCES = sorted((ROOT / "sharding").rglob("*.py"))
 

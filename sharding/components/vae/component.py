@@ -21,6 +21,7 @@ from ...planner.placement import Placement
 from ...planner.schedule import Schedule
 from ...planner.search import Decision, Problem
 from ...protocol.messages import Dtypes
+from ...tensors.deferred import plain
 from ..base import Component, Precedence
 from ..sharded import ShardedModel
 from .messages import VAECall, VAEResult
@@ -34,6 +35,8 @@ class Autoencoder(Component[VAECall, VAEResult]):
 
     keys: dict[str, str] = field(default_factory=dict)
     """For each key that stock's `VAE` is given, the one in the file."""
+    extras: dict[str, torch.Tensor] = field(default_factory=dict)
+    """What the loader adds to those, such as notes on quantized layers."""
     metadata: dict[str, Any] | None = None
     dtype: torch.dtype | None = None
     """None leaves it to ComfyUI."""
@@ -63,7 +66,7 @@ class Autoencoder(Component[VAECall, VAEResult]):
         """Has ComfyUI load the `VAE`."""
         state = comfy.utils.load_torch_file(self.file.path)
         renamed = {key: state[in_file] for key, in_file in self.keys.items()}
-        return comfy.sd.VAE(sd=renamed, metadata=self.metadata, dtype=self.dtype)
+        return comfy.sd.VAE(sd=renamed | self.extras, metadata=self.metadata, dtype=self.dtype)
 
     def runner(self, model: ShardedModel) -> VAERunner:
         return VAERunner(model)
@@ -91,8 +94,8 @@ class Autoencoder(Component[VAECall, VAEResult]):
 
 
 def autoencoder_of(load: Callable[[], object]) -> Autoencoder | None:
-    """The VAE that a loader would make, which reads no weights for this. None unless all of it
-    comes from one file."""
+    """The VAE that a loader would make, which reads no weights for this. None unless it comes
+    from one file."""
     origins: dict[int, str] = {}
     opened = []  # it keeps the tensors alive, and so their ids apart
 
@@ -107,11 +110,12 @@ def autoencoder_of(load: Callable[[], object]) -> Autoencoder | None:
     with overridden(comfy.utils, load_torch_file=load_torch_file):
         arguments = arguments_of(comfy.sd, "VAE", load)
     state = arguments["sd"]
-    if len(opened) != 1 or not all(id(tensor) in origins for tensor in state.values()):
+    if len(opened) != 1:
         return None
     return Autoencoder(
         file=opened[0][0],
-        keys={key: origins[id(tensor)] for key, tensor in state.items()},
+        keys={key: origins[id(tensor)] for key, tensor in state.items() if id(tensor) in origins},
+        extras={key: plain(tensor) for key, tensor in state.items() if id(tensor) not in origins},
         metadata=arguments.get("metadata"),
         dtype=arguments.get("dtype"),
     )

@@ -17,9 +17,9 @@ import torch
 from ...layout import parse_devices
 from ..harness import synthetic
 from ..harness.server import Server, relative_error
-from . import memory, overhead, own_model, rivals, weights
+from . import memory, overhead, own_model, rivals, weights, whole_job
 from .figures import Figures
-from .speed import Case, Decoding, Rig, Settings
+from .speed import Case, Decoding, Rig, Settings, Timed
 
 _MIB = 1 << 20
 _BOUND = 1e-4
@@ -73,7 +73,9 @@ _IN_BF16 = (
         prompt=(1, 64, 4096),
     ),
 )
-_DECODING = Decoding("Wan VAE, 25 frames of 320 x 320", "wan_vae.safetensors", (1, 16, 7, 40, 40))
+_DECODING = Decoding(
+    "Wan VAE in tiles, 25 frames of 320 x 320", "wan_vae.safetensors", (1, 16, 7, 40, 40)
+)
 
 
 def run(comfyui: Path, options: argparse.Namespace) -> int:
@@ -107,6 +109,7 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         models = Path(scratch, "models")
         write_models(models)
+        whole_job.write_models(models, [] if own else parts, _WIDTH, _BLOCKS)
 
         def start(device: str, purpose: str) -> Server:
             # Our small models in fp32, so that the error shows the split and not rounding.
@@ -121,7 +124,7 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
             )
 
         ours = start("cpu" if on_cpu else "", "the workers")
-        if own or {"speed", "overhead", "decode"}.intersection(parts):
+        if own or set(parts) - {"memory", "weights"}:
             stock = start(devices[0], "the stock loader")
             others = [start(device, "the ceiling") for device in devices[1:]]
             rig = Rig(ours, stock, others, devices)
@@ -139,6 +142,10 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
             )
             if "speed" in parts and not own:
                 within_bounds = compare_in_bf16(rig, figures)
+            if "vae" in parts and on_cpu and not own:
+                whole_job.vae_peaks(rig, figures)
+            if "text" in parts and not own:
+                whole_job.text(rig, models, options.rounds, figures)
         if "memory" in parts and not own:
             _memory(ours, memory.write_large(models, 22), devices, figures)
         if "weights" in parts and not own:
@@ -194,19 +201,23 @@ def _on_gpu(device: str, found: Sequence[str]) -> list[str]:
     return ["--cuda-device", ",".join(names)]
 
 
-def _cases(rig: Rig, parts: list[str], demo: bool) -> Iterator[tuple[Case | Decoding, Settings]]:
+def _cases(rig: Rig, parts: list[str], demo: bool) -> Iterator[tuple[Timed, Settings]]:
+    if "job" in parts:
+        yield whole_job.WholeJob(), rig.layout(ulysses=len(rig.devices))
     if "speed" in parts:
         cases = (_FLUX2, WAN) if demo else (_FLUX2, WAN, _H3, _KREA2)
         yield from ((case, rig.layout(ulysses=len(rig.devices))) for case in cases)
         if not demo:
             yield _WAN_CFG, rig.layout()
+    if "vae" in parts:
+        yield from ((case, rig.layout()) for case in whole_job.UNTILED)
     if "decode" in parts:
         yield _DECODING, rig.layout()
 
 
 def _speed(
     rig: Rig,
-    cases: Sequence[tuple[Case | Decoding, Settings]],
+    cases: Sequence[tuple[Timed, Settings]],
     rounds: int,
     figures: Figures,
     with_rival: bool,
@@ -215,7 +226,11 @@ def _speed(
     if not cases:
         return
     titles = ("Stock", "Shardweave", "Speed-up", "Of the ceiling", "Weights on a worker", "Error")
-    figures.table(f"Warm jobs of two steps{precision}. Medians of {rounds} rounds.", "Job", *titles)
+    figures.table(
+        f"Warm jobs{precision}, of two steps unless named. Medians of {rounds} rounds.",
+        "Job",
+        *titles,
+    )
     with_rival = with_rival and importlib.util.find_spec("diffusers") is not None
     rival = functools.partial(rivals.diffusers_speed_up, WAN, _WIDTH, _BLOCKS, len(rig.devices))
     for case, layout in cases:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 
@@ -17,6 +17,14 @@ from ..harness.server import Job, JobFailed, Server, relative_error
 
 Settings = Mapping[str, Any]
 """The inputs of a layout node."""
+
+
+class Timed(Protocol):
+    @property
+    def title(self) -> str: ...
+
+    def graph(self, layout: Settings | None, steps: int = 2) -> Graph:
+        """A `layout` of None takes stock's nodes. Two `steps` are the job that is timed."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,6 @@ class Case:
     """The shape of the latent's second track."""
 
     def graph(self, layout: Settings | None, steps: int = 2) -> Graph:
-        """A `layout` of None takes the stock loader."""
         graph = Graph()
         name = self.checkpoint
         model = graph.stock(name) if layout is None else graph.sharded(name, layout)
@@ -58,7 +65,6 @@ class Decoding:
     latent: tuple[int, ...]
 
     def graph(self, layout: Settings | None, steps: int = 2) -> Graph:
-        """Two `steps` are the whole job, as for a `Case`."""
         graph = Graph()
         inputs: dict[str, Any] = {"tile_size": 128, "overlap": 32, "temporal_overlap": 4}
         inputs["samples"] = graph.latent((max(steps - 1, 1), *self.latent[1:]))
@@ -99,7 +105,7 @@ class Rig:
         """A fully sharded layout with these degrees."""
         return {"devices": ",".join(self.devices), "shard": len(self.devices), **degrees}
 
-    def run(self, case: Case | Decoding, layout: Settings | None, steps: int = 2) -> Job:
+    def run(self, case: Timed, layout: Settings | None, steps: int = 2) -> Job:
         self.settle()
         return (self.stock if layout is None else self.ours).run(case.graph(layout, steps))
 
@@ -113,7 +119,7 @@ class Rig:
 
     def measure(
         self,
-        case: Case | Decoding,
+        case: Timed,
         layout: Settings,
         rounds: int,
         rival: Callable[[], float] | None = None,
@@ -146,7 +152,7 @@ class Rig:
             rival=median(rivals) if rivals else None,
         )
 
-    def _under_load(self, case: Case | Decoding, background: ThreadPoolExecutor) -> float:
+    def _under_load(self, case: Timed, background: ThreadPoolExecutor) -> float:
         self.settle()
         loads = [background.submit(other.run, case.graph(None, steps=4)) for other in self.others]
         seconds = self.stock.run(case.graph(None)).seconds

@@ -14,7 +14,9 @@ from typing import Any
 import comfy.model_management
 import comfy.utils
 import torch
+from aiohttp import web
 from comfy.nested_tensor import NestedTensor
+from server import PromptServer
 
 
 def build(spec: Any, generator: torch.Generator) -> Any:
@@ -116,6 +118,13 @@ class PackedLatent:
 
     def pack(self, latent: dict[str, Any]) -> tuple[Any]:
         return ({"samples": comfy.utils.pack_latents(latent["samples"].unbind())[0]},)
+
+
+@PromptServer.instance.routes.post("/trim_heap")  # type: ignore[untyped-decorator]
+async def trim_heap(_: web.Request) -> web.Response:
+    """A route and no node, since a job would drop the loaded models from ComfyUI's cache."""
+    import_module("shardweave.sharding.tensors.heap").trim()
+    return web.json_response(None)
 
 
 NODE_CLASS_MAPPINGS = {
