@@ -38,8 +38,7 @@ def kinds(prompt):
 def plain(prompt):
     """Without titles, and with our loaders under the stock ones' names."""
     return {
-        number: (stock_name(node["class_type"]), node["inputs"])
-        for number, node in prompt.items()
+        number: (stock_name(node["class_type"]), node["inputs"]) for number, node in prompt.items()
     }
 
 
@@ -215,7 +214,9 @@ def test_the_panel_shows_the_pool_and_frees_it(front, comfy):
     status = comfy.status()
     expect(panel.locator(".shardweave-worker h3")).to_have_text(["0. CPU cpu", "1. CPU cpu"])
     held = f"{status['models'][0]['device_bytes'][0] / 2**20:.1f} MiB"
-    expect(panel.locator(".shardweave-worker td").first.locator("..")).to_have_text(f"{file}diffusion{held}")
+    expect(panel.locator(".shardweave-worker td").first.locator("..")).to_have_text(
+        f"{file}diffusion{held}"
+    )
     expect(panel.locator(".shardweave-reason")).to_have_text(status["last_call"]["reason"])
     expect(panel).to_contain_text(f"Compute{status['last_run']['compute_seconds']:.2f} s")
     expect(panel).to_contain_text(f"Sampling{status['last_job']['stages']['sampling']:.2f} s")

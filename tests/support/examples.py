@@ -33,7 +33,12 @@ def _with_own_encoder(prompt, library):
         }
     if "ltx-2.3" in text:
         gemma = encoders.write(library, "gemma3_12b")
-        return {**_WHOLE, "length": 9, "ckpt_name": checkpoints.ltx2(library), "text_encoder": gemma}
+        return {
+            **_WHOLE,
+            "length": 9,
+            "ckpt_name": checkpoints.ltx2(library),
+            "text_encoder": gemma,
+        }
     return {**_WHOLE, "ckpt_name": checkpoints.sdxl(library)} if "sd_xl" in text else {}
 
 
