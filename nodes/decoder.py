@@ -16,7 +16,7 @@ from .stock import inputs_of
 
 _TOOLTIPS = {
     "samples": "The latent to decode.",
-    "vae": "From a stock loader.",
+    "vae": "From a stock loader, or from ours.",
     "tile_size": "A tile's side in pixels. Smaller tiles need less memory, and spread more evenly.",
     "overlap": "Pixels over which neighbouring tiles are blended.",
 }

@@ -5,9 +5,11 @@ import shutil
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
 
 from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.harness.server import JobFailed
+from shardweave.sharding.tools.setup import workbench
 from support import encoders, gguf_encoders, twins
 from support.comfy import cpus
 from support.encoders import ENCODERS
@@ -15,6 +17,7 @@ from support.scene import rand
 
 POOLS = [pytest.param(n, marks=pytest.mark.workers(n)) for n in (2, 3)]
 PROMPT = "a (red:1.3) fox  jumps över the ｒiver"  # noqa: RUF001
+T5_BASE = ("google-t5/t5-base", "model.safetensors")
 GREEDY = {"sampling_mode": "off"}
 DRAWN = {
     "sampling_mode": "on",
@@ -72,7 +75,7 @@ def test_the_conditioning_is_stocks(comfy, library, name, workers):
 def test_published_t5_base_is_stocks_and_each_worker_holds_its_share(comfy, library, workers):
     path = library.path("t5-base.safetensors", "text_encoders")
     if not path.exists():
-        shutil.copy(hf_hub_download("google-t5/t5-base", "model.safetensors"), path)
+        shutil.copy(hf_hub_download(*T5_BASE, cache_dir=workbench.cache() / "hub"), path)
 
     def workflow(graph, loaders):
         encode(graph, loaders.load("CLIPLoader", clip_name=path.name, type="stable_audio"))
@@ -174,9 +177,10 @@ def test_an_image_for_a_gguf_with_no_vision_tower_is_refused(comfy, library):
     ("kind", "names", "settings"),
     [
         ("DualCLIPLoader", ("clip_l", "t5"), {"type": "flux"}),
+        ("TripleCLIPLoader", ("clip_l", "clip_g", "t5"), {}),
         ("QuadrupleCLIPLoader", ("clip_l", "clip_g", "t5", "llama"), {}),
     ],
-    ids=["dual", "quadruple"],
+    ids=["dual", "triple", "quadruple"],
 )
 def test_loaders_of_several_files_are_stocks(comfy, library, kind, names, settings):
     files = {f"clip_name{n}": encoders.write(library, name) for n, name in enumerate(names, 1)}
@@ -225,6 +229,17 @@ def test_clip_skip_embeddings_hooks_and_merges_are_stocks(comfy, library):
     assert not any(torch.allclose(plain, other, atol=1e-3) for other in others)
 
 
+def test_a_saved_clip_holds_its_lora(comfy, library):
+    def workflow(graph, loaders):
+        clip = with_lora(graph, library, load(loaders, library, "clip_l"))
+        graph.add("CLIPSave", clip=clip, filename_prefix="saved_clip")
+
+    for layout in (None, cpus(2)):
+        twins.ours(comfy, workflow, layout)
+    stock, ours = map(load_file, sorted(comfy.base.glob("output/saved_clip*")))
+    torch.testing.assert_close(ours, stock, rtol=0, atol=0)
+
+
 def test_a_bypass_lora_is_refused_by_name(comfy, library):
     def workflow(graph, loaders):
         clip = load(loaders, library, "clip_l")
@@ -247,7 +262,5 @@ def test_device_cpu_is_honoured_with_a_notice(comfy, library):
 def test_offloaded_layers_stream_in_and_change_no_bit(comfy, library):
     twins.compare(comfy, encoding(library, "t5"), cpus(2, offload="cpu"), bound=0)
     [model] = comfy.status()["models"]
-    assert (model["whole_blocks"], model["offloaded_blocks"]) == (
-        0,
-        10,
-    )  # T5's attention and feed-forward are apart
+    assert model["whole_blocks"] == 0
+    assert model["offloaded_blocks"] == 10  # T5's attention and feed-forward are apart

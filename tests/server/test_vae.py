@@ -1,6 +1,8 @@
 """Load VAE (Shardweave) gives stock's untiled result, from strips on all workers."""
 
 import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
 
 from shardweave.sharding.tools.harness.graph import randn
 from support import twins, vaes
@@ -162,6 +164,29 @@ def test_ltxs_statistics_can_be_read_in_comfyuis_process(comfy, library):
         graph.save(graph.add("UnNormalize", latent=latent, vae=vae))
 
     twins.compare(comfy, workflow, cpus(2), bound=0)
+
+
+def test_a_vae_whose_nodes_call_its_layers_stays_stocks_with_a_notice(comfy, library):
+    def workflow(graph, loaders):
+        vae = loaders.load("VAELoader", vae_name=vaes.write(library, "triposplat"))
+        inputs = {"samples": graph.latent((1, 8, 16)), "num_gaussians": 32768, "seed": 0}
+        graph.add("PreviewAny", source=graph.add("VAEDecodeTripoSplat", vae=vae, **inputs))
+
+    twins.ours(comfy, workflow, cpus(2))
+    [notice] = comfy.status()["notices"]
+    assert notice["cause"] == "triposplat.safetensors"
+
+
+def test_a_vae_can_be_saved(comfy, library):
+    file = vaes.write(library, "flux1")
+
+    def workflow(graph, loaders):
+        vae = loaders.load("VAELoader", vae_name=file)
+        graph.add("VAESave", vae=vae, filename_prefix="saved_vae")
+
+    twins.ours(comfy, workflow, cpus(2))
+    [saved] = comfy.base.glob("output/saved_vae*")
+    assert_close(load_file(saved), load_file(library.path(file, "vae")), rtol=0, atol=0)
 
 
 def test_pixel_space_stays_stocks(comfy):

@@ -1,6 +1,7 @@
 """The pack's public surface as plain data, and how a later one may differ from it."""
 
 import argparse
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -38,7 +39,7 @@ def of_package():
 def of_server(comfy):
     comfy.ours(WAN, ULYSSES)
     status = comfy.status()
-    status = {key: value[0] if isinstance(value, list) else value for key, value in status.items()}
+    status = {key: value[0] if isinstance(value, list) else value for key, value in status.items() if value}
     nodes = {name: node for name, node in comfy.nodes.items() if name.startswith("Shardweave")}
     return {
         "nodes": {name: _node(node) for name, node in nodes.items()},
@@ -65,6 +66,9 @@ def breaks(released, present, path=""):
         for added in present[len(released) :]:
             if isinstance(added, dict) and added.get("required"):
                 yield f"{path} has gained {added['name']}, which is required"
+    elif path.endswith("/--only/default"):  # all of a command's parts, which is a table too
+        for part in set(ast.literal_eval(released)) - set(ast.literal_eval(present)):
+            yield f"{path} has lost {part}"
     elif released != present:
         yield f"{path} was {released!r}, and is {present!r}"
 
@@ -141,5 +145,5 @@ def _node(node):
 
 
 def _types(fields):
-    kinds = {int: "number", float: "number", str: "text", list: "list"}
+    kinds = {int: "number", float: "number", str: "text", list: "list", dict: "table"}
     return {name: kinds[type(value)] for name, value in fields.items()}

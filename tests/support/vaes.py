@@ -100,6 +100,10 @@ def _network(name):
         return build("wan.vae2_2.WanVAE", z_dim=48, **halving)
     if name == "h3":
         return build("minimax.vae.MiniMaxH3VideoVAE")
+    if name == "h3_sound":
+        return build("minimax.audio_vae.MiniMaxH3AudioVAE")
+    if name == "triposplat":
+        return build("triposplat.vae.OctreeGaussianDecoder")
     if name == "ltx_sound":
         return build("lightricks.vae.audio_vae.AudioVAE", {"config": LTX_SOUND})
     return build("lightricks.vae.causal_video_autoencoder.VideoVAE", config=CONFIGS[name]["vae"])

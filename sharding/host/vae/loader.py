@@ -12,20 +12,26 @@ from torch import Tensor
 
 from ...components.vae.component import Autoencoder
 from ...layout import Layout
+from ..job import Notice
 from ..patcher import WorkerPatcher
 from ..runtime import Runtime
 from . import tiles
 from .remote import RemoteVAE
 
 
-def load_vae(runtime: Runtime, component: Autoencoder, layout: Layout) -> WorkerVAE:
+def load_vae(runtime: Runtime, component: Autoencoder, layout: Layout) -> Any:
     """Reads the file's header and no more."""
     device = comfy.model_management.get_torch_device()
     skeleton, stock = component.build_with_vae()
+    if stock.memory_used_decode is stock.memory_used_encode:  # both raise, as TripoSplat's do
+        slowdown = "Its nodes call its layers themselves, so it runs in ComfyUI's own process."
+        runtime.job.notify(Notice(component.file.name, slowdown, "The stock loader is as fast."))
+        return component.load_stock()
     remote = RemoteVAE(runtime, component, skeleton, stock, layout.devices, device)
-    vae: WorkerVAE = stock
-    vae.__class__ = WorkerVAE
-    vae.patcher = _OneAtATime.in_place_of(vae.patcher, remote)
+    vae = object.__new__(WorkerVAE)
+    vars(vae).update(vars(stock))
+    # Stock's estimates may refer to `stock`. A cycle through them would delay the unloading.
+    vae.patcher = _OneAtATime.in_place_of(vars(stock).pop("patcher"), remote)
     vae.device = torch.device("cpu")  # where stock puts the network's input
     # Or ComfyUI would evict the diffusion model for memory that only the workers need.
     vae.memory_used_decode = _no_memory

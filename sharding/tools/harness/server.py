@@ -37,6 +37,7 @@ FOLDERS = (
     "loras",
     "controlnet",
     "embeddings",
+    "latent_upscale_models",
 )
 """Those in a server's `models`."""
 

@@ -63,10 +63,15 @@ def narrow(_=None):
     change("comfy.ldm.minimax.vae.MiniMaxH3VideoVAE", ch=32, tile_size=64, tile_overlap_min=16)
     change("comfy.ldm.minimax.vae.EncoderFCN3D", ch_mult=[1] * 6, num_res_blocks=1)
     change("comfy.ldm.minimax.vae.ViT3DDecoder", num_layers=2, heads=1)
+    sound = {"encoder_dim": 4, "latent_dim": 64, "decoder_dim": 128}
+    change("comfy.ldm.minimax.audio_vae.MiniMaxH3AudioVAE", **sound)
+    for part in ("OctreeProbability", "ElasticGaussian"):
+        narrow_part = {"model_channels": WIDTH, "num_blocks": 1, "num_heads": 1}
+        change(f"comfy.ldm.triposplat.vae.{part}FixedlenDecoder", **narrow_part)
 
 
 def small_t5(config):
-    if config["d_model"] == 768:
+    if config["d_model"] != 4096:
         return config
     vocabulary = min(config["vocab_size"], 32128)
     sizes = {"d_model": WIDTH, "d_ff": 2 * WIDTH, "d_kv": 32, "num_heads": 2, "num_layers": 5}
