@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any, NoReturn
 
+import comfy.model_management
 import comfy.model_patcher
 import torch
 from comfy.patcher_extension import CallbacksMP
@@ -162,10 +163,16 @@ class WorkerPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
         return self.stock_twin().get_key_patches(*args, **kwargs)
 
     def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
-        return self.stock_twin().state_dict_for_saving(*args, **kwargs)
+        return self._loaded_twin().state_dict_for_saving(*args, **kwargs)
 
     def model_state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
-        return self.stock_twin().model_state_dict_for_saving(*args, **kwargs)
+        return self._loaded_twin().model_state_dict_for_saving(*args, **kwargs)
+
+    def _loaded_twin(self) -> Any:
+        """Stock's savers load a model first, which merges its patches."""
+        twin = self.stock_twin()
+        comfy.model_management.load_models_gpu([twin])
+        return twin
 
     def stock_twin(self) -> Any:
         skeleton = self.remote.skeleton
@@ -179,6 +186,7 @@ class WorkerPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
             mapped.check_path()
         twin = self.remote.load_stock()
         twin.patches = {key: patches[:] for key, patches in self.patches.items()}
+        twin.patches_uuid = self.patches_uuid
         return twin
 
 

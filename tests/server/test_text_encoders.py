@@ -183,12 +183,14 @@ def test_an_image_for_a_gguf_with_no_vision_tower_is_refused(comfy, library):
     ids=["dual", "triple", "quadruple"],
 )
 def test_loaders_of_several_files_are_stocks(comfy, library, kind, names, settings):
+    narrow_sd3 = ["comfy.text_encoders.sd3_clip", "SD3ClipModel", "4096", "64"]
     files = {f"clip_name{n}": encoders.write(library, name) for n, name in enumerate(names, 1)}
 
     def workflow(graph, loaders):
         encode(graph, loaders.load(kind, **files, **settings))
 
-    twins.compare(comfy, workflow, cpus(2), bound=0)
+    with comfy.edited([narrow_sd3]):
+        twins.compare(comfy, workflow, cpus(2), bound=0)
 
 
 def with_lora(graph, library, clip, name="clip_l", kind="LoraLoader"):

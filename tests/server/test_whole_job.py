@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
 
 from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed
@@ -120,6 +122,20 @@ def test_ltx23_takes_its_projection_and_both_vaes_from_the_one_file(comfy, libra
     assert kinds == ["diffusion", "text_encoder", "vae", "vae"]
     [notice] = comfy.status()["notices"]
     assert "One worker does the decode, since it does not work on pictures" in notice["slowdown"]
+
+
+def test_a_saved_checkpoint_holds_its_merges(comfy, library):
+    def workflow(graph, loaders):
+        node, _ = loaders.load("CheckpointLoaderSimple", ckpt_name=checkpoints.sdxl(library))
+        model = graph.add("ModelMergeAdd", model1=[node, 0], model2=[node, 0])
+        clip = graph.add("CLIPMergeAdd", clip1=[node, 1], clip2=[node, 1])
+        parts = {"model": model, "clip": clip, "vae": [node, 2]}
+        graph.add("CheckpointSave", **parts, filename_prefix="saved_whole")
+
+    for layout in (None, cpus(2)):
+        twins.ours(comfy, workflow, layout)
+    stock, ours = map(load_file, sorted(comfy.base.glob("output/saved_whole*")))
+    assert_close(ours, stock, rtol=0, atol=0)
 
 
 def test_a_checkpoint_with_no_encoder_or_vae_gives_what_stock_gives(comfy, library):

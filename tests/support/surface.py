@@ -39,7 +39,11 @@ def of_package():
 def of_server(comfy):
     comfy.ours(WAN, ULYSSES)
     status = comfy.status()
-    status = {key: value[0] if isinstance(value, list) else value for key, value in status.items() if value}
+    status = {
+        key: value[0] if isinstance(value, list) else value
+        for key, value in status.items()
+        if value
+    }
     nodes = {name: node for name, node in comfy.nodes.items() if name.startswith("Shardweave")}
     return {
         "nodes": {name: _node(node) for name, node in nodes.items()},

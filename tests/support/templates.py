@@ -1,6 +1,7 @@
 """ComfyUI's official templates, as installed, with small files and sizes in place of their own."""
 
 import json
+import re
 from importlib import resources
 
 from shardweave.sharding.tools.harness import synthetic
@@ -12,12 +13,13 @@ _PICTURE_DECODERS = ("VAEDecode", "VAEDecodeTiled", "ShardweaveVAEDecode")
 _SOUND_DECODERS = ("VAEDecodeAudio", "LTXVAudioVAEDecode")
 _SIZES = {"width": 96, "height": 160, "length": 9, "frames_number": 9, "steps": 2}
 """These replace a link too, since templates work their sizes out."""
-_VALUES = {"sigmas": "1.0, 0.5, 0.0", "max_length": 5, "image": "example.png"}
+_VALUES = {"sigmas": "1.0, 0.5, 0.0", "max_length": 5}
+_PICTURE = re.compile(r'"\w+\.png"')
 
 
 def read(name):
     file = resources.files("comfyui_workflow_templates_json") / "templates" / f"{name}.json"
-    return json.loads(file.read_text(encoding="utf-8"))
+    return json.loads(_PICTURE.sub('"example.png"', file.read_text(encoding="utf-8")))
 
 
 def runnable(prompt, library, devices=None):
@@ -32,6 +34,8 @@ def runnable(prompt, library, devices=None):
             inputs = {name: smaller(name, v) for name, v in prompt[number]["inputs"].items()}
             if kind.startswith("Shardweave"):
                 inputs["layout"] = layout
+            if kind.startswith("TextGenerate"):
+                inputs["clip"] = graph.add("SpellingTokens", clip=inputs["clip"])
             made[number] = graph.add(kind, **inputs)[0]
         return made[number]
 
