@@ -154,10 +154,8 @@ class Strips(TorchFunctionMode):
         eps: float = 1e-5,
     ) -> Tensor:
         batch, channels, *_ = input.shape
-        # Line by line first, and in float32, which keeps the sums' error near a single rounding.
-        sums = input.sum(-1, dtype=torch.float32)
-        squares = torch.linalg.vector_norm(input, dim=-1, dtype=torch.float32).square()
-        own = torch.stack([sums, squares]).reshape(2, batch, num_groups, -1).sum(-1)
+        by_channel = input if batch == 1 else input.reshape(1, batch * channels, -1)
+        own = _sums_and_squares(by_channel).reshape(2, batch, num_groups, -1).sum(-1)
         table = own.new_empty(self._group.size, *own.shape)
         self._announce("group norm", own.shape)
         self._group.all_gather(table, own).wait()
@@ -168,9 +166,9 @@ class Strips(TorchFunctionMode):
         variance = (mean_square - mean.square()).clamp_(min=0)
         weight, bias = (t if t is None else t.float().repeat(batch) for t in (weight, bias))
         # torch's one kernel that normalizes by given statistics, with no wide copy.
-        by_channel = input if batch == 1 else input.reshape(1, batch * channels, -1)
         output = F.batch_norm(by_channel, mean.flatten(), variance.flatten(), weight, bias, eps=eps)
-        return output.view(input.shape)
+        # Even a view of the same shape hides from the next convolution that channels are last.
+        return output if batch == 1 else output.view(input.shape)
 
     def _noise_like(self, input: Tensor, **kwargs: Any) -> Tensor:
         """This strip of the noise that the whole picture would get."""
@@ -211,3 +209,16 @@ class Strips(TorchFunctionMode):
 
     def _announce(self, *exchange: object) -> None:
         self.state(1 + zlib.crc32(repr(exchange).encode()))
+
+
+def _sums_and_squares(input: Tensor) -> Tensor:
+    """Each channel's sum and sum of squares, in float32, for a batch of one. Either kernel is five
+    times slower or more in the other's memory layout."""
+    if input.stride(1) == 1:
+        wide = input.new_zeros(2, input.shape[1], dtype=torch.float32)  # it sets the result's dtype
+        mean, variance = torch.batch_norm_update_stats(input, wide[0], wide[1], momentum=0)
+        return torch.stack([mean, variance + mean.square()]) * input[0, 0].numel()
+    # Line by line first, which keeps the error near a single rounding.
+    sums = input.sum(-1, dtype=torch.float32)
+    squares = torch.linalg.vector_norm(input, dim=-1, dtype=torch.float32).square()
+    return torch.stack([sums, squares]).reshape(2, input.shape[1], -1).sum(-1)

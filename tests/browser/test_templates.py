@@ -13,8 +13,8 @@ STAY_STOCK = {"LoraLoader", "LoraLoaderModelOnly", "LatentUpscaleModelLoader"}
     "name",
     [
         "image_sdxl_simple",
-        "video_ltx2_3_t2v",
-        pytest.param("video_ltx2_3_i2v", marks=pytest.mark.thorough),
+        "video_ltx2_3_i2v",
+        pytest.param("video_ltx2_3_t2v", marks=pytest.mark.thorough),  # it writes its prompt
         pytest.param("video_minimax_h3_t2v", marks=pytest.mark.thorough),
     ],
 )
