@@ -25,6 +25,7 @@ from ..planner import pipeline
 from ..planner.schedule import Schedule
 from ..planner.search import Decision, Problem
 from ..protocol.messages import Dtypes, Serialized
+from ..tensors import heap
 from .base import Assignment, Component, Precedence, Runner
 from .pipelined import PipelinedModel
 from .sharded import ShardedModel
@@ -164,7 +165,7 @@ class EncoderRunner(Runner[Serialized[EncoderCall], Serialized[Any] | None]):
             if call.force_cast and hasattr(module, "comfy_cast_weights"):
                 module.comfy_cast_weights = True
         workers = assignment.groups.tokens
-        with assigned(network, call.attributes), model.in_step(workers):
+        with heap.reusing(model.device), assigned(network, call.attributes), model.in_step(workers):
             result = shared(getattr(network, call.method)(*call.args, **call.kwargs))
         return serialize.dumps(result, model.device) if workers.rank == 0 else None
 

@@ -7,6 +7,8 @@ import ctypes
 import sys
 from collections.abc import Iterator
 
+import torch
+
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
@@ -24,8 +26,12 @@ def keep_tensors_apart() -> None:
 
 
 @contextlib.contextmanager
-def reusing() -> Iterator[None]:
-    """Suspends `keep_tensors_apart`. Faults on fresh mappings take a seventh of a VAE's time."""
+def reusing(device: torch.device) -> Iterator[None]:
+    """Suspends `keep_tensors_apart` on a CPU worker. Faults on fresh mappings take a seventh of
+    the time of a VAE's tiles, or of a text encoder."""
+    if device.type != "cpu":
+        yield
+        return
     _call("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
     try:
         yield

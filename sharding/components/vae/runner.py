@@ -41,7 +41,8 @@ class VAERunner(Runner[VAECall, VAEResult]):
 
         if inputs.generators:
             apply_generators(inputs.generators, device)
-        reusing = heap.reusing() if device.type == "cpu" else contextlib.nullcontext()
+        # Strips gain no time by it, and its holes would add a third to their peak.
+        reusing = contextlib.nullcontext() if inputs.way is Way.STRIPS else heap.reusing(device)
         with reusing, assigned(self._network, attributes):
             try:
                 if inputs.way is Way.STRIPS:
