@@ -24,7 +24,7 @@ def allocate():
 
 heap.keep_tensors_apart()
 allocate()
-with heap.reusing():
+with heap.reusing(types.SimpleNamespace(type="cpu")):
     allocate()
 allocate()
 """
