@@ -28,6 +28,8 @@ def install(gpu):
     if kind == "xpu":
         torch.version.cuda = None
     torch.backends.cudnn.version = lambda: 0
+    for kernel in ("flash", "cudnn", "efficient"):  # asked of grouped keys with a mask
+        setattr(torch.backends.cuda, f"can_use_{kernel}_attention", _nothing)
     torch.Generator = _Generator
     torch.Tensor.record_stream = lambda tensor, stream: functions._record(tensor, stream)
     _disarm_device_guard(kind)

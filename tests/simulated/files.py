@@ -46,6 +46,14 @@ def wan_vae():
         return synthetic.wan_vae(96)
 
 
+def qwen3_4b():
+    return synthetic.shapes_of("comfy.text_encoders.llama.Qwen3_4B", config_dict={})
+
+
+def t5_xxl():
+    return synthetic.t5("xxl")
+
+
 def write_model(path, shapes, form):
     """`form` is `bf16`, plain `fp8`, the older `scaled` FP8, or `mixed`, as in fp8mixed files."""
     entries = {}

@@ -104,6 +104,32 @@ class Job:
         return decode(host.runtime, vae, latent, {"tile_size": 512, "overlap": 64}, host.devices())
 
 
+def load_vae(host, shapes):
+    """As Load VAE (Shardweave) does."""
+    import nodes
+
+    return _load(host, "vae", shapes, lambda name: nodes.VAELoader().load_vae(name))
+
+
+def load_clip(host, shapes, kind):
+    """As Load CLIP (Shardweave) does."""
+    import nodes
+
+    return _load(host, "clip", shapes, lambda name: nodes.CLIPLoader().load_clip(name, kind))
+
+
+def _load(host, loader, shapes, stock):
+    import folder_paths
+
+    from shardweave.sharding.host import loaders
+    from shardweave.sharding.layout import Layout
+
+    name = f"{loader}.safetensors"
+    files.write_model(host.folder / name, _without_lazy_layers(shapes), "bf16")
+    folder_paths.add_model_folder_path(loader, str(host.folder))
+    return getattr(loaders, loader)(host.runtime, partial(stock, name), Layout(host.devices()))[0]
+
+
 def encode_prompt(gibibytes):
     """Loads a text encoder of that size on the first card, as stock does, and runs its layers.
     Returns its patcher, which must be kept for it to stay loaded."""

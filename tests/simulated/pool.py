@@ -26,6 +26,7 @@ from .faults import Crash, Fault, OverReservation
 from .network import Network
 
 FORK = multiprocessing.get_context("fork")
+_CALL_NAMES = {"diffusion": "forward", "text_encoder": "encode", "vae": "decode"}
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class SimulatedTransport(Transport):
         """By the request that needs them: each worker's bytes for weights, and beside them."""
         self._decision = None
         self._call_name = None
-        """What the next component's call is reported as: `forward` or `decode`."""
+        """What the next component's call is reported as."""
         count = len(machine.cards)
         on_cards = FORK.RawArray("q", (count + 1) * count)
         mailboxes = [FORK.Queue() for _ in range(count)]
@@ -204,11 +205,12 @@ class SimulatedTransport(Transport):
 
         def noting(manager, work):
             reserved = reserve(manager, work)
-            self._call_name = "decode" if manager.component.kind == "vae" else "forward"
-            # The VAE runs beside the diffusion model's weights.
+            self._call_name = _CALL_NAMES[manager.component.kind]
+            # The other kinds run beside the diffusion model's weights.
             beside = work.row_bytes + comfy.model_management.extra_reserved_memory()
             held = (w.weight_bytes - w.offloaded_bytes for w in manager._pool.workers)
             self._reservations["decode"] = [(size, beside) for size in held]
+            self._reservations["encode"] = self._reservations["decode"]
             return reserved
 
         return noting

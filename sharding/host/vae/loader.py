@@ -28,7 +28,7 @@ def load_vae(runtime: Runtime, component: Autoencoder, layout: Layout) -> Any:
         runtime.job.notify(Notice(component.file.name, slowdown, "The stock loader is as fast."))
         return component.load_stock()
     remote = RemoteVAE(runtime, component, skeleton, stock, layout.devices, device)
-    vae = object.__new__(WorkerVAE)
+    vae: Any = object.__new__(WorkerVAE)
     vars(vae).update(vars(stock))
     # Stock's estimates may refer to `stock`. A cycle through them would delay the unloading.
     vae.patcher = _OneAtATime.in_place_of(vars(stock).pop("patcher"), remote)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -82,9 +81,7 @@ UNTILED = (
 def write_models(models: Path, parts: list[str], width: int, blocks: int) -> None:
     """The text encoders and FLUX.1's VAE have their published sizes."""
     if {"job", "text"}.intersection(parts):
-        folder = Path(importlib.import_module("comfy.text_encoders.t5").__file__ or "").parent
-        config = json.loads((folder / "t5_config_base.json").read_text(encoding="utf-8"))
-        t5 = synthetic.shapes_of("comfy.text_encoders.t5.T5", config_dict=config)
+        t5 = synthetic.t5("base")
         synthetic.write_checkpoint(models / "text_encoders" / _T5["clip_name"], t5, "fp16")
     if "job" in parts:
         flux2 = synthetic.flux2(width, blocks // 2, blocks // 2, context_in_dim=768)

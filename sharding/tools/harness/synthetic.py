@@ -11,6 +11,7 @@ import math
 import re
 import sys
 from collections.abc import Mapping
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,13 @@ def krea2(width: int, blocks: int, **changes: Any) -> Shapes:
     heads = width // HEAD_WIDTH
     sizes = {"features": width, "heads": heads, "kvheads": max(heads // 4, 1), "layers": blocks}
     return shapes_of("comfy.ldm.krea2.model.SingleStreamDiT", **{**sizes, **changes})
+
+
+def t5(size: str) -> Shapes:
+    """The encoder of that published size, such as `base`."""
+    file = resources.files("comfy.text_encoders") / f"t5_config_{size}.json"
+    config = json.loads(file.read_text(encoding="utf-8"))
+    return shapes_of("comfy.text_encoders.t5.T5", config_dict=config)
 
 
 def wan_vae(width: int) -> Shapes:

@@ -1,0 +1,94 @@
+"""Text encoders and VAEs at their real sizes, on the workers of simulated cards."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from simulated import files
+from simulated.cards import ARC_B60, GIB, RTX_3060, RTX_3090
+from simulated.jobs import SHORT_FLUX2, SHORT_WAN, WAN_14B, load_clip, load_vae
+from simulated.machine import Machine
+
+MACHINES = {
+    "nvidia": Machine((RTX_3090,) * 2),
+    "intel": Machine((ARC_B60,) * 3),
+    "windows": Machine((RTX_3090,) * 2, backends=("gloo",)),
+}
+
+
+def on(*default):
+    return [
+        pytest.param(machine, id=name, marks=() if name in default else pytest.mark.thorough)
+        for name, machine in MACHINES.items()
+    ]
+
+
+def decode_and_encode(job, host):
+    import nodes
+
+    vae = load_vae(host, job.vae)
+    [pictures] = nodes.VAEDecode().decode(vae, {"samples": torch.zeros(job.latent)})
+    [latent] = nodes.VAEEncode().encode(vae, pictures)
+    return tuple(latent["samples"].shape)
+
+
+@pytest.mark.parametrize("machine", on("nvidia"))
+@pytest.mark.parametrize(
+    "job", [SHORT_FLUX2, SHORT_WAN.but(latent=(1, 16, 3, 60, 104))], ids=["flux2", "wan"]
+)
+def test_all_cards_take_a_strip_within_their_reservation(simulate, job, machine):
+    report = simulate(machine, partial(decode_and_encode, job))
+    assert (report.result, report.warnings) == (job.latent, [])
+    for usages in report.of("decode"):
+        assert all(usage.sent and usage.peak > usage.weights + GIB / 8 for usage in usages)
+
+
+def encode_and_generate(host):
+    clip = load_clip(host, files.qwen3_4b, "lumina2")
+    tokens = clip.tokenize("a red fox " * 100)
+    [[conditioning, _]] = clip.encode_from_tokens_scheduled(tokens)
+    words = clip.generate(tokens, do_sample=False, max_length=2)
+    return conditioning.shape[-1], str(conditioning.device), len(words)
+
+
+@pytest.mark.parametrize("machine", on("nvidia"))
+def test_each_card_runs_its_layers_of_a_text_encoder_within_its_reservation(simulate, machine):
+    report = simulate(machine, encode_and_generate)
+    assert (report.result, report.warnings) == ((2560, "cpu", 2), [])
+    layers = 6.8 * GIB
+    embedding = 0.73 * GIB
+    for usage in report.of("encode")[0]:
+        assert usage.held == pytest.approx(embedding + layers / len(machine.cards), rel=0.05)
+
+
+def two_prompts(job, host):
+    """Gives the bytes that the second moves, by kind."""
+    import nodes
+
+    clip = load_clip(host, files.t5_xxl, "chroma")
+    model = job.load(host)
+    vae = load_vae(host, job.vae)
+    moved = []
+    for text in ("a red fox", "an old pine"):
+        nodes.CLIPTextEncode().encode(clip, text)
+        nodes.VAEDecode().decode(vae, job.sample(model))
+        moved.append({each.kind: each.moved_bytes for each in host.runtime.residents.statuses()})
+    return {kind: size - moved[0].get(kind, 0) for kind, size in moved[1].items()}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("cards", [(RTX_3090,) * 2, (RTX_3060,) * 4], ids=["2x24", "4x12"])
+def test_a_new_prompt_moves_nothing_of_a_whole_wan_14b_job(simulate, cards):
+    job = WAN_14B.but(latent=(1, 16, 9, 60, 104))
+    report = simulate(Machine(cards, holds_to_reservations=False), partial(two_prompts, job))
+    assert report.result == {"diffusion": 0, "text_encoder": 0, "vae": 0}
+    assert report.warnings == []
+
+
+@pytest.mark.thorough
+def test_a_whole_wan_14b_job_runs_on_two_cards_of_12_gib(simulate):
+    job = WAN_14B.but(latent=(1, 16, 9, 60, 104))
+    machine = Machine((RTX_3060,) * 2, holds_to_reservations=False)
+    report = simulate(machine, partial(two_prompts, job))
+    assert report.result == {}, report.warnings
