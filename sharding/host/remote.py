@@ -80,10 +80,15 @@ class Remote(Generic[Inputs, Outputs]):
         if str(self.device) not in self.layout.devices or self.device.type == "cpu":
             return
         memory = comfy.model_management
-        ours = [each for each in memory.current_loaded_models if hasattr(each.model, "remote")]
         activations = work.row_bytes + memory.extra_reserved_memory()
         needed = self.weights.missing_bytes() + max(activations, memory.minimum_inference_memory())
-        memory.free_memory(needed, self.device, keep_loaded=ours)
+        memory.free_memory(needed, self.device, keep_loaded=our_loaded_models())
+
+
+def our_loaded_models() -> list[Any]:
+    """Their entries in ComfyUI's memory manager."""
+    loaded = comfy.model_management.current_loaded_models
+    return [each for each in loaded if hasattr(each.model, "remote")]
 
 
 def weakly(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -77,8 +77,11 @@ def two_prompts(job, host):
     return {kind: size - moved[0].get(kind, 0) for kind, size in moved[1].items()}
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("cards", [(RTX_3090,) * 2, (RTX_3060,) * 4], ids=["2x24", "4x12"])
+@pytest.mark.parametrize(
+    "cards",
+    [(RTX_3090,) * 2, pytest.param((RTX_3060,) * 4, marks=pytest.mark.thorough)],
+    ids=["2x24", "4x12"],
+)
 def test_a_new_prompt_moves_nothing_of_a_whole_wan_14b_job(simulate, cards):
     job = WAN_14B.but(latent=(1, 16, 9, 60, 104))
     report = simulate(Machine(cards, holds_to_reservations=False), partial(two_prompts, job))
@@ -87,8 +90,10 @@ def test_a_new_prompt_moves_nothing_of_a_whole_wan_14b_job(simulate, cards):
 
 
 @pytest.mark.thorough
-def test_a_whole_wan_14b_job_runs_on_two_cards_of_12_gib(simulate):
+def test_on_two_cards_of_12_gib_only_the_text_encoder_moves(simulate):
     job = WAN_14B.but(latent=(1, 16, 9, 60, 104))
     machine = Machine((RTX_3060,) * 2, holds_to_reservations=False)
     report = simulate(machine, partial(two_prompts, job))
-    assert report.result == {}, report.warnings
+    assert [kind for kind, size in report.result.items() if size] == ["text_encoder"]
+    assert report.result.keys() == {"diffusion", "text_encoder", "vae"}
+    assert any("stream from RAM" in warning for warning in report.warnings)

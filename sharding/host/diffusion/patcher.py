@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import comfy.model_management
 import comfy.model_patcher
+import comfy.sampler_helpers
 import comfy.sd
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -15,7 +18,9 @@ from ...components.diffusion.messages import PREFIX
 from ...layout import Layout
 from ...model import dynamic_vram
 from ...model.mapped import ModelFile
+from ...model.overrides import overridden
 from ..patcher import WorkerPatcher
+from ..remote import our_loaded_models
 from ..runtime import Runtime
 from .forward import RemoteModel
 from .prompts import side_by_side
@@ -42,9 +47,24 @@ def load_model(
     patcher = ShardedPatcher(remote.skeleton.model, device, torch.device("cpu"))
     patcher.remote = remote
     patcher.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, "shardweave", side_by_side)
+    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, "shardweave", _sparing_our_models)
     if remote.skeleton.mapped.container == "gguf" and weight_dtype != "default":
         remote.say_once(f"weight_dtype={weight_dtype} has no effect on a GGUF file.")
     return patcher
+
+
+def _sparing_our_models(
+    prepare: Callable[..., Any], model: Any, shape: Any, conds: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """ComfyUI makes room by its estimate for one card. Our other models give way to the planner
+    instead, unless ComfyUI has one of its own to load, such as a ControlNet."""
+    others, _ = comfy.sampler_helpers.get_additional_models(conds, model.model_dtype())
+    if others or model.get_nested_additional_models():
+        return prepare(model, shape, conds, *args, **kwargs)
+    memory = comfy.model_management
+    sparing = functools.partial(memory.free_memory, keep_loaded=our_loaded_models())
+    with overridden(memory, free_memory=sparing):
+        return prepare(model, shape, conds, *args, **kwargs)
 
 
 class ShardedPatcher(WorkerPatcher):
