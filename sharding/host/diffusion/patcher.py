@@ -46,8 +46,8 @@ def load_model(
     remote = RemoteModel(runtime, component, layout, device)
     patcher = ShardedPatcher(remote.skeleton.model, device, torch.device("cpu"))
     patcher.remote = remote
-    patcher.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, "shardweave", side_by_side)
-    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, "shardweave", _sparing_our_models)
+    for kind, wrapper in OUR_WRAPPERS.items():
+        patcher.add_wrapper_with_key(kind, "shardweave", wrapper)
     if remote.skeleton.mapped.container == "gguf" and weight_dtype != "default":
         remote.say_once(f"weight_dtype={weight_dtype} has no effect on a GGUF file.")
     return patcher
@@ -65,6 +65,13 @@ def _sparing_our_models(
     sparing = functools.partial(memory.free_memory, keep_loaded=our_loaded_models())
     with overridden(memory, free_memory=sparing):
         return prepare(model, shape, conds, *args, **kwargs)
+
+
+OUR_WRAPPERS = {
+    WrappersMP.CALC_COND_BATCH: side_by_side,
+    WrappersMP.PREPARE_SAMPLING: _sparing_our_models,
+}
+"""Every sharded model has them. They keep no state."""
 
 
 class ShardedPatcher(WorkerPatcher):

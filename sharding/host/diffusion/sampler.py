@@ -18,8 +18,7 @@ from ...errors import ShardweaveError
 from ...model.serialize import opaque_objects
 from ...planner.search import most_replicas
 from .lockstep import run_in_step
-from .patcher import ShardedPatcher
-from .prompts import side_by_side
+from .patcher import OUR_WRAPPERS, ShardedPatcher
 
 Job = dict[str, Any]
 """The arguments of stock KSampler."""
@@ -60,7 +59,7 @@ def _obstacle(model: ShardedPatcher, jobs: Sequence[Job]) -> str:
     }
     for name, table in tables.items():
         for label, value in opaque_objects(table, name):
-            if value is not side_by_side:
+            if not any(value is ours for ours in OUR_WRAPPERS.values()):
                 return f"{label} may keep state from step to step"
     for job in jobs:
         for _, extras in (*job["positive"], *job["negative"]):
