@@ -19,7 +19,14 @@ both_families = pytest.mark.parametrize("scene", [FLUX2, WAN], ids=["flux2", "wa
 
 @pytest.mark.workers(0)
 def test_nothing_starts_before_the_first_job(comfy):
-    assert comfy.status() == {"workers": [], "last_call": None, "last_run": None, "models": []}
+    assert comfy.status() == {
+        "workers": [],
+        "last_call": None,
+        "last_run": None,
+        "models": [],
+        "last_job": {"stages": {}},
+        "notices": [],
+    }
     assert psutil.Process(comfy.process.pid).children() == []
 
 
