@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from shardweave.sharding.tools.harness.graph import randn
 from support import twins, vaes
 from support.comfy import BOUND, ULYSSES, cpus
-from support.families import QWEN
+from support.families import QWEN, qwen_controlnet
 from support.scene import WAN, rand
 
 # A latent's shape, and a picture's. Their rows divide by neither two nor three workers.
@@ -178,19 +178,9 @@ def test_a_vae_whose_nodes_call_its_layers_stays_stocks_with_a_notice(comfy, lib
     assert notice["cause"] == "triposplat.safetensors"
 
 
-def test_a_patch_that_holds_our_vae_encodes_with_it_on_the_workers(comfy, library):
-    def scene(loader):
-        def rewire(wires):
-            vae = wires.graph.add(loader, vae_name=library.wan_vae())
-            config = '{"num_layers": 2, "dim": 256}'
-            patch = wires.graph.add(
-                "RandomModelPatch", kind="QwenImageBlockWiseControlNet", config=config
-            )
-            image = wires.value(rand(1, 64, 48, 3))  # not the latent's size, so it is encoded again
-            inputs = {"model_patch": patch, "vae": vae, "image": image, "strength": 0.8}
-            wires.patch("QwenImageDiffsynthControlnet", **inputs)
-
-        return QWEN.but(rewire=rewire)
+def test_a_patch_that_holds_our_vae_encodes_with_it_on_the_workers(comfy):
+    def scene(loader):  # the picture is not the latent's size, so the patch encodes it again
+        return QWEN.but(rewire=qwen_controlnet("patch", loader, size=(64, 48)))
 
     result = comfy.compare(scene("ShardweaveVAELoader"), ULYSSES, oracle=scene("VAELoader"))
     assert result.error <= BOUND

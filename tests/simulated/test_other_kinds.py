@@ -10,18 +10,13 @@ from simulated.cards import ARC_B60, GIB, RTX_3060, RTX_3090
 from simulated.jobs import SHORT_FLUX2, SHORT_WAN, WAN_14B, load_clip, load_vae
 from simulated.machine import Machine
 
-MACHINES = {
-    "nvidia": Machine((RTX_3090,) * 2),
-    "intel": Machine((ARC_B60,) * 3),
-    "windows": Machine((RTX_3090,) * 2, backends=("gloo",)),
-}
-
-
-def on(*default):
-    return [
-        pytest.param(machine, id=name, marks=() if name in default else pytest.mark.thorough)
-        for name, machine in MACHINES.items()
-    ]
+MACHINES = [
+    pytest.param(Machine((RTX_3090,) * 2), id="nvidia"),
+    pytest.param(Machine((ARC_B60,) * 3), id="intel", marks=pytest.mark.thorough),
+    pytest.param(
+        Machine((RTX_3090,) * 2, backends=("gloo",)), id="windows", marks=pytest.mark.thorough
+    ),
+]
 
 
 def decode_and_encode(job, host):
@@ -33,7 +28,7 @@ def decode_and_encode(job, host):
     return tuple(latent["samples"].shape)
 
 
-@pytest.mark.parametrize("machine", on("nvidia"))
+@pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize(
     "job", [SHORT_FLUX2, SHORT_WAN.but(latent=(1, 16, 3, 60, 104))], ids=["flux2", "wan"]
 )
@@ -52,7 +47,7 @@ def encode_and_generate(host):
     return conditioning.shape[-1], str(conditioning.device), len(words)
 
 
-@pytest.mark.parametrize("machine", on("nvidia"))
+@pytest.mark.parametrize("machine", MACHINES)
 def test_each_card_runs_its_layers_of_a_text_encoder_within_its_reservation(simulate, machine):
     report = simulate(machine, encode_and_generate)
     assert (report.result, report.warnings) == ((2560, "cpu", 2), [])

@@ -22,10 +22,10 @@ def with_sound(track):
     return rewire
 
 
-def qwen_controlnet(kind):
+def qwen_controlnet(kind, vae_loader="VAELoader", size=(144, 112)):
     def rewire(wires):
-        vae = wires.graph.add("VAELoader", vae_name=wires.library.wan_vae())
-        inputs = {"vae": vae, "image": wires.value(rand(1, 144, 112, 3)), "strength": 0.8}
+        vae = wires.graph.add(vae_loader, vae_name=wires.library.wan_vae())
+        inputs = {"vae": vae, "image": wires.value(rand(1, *size, 3)), "strength": 0.8}
         if kind == "patch":
             config = '{"num_layers": 2, "dim": 256}'
             patch = wires.graph.add(
