@@ -30,7 +30,7 @@ def keep_tensors_apart() -> None:
 @contextlib.contextmanager
 def reusing(device: torch.device) -> Iterator[None]:
     """Suspends `keep_tensors_apart` on a CPU worker. Faults on fresh mappings take a seventh of
-    the time of a VAE's tiles, or of a text encoder."""
+    the time of a VAE's tiles."""
     if device.type != "cpu":
         yield
         return

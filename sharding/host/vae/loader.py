@@ -20,7 +20,7 @@ from .remote import RemoteVAE
 
 
 def load_vae(runtime: Runtime, component: Autoencoder, layout: Layout) -> Any:
-    """Reads the file's header and no more."""
+    """Reads the file's header and no more, unless the VAE must stay in this process."""
     device = comfy.model_management.get_torch_device()
     skeleton, stock = component.build_with_vae()
     if stock.memory_used_decode is stock.memory_used_encode:  # both raise, as TripoSplat's do
