@@ -11,11 +11,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from ..layout import Layout
 from ..model.mapped import ModelFile
 from ..model.skeleton import Skeleton
+from ..parallel.group import Subgroup
 from ..parallel.mesh import TokenGroups
 from ..planner import search
 from .sharded import ShardedModel
@@ -40,6 +41,12 @@ class Assignment:
     replica: int
     groups: TokenGroups
     """The workers of that replica."""
+    rows: Subgroup | None = None
+    """This worker and its peers in other replicas, where they share the rows of one program."""
+
+    @property
+    def rank(self) -> int:
+        return self.replica * self.groups.tokens.size + self.groups.tokens.rank
 
 
 class Runner(ABC, Generic[Inputs, Outputs]):
@@ -49,6 +56,10 @@ class Runner(ABC, Generic[Inputs, Outputs]):
     def run(self, inputs: Inputs, assignment: Assignment) -> Outputs:
         """Runs on every worker, in an idle replica too. Each block's weights arrive by themselves
         when it is called. Tensors in the inputs and outputs belong in a `Serialized`."""
+
+    def kept(self, numbers: Sequence[int]) -> list[Any]:
+        """Tensors that the runner has named to ComfyUI's process in place of sending them."""
+        return []
 
     def end_run(self) -> None:
         """Frees what the runner has kept from call to call."""

@@ -40,6 +40,8 @@ class ShardedModel:
         self._replica = 0
         self._used: list[str] = []
         """The blocks that the present call has run."""
+        self._part_hooks: list[RemovableHandle] = []
+        """Those that `fetching_on_demand` has added. They stay for the run."""
         self._block_started: Any = None
         """On a GPU, an event at the start of the latest block."""
         for path in skeleton.blocks:
@@ -99,24 +101,28 @@ class ShardedModel:
     @contextlib.contextmanager
     def running(self, call: ComponentCall[Any], replica: int) -> Iterator[None]:
         """Encloses one call, on a busy worker or an idle one. See Note [Gather passes]."""
-        self._replica = replica
+        busy = call.schedule.busy_replicas
+        # Replicas that run one program may wait for each other, and so must stop as one.
+        self._replica = busy[0] if call.is_one_program and replica in busy else replica
         self._used = []
-        self._prepare(call, is_busy=replica in call.schedule.busy_replicas)
+        self._prepare(call, is_busy=replica in busy)
+        is_everyone = call.has_lone_worker or call.schedule.busy_workers == self._mesh.workers
         with contextlib.ExitStack() as stack:
             if self._prefetcher:
-                stack.enter_context(self._prefetcher.running(call.keeps_order))
+                in_step = call.is_one_program and is_everyone
+                stack.enter_context(self._prefetcher.running(call.keeps_order, in_step))
             yield
 
     @contextlib.contextmanager
     def fetching_on_demand(self) -> Iterator[None]:
         """For code that may run a block's layers, or read its weights, without calling it."""
-        with contextlib.ExitStack() as stack:
-            for path in self.skeleton.blocks:
-                for hook in self._hook_parts(path):
-                    stack.enter_context(hook)
-            stack.callback(setattr, Absent, "fetch", None)
-            Absent.fetch = self._fetch_weight
+        if self.skeleton.plan and not self._part_hooks:
+            self._part_hooks = [h for path in self.skeleton.blocks for h in self._hook_parts(path)]
+        Absent.fetch = self._fetch_weight
+        try:
             yield
+        finally:
+            Absent.fetch = None
 
     def unexpected_order(self, expected: tuple[str, ...]) -> tuple[str, ...]:
         """The blocks as the last call ran them, if no plan gives the order and it was another."""
@@ -129,6 +135,8 @@ class ShardedModel:
         self._barrier.before_block(self._replica)
 
     def release_buffers(self) -> None:
+        while self._part_hooks:
+            self._part_hooks.pop().remove()
         if self._prefetcher:
             self._prefetcher.close()
             self._prefetcher = None

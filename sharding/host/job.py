@@ -19,6 +19,9 @@ class Notice:
     """The node or the model's file."""
     slowdown: str
     remedy: str
+    file: str = ""
+    """The base name of the model's file, by which the front end finds its loader. It is empty for
+    a notice that belongs to no one file."""
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.slowdown} {self.remedy}"

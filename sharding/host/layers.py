@@ -1,7 +1,7 @@
-"""Keeps the small layers outside the blocks usable in ComfyUI's process.
+"""Keeps a model's layers usable in ComfyUI's process.
 
-Some nodes call them there, such as a text embedding for a negative prompt. They stay in the file
-until then.
+Some nodes move one to a device and call it there, as NAG does with the text embedding for its
+negative prompt. They stay in the file until they are called.
 """
 
 from __future__ import annotations
@@ -9,31 +9,37 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..errors import AbsentWeightError
+from ..errors import AbsentWeightError, PatchError
 from ..model.merge import WeightPatches, merged
 from ..model.skeleton import Skeleton
 from ..model.structure import enclose_other_entries
 from ..protocol.messages import OUTSIDE
+from .job import Notice
 
 
 class HostLayers:
-    def __init__(self, skeleton: Skeleton, device: torch.device) -> None:
+    def __init__(
+        self, skeleton: Skeleton, device: torch.device, notify: Callable[[Notice], None]
+    ) -> None:
+        self._notify = notify
         self._skeleton = skeleton
         self._device = device
         self._patches = WeightPatches()
         self._keys: dict[torch.nn.Module, list[str]] = defaultdict(list)
         self._loaded: set[torch.nn.Module] = set()
         self._loads_blocks = True
-        # Nothing says that a model with no plan calls none of its blocks here.
-        self._all_keys = skeleton.units[OUTSIDE] if skeleton.plan else list(skeleton.slots)
-        for key in self._all_keys:
-            self._keys[skeleton.slots[key].module].append(key)
+        self._places: dict[torch.nn.Module, torch.device] = {}
+        """Where nodes have moved layers to."""
+        self._reshaped: set[str] = set()
+        for key, slot in skeleton.slots.items():
+            self._keys[slot.module].append(key)
         owner = weakref.ref(self)  # a cycle through the model would delay its unloading
 
         def before_call(module: torch.nn.Module, _: Any) -> None:
@@ -44,8 +50,18 @@ class HostLayers:
             before_call(module, args)
             return method(*args, **kwargs)
 
+        def apply(reference: Callable[[], Any], convert: Any, recurse: bool = True) -> Any:
+            """Stands in for torch's method behind `to`, `cuda`, `half` and the like."""
+            module = reference()
+            for part in module.children() if recurse else ():
+                part._apply(convert)
+            if layers := owner():
+                layers._move(module, convert)
+            return module
+
         for module in self._keys:
             module.register_forward_pre_hook(before_call)
+            vars(module)["_apply"] = functools.partial(apply, weakref.ref(module))
             # A table of statistics, such as LTX's latent upsampler reads, has no `forward`.
             if type(module).forward is torch.nn.Module.forward and module is not skeleton.network:
                 enclose_other_entries(module, functools.partial(around_method, module))
@@ -54,8 +70,15 @@ class HostLayers:
         """Frees the layers. `shapes` are those that `patches` change: FLUX's control LoRAs widen
         the input layer, and ComfyUI reads that to decide what to feed it."""
         self._patches = patches
+        keys = {
+            *self._reshaped,
+            *shapes,
+            *(k for module in self._loaded for k in self._keys[module]),
+        }
         self._loaded.clear()
-        for key in self._all_keys:
+        self._places.clear()
+        self._reshaped = set(shapes)
+        for key in keys:
             recipe = self._skeleton.weights[key].recipe
             slot = self._skeleton.slots[key]
             slot.reshape(shapes.get(key, recipe.shape), recipe.dtype)
@@ -70,15 +93,36 @@ class HostLayers:
         finally:
             self._loads_blocks = True
 
+    def _move(self, module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+        for key in self._keys[module]:
+            slot = self._skeleton.slots[key]
+            dtype = slot.get().dtype
+            place = self._places.get(module, self._device)
+            converted = convert(torch.empty(0, dtype=dtype, device=place))
+            if converted.dtype != dtype:
+                raise PatchError(
+                    f"A node converts the weight {key} to {converted.dtype} in place, which the "
+                    "workers cannot honour. Use the stock loader with that node."
+                )
+            if converted.device != place:
+                self._places[module] = converted.device
+                self._loaded.discard(module)
+                for other in self._keys[module]:
+                    self._skeleton.slots[other].clear()
+
     def _load(self, module: torch.nn.Module) -> None:
         if module in self._loaded:
             return
         key = self._keys[module][0]
-        if not self._loads_blocks and self._skeleton.unit_of(key) != OUTSIDE:
-            raise AbsentWeightError(f"{key} is on the workers.")
+        if self._skeleton.unit_of(key) != OUTSIDE:
+            if not self._loads_blocks:
+                raise AbsentWeightError(f"{key} is on the workers.")
+            file = self._skeleton.mapped.name
+            slowdown = "A node runs layers of its blocks in ComfyUI's process, on one device."
+            self._notify(Notice(file, slowdown, "Remove that node to save their memory.", file))
         with self._skeleton.reading():
             for key in self._keys[module]:
                 weight = merged(self._skeleton, key, self._patches, self._device)
                 slot = self._skeleton.slots[key]
-                slot.set(slot.adopt(weight.load(self._device)))
+                slot.set(slot.adopt(weight.load(self._places.get(module, self._device))))
         self._loaded.add(module)

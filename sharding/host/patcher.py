@@ -154,7 +154,8 @@ class WorkerPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
 
     def patch_hooks(self, hooks: Any) -> None:
         if hooks and self.get_combined_hook_patches(hooks):
-            self.remote.say_once("a hook's LoRA is merged again whenever the active hooks change.")
+            slowdown = "A hook's LoRA is merged again whenever the active hooks change."
+            self.remote.notify(slowdown, "Load LoRA merges it once, for all prompts and steps.")
         self.current_hooks = hooks
 
     # Nodes that take the weights out of a model: merging it into another, and saving
@@ -181,7 +182,8 @@ class WorkerPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
                 "A node that merges or saves models needs whole weights, which ComfyUI cannot "
                 "read from a GGUF file. Use a safetensors file with that node."
             )
-        self.remote.say_once("a node reads this model's weights, so ComfyUI loads a whole copy.")
+        slowdown = "A node reads this model's weights, so ComfyUI loads a whole copy."
+        self.remote.notify(slowdown, "Save the merged model once, and load that file.")
         for mapped in skeleton.files:
             mapped.check_path()
         twin = self.remote.load_stock()

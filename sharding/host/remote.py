@@ -18,6 +18,7 @@ from ..model.serialize import describe, opaque_objects
 from ..model.skeleton import Skeleton
 from ..planner.inputs import Workload
 from ..planner.schedule import Schedule
+from .job import Notice
 from .runtime import Runtime
 from .weight_manager import WeightManager
 
@@ -62,6 +63,11 @@ class Remote(Generic[Inputs, Outputs]):
         if message not in self._said:
             self._said.add(message)
             log.warning("Shardweave: %s", message)
+
+    def notify(self, slowdown: str, remedy: str, cause: str = "") -> None:
+        """Tells the user what has slowed this model. With no `cause`, it is the model itself."""
+        file = self.skeleton.mapped.name
+        self._runtime.job.notify(Notice(cause or file, slowdown, remedy, file))
 
     @contextlib.contextmanager
     def running(self, work: Workload) -> Iterator[Schedule]:

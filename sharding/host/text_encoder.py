@@ -83,7 +83,7 @@ class RemoteEncoder(Remote[Serialized[EncoderCall], Serialized[Any] | None]):
                 method=method,
                 args=(tokens, *args),
                 kwargs=kwargs,
-                attributes=self._snapshot.changes(),
+                attributes=self._snapshot.plain_values(),
                 force_cast=not patcher
                 or (patcher.force_cast_weights and not patcher.follows_dynamic_vram),
             )

@@ -7,7 +7,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Generic
+from typing import Any, Generic
 
 import comfy.model_management
 import comfy.utils
@@ -73,7 +73,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         self._pool = runtime.pool
         self._device = device
         self._sizes = skeleton.sizes(layout)
-        self.layers = HostLayers(skeleton, device)
+        self.layers = HostLayers(skeleton, device, lambda notice: runtime.job.notify(notice))
 
         self.smallest = Placement(self._sizes.blocks, self._sizes.outside, layout.shard_size)
         """The placement with the least on the devices, offloading no more than the layout asks."""
@@ -102,7 +102,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         """Weights are placed by this until the next workload is known."""
         self._postponed: WeightPatches | None = None
         """The patches for blocks that are to be loaded once the first workload is known."""
-        self._schedules: dict[Workload, tuple[Schedule, str]] = {}
+        self._decisions: dict[Workload, tuple[search.Decision, str]] = {}
         """The choices of this run that hold for the present placement, with their reasons."""
 
     @property
@@ -125,7 +125,7 @@ class WeightManager(Generic[Inputs, Outputs]):
                 store()
             else:
                 self.store(patches or WeightPatches())
-            yield self.reserve(work)[0]
+            yield self.reserve(work)[0].schedule
         finally:
             if self.is_transient:
                 self.unload()
@@ -194,19 +194,21 @@ class WeightManager(Generic[Inputs, Outputs]):
         self.patches_version = version
         self._update_status()
 
-    def reserve(self, work: Workload) -> tuple[Schedule, str]:
+    def reserve(self, work: Workload, may_move: bool = False) -> tuple[search.Decision, str]:
         """Has the planner choose, and makes room for its choice. Returns the reason too.
-        Until `end_run`, no other component evicts this one."""
+        Until `end_run`, no other component evicts this one, and after the first choice its weights
+        stay where they are, unless they do not fit or `may_move`."""
         if self._postponed is not None:
             self._latest_work = work
             self.store(self._postponed, self.patches_version, show_progress=True)
-        if work not in self._schedules:
+        if work not in self._decisions:
+            self.is_running = self.is_running and not may_move
             decision = self._fit(work)
             self._latest_work = work
             self.is_running = True
             reason = explain(decision, self._pool.machine, self.layout, work)
-            self._schedules[work] = (decision.schedule, reason)
-        return self._schedules[work]
+            self._decisions[work] = (decision, reason)
+        return self._decisions[work]
 
     def reserve_aside(self) -> Schedule:
         """For a small call on one worker before a run's own, whose workload is to decide where
@@ -224,7 +226,12 @@ class WeightManager(Generic[Inputs, Outputs]):
         )
 
     def call(
-        self, schedule: Schedule, inputs: Inputs, keeps_order: bool = False, stage: str = ""
+        self,
+        schedule: Schedule,
+        inputs: Inputs,
+        keeps_order: bool = False,
+        stage: str = "",
+        is_one_program: bool = False,
     ) -> list[CallResult[Outputs]]:
         """Runs the component's runner on every worker. With `keeps_order`, the caller is sure that
         the blocks run in the plan's order. `stage` names the time in the job's record."""
@@ -237,6 +244,7 @@ class WeightManager(Generic[Inputs, Outputs]):
             keeps_order=keeps_order,
             fp8_wire=self.layout.wire == "fp8",
             torch_flags=read_flags(),
+            is_one_program=is_one_program,
         )
         self._has_called = True
         results = self._request(Request(WorkerApi.call, call), stage or self.component.kind)
@@ -244,11 +252,15 @@ class WeightManager(Generic[Inputs, Outputs]):
             self._block_order = tuple(dict.fromkeys((*observed, *self._block_order)))
         return results
 
+    def kept(self, rank: int, numbers: Sequence[int]) -> list[Any]:
+        """What one worker's runner has kept in this run."""
+        return self._request(Request(WorkerApi.kept, self.id, rank, numbers))[rank]
+
     def end_run(self) -> None:
         was_running = self.is_running or self._has_called
         self.is_running = False
         self._has_called = False
-        self._schedules = {}
+        self._decisions = {}
         if was_running:
             self._tidy(Request(WorkerApi.end_run, self.id))
 
@@ -312,7 +324,7 @@ class WeightManager(Generic[Inputs, Outputs]):
             return
         before = self._block_placements()
         self.placement = placement
-        self._schedules = {}
+        self._decisions = {}
         moving = self._block_placements()
         changed = (path for path in self._stored.keys() & moving if before[path] != moving[path])
         self._moved_bytes += sum(map(self.skeleton.unit_bytes, changed))
@@ -353,7 +365,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         self._generation = None
         self._stored = {}
         self._postponed = None
-        self._schedules = {}
+        self._decisions = {}
         self.placement = self.smallest
         self.patches_version = None
         self.status = None

@@ -1,12 +1,21 @@
-"""Gives a worker's modules, for one call, the plain values that ComfyUI's own have been given."""
+"""Gives a worker's modules, for one call, what ComfyUI's own have been given."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+
+class Hook(NamedTuple):
+    """One of torch's, on the module at `path`."""
+
+    path: str
+    function: Any
+    is_before: bool
+    takes_kwargs: bool
 
 
 @contextmanager

@@ -6,6 +6,7 @@ have, such as the model's modules and the compute device, crosses as a name for 
 
 from __future__ import annotations
 
+import dis
 import enum
 import functools
 import importlib
@@ -16,9 +17,9 @@ import pickle
 import sys
 import uuid
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from types import CellType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import IO, Any, TypeVar
 
 import cloudpickle
@@ -35,10 +36,11 @@ T = TypeVar("T")
 NO_DEVICE = torch.device("meta")
 """This stands for the compute device where all tensors are to arrive in RAM."""
 
-_PLAIN = (
+VALUES = (
     type(None), numbers.Number, str, bytes, range, slice, enum.Enum, uuid.UUID,
-    Tensor, torch.dtype, torch.device,
+    torch.dtype, torch.device,
 )  # fmt: skip
+"""What holds no code and never changes."""
 
 
 class Writer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -65,6 +67,9 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
             return self.reduce_tensor(obj)
         if _is_special_module(obj):
             return importlib.import_module, (obj.__name__,)
+        if (inner := uncompiled(obj)) is not obj:  # torch's wrappers cannot be pickled
+            is_hidden = getattr(obj, "_torchdynamo_disable", False)
+            return (torch.compiler.disable if is_hidden else _itself), (inner,)
         if (ordinary := dynamic_vram.reduce(obj)) is not NotImplemented:
             return ordinary
         reduced = super().reducer_override(obj)
@@ -105,13 +110,6 @@ class Reader(pickle.Unpickler):
         return self._device if name == "device" else self._shared[name]
 
 
-class _Fingerprinter(Writer):
-    def reduce_tensor(self, tensor: Tensor) -> Any:
-        if type(tensor) is Tensor and tensor.numel() <= 64 and tensor.device.type == "cpu":
-            return super().reduce_tensor(tensor)  # a counter or a strength, perhaps set in place
-        return tuple, ([tensor.data_ptr(), *tensor.shape],)
-
-
 def dumps(
     value: T, device: torch.device, names: Mapping[int, Hashable] | None = None
 ) -> Serialized[T]:
@@ -127,13 +125,6 @@ def loads(
     return value
 
 
-def fingerprint(value: Any, device: torch.device, names: Mapping[int, Hashable]) -> bytes:
-    """Bytes that change with the object's state. Large tensors count by their address."""
-    file = io.BytesIO()
-    _Fingerprinter(file, device, names).dump(value)
-    return file.getvalue()
-
-
 def opaque_objects(value: Any, label: str) -> Iterator[tuple[str, Any]]:
     """Yields all in `value` that may hold code or state, each with the path that leads to it."""
     if isinstance(value, dict):
@@ -142,8 +133,36 @@ def opaque_objects(value: Any, label: str) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list | tuple | set | frozenset):
         for inner in value:
             yield from opaque_objects(inner, label)
-    elif not isinstance(value, _PLAIN):
+    elif not isinstance(value, (*VALUES, Tensor)):
         yield label, value
+
+
+def uncompiled(obj: Any) -> Any:
+    """What `torch.compile` or `torch.compiler.disable` has wrapped, or else the object itself."""
+    if type(obj) is FunctionType and obj.__globals__.get("__name__") == "torch._dynamo.eval_frame":
+        return getattr(obj, "_torchdynamo_orig_callable", obj)
+    return obj._modules.get("_orig_mod", obj) if isinstance(obj, torch.nn.Module) else obj
+
+
+def is_copied_code(obj: Any, reduced: Any) -> bool:
+    """Whether a `Writer` that has `reduced` an object writes its code, and not just its name."""
+    if isinstance(obj, ModuleType):
+        return obj.__name__ in cloudpickle.list_registry_pickle_by_value()
+    has_state = reduced is not NotImplemented and len(reduced) > 2
+    return has_state and isinstance(obj, FunctionType | type)
+
+
+def modules_named(written: Iterable[Any]) -> list[str]:
+    """The modules from which the written objects take code, when they are read or when they run."""
+    names = set()
+    for obj in written:
+        if isinstance(obj, ModuleType):
+            names.add(obj.__name__)
+        elif isinstance(obj, FunctionType | BuiltinFunctionType):
+            names.add(obj.__module__)
+        elif isinstance(obj, CodeType):
+            names.update(i.argval for i in dis.get_instructions(obj) if i.opname == "IMPORT_NAME")
+    return sorted(name for name in names if name and not is_node_code(name))
 
 
 def describe(code: Any) -> str:
@@ -158,9 +177,7 @@ def describe(code: Any) -> str:
 def node_code_by_value() -> Iterator[None]:
     """Workers cannot import ComfyUI's node modules, which it loads by path. So inside this, the
     code of their functions and classes is pickled along."""
-    import folder_paths  # it makes folders when it is imported, which no worker should do
-
-    folders = tuple(os.path.join(p, "") for p in folder_paths.get_folder_paths("custom_nodes"))
+    folders = _node_folders()
     already = cloudpickle.list_registry_pickle_by_value()
     modules = [
         module
@@ -175,6 +192,22 @@ def node_code_by_value() -> Iterator[None]:
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+def is_node_code(module: str) -> bool:
+    """Whether the module of that name is a node's. Only ComfyUI's process can tell."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return _is_node_code(module, file, _node_folders())
+
+
+def _node_folders() -> tuple[str, ...]:
+    import folder_paths  # it makes folders when it is imported, which no worker should do
+
+    return tuple(os.path.join(p, "") for p in folder_paths.get_folder_paths("custom_nodes"))
+
+
+def _itself(value: T) -> T:
+    return value
 
 
 def _is_special_module(obj: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ _LISTS = (ModuleList, ModuleDict, Sequential)
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 _MOST_CONVOLVING = 0.1
 """The part of a transformer's weights that may be in blocks with a convolution."""
+_NETWORKS = ("comfy.ldm.", "comfy.text_encoders.", "comfy.clip_model", "comfy.sd1_clip")
 _HEADS = ("num_heads", "n_heads", "heads", "num_attention_heads", "n_local_heads")
 
 
@@ -27,6 +29,31 @@ def entry_of(network: Module) -> str:
     forwards = (vars(kind).get("forward") for kind in type(network).__mro__)
     codes = (getattr(inspect.unwrap(f), "__code__", None) for f in forwards if f)
     return "_forward" if any(code and "_forward" in code.co_names for code in codes) else "forward"
+
+
+def code_owners(network: Module) -> dict[str, Any]:
+    """ComfyUI's classes and files that hold the network's code, as `pkgutil` resolves them."""
+    kinds = {kind for module in network.modules() for kind in type(module).__mro__}
+    classes = [kind for kind in kinds if kind.__module__.startswith(_NETWORKS)]
+    classes = [kind for kind in classes if "<locals>" not in kind.__qualname__]
+    files = {kind.__module__ for kind in classes}
+    functions = (v for file in files for v in vars(sys.modules[file]).values() if callable(v))
+    imported = {str(getattr(function, "__module__", "")) for function in functions}
+    files.update(file for file in imported if file.startswith(_NETWORKS) and file in sys.modules)
+    return {
+        **{f"{kind.__module__}:{kind.__qualname__}": kind for kind in classes},
+        **{file: sys.modules[file] for file in files},
+    }
+
+
+def late_bound(module: Module, name: str) -> Callable[..., Any]:
+    """The module's method, as it is at each call: a patch may change its class."""
+    own: Callable[..., Any] | None = vars(module).get(name)
+    return own or functools.partial(_call_method, module, name)
+
+
+def _call_method(module: Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(type(module), name)(module, *args, **kwargs)
 
 
 def find_blocks(module: Module, path: str = "", listed: bool = False) -> Iterator[str]:
@@ -71,7 +98,7 @@ def enclose_other_entries(block: Module, around: Callable[..., Any]) -> None:
         return around(method, *args, **kwargs)
 
     for name in other_methods(block):
-        vars(block)[name] = functools.partial(enclosed, getattr(block, name))
+        vars(block)[name] = functools.partial(enclosed, late_bound(block, name))
 
 
 def is_transformer(blocks: Sequence[Module]) -> bool:

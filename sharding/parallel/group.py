@@ -146,6 +146,24 @@ class Group:
         return torch.empty_like(place, device="cpu") if self.staged else place
 
 
+class Subgroup(Group):
+    """Some of a group's workers. They only send to each other, which the rest need not know of."""
+
+    def __init__(self, parent: Group, members: Sequence[int]) -> None:
+        super().__init__(None, parent.device, parent.staged, parent.timed)
+        self._parent = parent
+        self.members = tuple(members)
+        self.rank = members.index(parent.rank)
+        self.size = len(members)
+        self.others = [rank for rank in range(self.size) if rank != self.rank]
+
+    def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> Pending:
+        return self._parent.exchange(
+            {self.members[rank]: tensor for rank, tensor in outgoing.items()},
+            {self.members[rank]: tensor for rank, tensor in incoming.items()},
+        )
+
+
 def post_as_batch(
     group: Group, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
 ) -> list[Any]:

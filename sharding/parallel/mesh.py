@@ -9,6 +9,7 @@ nothing is in flight, connect it at once, and launch from a single thread in the
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -21,7 +22,7 @@ from ..layout import Degrees
 from ..layout.shares import Shares, group_shares
 from ..protocol.messages import Rendezvous
 from . import link_check
-from .group import Group
+from .group import Group, Subgroup
 from .stopwatch import Stopwatch
 
 BACKENDS = {"cuda": "nccl", "xpu": "xccl", "cpu": "gloo"}
@@ -101,6 +102,11 @@ class Mesh:
             shares=group_shares(shares, self.rank, degrees.tokens),
             fp8=fp8,
         )
+
+    def row_group(self, degrees: Degrees, replicas: Sequence[int]) -> Subgroup | None:
+        """The workers in this one's place in each of those replicas, if it is in one."""
+        across = self._group("rows", degrees.replicas, stride=degrees.tokens)
+        return Subgroup(across, sorted(replicas)) if across.rank in replicas else None
 
     def sent(self, *purposes: str) -> int:
         """The bytes that this worker has sent in groups of these purposes, since it started."""

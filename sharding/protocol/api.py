@@ -92,6 +92,10 @@ class WorkerApi(ABC):
         """`WeightManager.call` holds the inputs and outputs to their component's types."""
 
     @abstractmethod
+    def kept(self, component: ComponentId, rank: int, numbers: Sequence[int]) -> list[Any]:
+        """From the worker of that rank, tensors that the component's calls have kept."""
+
+    @abstractmethod
     def end_run(self, component: ComponentId) -> MemoryReport:
         """Frees all that the component's calls have kept. Its weights stay."""
 

@@ -143,6 +143,8 @@ class ComponentCall(Generic[T]):
     """Whether the call is sure to. See Note [Gather passes]."""
     fp8_wire: bool
     torch_flags: dict[str, Any]
+    is_one_program: bool = False
+    """Whether all busy replicas run the same call, each computing its own rows of it."""
 
 
 @dataclass(frozen=True)

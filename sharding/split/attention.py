@@ -3,7 +3,11 @@
 They are replaced in the files that import them, for the length of a call. ComfyUI's own hook, the
 `optimized_attention_override`, would not do: some models pass it no options, and setting it turns
 off the kernel that a file names. So the original function runs beneath the exchange, and chooses
-among a patch's override, the file's kernel and its own as it does on one device.
+between the file's kernel and its own as it does on one device.
+
+A patch's override runs above the exchange, on split tensors, and so sees all rows, heads and
+tokens. The kernel that it calls arrives here again, or at `libraries`. Only in compiled blocks,
+which have no split tensors, does it run beneath.
 """
 
 from __future__ import annotations
@@ -28,6 +32,8 @@ from .xfuser import XfuserKernel
 
 OPTIONS = "transformer_options"
 OVERRIDE = "optimized_attention_override"
+_PAST_OVERRIDE = "_inside_attn_wrapper"
+"""The argument by which ComfyUI marks a call that an override has made."""
 
 _PLAIN_KERNELS = {
     f"attention_{name}" for name in ("basic", "sub_quad", "split", "pytorch", "xformers", "flash")
@@ -124,6 +130,7 @@ class AttentionInterceptor:
         self._route: Route | None = None
         self._xfuser: XfuserKernel | None = None
         self._is_attending = False
+        self._lifts_overrides = False
         files = (vars(m) for name, m in list(sys.modules.items()) if name.startswith("comfy."))
         self._places = [
             (namespace, name, value)
@@ -135,9 +142,16 @@ class AttentionInterceptor:
         self._stand_ins = {function: self._stand_in(function) for *_, function in self._places}
 
     @contextmanager
-    def routing(self, route: Route, xfuser: XfuserKernel | None = None) -> Iterator[None]:
+    def routing(
+        self,
+        route: Route | None,
+        xfuser: XfuserKernel | None = None,
+        lifts_overrides: bool = False,
+    ) -> Iterator[None]:
+        """A patch that is unpickled inside, with no `route`, finds the stand-ins in its imports."""
         self._route = route
         self._xfuser = xfuser
+        self._lifts_overrides = lifts_overrides
         for namespace, name, function in self._places:
             namespace[name] = self._stand_ins[function]
         try:
@@ -149,19 +163,38 @@ class AttentionInterceptor:
 
     def _stand_in(self, function: Any) -> Any:
         def attend(*args: Any, **kwargs: Any) -> Any:
-            if self._route is None or self._is_attending or len(args) < 3:
+            if not self._takes(args):
                 return function(*args, **kwargs)
-            self._is_attending = True
-            try:
-                return self._route(AttentionCall(function, args, kwargs, self._xfuser))
-            finally:
-                self._is_attending = False
+            if _PAST_OVERRIDE in kwargs:
+                return kernel(*args, **kwargs)
+            if self._lifts_overrides and OVERRIDE in (kwargs.get(OPTIONS) or {}):
+                return with_override(*args, **kwargs)
+            return self._routed(function, args, kwargs)
 
-        # A patch may call `__wrapped__`, to get at a kernel around any override.
+        @functools.wraps(function.__wrapped__)
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            if not self._takes(args):
+                return function.__wrapped__(*args, **kwargs)
+            options = {k: v for k, v in (kwargs.get(OPTIONS) or {}).items() if k != OVERRIDE}
+            kwargs.pop(_PAST_OVERRIDE, None)
+            return self._routed(function, args, {**kwargs, OPTIONS: options})
+
+        with_override = comfy.ldm.modules.attention.wrap_attn(kernel)
         stand_in = torch.compiler.disable(attend)
         stand_in.__name__ = function.__name__
-        stand_in.__wrapped__ = function.__wrapped__
+        stand_in.__wrapped__ = kernel  # by which a patch gets at a kernel, around any override
         return stand_in
+
+    def _takes(self, args: tuple[Any, ...]) -> bool:
+        return self._route is not None and not self._is_attending and len(args) >= 3
+
+    def _routed(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self._route
+        self._is_attending = True
+        try:
+            return self._route(AttentionCall(function, args, kwargs, self._xfuser))
+        finally:
+            self._is_attending = False
 
 
 def try_kernels(device: torch.device) -> None:

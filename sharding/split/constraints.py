@@ -4,26 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..planner.inputs import TokenSplit
-
 
 @dataclass
 class PatchConstraints:
-    """Each text names the first patch that sets that constraint, and is empty if none does."""
+    """Each text names the node of the first patch that sets that constraint, or else is empty."""
 
     on_workers: str = ""
-    """The patch's code runs on the workers. It may mix rows, as NAG mixes prompt and negative
-    prompt, and it may keep state, so that the call cannot be run a second time."""
+    """The patch's code runs on the workers. It may mix rows, so all replicas run one program, and
+    it may keep state, so the call is not run a second time."""
     in_attention: str = ""
-    """The attention kernel must see every token."""
+    """It overrides the attention of compiled blocks, where its kernel must see every token."""
     sees_tokens: str = ""
-    """The patch is handed tokens, of which a written plan would give it only one worker's."""
+    """It is handed tokens, of which a written plan would give it only one worker's."""
     inside_blocks: str = ""
     """It is handed them inside a block, where gathering them takes the memory of an unsplit one."""
-
-    @property
-    def token_split(self) -> TokenSplit:
-        return TokenSplit.ULYSSES if self.in_attention else TokenSplit.ANY
 
     def add(
         self,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +14,13 @@ from torch.utils._pytree import tree_leaves
 from ..errors import PlanError
 from ..model.skeleton import Skeleton
 from ..parallel.mesh import TokenGroups
+from ..parallel.tokens.call import nobody
 from .attention import AttentionCall, AttentionInterceptor
 from .constraints import PatchConstraints
+from .culprit import running_patch
 from .report import SplitReport
 from .scales import share_scales
-from .tracking import TokenTracker
+from .tracking import SharedRows, TokenTracker
 from .written.hooks import TokenSplitter
 from .xfuser import XfuserKernel
 
@@ -40,6 +43,7 @@ class Forward:
     asks_to_compile: bool
     trusts_plan: bool
     xfuser: XfuserKernel | None
+    shared_rows: SharedRows | None
 
 
 class Splitter:
@@ -59,7 +63,7 @@ class Splitter:
         """Why it has failed one, by the size of the group that saw it."""
 
     def run(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
-        if groups.tokens.size == 1:
+        if groups.tokens.size == 1 and not forward.shared_rows:
             if not forward.xfuser:
                 return forward.run(forward.asks_to_compile), SplitReport()
             with self._attention.routing(AttentionCall.as_it_came, forward.xfuser):
@@ -72,9 +76,15 @@ class Splitter:
             return output, replace(report, uncompiled=obstacle)
         return self._compiled(forward, groups)
 
+    def unpickling(self) -> AbstractContextManager[None]:
+        """Encloses the arrival of patches, which may hold ComfyUI's attention functions."""
+        return self._attention.routing(None)
+
     def _obstacle(self, forward: Forward, groups: TokenGroups) -> str:
-        if self._written is None or not forward.trusts_plan:
+        if self._written is None:
             return "the model has no written plan"
+        if not forward.trusts_plan:
+            return "the written plan does not fit this ComfyUI"
         if patch := forward.constraints.sees_tokens:
             return f"{patch} is handed the tokens"
         return self._failures.get(groups.tokens.size, "")
@@ -102,8 +112,9 @@ class Splitter:
     ) -> str:
         """Holds the written plan to the learned one's call. Returns why it fails, if it does."""
         failure = "the written plan does not fit this ComfyUI"
-        if report.gathers and report.place.startswith("in "):
-            return f"{failure} ({report.finding})"
+        for finding in report.findings:
+            if finding.place.startswith("in ") and not finding.patch:
+                return f"{failure} ({finding})"
         if forward.constraints.on_workers:
             return ""
         try:
@@ -119,8 +130,11 @@ class Splitter:
         return f"{failure} (its result differs)" if groups.tokens.any(differs) else ""
 
     def _learned(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
-        with self._attention.routing(self._tracker.attend, forward.xfuser):
-            return self._tracker.run(lambda: forward.run(False), groups, forward.size)
+        culprit = running_patch if forward.constraints.on_workers else nobody
+        with self._attention.routing(self._tracker.attend, forward.xfuser, lifts_overrides=True):
+            return self._tracker.run(
+                lambda: forward.run(False), groups, forward.size, forward.shared_rows, culprit
+            )
 
     def _by_plan(
         self, forward: Forward, groups: TokenGroups, compiles: bool

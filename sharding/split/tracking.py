@@ -2,14 +2,14 @@
 
 At a block's entry, its tokens become a split tensor. `parallel.tokens` then carries that
 through whatever the model and its patches do. So the one guess made here, at which tensor and
-dimension the tokens are, decides only how fast a call runs.
+dimension the tokens are, decides only how fast a call runs. Under a patch, rows are split so too.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -22,9 +22,11 @@ from torch.utils._pytree import tree_map_only
 
 from ..model.overrides import overridden
 from ..model.structure import enclose_other_entries, linear_classes, quantizes_input
+from ..parallel.group import Subgroup
 from ..parallel.mesh import TokenGroups
-from ..parallel.tokens import attention, operations, trials
-from ..parallel.tokens.call import SplitCall
+from ..parallel.tokens import attention, trials
+from ..parallel.tokens.call import Culprit, Gather, SplitCall
+from ..parallel.tokens.rows import RowCall
 from ..parallel.tokens.tensor import (
     Source,
     SplitTensor,
@@ -35,7 +37,8 @@ from ..parallel.tokens.tensor import (
 )
 from ..plans.vocabulary import Stage, Tokens
 from .attention import AttentionCall
-from .report import SplitReport
+from .detours import agreed_memory, direct_kernels
+from .report import Finding, SplitReport
 from .scales import with_common_scale
 
 FEWEST_EMBEDDED = 128
@@ -54,6 +57,13 @@ class _Block(NamedTuple):
     """The arguments that a written plan knows to be tokens."""
 
 
+class SharedRows(NamedTuple):
+    """A batch whose rows several replicas share, all running one program."""
+
+    group: Subgroup
+    rows: int
+
+
 class TokenTracker:
     def __init__(
         self,
@@ -66,16 +76,17 @@ class TokenTracker:
         self._quantizes = any(map(quantizes_input, network.modules()))
         self._linears = linear_classes(network)
         self._call: SplitCall | None = None
+        self._rows: RowCall | None = None
         self._entered: list[list[Source]] = []
         """For each block that is running, the inputs that were split at its entry."""
         self._returned: list[weakref.ref[Tensor]] = []
         """The latest block's outputs."""
-        self._settled = (0, 0)
-        """How many of the call's gathers and frames came before its latest split."""
+        self._settled = (0, 0, 0)
+        """How many gathers of tokens, frames and gathers of rows came before the latest split."""
         self._longest = 0
         """The most split tokens with which the call has entered a block."""
-        self._rules: dict[int, trials.Rules] = {}
-        """By the size of the group that learned them."""
+        self._rules: dict[Hashable, trials.Rules] = defaultdict(dict)
+        """By the group that learned them."""
         self._frames: dict[Hashable, int] = {}
         for path, stage in blocks.items():
             self._hook(path, network.get_submodule(path), stage)
@@ -84,50 +95,72 @@ class TokenTracker:
             embedder.register_forward_hook(self._after_embedder)
 
     def run(
-        self, forward: Callable[[], Any], groups: TokenGroups, size: Hashable
+        self,
+        forward: Callable[[], Any],
+        groups: TokenGroups,
+        size: Hashable,
+        shared: SharedRows | None,
+        culprit: Culprit,
     ) -> tuple[Any, SplitReport]:
         """Runs one forward, whose attention must be routed to `attend`. What a call learns of the
         frames holds for later ones of the same `size`."""
         workers = groups.tokens.size
         frame = self._frames.get((workers, size), 0)
-        call = SplitCall(groups, self._rules.setdefault(workers, {}), frame)
-        self._call = call
+        call = SplitCall(groups, self._rules[workers], frame, culprit)
+        rows = None
+        if shared:
+            rules = self._rules[workers, shared.group.members]
+            rows = RowCall(shared.group, rules, shared.rows, culprit)
+        self._call = call if workers > 1 else None
+        self._rows = rows
         self._entered = []
         self._returned = []
-        self._settled = (0, 0)
+        self._settled = (0, 0, 0)
         self._longest = 0
+        calls = self._calls
         try:
-            with self._following(call):
+            with self._following(calls):
                 output = tree_map_only(SplitTensor, lambda t: whole(t, "the output"), forward())
-            call.finish()
+            for each in calls:
+                each.finish()
         finally:
-            call.close()
+            for each in calls:
+                each.close()
             self._call = None
+            self._rows = None
 
-        gathers, frames = self._settled
+        gathers, frames, row_gathers = self._settled
         fitting = [n for n in call.frames[:frames] if n >= _FEWEST_IN_FRAME * workers]
         if fitting and not frame:
             self._frames[workers, size] = fitting[0]
-            return output, SplitReport(was_split=True)  # the next call may gather nothing
-        costly = [g for g in call.gathers[:gathers] if 2 * g.tokens >= self._longest]
-        causes = Counter(gather.cause for gather in costly)
+            gathers = 0  # the next call may gather nothing
+        # A gather of rows takes their tokens along, with no cause of their own.
+        costly = [g for g in call.gathers[:gathers] if 2 * g.tokens >= self._longest and g.cause]
+        of_rows = rows.gathers[:row_gathers] if rows else []
         return output, SplitReport(
             was_split=bool(call.streams),
-            gathers=len(costly),
-            cause=max(causes, key=causes.__getitem__, default=""),
-            place=next((g.place for g in costly if causes[g.cause] == max(causes.values())), ""),
+            findings=(*_findings("tokens", costly), *_findings("rows", of_rows)),
+            without_ring=call.without_ring is not None,
+            kernels_patch=call.without_ring.patch if call.without_ring else None,
         )
 
     def attend(self, call: AttentionCall) -> Any:
-        assert self._call
         if not any(type(tensor) is SplitTensor for tensor in (*call.peek(), call.mask)):
-            with self._call.computing_alone():
+            with ExitStack() as stack:
+                for each in self._calls:
+                    stack.enter_context(each.computing_alone())
                 return call.as_it_came()
         q, k, v = call.take()
-        merges = self._call.groups.ring.size > 1 or not is_split(q)
+        own = q.local if is_split(q) and q.source.call.splits_rows else q
+        merges = self._call and (self._call.groups.ring.size > 1 or not is_split(own))
         partial = call.partial(q, self._quantizes) if merges else None
         output = attention.attend(q, k, v, call.mask, call, partial, call.needs_order)
         return call.in_models_form(output)
+
+    @property
+    def _calls(self) -> list[SplitCall]:
+        """Those that are running, the outer one first."""
+        return [call for call in (self._rows, self._call) if call]
 
     def _hook(self, path: str, block: torch.nn.Module, stage: Stage) -> None:
         widths = {getattr(layer, "in_features", None) for layer in block.modules()}
@@ -151,22 +184,20 @@ class TokenTracker:
         enclose_other_entries(block, around)
 
     def _enter(self, block: _Block, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        call = self._call
-        if call is None:
+        if not self._calls:
             return args, kwargs
         splits: dict[int, SplitTensor] = {}
+        sources: list[Source] = []
         if not self._entered:
-            call.place = f"in {block.path}"
-            self._settle()
+            self._settle(f"in {block.path}")
             inputs = tensors_in(args, kwargs)
-            known = [*map(kwargs.get, block.streams), *(output() for output in self._returned)]
-            for tokens in _streams(inputs, block.widths, known):
-                split = None if is_split(tokens) else self._split(whole(tokens, ""), inputs)
-                if split is not None:
-                    splits[id(tokens)] = split
-            lengths = (t.partition.total for t in (*inputs, *splits.values()) if is_split(t))
-            self._longest = max([self._longest, *lengths])
-        self._entered.append([split.source for split in splits.values()])
+            if self._rows:
+                cut = {id(tensor): self._rows.split_if_batch(tensor) for tensor in inputs}
+                splits = {key: tensor for key, tensor in cut.items() if id(tensor) != key}
+            if self._call:
+                known = [*map(kwargs.get, block.streams), *(out() for out in self._returned)]
+                sources = self._split_streams(_streams(inputs, block.widths, known), inputs, splits)
+        self._entered.append([*sources, *(split.source for split in splits.values())])
 
         def swapped(value: Any) -> Any:
             if type(value) in (list, tuple) and any(id(inner) in splits for inner in value):
@@ -175,20 +206,51 @@ class TokenTracker:
 
         return tuple(map(swapped, args)), {name: swapped(value) for name, value in kwargs.items()}
 
+    def _split_streams(
+        self, streams: Sequence[Tensor], inputs: Sequence[Tensor], splits: dict[int, SplitTensor]
+    ) -> list[Source]:
+        """Adds to `splits`, which are the tensors that take the place of inputs, by their `id`.
+        A replica's own rows are split where they are. Their sources are returned."""
+        sources = []
+        own_inputs = [_own_rows(splits.get(id(tensor), tensor)) for tensor in inputs]
+        for stream in streams:
+            tensor: Any = splits.get(id(stream), stream)
+            own = _own_rows(tensor)
+            if is_split(own) or not own.numel() or (own is not tensor and tensor.steps):
+                continue
+            if (split := self._split(whole(own, ""), own_inputs)) is None:
+                continue
+            self._longest = max(self._longest, split.partition.total)
+            if own is tensor:
+                splits[id(stream)] = split
+            else:
+                tensor.local = split
+                tensor.source.local = split
+                sources.append(split.source)
+        self._longest = max(
+            [self._longest, *(t.partition.total for t in own_inputs if is_split(t))]
+        )
+        return sources
+
     def _leave(self, output: Any) -> None:
-        if self._call is None:
+        if not self._calls:
             return
         for source in self._entered.pop():
             source.leave_original()
         if not self._entered:
             self._returned = list(map(weakref.ref, tensors_in([output], {})))
-            self._settle()
-            self._call.place = self._call.place.replace("in ", "after ", 1)
+            self._settle(self._calls[0].place.replace("in ", "after ", 1))
 
-    def _settle(self) -> None:
+    def _settle(self, place: str) -> None:
         """What comes after the last block gathers the output, which is no loss."""
-        assert self._call
-        self._settled = (len(self._call.gathers), len(self._call.frames))
+        for each in self._calls:
+            each.place = place
+        call = self._call
+        self._settled = (
+            len(call.gathers) if call else 0,
+            len(call.frames) if call else 0,
+            len(self._rows.gathers) if self._rows else 0,
+        )
 
     def _split(self, tensor: Tensor, inputs: Sequence[Tensor]) -> SplitTensor | None:
         assert self._call
@@ -226,21 +288,29 @@ class TokenTracker:
         return output
 
     @contextmanager
-    def _following(self, call: SplitCall) -> Iterator[None]:
+    def _following(self, calls: Sequence[SplitCall]) -> Iterator[None]:
         """Takes over the code that a split tensor cannot be followed through."""
         with ExitStack() as stack:
             for kind in self._linears:
                 stack.callback(setattr, kind, "forward", vars(kind)["forward"])
                 kind.forward = functools.partialmethod(_linear, self, vars(kind)["forward"])
-            stack.enter_context(overridden(comfy.quant_ops.ck, **_direct_kernels()))
-            stack.enter_context(overridden(comfy.model_management, **_agreed_memory(call)))
+            stack.enter_context(overridden(comfy.quant_ops.ck, **direct_kernels()))
+            stack.enter_context(overridden(comfy.model_management, **agreed_memory(calls)))
             yield
 
-    def _linear(self, layer: torch.nn.Module, forward: Callable[..., Any], tokens: Any) -> Any:
+    def _linear(self, layer: Any, forward: Callable[..., Any], tokens: Any) -> Any:
         """A layer gets its own tokens as an ordinary tensor, whatever format it multiplies in."""
+        rows = self._rows
+        if rows and not any(call.is_alone for call in self._calls):
+            tokens = rows.split_if_batch(tokens) if self._entered else tokens
+            if _own_rows(tokens) is not tokens:
+                if tokens.axis == tokens.ndim - 1:
+                    return forward(whole(tokens, "a linear layer"))
+                on_own_rows = functools.partial(self._linear, layer, forward)
+                return rows.linear(tokens, len(layer.weight), on_own_rows)
         call = self._call
         if call is None or call.is_alone:
-            return forward(tokens)
+            return forward(whole(tokens, "a linear layer"))
         if self._entered and not is_split(tokens) and isinstance(tokens, Tensor):
             tokens = self._split_again(call, whole(tokens, ""))
         if not is_split(tokens) or tokens.axis == tokens.ndim - 1:
@@ -267,6 +337,19 @@ def _linear(
     return tracker._linear(layer, lambda tokens: forward(layer, tokens, *args, **more), input)
 
 
+def _own_rows(tensor: Any) -> Any:
+    """Those of a tensor that is split among replicas. Any other is given back."""
+    return tensor.local if is_split(tensor) and tensor.source.call.splits_rows else tensor
+
+
+def _findings(what: str, gathers: Sequence[Gather]) -> Iterator[Finding]:
+    for patch in dict.fromkeys(gather.patch for gather in gathers):
+        own = [gather for gather in gathers if gather.patch == patch]
+        [(cause, _)] = Counter(gather.cause for gather in own).most_common(1)
+        place = next(gather.place for gather in own if gather.cause == cause)
+        yield Finding(what, cause, place, gathers=len(own), patch=patch)
+
+
 def _streams(
     inputs: Sequence[Tensor], widths: set[int | None], known: Sequence[Any]
 ) -> list[Tensor]:
@@ -277,40 +360,3 @@ def _streams(
     batched = (t for t in fitting if t.ndim > 2 and t.shape[1:-1].numel() > 1)
     first = next(batched, next(iter(fitting), None))
     return [t for t in fitting if any(t is other for other in (first, *known))]
-
-
-@functools.cache
-def _direct_kernels() -> Mapping[str, Callable[..., Any]]:
-    """comfy-kitchen's functions that call a back end around torch's dispatcher, such as the int8
-    matmul. Each is tried as one operation."""
-
-    def by_trial(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if any(map(is_split, tensors_in(args, kwargs))):
-            result = trials.run(function, args, kwargs)
-            if result is not NotImplemented:
-                return result
-        return operations.on_all_tokens(function, function.__name__, args, kwargs)
-
-    return {
-        name: functools.partial(by_trial, function)
-        for name, function in vars(comfy.quant_ops.ck).items()
-        if "get_implementation" in getattr(getattr(function, "__code__", None), "co_names", ())
-        if not name.endswith("_")  # those write to their arguments
-    }
-
-
-def _agreed_memory(call: SplitCall) -> dict[str, Callable[..., Any]]:
-    """A model may keep a cache only where there is room. See Note [One program]."""
-
-    def least(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        own = function(*args, **kwargs)
-        if call.is_alone:
-            return own
-        parts = own if isinstance(own, tuple) else (own,)
-        columns = zip(*call.group.numbers([int(part) for part in parts]), strict=True)
-        agreed = tuple(type(part)(min(all_)) for part, all_ in zip(parts, columns, strict=True))
-        return agreed if isinstance(own, tuple) else agreed[0]
-
-    memory = vars(comfy.model_management)
-    names = ("get_free_memory", "ensure_pin_budget")
-    return {name: functools.partial(least, memory[name]) for name in names if name in memory}

@@ -28,7 +28,7 @@ class CallMeter:
         self.stopwatch = Stopwatch(mesh.device)
         self._mesh = mesh
         self._attention_bytes = mesh.sent("ulysses", "ring")
-        self._token_bytes = mesh.sent("tokens")
+        self._token_bytes = mesh.sent("tokens", "rows")
         self._gathered_bytes = mesh.sent("shard")
         mesh.exchange_time.take()
         mesh.weights_time.take()
@@ -42,7 +42,7 @@ class CallMeter:
             exchange_seconds=exchange,
             weights_seconds=weights,
             attention_bytes=mesh.sent("ulysses", "ring") - self._attention_bytes,
-            token_bytes=mesh.sent("tokens") - self._token_bytes,
+            token_bytes=mesh.sent("tokens", "rows") - self._token_bytes,
             gathered_bytes=mesh.sent("shard") - self._gathered_bytes,
         )
 

@@ -65,10 +65,13 @@ class Worker(WorkerApi):
         apply_flags(call.torch_flags)
         model = self.models[call.component]
         degrees = call.schedule.degrees
+        busy = call.schedule.busy_replicas
+        shares_rows = call.is_one_program and len(busy) > 1
         assignment = Assignment(
             replica=self.mesh.rank // degrees.tokens,
             # Before the first gather is launched: see Note [Collective order].
             groups=self.mesh.token_groups(degrees, call.schedule.shares, call.fp8_wire),
+            rows=self.mesh.row_group(degrees, busy) if shares_rows else None,
         )
         meter = profiling.CallMeter(self.mesh)
         with meter.stopwatch, model.running(call, assignment.replica):
@@ -146,6 +149,9 @@ class Worker(WorkerApi):
 
     def room(self, component: ComponentId) -> int:
         return self.free_bytes() + self.models[component].device_bytes
+
+    def kept(self, component: ComponentId, rank: int, numbers: Sequence[int]) -> list[Any]:
+        return self._runners[component].kept(numbers) if rank == self.mesh.rank else []
 
     def end_run(self, component: ComponentId) -> MemoryReport:
         self.models[component].release_buffers()

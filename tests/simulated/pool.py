@@ -203,8 +203,8 @@ class SimulatedTransport(Transport):
     def _noting_component(self, reserve):
         import comfy.model_management
 
-        def noting(manager, work):
-            reserved = reserve(manager, work)
+        def noting(manager, work, *more):
+            reserved = reserve(manager, work, *more)
             self._call_name = _CALL_NAMES[manager.component.kind]
             # The other kinds run beside the diffusion model's weights.
             beside = work.row_bytes + comfy.model_management.extra_reserved_memory()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from .scene import WAN, third_party
 BOUND = 1e-4
 """For any split of tokens or rows. With neither, results are bit-identical."""
 
+LIBRARIES = Path(__file__).with_name("libraries")
+"""What ComfyUI and the workers can import, as if it were installed."""
 
 _BACKGROUND = ThreadPoolExecutor(2)
 
@@ -72,12 +75,15 @@ class Comfy(Server):
     def __init__(self, release, base, library, environment=(), comfyui=None):
         self.release = release
         self.library = library
+        environment = {"OMP_NUM_THREADS": "1", **dict(environment)}
+        paths = (environment.get("PYTHONPATH") or os.environ.get("PYTHONPATH"), str(LIBRARIES))
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         super().__init__(
             comfyui or workbench.comfyui(release=release),
             base,
             library.folder,
             ["--cpu", "--preview-method", "latent2rgb"],
-            {"OMP_NUM_THREADS": "1", **dict(environment)},
+            environment,
             list(Path(__file__).with_name("custom_nodes").glob("*.py")),
         )
 

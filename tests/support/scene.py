@@ -1,5 +1,6 @@
 """A scene is a workflow with its loader left open, so that stock's and ours can both go in."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -65,6 +66,17 @@ def rand(*shape):
 def third_party(patch):
     """A `rewire` that applies one of the patches in `custom_nodes/third_party.py`."""
     return lambda wires: wires.patch("ThirdPartyPatch", patch=patch)
+
+
+def other_packs(*patches):
+    """The same for `custom_nodes/other_packs.py`. A patch may come paired with its options."""
+
+    def rewire(wires):
+        for patch in patches:
+            name, options = (patch, {}) if isinstance(patch, str) else patch
+            wires.patch("OtherPacksPatch", patch=name, options=json.dumps(options))
+
+    return rewire
 
 
 # Both have 9 x 7 tokens in a frame, which no worker count here divides evenly but 3.

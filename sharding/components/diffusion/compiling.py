@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,19 +14,21 @@ _VERSIONS = 64
 class CompiledBlocks:
     def __init__(self, blocks: Sequence[torch.nn.Module]) -> None:
         self._blocks = blocks
-        self._settings: dict[str, Any] | None = None
-        self._forwards: dict[torch.nn.Module, Callable[..., Any]] = {}
+        self._compiled_for: object = None
+        self._forwards: list[tuple[torch.nn.Module, Callable[..., Any]]] = []
 
     def forwards(
         self, settings: dict[str, Any] | None
-    ) -> dict[torch.nn.Module, Callable[..., Any]]:
-        """Compiles only `forward`, so that the hooks for weights and tokens stay outside."""
+    ) -> list[tuple[torch.nn.Module, Callable[..., Any]]]:
+        """Compiles only `forward`, so that the hooks for weights and tokens stay outside. One that
+        a patch has put on a block is left as it is."""
         if settings is None:
-            return {}
-        if settings != self._settings:
+            return []
+        blocks = [block for block in self._blocks if "forward" not in vars(block)]
+        purpose = (settings, [block.forward for block in blocks])
+        if purpose != self._compiled_for:
             config = torch._dynamo.config
             config.recompile_limit = max(config.recompile_limit, _VERSIONS)
-            compiler = functools.partial(torch.compile, **settings)
-            self._settings = settings
-            self._forwards = {block: compiler(block.forward) for block in self._blocks}
+            self._compiled_for = purpose
+            self._forwards = [(block, torch.compile(block.forward, **settings)) for block in blocks]
         return self._forwards

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...model.attributes import Hook
+from ...model.mirror.ends import Update
 from ...protocol.messages import Serialized
 from ...split.constraints import PatchConstraints
 from ...split.report import SplitReport
@@ -21,7 +23,12 @@ class ModelCall:
     arguments: dict[str, Any]
     """The arguments of the network's entry method, by name and in its order."""
     objects: dict[str, Any] = field(default_factory=dict)
-    """Object patches, by their path from ComfyUI's `BaseModel`."""
+    """Object patches and what nodes have set directly, by the path from ComfyUI's `BaseModel`."""
+    hooks: list[Hook] = field(default_factory=list)
+    code: dict[tuple[str, str], Any] = field(default_factory=dict)
+    """What nodes have set on one of the network's `code_owners`, by that and the attribute."""
+    replaces_forward: bool = False
+    """Whether a node has, so that the workers call the network itself and not its entry."""
     injections: dict[str, list[Any]] = field(default_factory=dict)
     weight_functions: dict[str, list[Any]] = field(default_factory=dict)
     force_cast: bool = False
@@ -46,19 +53,20 @@ class Prediction:
 class CacheUpdate:
     """Changes to what the workers keep during a sampling run."""
 
+    is_first: bool
+    """Whether they are to forget all that they have."""
     tensors: dict[int, bytes]
     dropped_tensors: list[int]
-    objects: bytes
-    """The patch objects that are new to the workers, or nothing."""
-    stale_objects: list[int]
-    """The objects that ComfyUI's process has changed since it sent them."""
+    patches: Update
 
 
 @dataclass(frozen=True)
 class ForwardInputs:
     calls: dict[int, Serialized[ModelCall]]
-    """The call for each busy replica."""
+    """The call for each busy replica. Those that share its rows all get the same one."""
     cache_update: CacheUpdate
+    stale_ranks: frozenset[int]
+    """The workers that have missed a change to the patches' state, and so take no more updates."""
     constraints: PatchConstraints
     attention: str
     """The layout's choice of kernel."""
@@ -67,19 +75,23 @@ class ForwardInputs:
 
     @property
     def nbytes(self) -> int:
-        calls = (call.data for call in self.calls.values())
+        calls = {id(call): call.data for call in self.calls.values()}.values()
         update = self.cache_update
-        return sum(map(len, [*calls, *update.tensors.values(), update.objects]))
+        return sum(map(len, [*calls, *update.tensors.values(), update.patches.data]))
 
 
 @dataclass(frozen=True)
 class ForwardOutputs:
     prediction: Serialized[Prediction] | None = None
-    """Only the first worker of each busy replica sends it."""
+    """Only the first of the workers that have shared a call sends it."""
+    state: bytes = b""
+    """What the patches have changed, from the same worker."""
+    state_count: int | None = None
+    """On any worker, its mirror's `count` if they have changed something."""
     split: SplitReport = field(default_factory=SplitReport)
     mismatch: str = ""
     """How the model did not behave as its plan says. There is then no prediction."""
 
     @property
     def nbytes(self) -> int:
-        return len(self.prediction.data) if self.prediction else 0
+        return len(self.state) + (len(self.prediction.data) if self.prediction else 0)

@@ -1,18 +1,20 @@
 """Stands in for the diffusion model's `_forward`, and has the workers compute it.
 
 `_forward` and not `forward`, so that ComfyUI's wrappers (EasyCache, for one) still run here. A
-model that has no `_forward` has no wrappers either.
+model that has no `_forward` has no wrappers either. Where a node has replaced `forward`, the whole
+call of the network goes to the workers.
 """
 
 from __future__ import annotations
 
 import bisect
 import inspect
+import itertools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import comfy.model_management
@@ -20,41 +22,36 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ...components.diffusion.cache import CacheSender, shared_objects
+from ...components.diffusion.cache import shared_objects
 from ...components.diffusion.component import WEIGHT_DTYPES, DiffusionModel
-from ...components.diffusion.messages import (
-    NETWORK,
-    PREFIX,
-    ForwardInputs,
-    ForwardOutputs,
-    ModelCall,
-    Prediction,
-)
-from ...errors import PatchError, PlanError, ShardweaveError
+from ...components.diffusion.messages import ForwardInputs, ForwardOutputs, ModelCall, Prediction
+from ...errors import PatchError, ShardweaveError
 from ...layout import Layout
 from ...model import serialize
 from ...model.structure import entry_of, plan_mismatch
 from ...model.torch_state import apply_generators, read_generators
 from ...planner.inputs import Workload
 from ...planner.schedule import Schedule
+from ...planner.search import Decision
 from ...protocol.messages import CallResult
-from ...split.attention import OPTIONS
 from ...split.constraints import PatchConstraints
 from ...split.report import SplitReport
 from ..remote import Remote, weakly
 from ..runtime import Runtime
 from ..status import CallStatus, RunStatus
-from ..tampering import Snapshot
-from . import slowdowns
+from .authors import Authors
+from .calls import CallWriter
 from .patches import constraints_of
 from .preparation import Preparation
-from .workload import join_rows, split_rows, workload_of
+from .slowdowns import Slowdowns
+from .state import RunState
+from .workload import join_rows, keeps_rows_together, split_rows, workload_of
 
 log = logging.getLogger("shardweave")
 
-_HOST_ONLY = ("wrappers", "callbacks", "easycache")
-"""Entries of `transformer_options` that belong to code which has already run in this process."""
 _NOT_A_NUMBER = "the result holds NaN, as it would if tokens were mixed between blocks"
+_MOST_DISCARDED = 2
+"""The steps of a run that may be computed in vain, before its prompts run in turn for good."""
 _TOKEN_COUNTS = range(64, 1 << 21, 64)
 """The lengths of call that `batch_bytes` considers."""
 
@@ -69,13 +66,27 @@ submit: ContextVar[Callable[[PendingCall], Tensor] | None] = ContextVar("submit"
 """Where set, takes over a model call, so that it can run beside others."""
 
 
+class StateChanged(Exception):
+    """A patch has changed its state in calls that ran out of stock's order. Their results and
+    their changes have been dropped, so that they can be run again in turn."""
+
+    def __init__(self, patch: str) -> None:
+        super().__init__(patch)
+        self.patch = patch
+
+
 @dataclass
 class _Run:
     """The state of one sampling run."""
 
     trusts_plan: bool = True
     """False for the rest of the run, once a call has not behaved as the written plan says."""
-    cache: CacheSender | None = None
+    state: RunState | None = None
+    authors: Authors | None = None
+    discarded: int = 0
+    """How often `StateChanged` has been raised."""
+    prompts_wait: bool = False
+    """Whether this step's prompts run in turn for a patch's sake."""
     status: RunStatus = field(default_factory=RunStatus)
     logged_reasons: set[str] = field(default_factory=set)
     batch_bytes: dict[Workload, float] = field(default_factory=dict)
@@ -92,19 +103,16 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
 
         network = self.skeleton.network
         entry = entry_of(network)
-        self._parameters = list(inspect.signature(getattr(network, entry)).parameters)
+        parameters = list(inspect.signature(getattr(network, entry)).parameters)
         self._preparation = Preparation(network, self.weights.layers)
         setattr(network, entry, torch.compiler.disable(weakly(self._forward)))
+        vars(network)["_call_impl"] = torch.compiler.disable(weakly(self._call_network))
         self.skeleton.model.extra_conds = weakly(self._extra_conds)
-        self._snapshot = Snapshot(network, NETWORK)
-        name = type(network).__name__
+        self._calls = CallWriter(network, parameters)
+        self._gathers: dict[str, bool] = {}
+        """For a patch inside the blocks, whether any call with it has needed all tokens."""
         if self.skeleton.plan is None and (plan := component.find_plan(type(network))):
             self._say_mismatch(plan_mismatch(plan, network))
-        if not self.skeleton.splits_tokens and layout.workers > 1:
-            self.say_once(
-                f"the blocks of {name} convolve, so its tokens are not split. Its weights are "
-                "sharded, and its rows go to replicas."
-            )
 
     def _extra_conds(self, **kwargs: Any) -> Any:
         """Stock's sampler arrives here once for each prompt."""
@@ -114,23 +122,33 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
 
     def _run_method(self, name: str, arguments: dict[str, Any]) -> Any:
         self._patcher().sync_weights()
-        call = replace(self._call_with(arguments), method=name, compile=None)
+        call = self._calls.method(self._patcher(), name, arguments)
         schedule = self.weights.reserve_aside()
         results = self._call_workers([call], schedule, PatchConstraints(), keeps_order=False)
         [prediction] = self._predictions(results, schedule)
         return prediction.output
 
+    def _call_network(self, *args: Any, **kwargs: Any) -> Any:
+        """torch's `Module.__call__` arrives here."""
+        network = self.skeleton.network
+        if self._calls.is_forward_replaced():
+            return self._step(args, kwargs, replaces_forward=True)
+        return type(network)._call_impl(network, *args, **kwargs)
+
     def _forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Stock's sampler arrives here, at every step."""
+        return self._step(args, kwargs, replaces_forward=False)
+
+    def _step(self, args: Any, kwargs: dict[str, Any], replaces_forward: bool) -> Tensor:
         comfy.model_management.throw_exception_if_processing_interrupted()
         if torch.is_grad_enabled() and torch.is_tensor(args[0]) and args[0].requires_grad:
             raise PatchError("Shardweave computes no gradients. Train with the stock loader.")
         patcher = self._patcher()
         patcher.sync_weights()
-        arguments = {**dict(zip(self._parameters, args, strict=False)), **kwargs}
-        call = self._call_with({**arguments, OPTIONS: _for_workers(arguments.get(OPTIONS))})
-        constraints = constraints_of(call, self.skeleton)
+        call, with_leftovers = self._calls.step(patcher, args, kwargs, replaces_forward)
+        constraints = constraints_of(call, self.skeleton, self._authors())
         if constraints.on_workers:  # that code may read these
+            call = with_leftovers
             call.generators = read_generators(self.device)
             if "model_sampling" in patcher.object_patches:
                 call.objects["model_sampling"] = patcher.object_patches["model_sampling"]
@@ -138,20 +156,21 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         take_over = submit.get()
         return take_over(pending) if take_over else self.run([pending])[0]
 
-    def constraints_under(self, options: dict[str, Any]) -> PatchConstraints:
-        """Those that a call with these `transformer_options` would have."""
-        return constraints_of(self._call_with({OPTIONS: _for_workers(options)}), self.skeleton)
-
-    def run(self, pending: Sequence[PendingCall]) -> list[Tensor]:
-        """Runs calls side by side. Only a lone call may have patches on the workers."""
+    def run(self, pending: Sequence[PendingCall], is_in_order: bool = True) -> list[Tensor]:
+        """Unless the one call `is_in_order`, as stock makes them, no patch may change its state."""
         calls = [each.call for each in pending]
-        constraints = pending[0].constraints
-        work = workload_of(self.skeleton, calls, constraints)
-        schedule, reason = self.weights.reserve(work)
+        constraints = _constraints(pending)
+        work = self._workload(pending)
+        # The first call with a patch has had room for the worst, which it may not have needed.
+        may_move = self._run.status.calls == 1 and bool(constraints.inside_blocks)
+        decision, reason = self.weights.reserve(work, may_move)
+        schedule = decision.schedule
         if reason not in self._run.logged_reasons:
             self._run.logged_reasons.add(reason)
             log.info("Shardweave: %s", reason)
-        pairs = zip(calls, schedule.parts, strict=True)
+        is_one_program = bool(constraints.on_workers) and len(calls) == 1
+        counts = (1,) if is_one_program else schedule.parts
+        pairs = zip(calls, counts, strict=True)
         parts = [part for call, count in pairs for part in split_rows(call, count)]
 
         has_order = self.skeleton.plan is not None and self._run.trusts_plan
@@ -160,38 +179,64 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
 
         predictions = self._predictions(results, schedule)
         outputs = [prediction.output for prediction in predictions]
-        split = results[schedule.members(schedule.busy_replicas[0])[0]].outputs.split
+        first = schedule.members(min(schedule.busy_replicas))[0]
+        split = results[first].outputs.split
         mismatch = max(result.outputs.mismatch for result in results)
         if not mismatch and split.is_written and not constraints.on_workers and _has_nan(outputs):
             mismatch = _NOT_A_NUMBER
         if mismatch:
-            return self._run_without_plan(pending, mismatch)
+            return self._run_without_plan(pending, is_in_order, mismatch)
 
-        self._report(work, constraints, schedule, reason, split, results)
+        if constraints.on_workers:
+            if not is_in_order:
+                self._check_unchanged(parts, predictions, results, constraints)
+            self._state().take_changes([result.outputs for result in results], first)
         if generators := predictions[0].generators:
             apply_generators(generators, self.device)
+        self._report(pending, decision, reason, split, results)
         in_order = iter(outputs)
-        return [join_rows([next(in_order) for _ in range(count)]) for count in schedule.parts]
+        return [join_rows([next(in_order) for _ in range(count)]) for count in counts]
+
+    def run_side_by_side(self, pending: Sequence[PendingCall]) -> list[Tensor]:
+        return self.run(pending, is_in_order=False)
 
     def run_the_faster_way(self, pending: Sequence[PendingCall]) -> list[Tensor]:
         """Runs calls side by side, or else in turn, each split among all workers."""
-        work = workload_of(self.skeleton, [each.call for each in pending], pending[0].constraints)
+        work = self._workload(pending)
         verdicts = self._run.side_by_side_pays
         if work not in verdicts:
             verdicts[work] = self.weights.side_by_side_pays(work)
-        return self.run(pending) if verdicts[work] else [self.run([one])[0] for one in pending]
+        if verdicts[work]:
+            return self.run_side_by_side(pending)
+        return [self.run_side_by_side([one])[0] for one in pending]
 
-    def _call_with(self, arguments: dict[str, Any]) -> ModelCall:
-        patcher = self._patcher()
-        objects = {k: v for k, v in patcher.object_patches.items() if k.startswith(PREFIX)}
-        return ModelCall(
-            arguments=arguments,
-            objects={**self._snapshot.changes(objects), **objects},
-            injections=patcher.injections,
-            weight_functions=patcher.weight_wrapper_patches,
-            force_cast=patcher.force_cast_weights and not patcher.follows_dynamic_vram,  # as stock
-            compile=_compile_settings(patcher.model_options.get("torch_compile_kwargs")),
-        )
+    def may_run_side_by_side(self) -> bool:
+        """Whether this step's prompts may, for all that the run has shown of its patches."""
+        run = self._run
+        is_changing = run.state is not None and run.state.may_be_changing
+        run.prompts_wait = is_changing or run.discarded >= _MOST_DISCARDED
+        return not run.prompts_wait
+
+    def _workload(self, pending: Sequence[PendingCall]) -> Workload:
+        constraints = _constraints(pending)
+        patch = constraints.inside_blocks
+        may_gather = bool(patch) and self._gathers.get(patch, True)
+        return workload_of(self.skeleton, [each.call for each in pending], constraints, may_gather)
+
+    def _check_unchanged(
+        self,
+        calls: Sequence[ModelCall],
+        predictions: Sequence[Prediction],
+        results: Sequence[CallResult[ForwardOutputs]],
+        constraints: PatchConstraints,
+    ) -> None:
+        pairs = zip(calls, predictions, strict=True)
+        has_drawn = any(call.generators != prediction.generators for call, prediction in pairs)
+        if has_drawn or any(result.outputs.state_count is not None for result in results):
+            self._state().discard_changes()
+            self._run.discarded += 1
+            self._run.prompts_wait = True
+            raise StateChanged(constraints.on_workers)
 
     def _predictions(
         self, results: Sequence[CallResult[ForwardOutputs]], schedule: Schedule
@@ -206,19 +251,24 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         constraints: PatchConstraints,
         keeps_order: bool,
     ) -> list[CallResult[ForwardOutputs]]:
-        if self._run.cache is None:
-            self._run.cache = self._new_cache()
+        """There is a call for each busy replica, or one that they all run."""
+        busy = schedule.busy_replicas
+        is_one_program = bool(constraints.on_workers) and len(calls) == 1
+        state = self._state()
         began = time.perf_counter()
         try:
-            serialized, cache_update = self._run.cache.pack(calls)
+            serialized, cache_update = state.pack(
+                calls, [w for r in busy for w in schedule.members(r)]
+            )
             inputs = ForwardInputs(
-                calls=dict(zip(schedule.busy_replicas, serialized, strict=True)),
+                calls=dict(zip(busy, itertools.cycle(serialized))),
                 cache_update=cache_update,
+                stale_ranks=state.stale_ranks,
                 constraints=constraints,
                 attention=self.layout.attention,
                 trusts_plan=self._run.trusts_plan,
             )
-            results = self.weights.call(schedule, inputs, keeps_order, stage="sampling")
+            results = self.weights.call(schedule, inputs, keeps_order, "sampling", is_one_program)
         except BaseException:
             self.end_run()
             raise
@@ -232,7 +282,8 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
     def open(self) -> None:
         if not self.weights.open():
             return
-        self._run.cache = None  # these workers have seen none of it
+        if self._run.state:
+            self._run.state.abandon()
         # Inputs are cast here, and this process's device need not be among the workers'.
         if self.skeleton.dtypes.compute != self.skeleton.model.get_dtype_inference():
             self.skeleton.model.manual_cast_dtype = self.skeleton.dtypes.compute
@@ -241,7 +292,10 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         if self._run.status.calls:
             self._runtime.note_run(self._run.status)
             log.info("Shardweave: %s", self._run.status)
+        state = self._run.state
         self._run = _Run()
+        if state:
+            state.close()
         self.weights.end_run()
 
     def batch_bytes(self, like: Workload) -> float:
@@ -267,16 +321,13 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
     def load_stock(self) -> Any:
         return self.component.load_stock(dict(WEIGHT_DTYPES[self.component.weight_dtype]))
 
-    def _run_without_plan(self, pending: Sequence[PendingCall], mismatch: str) -> list[Tensor]:
-        if patch := pending[0].constraints.on_workers:  # it may have changed its state by now
-            self.end_run()
-            raise PlanError(
-                f"With {patch}, the compiled model does not behave as its plan says: {mismatch}. "
-                "Remove the compile node, or use a layout with ulysses=1 and ring=1."
-            )
+    def _run_without_plan(
+        self, pending: Sequence[PendingCall], is_in_order: bool, mismatch: str
+    ) -> list[Tensor]:
+        self._state().close()  # a patch may have changed its state on the workers by now
         self._say_mismatch(mismatch)
         self._run.trusts_plan = False
-        return self.run(pending)
+        return self.run(pending, is_in_order)
 
     def _say_mismatch(self, mismatch: str) -> None:
         self.say_once(
@@ -286,30 +337,46 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
 
     def _report(
         self,
-        work: Workload,
-        constraints: PatchConstraints,
-        schedule: Schedule,
+        pending: Sequence[PendingCall],
+        decision: Decision,
         reason: str,
         split: SplitReport,
         results: Sequence[CallResult[ForwardOutputs]],
     ) -> None:
+        schedule = decision.schedule
+        constraints = _constraints(pending)
+        if patch := constraints.inside_blocks:
+            self._gathers[patch] = self._gathers.get(patch, False) or bool(split.findings)
         status = CallStatus(
             ulysses=schedule.degrees.ulysses if split.was_split else 1,
             ring=schedule.degrees.ring if split.was_split else 1,
             replicas=len(schedule.busy_replicas),
             attention_bytes=sum(result.cost.attention_bytes for result in results),
             gathered_bytes=sum(result.cost.gathered_bytes for result in results),
-            reason=f"{reason} {split}" if split.was_split else reason,
+            reason=f"{reason} {split}" if split.was_split or split.findings else reason,
         )
         self._runtime.note_call(status)
         if split.was_split:
             self._runtime.note_split(self.component.file, str(split))
-        skeleton = self.skeleton
-        for message in (
-            *slowdowns.of_rows(self.layout, work, constraints, schedule, skeleton.splits_tokens),
-            *slowdowns.of_tokens(self.layout, constraints, schedule, split, len(skeleton.blocks)),
-        ):
-            self.say_once(message)
+        rows_together = ""
+        if self._run.prompts_wait and len(pending) == 1:
+            rows_together = "it keeps state from call to call, and so the prompts ran in turn"
+        elif keeps_rows_together(pending[0].call, constraints):
+            rows_together = "it must see all rows, which compiled blocks cannot share"
+        slowdowns = Slowdowns(
+            skeleton=self.skeleton,
+            layout=self.layout,
+            decision=decision,
+            constraints=constraints,
+            split=split,
+            authors=self._authors(),
+            rows_together=rows_together,
+        )
+        for notice in slowdowns.notices():
+            self._runtime.job.notify(notice)
+        if self._run.status.calls == 1 and self._calls.has_compiled_parts(self._patcher()):
+            slowdown = "A node compiles the model in ComfyUI's process, which has no effect."
+            self.notify(slowdown, "Use TorchCompileModel, which the workers follow.")
 
     def _patcher(self) -> Any:
         patcher = self.skeleton.model.current_patcher or self.loaded_patcher()
@@ -317,26 +384,27 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
             raise ShardweaveError("The model was called before ComfyUI loaded it.")
         return patcher
 
-    def _new_cache(self) -> CacheSender:
-        patcher = self._patcher()
-        names = {id(value): name for name, value in shared_objects(self.skeleton, patcher).items()}
-        while patcher := patcher.parent:
-            names[id(patcher)] = "patcher"
-        return CacheSender(self.device, names)
+    def _authors(self) -> Authors:
+        self._run.authors = self._run.authors or Authors(self._patcher())
+        return self._run.authors
+
+    def _state(self) -> RunState:
+        if self._run.state is None:
+            patcher = self._patcher()
+            shared = shared_objects(self.skeleton, patcher, self._calls.stand_in)
+            aliases: dict[int, Hashable] = {}
+            while patcher := patcher.parent:
+                aliases[id(patcher)] = "patcher"
+            snapshot = self._calls.snapshot
+            self._run.state = RunState(self.weights, snapshot, self.device, shared, aliases)
+        return self._run.state
 
 
-def _for_workers(options: dict[str, Any] | None) -> dict[str, Any]:
-    return {key: value for key, value in (options or {}).items() if key not in _HOST_ONLY}
+def _constraints(pending: Sequence[PendingCall]) -> PatchConstraints:
+    """A prompt may have patches of its own."""
+    each = (astuple(one.constraints) for one in pending)
+    return PatchConstraints(*map(max, zip(*each, strict=True)))
 
 
 def _has_nan(outputs: Any) -> bool:
     return any(leaf.isnan().any() for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
-
-
-def _compile_settings(stock: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Attention breaks the graph. And stock's filter on guards is left out: it would let a block
-    that was compiled without a patch run again as if there were none."""
-    if stock is None:
-        return None
-    options = {k: v for k, v in (stock.get("options") or {}).items() if k != "guard_filter_fn"}
-    return {**stock, "options": options or None, "fullgraph": False}

@@ -95,10 +95,7 @@ def run_in_step(
                 running[-1].start()
                 running = [job for job in running if job.pending]
             calls = [job.pending for job in running if job.pending]
-            if any(call.constraints.on_workers for call in calls):
-                answers = [run([call])[0] for call in calls]
-            else:
-                answers = run(calls) if calls else []
+            answers = run(calls) if calls else []
             for job, answer in zip(running, answers, strict=True):
                 patcher.model.current_patcher = patcher  # a job that ends unsets it
                 job.resume(answer)

@@ -22,12 +22,11 @@ from ...model.overrides import overridden
 from ..patcher import WorkerPatcher
 from ..remote import our_loaded_models
 from ..runtime import Runtime
+from .authors import running_node
 from .forward import RemoteModel
 from .prompts import side_by_side
 from .workload import batch_of_two
 
-_ENTRIES = (f"{PREFIX}forward", f"{PREFIX}_forward")
-"""Object patches that apply on the workers alone: here they would cut off the way to them."""
 _BATCH_MARGIN = 1.5
 """The margin that stock's `calc_cond_batch` applies."""
 
@@ -76,7 +75,13 @@ OUR_WRAPPERS = {
 
 class ShardedPatcher(WorkerPatcher):
     remote: RemoteModel
-    object_patches: dict[str, Any]
+    node = ""
+    """The node that has made this clone."""
+
+    def clone(self, *args: Any, **kwargs: Any) -> Any:
+        clone = super().clone(*args, **kwargs)
+        clone.node = running_node()
+        return clone
 
     def model_size(self) -> int:
         """The least that it needs there. Whole blocks take only room that is left over."""
@@ -92,7 +97,11 @@ class ShardedPatcher(WorkerPatcher):
         is_patched = options.get("patches") or any(
             path.startswith(PREFIX) for path in self.object_patches
         )
-        work = batch_of_two(self.remote.skeleton, is_patched=bool(is_patched))
+        work = batch_of_two(
+            self.remote.skeleton,
+            stays_together=bool(is_patched) and "torch_compile_kwargs" in self.model_options,
+            may_gather=bool(is_patched),
+        )
         return _BATCH_MARGIN * self.remote.batch_bytes(work)
 
     def before_first_call(self) -> None:
@@ -102,11 +111,3 @@ class ShardedPatcher(WorkerPatcher):
         self.unpatch_model(unpatch_weights=False)
         self.remote.open()  # in between, since it sets a dtype that an object patch may replace
         return super().partially_load(device_to, *args, **kwargs)
-
-    def patch_model(self, *args: Any, **kwargs: Any) -> Any:
-        patches = self.object_patches
-        self.object_patches = {k: v for k, v in patches.items() if k not in _ENTRIES}
-        try:
-            return super().patch_model(*args, **kwargs)
-        finally:
-            self.object_patches = patches

@@ -15,7 +15,7 @@ from comfy.patcher_extension import WrappersMP, get_all_wrappers
 from torch import Tensor
 
 from ...planner.search import most_replicas
-from .forward import RemoteModel, submit
+from .forward import RemoteModel, StateChanged, submit
 from .lockstep import run_in_step
 
 Prompt = Sequence[dict[str, Any]]
@@ -43,7 +43,7 @@ def side_by_side(
         or min(len(given), most_replicas(remote.layout)) < 2
         or _keeps_state(patcher, conditions, options)
         or _are_batched(conditions, x, timestep)
-        or remote.constraints_under(options["transformer_options"]).on_workers
+        or not remote.may_run_side_by_side()
     ):
         return executor(model, prompts, x, timestep, options)
 
@@ -52,7 +52,10 @@ def side_by_side(
         return executor(model, only, x, timestep, options)
 
     works = [functools.partial(alone, index) for index in given]
-    results = run_in_step(patcher, works, remote.run_the_faster_way)
+    try:
+        results = run_in_step(patcher, works, remote.run_the_faster_way)
+    except StateChanged:
+        return executor(model, prompts, x, timestep, options)
     outputs: list[Tensor] = results[0]
     for index, result in zip(given, results, strict=True):
         outputs[index] = result[index]

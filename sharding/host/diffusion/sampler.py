@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.utils
 import nodes  # ComfyUI's
@@ -17,6 +17,10 @@ from ...components.diffusion.messages import PREFIX
 from ...errors import ShardweaveError
 from ...model.serialize import opaque_objects
 from ...planner.search import most_replicas
+from ...split.attention import OPTIONS
+from .authors import Authors, running_node
+from .calls import HOST_ONLY
+from .forward import StateChanged
 from .lockstep import run_in_step
 from .patcher import OUR_WRAPPERS, ShardedPatcher
 
@@ -24,6 +28,11 @@ Job = dict[str, Any]
 """The arguments of stock KSampler."""
 
 _STATEFUL_CONDITIONS = ("control", "hooks", "gligen")
+
+
+class _Obstacle(NamedTuple):
+    cause: str
+    reason: str
 
 
 def sample(jobs: Sequence[Job]) -> dict[str, Any]:
@@ -38,35 +47,44 @@ def sample(jobs: Sequence[Job]) -> dict[str, Any]:
         works = [functools.partial(follow, index, job) for index, job in enumerate(jobs)]
         model = jobs[0]["model"]
         if isinstance(model, ShardedPatcher) and len(jobs) > 1:
-            if obstacle := _obstacle(model, jobs):
-                model.remote.say_once(f"{obstacle}, so the sampler's jobs run in turn.")
-            elif most_replicas(model.remote.layout) > 1:
-                return _join(run_in_step(model, works, model.remote.run))
+            remote = model.remote
+            obstacle = _obstacle(model, jobs)
+            if not obstacle and most_replicas(remote.layout) > 1:
+                try:
+                    return _join(run_in_step(model, works, remote.run_side_by_side))
+                except StateChanged as change:
+                    obstacle = _Obstacle(change.patch, "It keeps state from step to step")
+            if obstacle and most_replicas(remote.layout) > 1:
+                slowdown = f"{obstacle.reason}, so the parallel sampler's jobs run in turn."
+                remote.notify(slowdown, "Use one batch in a stock sampler instead.", obstacle.cause)
         return _join([work() for work in works])
 
 
-def _obstacle(model: ShardedPatcher, jobs: Sequence[Job]) -> str:
-    """Jobs that take turns step by step would mix up any state that a patch keeps for a run."""
+def _obstacle(model: ShardedPatcher, jobs: Sequence[Job]) -> _Obstacle | None:
+    """Jobs that take turns step by step would mix up any state that a patch keeps for a run. Code
+    on the workers is watched for that, but code in this process cannot be."""
     if any(job["model"] is not model for job in jobs):
-        return "the jobs have different models"
-    objects = {k: v for k, v in model.object_patches.items() if k.startswith(PREFIX) or callable(v)}
+        return _Obstacle(running_node(), "Its jobs have different models")
+    objects = {k: v for k, v in model.object_patches.items() if not k.startswith(PREFIX)}
     objects.pop("model_sampling", None)
-    tables = {
-        "model_options": model.model_options,
-        "wrappers": model.wrappers,
-        "callbacks": model.callbacks,
-        "object_patches": objects,
-    }
-    for name, table in tables.items():
-        for label, value in opaque_objects(table, name):
-            if not any(value is ours for ours in OUR_WRAPPERS.values()):
-                return f"{label} may keep state from step to step"
+    options = model.model_options[OPTIONS]
+    tables = [
+        {key: value for key, value in model.model_options.items() if key != OPTIONS},
+        {key: value for key, value in options.items() if key in HOST_ONLY},
+        model.wrappers,
+        model.callbacks,
+        list(filter(callable, objects.values())),
+    ]
+    for _, value in opaque_objects(tables, ""):
+        if not any(value is ours for ours in OUR_WRAPPERS.values()):
+            return _Obstacle(Authors(model).of_patch(value), "It may keep state from step to step")
     for job in jobs:
         for _, extras in (*job["positive"], *job["negative"]):
             for name in _STATEFUL_CONDITIONS:
                 if extras.get(name):
-                    return f"the conditioning's {name} keeps state from step to step"
-    return ""
+                    reason = f"The conditioning's {name} keeps state from step to step"
+                    return _Obstacle(running_node(), reason)
+    return None
 
 
 @contextmanager

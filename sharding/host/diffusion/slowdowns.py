@@ -1,59 +1,109 @@
-"""Says why a call ran in a slower way than its layout allows."""
+"""Says why a call ran in a slower way than its layout allows, and what the user can do."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from ...layout import Layout
-from ...planner.inputs import Workload
-from ...planner.schedule import Schedule
+from ...model.skeleton import Skeleton
+from ...planner.search import Decision, Unused
 from ...split.constraints import PatchConstraints
 from ...split.report import SplitReport
+from ..job import Notice
+from .authors import Authors
+
+LAYOUT = "Shardweave Layout"
+
+_WHY_IDLE = {
+    Unused.LINK: (
+        "since the link between them is too slow for a split of this size to pay",
+        "A larger picture pays sooner, and CFG or a batch needs no link.",
+    ),
+    Unused.MEMORY: (
+        "since more of them would run out of memory",
+        "Free the other devices, or use fewer pixels or frames.",
+    ),
+    Unused.NO_GAIN: (
+        "since more of them would be no faster on a call this small",
+        "A batch, or the parallel sampler, would use them.",
+    ),
+}
+_MORE_ROWS = "CFG, a larger batch or the parallel sampler gives them rows."
 
 
-def of_rows(
-    layout: Layout,
-    work: Workload,
-    constraints: PatchConstraints,
-    schedule: Schedule,
-    splits_tokens: bool,
-) -> Iterator[str]:
-    """Says why replicas were idle."""
-    busy = len(schedule.busy_replicas)
-    mixing = ""
-    if constraints.on_workers and work.batch > 1:
-        mixing = f"{constraints.on_workers} may mix the batch's rows"
-    if busy < layout.replicas:
-        cause = mixing or f"there is work for only {busy}"
-        advice = " With replicas=0 they would share the tokens." if splits_tokens else ""
-        idle = f"{layout.replicas - busy} of {layout.replicas}"
-        yield f"{idle} replicas are idle, since {cause}.{advice}"
-    elif mixing and not splits_tokens and layout.workers > 1:
-        yield f"{mixing}, so one worker computes its calls."
+@dataclass(frozen=True)
+class Slowdowns:
+    """Of one call."""
 
+    skeleton: Skeleton
+    layout: Layout
+    decision: Decision
+    constraints: PatchConstraints
+    split: SplitReport
+    authors: Authors
+    rows_together: str
+    """The patch that has kept rows or prompts from other replicas, and how."""
 
-def of_tokens(
-    layout: Layout,
-    constraints: PatchConstraints,
-    schedule: Schedule,
-    split: SplitReport,
-    blocks: int,
-) -> Iterator[str]:
-    """Says why the tokens were split less well."""
-    degrees = schedule.degrees
-    if degrees.tokens == 1:
-        return
-    if not split.was_split:
-        yield f"a call has fewer tokens than its {degrees.tokens} workers, and runs unsplit."
-        return
-    if 2 * split.gathers >= blocks:  # fewer cost little beside attention's own traffic
-        patch = f"with {constraints.sees_tokens}, " if constraints.sees_tokens else ""
-        yield f"{patch}{split.finding}."
-    if split.uncompiled:
-        yield f"the blocks are split but not compiled, since {split.uncompiled}."
-    if constraints.in_attention and degrees not in layout.choices():
-        yield (
-            f"{constraints.in_attention} needs the whole sequence, so its calls use "
-            f"ulysses={degrees.ulysses} in place of ring="
-            f"{layout.ring or degrees.ulysses // layout.ulysses}."
-        )
+    def notices(self) -> Iterator[Notice]:
+        for cause, slowdown, remedy in (*self._idle(), *self._offloaded(), *self._of_the_split()):
+            yield Notice(cause, slowdown, remedy, self.skeleton.mapped.name)
+
+    def _idle(self) -> Iterator[tuple[str, str, str]]:
+        schedule = self.decision.schedule
+        workers = self.layout.workers
+        file = self.skeleton.mapped.name
+        if schedule.degrees.tokens > 1 and not self.split.was_split:
+            slowdown = f"A call has fewer tokens than its {workers} workers, and runs unsplit."
+            yield file, slowdown, "Use one device for a picture this small."
+        if schedule.busy_workers == workers:
+            return
+        idle = f"{workers - schedule.busy_workers} of {workers} workers idled"
+        if self.rows_together:
+            remedy = "Set replicas=0 on the layout, so that they share the tokens."
+            if not self.skeleton.splits_tokens or not self.layout.replicas:
+                remedy = "Remove that node to use them."
+            yield self.constraints.on_workers, f"{idle}, since {self.rows_together}.", remedy
+        elif self.decision.unused in _WHY_IDLE:
+            reason, remedy = _WHY_IDLE[self.decision.unused]
+            yield file, f"{idle}, {reason}.", remedy
+        elif not self.skeleton.splits_tokens:
+            yield file, f"{idle}: its blocks convolve, so its tokens are not split.", _MORE_ROWS
+        else:
+            rows = len(schedule.busy_replicas)
+            slowdown = f"{idle}, since there is work for only {rows} of its replicas."
+            yield LAYOUT, slowdown, "Leave its degrees at 0, so that they share the tokens."
+
+    def _offloaded(self) -> Iterator[tuple[str, str, str]]:
+        placement = self.decision.placement
+        if placement.offloaded and self.layout.offload != "cpu":
+            blocks = f"{len(placement.offloaded)} of its {len(placement.blocks)} blocks"
+            slowdown = f"{blocks} were streamed from RAM at every step, for lack of room."
+            remedy = "Use more devices, a smaller format, or fewer pixels or frames."
+            yield self.skeleton.mapped.name, slowdown, remedy
+
+    def _of_the_split(self) -> Iterator[tuple[str, str, str]]:
+        split = self.split
+        file = self.skeleton.mapped.name
+        for finding in split.findings:
+            # Fewer cost little beside attention's own traffic.
+            if 2 * finding.gathers >= len(self.skeleton.blocks):
+                cause = self.authors.of_code(finding.patch) if finding.patch else file
+                remedy = "Remove that node for full speed." if finding.patch else _MORE_ROWS
+                if finding.what == "rows":
+                    remedy = "Try replicas=1 on the layout, which may be faster."
+                yield cause, f"Its {finding}.", remedy
+        if split.uncompiled:
+            slowdown = f"The blocks are split but not compiled, since {split.uncompiled}."
+            remedy = "Remove the compile node, or use a layout with ulysses=1 and ring=1."
+            yield self.constraints.sees_tokens or file, slowdown, remedy
+        degrees = self.decision.schedule.degrees
+        is_replanned = self.constraints.in_attention and degrees not in self.layout.choices()
+        if self.layout.ring > 1 and (split.without_ring or is_replanned):
+            patch = split.kernels_patch
+            cause = self.authors.of_code(patch) if patch else self.constraints.in_attention or file
+            slowdown = (
+                "Its attention kernel needs the whole sequence, so it ran with "
+                f"ulysses={degrees.tokens} in place of ring={self.layout.ring}."
+            )
+            yield cause, slowdown, "Set ring=0 on the layout."

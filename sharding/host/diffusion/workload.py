@@ -23,33 +23,38 @@ _FOR_EACH_CHUNK = ("cond_or_uncond", "uuids")
 
 
 def workload_of(
-    skeleton: Skeleton, calls: Sequence[ModelCall], constraints: PatchConstraints
+    skeleton: Skeleton, calls: Sequence[ModelCall], constraints: PatchConstraints, may_gather: bool
 ) -> Workload:
-    """A call with a patch on the workers keeps its rows on one replica."""
-    rows = tuple(1 if constraints.on_workers else _most_parts(call) for call in calls)
+    rows = tuple(1 if keeps_rows_together(c, constraints) else _most_parts(c) for c in calls)
     pairs = list(zip(calls, rows, strict=True))
+    split = TokenSplit.ULYSSES if constraints.in_attention else TokenSplit.ANY
     return Workload(
         rows=rows,
         tokens=max(_tokens(skeleton, call) for call in calls),
         batch=max(_batch_size(call) // parts for call, parts in pairs),
-        split=constraints.token_split if skeleton.splits_tokens else TokenSplit.NONE,
+        split=split if skeleton.splits_tokens else TokenSplit.NONE,
         row_bytes=max(_activation_bytes(skeleton, call) / parts for call, parts in pairs),
-        may_gather=bool(constraints.inside_blocks),
+        may_gather=may_gather,
         counts_tokens=skeleton.plan is not None,
     )
 
 
-def batch_of_two(skeleton: Skeleton, is_patched: bool) -> Workload:
+def keeps_rows_together(call: ModelCall, constraints: PatchConstraints) -> bool:
+    """A patch must see all rows. That takes split tensors, which torch cannot compile."""
+    return bool(constraints.on_workers) and call.compile is not None and _batch_size(call) > 1
+
+
+def batch_of_two(skeleton: Skeleton, stays_together: bool, may_gather: bool) -> Workload:
     """A prompt and a negative prompt, of some size."""
     side = 256
-    batch = 2 if is_patched else 1
+    batch = 2 if stays_together else 1
     return Workload(
         rows=(2 // batch,),
         tokens=side**2 // _patch_area(skeleton),
         batch=batch,
         split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
         row_bytes=float(skeleton.model.memory_required([batch, 1, side, side])),
-        may_gather=is_patched,
+        may_gather=may_gather,
         counts_tokens=skeleton.plan is not None,
     )
 

@@ -92,7 +92,7 @@ class RemoteVAE(Remote[VAECall, VAEResult]):
             method=method,
             way=way,
             pieces=[distinct[id(own)] for own in pieces],
-            arguments=serialize.dumps((*arguments, self._snapshot.changes()), self.device),
+            arguments=serialize.dumps((*arguments, self._snapshot.plain_values()), self.device),
             channel_dim=channel_dim,
             rows=rows,
             generators=read_generators(self.device),

@@ -4,7 +4,8 @@ Note [Gather passes]: an all-gather needs every worker of the shard group, but t
 rows, skip blocks or be idle. So a call makes a *gather pass*, in which each worker gathers every
 block in the expected order, whether it uses that block or not. A worker that must go back to an
 earlier block asks for another pass. That takes a vote at the end of each pass, so a call that is
-known to keep the order does without.
+known to keep the order does without. So does one in which all workers run the same program, and it
+leaves out the blocks after the last that it uses: a step that a cache skips gathers little.
 
 Note [Buffer reuse]: the fetch of block n + 1 overwrites block n - 1, whose kernels may still be
 queued on the GPU. So whatever fills a buffer must first wait for the compute stream. NCCL's and
@@ -48,6 +49,7 @@ class Prefetcher:
             shard.attach(self._buffers[index % 2])
         self._current = -1
         self._keeps_order = False
+        self._in_step = False
         self._pending = Pending()
 
     def __contains__(self, shard: Shard) -> bool:
@@ -62,9 +64,11 @@ class Prefetcher:
             shard.detach()
 
     @contextmanager
-    def running(self, keeps_order: bool = False) -> Iterator[None]:
-        """Encloses one call. After an error the group is out of step, and unusable."""
+    def running(self, keeps_order: bool = False, in_step: bool = False) -> Iterator[None]:
+        """Encloses one call. After an error the group is out of step, and unusable. With
+        `in_step`, all workers use the same blocks in the same order."""
         self._keeps_order = keeps_order
+        self._in_step = in_step
         try:
             self._start_pass()
             try:
@@ -72,7 +76,10 @@ class Prefetcher:
             except Cancelled:
                 self._serve_others()  # until the barrier raises again: Note [Two-phase cancel]
                 raise
-            self._serve_others()
+            if in_step:
+                self._leave_pass()
+            else:
+                self._serve_others()
         except Cancelled:
             self._pending.wait()
             raise
@@ -83,8 +90,11 @@ class Prefetcher:
         if index < self._current:
             if self._keeps_order:
                 raise PlanError("its blocks run in another order")
-            self._finish_pass()
-            self._vote_on_another_pass(wanted=True)
+            if self._in_step:
+                self._leave_pass()
+            else:
+                self._finish_pass()
+                self._vote_on_another_pass(wanted=True)
             self._start_pass()
         self._advance_to(index)
         shard.bind()
@@ -92,7 +102,8 @@ class Prefetcher:
     def _serve_others(self) -> None:
         """Goes on gathering until no worker needs another pass."""
         self._finish_pass()
-        while not self._keeps_order and self._vote_on_another_pass(wanted=False):
+        votes = not (self._keeps_order or self._in_step)
+        while votes and self._vote_on_another_pass(wanted=False):
             self._start_pass()
             self._finish_pass()
 
@@ -106,6 +117,11 @@ class Prefetcher:
 
     def _finish_pass(self) -> None:
         self._advance_to(len(self._shards))
+
+    def _leave_pass(self) -> None:
+        if self._current >= 0:
+            self._shards[self._current].unbind()
+        self._pending.wait()
 
     def _advance_to(self, index: int) -> None:
         while self._current < index:

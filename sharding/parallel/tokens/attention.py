@@ -11,7 +11,7 @@ from torch import Tensor
 from ..sequence.attention import Kernel, attention_to_split_keys, split_attention
 from ..sequence.ring import Partial
 from . import ownership
-from .tensor import SplitTensor, at_least_one, is_split, own_part, whole
+from .tensor import SplitTensor, at_least_one, is_split, of_one_call, own_part, whole
 
 _ROWS = 0
 _TOKENS = 2
@@ -31,6 +31,9 @@ def attend(
 ) -> Tensor:
     """Tensors are [batch, heads, tokens, width], and any may be split. A kernel that is `in_order`
     gets every query in its place. With `partial`, results over parts of the keys may be merged."""
+    split = of_one_call((q, k, v, mask))
+    if split and split[0].source.call.splits_rows:
+        return _on_own_rows(q, k, v, mask, kernel, partial, in_order)
     mask = whole(mask, _CAUSE)
     if mask is None and not in_order and is_split(q) and _goes_by_rows(q, k, v):
         q_own, k_own, v_own = (own_part(tensor, _ROWS, q) for tensor in (q, k, v))
@@ -75,6 +78,39 @@ def scaled_dot_product(
     return attend(q, k, v, attn_mask, kernel, in_order=is_causal)
 
 
+def _on_own_rows(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    kernel: Kernel,
+    partial: Partial | None,
+    in_order: bool,
+) -> Tensor:
+    """For tensors that are split among replicas. Their tokens may be split too."""
+    mask = mask if mask is None or mask.ndim > 2 else whole(mask, _CAUSE)
+    split = [tensor for tensor in (q, k, v, mask) if is_split(tensor)]
+    if not split or len({len(t) for t in (q, k, v, *split)}) > 1 or not _are_split_alike(0, *split):
+        q, k, v, mask = whole((q, k, v, mask), _CAUSE)
+        return kernel(q, k, v, mask)
+    lead = split[0]
+    call = lead.source.call
+    if not lead.partition.count(call.group.rank):
+        output = lead.local.new_empty((0, *q.shape[1:3], v.shape[3]), dtype=q.dtype)
+        return call.wrap(output, _ROWS, lead.partition, _BY_TOKEN)
+
+    def own(tensor: Any) -> Any:
+        if is_split(tensor):
+            return tensor.local
+        tensor = whole(tensor, _CAUSE)
+        has_rows = tensor is not None and tensor.ndim > 2 and len(tensor) == len(q)
+        return lead.partition.part_of(tensor, call.group.rank, _ROWS) if has_rows else tensor
+
+    with call.computing_alone():
+        output = attend(own(q), own(k), own(v), own(mask), kernel, partial, in_order)
+    return call.wrap(output, _ROWS, lead.partition, _BY_TOKEN)
+
+
 def _are_split_alike(axis: int, *tensors: Any) -> bool:
     return all(
         is_split(tensor) and tensor.axis == axis and tensor.partition == tensors[0].partition
@@ -106,6 +142,8 @@ def _exchanging(
 ) -> Tensor:
     call = q.source.call
     groups = call.groups
+    if in_order and groups.ring.size > 1:
+        call.note_without_ring(q.partition.total)
     if in_order or not (q.partition.reaches_everyone and k.partition.reaches_everyone):
         groups = groups.without_ring()
     repeats = math.gcd(_repeats(k), _repeats(v))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import zlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -13,9 +15,32 @@ from ...errors import PatchError
 from ..group import Group
 from ..mesh import TokenGroups
 from ..sequence.partition import Partition
-from . import operations, ownership
+from . import operations, ownership, trials
 from .tensor import Order, Source, SplitTensor, in_order, order_of
-from .trials import Rules
+
+T = TypeVar("T")
+
+_MOST_RULES = 4096
+
+
+class Code(NamedTuple):
+    """Names a function in any process."""
+
+    file: str
+    line: int
+    name: str
+
+    @classmethod
+    def of(cls, code: CodeType) -> Code:
+        return cls(code.co_filename, code.co_firstlineno, code.co_name)
+
+
+Culprit = Callable[[], Code | None]
+"""Gives the patch that is running, if one is."""
+
+
+def nobody() -> None:
+    """The culprit in a call that has no patches."""
 
 
 class Gather(NamedTuple):
@@ -23,10 +48,15 @@ class Gather(NamedTuple):
     """The operation that needed all tokens."""
     place: str
     tokens: int
+    patch: Code | None
 
 
 class SplitCall:
-    def __init__(self, groups: TokenGroups, rules: Rules, frame: int = 0) -> None:
+    splits_rows = False
+
+    def __init__(
+        self, groups: TokenGroups, rules: trials.Rules, frame: int = 0, culprit: Culprit = nobody
+    ) -> None:
         """`rules` must have been learned in this same group, and the call adds to them. With a
         `frame`, each worker gets a part of every so many tokens."""
         self.groups = groups
@@ -34,6 +64,8 @@ class SplitCall:
         self.place = ""
         """Where in the model the call is, as its owner names it."""
         self.gathers: list[Gather] = []
+        self.without_ring: Gather | None = None
+        """The first attention that Ulysses has taken in Ring's place, for its kernel's sake."""
         self.frames: list[int] = []
         """The numbers of tokens that the model has treated as one frame."""
         self.streams: dict[int, Partition] = {}
@@ -41,6 +73,7 @@ class SplitCall:
         self.is_alone = False
         """Whether a kernel is running on this worker's own tokens, out of step with the others."""
         self._frame = frame
+        self._culprit = culprit
         self._sources = weakref.WeakValueDictionary[int, Source]()
         self._made = 0
         self._has_ended = False
@@ -73,6 +106,25 @@ class SplitCall:
     def compute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return operations.compute(func, args, kwargs)
 
+    def by_trial(
+        self, func: Any, args: Any, kwargs: dict[str, Any], written: Sequence[Tensor] = ()
+    ) -> Any:
+        """Runs an operation that has no rule, or gives NotImplemented to have it gathered."""
+        return trials.run(func, args, kwargs, written)
+
+    def agreed(self, key: Hashable, trial: Callable[[], T | None]) -> T | None:
+        """What a trial has found for that key, if it has found the same on all workers. Unlike
+        cards may run unlike kernels. See Note [One program]."""
+        if key not in self.rules:
+            if len(self.rules) >= _MOST_RULES:
+                self.rules.clear()
+            with self.computing_alone():
+                found = trial()
+            answers = self.group.numbers([zlib.crc32(repr(found).encode())])
+            self.rules[key] = found if all(answer == answers[0] for answer in answers) else None
+        rule: T | None = self.rules[key]
+        return rule
+
     def partition_for(self, length: int) -> Partition:
         return self.streams.get(length) or ownership.divided(
             length, self.groups.shares, self._frame
@@ -85,13 +137,21 @@ class SplitCall:
         self.frames.append(tokens)
 
     def note_gather(self, cause: str, tokens: int) -> None:
+        self.check_in_step(cause)
+        self.gathers.append(Gather(cause, self.place, tokens, self._culprit()))
+
+    def note_without_ring(self, tokens: int) -> None:
+        if self.without_ring is None:
+            self.without_ring = Gather("attention", self.place, tokens, self._culprit())
+
+    def check_in_step(self, cause: str) -> None:
+        """Call it before a collective."""
         if self._has_ended or self.is_alone:
             raise PatchError(
                 f"A patch has kept tokens, and uses them in {cause} inside an attention kernel or "
-                "a layer, where the other workers cannot send theirs. Use a layout with ulysses=1 "
-                "and ring=1."
+                "a layer, where the other workers cannot send theirs. Use a layout with one "
+                "device."
             )
-        self.gathers.append(Gather(cause, self.place, tokens))
 
     @contextlib.contextmanager
     def computing_alone(self) -> Iterator[None]:

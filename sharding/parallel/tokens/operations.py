@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
-from . import attention, ownership, trials, views
-from .tensor import SplitTensor, at_least_one, is_split, order_of, tensors_in, whole
+from . import attention, ownership, views
+from .tensor import SplitTensor, at_least_one, is_split, of_one_call, order_of, tensors_in, whole
 
 aten = torch.ops.aten
 
@@ -31,6 +31,8 @@ _ELEMENTWISE = {
     "masked_fill", "masked_fill_", "empty_like", "zeros_like", "ones_like", "full_like",
 }  # fmt: skip
 """Those that torch does not tag as pointwise in every release."""
+_FEWEST_ADDED = 4
+"""For each worker. With fewer terms, sending the sums saves little over a gather."""
 _NOT_FOR_TRIALS = {
     torch.Tag.nondeterministic_seeded,
     torch.Tag.dynamic_output_shape,
@@ -40,7 +42,7 @@ _NOT_FOR_TRIALS = {
 
 def compute(func: Any, args: Args, kwargs: Kwargs) -> Any:
     handler = _handler(func)
-    if handler is _in_place_view or any(map(is_split, tensors_in(args, kwargs))):
+    if of_one_call(tensors_in(args, kwargs)) or handler is _in_place_view:
         result = handler(func, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -77,7 +79,12 @@ def _handler(func: Any) -> Handler:
         return lambda *_: NotImplemented
     if torch.Tag.pointwise in func.tags or (func.namespace == "aten" and name in _ELEMENTWISE):
         return _elementwise
-    return lambda _, args, kwargs: trials.run(func, args, kwargs, _written(func, args, kwargs))
+    return _by_trial
+
+
+def _by_trial(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    lead = next(filter(is_split, tensors_in(args, kwargs)))
+    return lead.source.call.by_trial(func, args, kwargs, _written(func, args, kwargs))
 
 
 def _by_rule(rule: Callable[..., Any], _: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -237,11 +244,38 @@ def _over_last_dimensions(func: Any, count: Callable[[Any], int]) -> Callable[..
     return rule
 
 
+def _sum(
+    tensor: SplitTensor,
+    dims: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+    averages: bool = False,
+) -> Any:
+    """Over the tokens, each worker adds up its own. As in torch, only the total is rounded."""
+    dims = [dim % tensor.ndim for dim in dims or range(tensor.ndim)]
+    call = tensor.source.call
+    if tensor.axis not in dims:
+        local = (torch.mean if averages else torch.sum)(tensor.local, dims, keepdim, dtype=dtype)
+        dropped = 0 if keepdim else sum(dim < tensor.axis for dim in dims)
+        return call.wrap(local, tensor.axis - dropped, tensor.partition)
+    count = math.prod(tensor.shape[dim] for dim in dims)
+    if dtype or not tensor.is_floating_point() or count < _FEWEST_ADDED * call.group.size:
+        return NotImplemented
+    call.check_in_step("a sum")
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    own = whole(tensor.local.sum(dims, keepdim, dtype=wide), "a sum")
+    parts = own.new_empty((call.group.size, *own.shape))
+    call.group.all_gather(parts, own).wait()
+    return (parts.sum(0) / (count if averages else 1)).to(tensor.dtype)
+
+
 _RULES: dict[Any, Callable[..., Any]] = {
     **views.RULES,
     aten.cat.default: _cat,
     aten.stack.default: _stack,
     aten.repeat.default: _repeat,
+    **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _sum),
+    **dict.fromkeys((aten.mean.default, aten.mean.dim), functools.partial(_sum, averages=True)),
     aten.linear.default: _over_last_dimensions(aten.linear.default, lambda _: 1),
     aten.layer_norm.default: _over_last_dimensions(aten.layer_norm.default, len),
     aten.rms_norm.default: _over_last_dimensions(aten.rms_norm.default, len),

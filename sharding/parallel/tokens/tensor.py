@@ -78,10 +78,12 @@ class Source:
 
     def _exchange(self) -> Tensor:
         group = self.call.group
+        # These may be a replica's rows, whose tokens are split too, and are to stay so.
+        local = whole(self.local.clone() if is_split(self.local) else self.local, "")
         if self.order is None:
-            return self.partition.gather(self.local, group, self.axis)
+            return self.partition.gather(local, group, self.axis)
         dim = self.order.index(self.axis)
-        gathered = self.partition.gather(self.local.permute(self.order), group, dim)
+        gathered = self.partition.gather(local.permute(self.order), group, dim)
         return gathered.permute(inverse(self.order))
 
 
@@ -155,6 +157,16 @@ class SplitTensor(Tensor):
 
 def is_split(value: Any) -> TypeGuard[SplitTensor]:
     return type(value) is SplitTensor and value.source.whole is None
+
+
+def of_one_call(tensors: Sequence[Any]) -> list[SplitTensor]:
+    """Those that are split. Where some are split by rows, any that are split by tokens alone are
+    gathered first, so that a rule meets only one kind."""
+    split = [tensor for tensor in tensors if is_split(tensor)]
+    by_rows = [tensor for tensor in split if tensor.source.call.splits_rows]
+    if by_rows and len(by_rows) < len(split):
+        whole([tensor for tensor in split if not tensor.source.call.splits_rows], "a join of rows")
+    return by_rows or split
 
 
 def whole(value: Any, cause: str) -> Any:

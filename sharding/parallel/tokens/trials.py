@@ -9,13 +9,14 @@ call's data, and it draws on no generator. A guess holds if a token's result
 
 from __future__ import annotations
 
+import enum
+import functools
 import itertools
 import math
 import random
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from .tensor import (
     SplitTensor,
     in_order,
     is_split,
+    of_one_call,
     order_of,
     own_part,
     resized,
@@ -32,12 +34,11 @@ from .tensor import (
     whole,
 )
 
+T = TypeVar("T")
 Guess = tuple[int | None, ...]
 """For each of an operation's tensors, the dimension that follows the tokens."""
 
-_TOKENS = 37
 _MOST_GUESSES = 16
-_MOST_RULES = 4096
 _LOUDER = 8.0
 _NOISE = torch.randn(4093, generator=torch.Generator().manual_seed(0))
 """Made-up values repeat these. Their number is prime, so that no two tokens are alike."""
@@ -52,17 +53,21 @@ class Rule:
     """For each tensor that the operation returns, its tokens' dimension and its layout."""
 
 
-Rules = dict[Any, Rule | None]
+Rules = dict[Any, Any]
 """What trials have found, by the operation and the form of its arguments."""
 
 
 def run(
-    func: Callable[..., Any], args: Any, kwargs: dict[str, Any], written: Sequence[Tensor] = ()
+    func: Callable[..., Any],
+    args: Any,
+    kwargs: dict[str, Any],
+    written: Sequence[Tensor] = (),
+    kind: type[Trial] | None = None,
 ) -> Any:
     """Runs `func` on this worker's tokens, or returns NotImplemented if no guess holds.
     `written` are the arguments that it changes."""
     tensors = tensors_in(args, kwargs)
-    lead = next(filter(is_split, tensors))
+    lead = of_one_call(tensors)[0]
     call = lead.source.call
     are_alike = all(t.partition == lead.partition for t in tensors if is_split(t))
     # An index into the tokens would point past a trial's few, which on a GPU ends the process.
@@ -70,21 +75,14 @@ def run(
     if not are_alike or has_indices or not all(map(is_split, written)):
         return NotImplemented
 
-    key = (func, _form(args), _form(tuple(kwargs.items())))
-    if key not in call.rules:
-        if len(call.rules) >= _MOST_RULES:
-            call.rules.clear()
-        with call.computing_alone():
-            found = _Trial(func, args, kwargs, written).find_rule()
-        # Unlike cards may run unlike kernels. See Note [One program].
-        answers = call.group.numbers([zlib.crc32(repr(found).encode())])
-        call.rules[key] = found if all(answer == answers[0] for answer in answers) else None
-    if (rule := call.rules[key]) is None:
+    key = (func, form_of(args), form_of(tuple(kwargs.items())))
+    rule = call.agreed(key, lambda: (kind or Trial)(func, args, kwargs, written).find_rule())
+    if rule is None:
         return NotImplemented
 
     parts = [own_part(t, dim, lead) for t, dim in zip(tensors, rule.guess, strict=True)]
     with call.computing_alone():
-        result = _call(func, args, kwargs, parts)
+        result = call_with(func, args, kwargs, parts)
     for tensor in filter(is_split, written):
         tensor.source.was_written = True
         tensor.source.copies = None
@@ -100,33 +98,30 @@ def run(
     return _mapped(result, wrap)
 
 
-class _Trial:
+class Trial:
+    fewest_tokens = 37
+
     def __init__(
         self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], written: Sequence[Tensor]
     ) -> None:
         self._func = func
         self._args = args
         self._kwargs = kwargs
-        self._tensors = tensors_in(args, kwargs)
-        self._written = [at for at, t in enumerate(self._tensors) if any(t is w for w in written)]
-        self._total = next(filter(is_split, self._tensors)).partition.total
+        self.tensors = tensors_in(args, kwargs)
+        self._written = [at for at, t in enumerate(self.tensors) if any(t is w for w in written)]
+        self.total = next(filter(is_split, self.tensors)).partition.total
         # An integer may be a position, and the trial must have tokens on both sides of it.
-        positions = (abs(n) for n in _integers([*args, *kwargs.values()]) if abs(n) < self._total)
-        self._tokens = max(positions, default=0) + _TOKENS
+        positions = (abs(n) for n in _integers([*args, *kwargs.values()]) if abs(n) < self.total)
+        self._tokens = max(positions, default=0) + self.fewest_tokens
 
     def find_rule(self) -> Rule | None:
-        for guess in itertools.islice(self._guesses(), _MOST_GUESSES):
-            try:
-                if rule := self.try_guess(guess):
-                    return rule
-            except torch.OutOfMemoryError:
-                raise
-            except Exception:  # the operation is anyone's, and a wrong guess gives it wrong shapes
-                continue
+        for guess in itertools.islice(self.guesses(), _MOST_GUESSES):
+            if rule := unless_it_raises(functools.partial(self.try_guess, guess)):
+                return rule
         return None
 
     def try_guess(self, guess: Guess) -> Rule | None:
-        device = self._tensors[0].device
+        device = self.tensors[0].device
         # In no pattern, which a kernel's own might fit.
         kept = random.Random(0).sample(range(self._tokens), self._tokens * 2 // 3)
         index = torch.tensor(kept, device=device)
@@ -152,39 +147,59 @@ class _Trial:
             forms.append((axis, order_of(full)))
         return Rule(guess, tuple(forms[:results])) if forms else None
 
-    def _guesses(self) -> Iterator[Guess]:
+    def guesses(self) -> Iterator[Guess]:
         """A dimension as long as the tokens may be a width all the same. Those guesses that cut
         least go first, since a kernel may read past a tensor that is cut wrongly."""
         choices: list[list[int | None]] = [
             [tensor.axis]
             if is_split(tensor)
-            else [None, *(d for d, size in enumerate(tensor.shape) if size == self._total)]
-            for tensor in self._tensors
+            else [None, *(d for d, size in enumerate(tensor.shape) if size == self.total)]
+            for tensor in self.tensors
         ]
         some = itertools.islice(itertools.product(*choices), _MOST_GUESSES**2)
         return iter(sorted(some, key=lambda guess: -guess.count(None)))
+
+    def shape_of(self, tensor: Tensor) -> Sequence[int]:
+        """That of the made-up tensor in its place, but for the tokens."""
+        return tensor.shape
 
     def _run(
         self, guess: Guess, change: Callable[[Tensor, int], Tensor]
     ) -> tuple[list[Tensor], int]:
         """Gives the tensors that are returned and then those that are written, and how many are
         returned. Other tensors are made up too: a gate that is zero now would hide a path."""
-        made_up = []
-        for number, (tensor, dim) in enumerate(zip(self._tensors, guess, strict=True)):
+        given = []
+        for number, (tensor, dim) in enumerate(zip(self.tensors, guess, strict=True)):
             if dim is None and (tensor.itemsize < 2 or type(tensor) not in _ORDINARY):
-                made_up.append(whole(tensor, ""))  # a quantized weight
+                given.append(whole(tensor, ""))  # a quantized weight
                 continue
+            shape = self.shape_of(tensor)
             noise = _NOISE.roll(101 * number).to(tensor.device)
             if dim is None:
-                values = _filled(tensor.shape, noise.to(tensor.dtype))
+                values = _filled(shape, noise.to(tensor.dtype))
             else:
-                values = change(_filled(resized(tensor.shape, dim, self._tokens), noise), dim)
-            made_up.append(in_order(values.to(tensor.dtype), order_of(tensor)))
-        returned = tensors_in([_call(self._func, self._args, self._kwargs, made_up)], {})
-        return [*returned, *(made_up[at] for at in self._written)], len(returned)
+                values = change(_filled(resized(shape, dim, self._tokens), noise), dim)
+            given.append(in_order(values.to(tensor.dtype), order_of(tensor)))
+        returned = tensors_in([call_with(self._func, self._args, self._kwargs, given)], {})
+        return [*returned, *(given[at] for at in self._written)], len(returned)
+
+
+def unless_it_raises(attempt: Callable[[], T]) -> T | None:
+    try:
+        return attempt()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # the operation is anyone's, and a wrong guess gives it wrong shapes
+        return None
+
+
+def made_up(shape: Sequence[int], like: Tensor, number: int) -> Tensor:
+    """Values that differ with the `number`."""
+    return _filled(shape, _NOISE.roll(101 * number).to(like.device, like.dtype))
 
 
 _ORDINARY = (Tensor, torch.nn.Parameter, SplitTensor)
+_KEYS = (int, float, complex, str, enum.Enum, torch.dtype, torch.device, torch.Size)
 
 
 def _filled(shape: Sequence[int], noise: Tensor) -> Tensor:
@@ -196,7 +211,7 @@ def _comparable(tensor: Tensor) -> Tensor:
     return (tensor if tensor.is_complex() else tensor.float()).nan_to_num(0.0, 0.0, 0.0)
 
 
-def _call(func: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> Any:
+def call_with(func: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> Any:
     """Calls `func` with `tensors` in place of those among its arguments."""
     others = iter(tensors)
 
@@ -212,10 +227,14 @@ def _mapped(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
     return convert(value) if isinstance(value, Tensor) else value
 
 
-def _form(value: Any) -> Any:
+def form_of(value: Any) -> Any:
+    """What a trial's finding may depend on."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.axis if is_split(value) else None
-    return tuple(map(_form, value)) if type(value) in (list, tuple) else value
+    if type(value) in (list, tuple):
+        return tuple(map(form_of, value))
+    # Any other object would be kept alive, and may be made anew for each call.
+    return value if isinstance(value, _KEYS) or callable(value) else type(value)
 
 
 def _integers(values: Sequence[Any]) -> Iterator[int]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...errors import PlanError
+from ...model.structure import late_bound
 from ...parallel.mesh import TokenGroups
 from ...parallel.sequence.attention import attention_to_split_keys, split_attention
 from ...parallel.sequence.partition import Partition
@@ -33,7 +34,7 @@ class AttentionRouter:
 
     def give_role(self, module: torch.nn.Module, role: str) -> None:
         # With hooks in place of a wrapper, torch.compile would take each block for a new one.
-        module.forward = functools.partial(_run_in_role, self, role, module.forward)
+        module.forward = functools.partial(_run_in_role, self, role, late_bound(module, "forward"))
 
     def enter_block(self, split: SplitAttention, attends_itself: bool) -> None:
         """With `attends_itself`, the block has no submodule for self-attention."""

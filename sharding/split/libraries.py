@@ -1,0 +1,55 @@
+"""Stands between a patch and the libraries that it calls, which cannot take split tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterable
+from itertools import accumulate
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+from ..parallel.tokens import foreign
+from ..parallel.tokens.tensor import SplitTensor, tensors_in
+
+_FOLLOWED = ("torch", "comfy", "einops", "numpy", "shardweave")
+"""The beginnings of the packages' names that reach a tensor through torch's dispatcher, or are
+met elsewhere."""
+_COMPILED_BY_TORCH = "torch.nn.attention.flex_attention"
+
+
+def guard(modules: Iterable[str]) -> None:
+    """Call it before a patch's code is unpickled, with the modules that it names."""
+    for module in modules:
+        package = module.partition(".")[0]
+        if module == _COMPILED_BY_TORCH:
+            _guard(module, only="flex_attention")
+        elif package not in sys.stdlib_module_names and not package.startswith(_FOLLOWED):
+            for name in accumulate(module.split("."), "{}.{}".format):
+                _guard(name)
+
+
+@functools.cache
+def _guard(module: str, only: str = "") -> None:
+    """For good, since a stand-in changes nothing for ordinary tensors."""
+    with contextlib.suppress(ImportError):  # the patch may allow for that, or else raises it itself
+        namespace = vars(importlib.import_module(module))
+        package = module.partition(".")[0]
+        for name, value in list(namespace.items()):
+            is_function = isinstance(value, FunctionType | BuiltinFunctionType)
+            is_its_own = is_function and str(value.__module__).partition(".")[0] == package
+            if is_its_own and not name.startswith("__") and only in ("", name):
+                namespace[name] = _stand_in(value)
+
+
+@functools.cache
+def _stand_in(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if any(type(tensor) is SplitTensor for tensor in tensors_in(args, kwargs)):
+            return foreign.run(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    return call
