@@ -24,6 +24,11 @@ RELEASES = [NEWEST] if IS_NAMED else list(workbench.RELEASES)
 synthetic.import_comfyui(workbench.comfyui())
 
 
+def pytest_addoption(parser):
+    parser.addoption("--pack", help="for packs.py: the folder of another node pack")
+    parser.addoption("--node", action="append", help="for packs.py: try only that node")
+
+
 def pytest_generate_tests(metafunc):
     if "comfy" in metafunc.fixturenames:
         everywhere = metafunc.definition.get_closest_marker("every_release")

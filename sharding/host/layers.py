@@ -38,6 +38,8 @@ class HostLayers:
         self._places: dict[torch.nn.Module, torch.device] = {}
         """Where nodes have moved layers to."""
         self._reshaped: set[str] = set()
+        self._ours = {key: slot.get() for key, slot in skeleton.slots.items()}
+        """What each slot holds, unless a node has replaced it."""
         for key, slot in skeleton.slots.items():
             self._keys[slot.module].append(key)
         owner = weakref.ref(self)  # a cycle through the model would delay its unloading
@@ -82,7 +84,12 @@ class HostLayers:
             recipe = self._skeleton.weights[key].recipe
             slot = self._skeleton.slots[key]
             slot.reshape(shapes.get(key, recipe.shape), recipe.dtype)
-            slot.clear()
+            self._clear(key)
+
+    def replaced(self) -> dict[str, Tensor]:
+        """The weights that nodes have put in the place of the file's, by key."""
+        slots = self._skeleton.slots
+        return {k: slots[k].get() for k, ours in self._ours.items() if slots[k].get() is not ours}
 
     @contextmanager
     def without_blocks(self) -> Iterator[None]:
@@ -92,6 +99,12 @@ class HostLayers:
             yield
         finally:
             self._loads_blocks = True
+
+    def _clear(self, key: str) -> None:
+        slot = self._skeleton.slots[key]
+        if slot.get() is self._ours[key]:
+            slot.clear()
+            self._ours[key] = slot.get()
 
     def _move(self, module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
         for key in self._keys[module]:
@@ -108,7 +121,7 @@ class HostLayers:
                 self._places[module] = converted.device
                 self._loaded.discard(module)
                 for other in self._keys[module]:
-                    self._skeleton.slots[other].clear()
+                    self._clear(other)
 
     def _load(self, module: torch.nn.Module) -> None:
         if module in self._loaded:
@@ -122,7 +135,9 @@ class HostLayers:
             self._notify(Notice(file, slowdown, "Remove that node to save their memory.", file))
         with self._skeleton.reading():
             for key in self._keys[module]:
-                weight = merged(self._skeleton, key, self._patches, self._device)
                 slot = self._skeleton.slots[key]
-                slot.set(slot.adopt(weight.load(self._places.get(module, self._device))))
+                if slot.get() is self._ours[key]:
+                    weight = merged(self._skeleton, key, self._patches, self._device)
+                    slot.set(slot.adopt(weight.load(self._places.get(module, self._device))))
+                    self._ours[key] = slot.get()
         self._loaded.add(module)

@@ -39,6 +39,12 @@ class WorkerPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
         clone.remote = self.remote
         return clone
 
+    def __deepcopy__(self, _: Any) -> NoReturn:
+        raise PatchError(
+            f"A node makes a deep copy of {self.remote.skeleton.mapped.name} to change its "
+            "weights, which are on the workers. Use the stock loader with that node."
+        )
+
     def deepclone_multigpu(self, *_: Any, **__: Any) -> NoReturn:
         _refuse_copy()
 

@@ -8,6 +8,7 @@ from types import FrameType
 from ..parallel.tokens.call import Code
 
 _MODELS = "comfy.ldm."
+_OUTERMOST = f"{__package__}.splitter"
 _CALLERS = (_MODELS, "torch.nn.", "shardweave.")
 _HELPERS = ("comfy.ldm.modules.attention", "comfy.ldm.flux.math")
 """The models' files whose functions patches call too."""
@@ -18,11 +19,11 @@ def running_patch() -> Code | None:
     is further in."""
     found = None
     frame: FrameType | None = sys._getframe(1)
-    while frame:
+    while frame and frame.f_globals.get("__name__") != _OUTERMOST:
         module = str(frame.f_globals.get("__name__"))
         is_imported = getattr(sys.modules.get(module), "__dict__", None) is frame.f_globals
         if not is_imported and not module.startswith(("comfy.", "torch.")):
-            found = Code.of(frame.f_code)
+            found = Code.of(frame.f_code, frame.f_globals)
         elif module.startswith(_CALLERS if found else _MODELS) and (
             found or module not in _HELPERS
         ):

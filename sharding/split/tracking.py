@@ -12,6 +12,7 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import is_
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -138,7 +139,7 @@ class TokenTracker:
         costly = [g for g in call.gathers[:gathers] if 2 * g.tokens >= self._longest and g.cause]
         of_rows = rows.gathers[:row_gathers] if rows else []
         return output, SplitReport(
-            was_split=bool(call.streams),
+            was_split=workers > 1 and (bool(call.streams) or not call.place),  # or a cache skipped
             findings=(*_findings("tokens", costly), *_findings("rows", of_rows)),
             without_ring=call.without_ring is not None,
             kernels_patch=call.without_ring.patch if call.without_ring else None,
@@ -198,13 +199,7 @@ class TokenTracker:
                 known = [*map(kwargs.get, block.streams), *(out() for out in self._returned)]
                 sources = self._split_streams(_streams(inputs, block.widths, known), inputs, splits)
         self._entered.append([*sources, *(split.source for split in splits.values())])
-
-        def swapped(value: Any) -> Any:
-            if type(value) in (list, tuple) and any(id(inner) in splits for inner in value):
-                return type(value)(map(swapped, value))
-            return splits.get(id(value), value)
-
-        return tuple(map(swapped, args)), {name: swapped(value) for name, value in kwargs.items()}
+        return _swapped(args, splits), {name: _swapped(v, splits) for name, v in kwargs.items()}
 
     def _split_streams(
         self, streams: Sequence[Tensor], inputs: Sequence[Tensor], splits: dict[int, SplitTensor]
@@ -335,6 +330,14 @@ def _linear(
     args = whole(args, "a linear layer")
     more = {name: whole(value, "a linear layer") for name, value in more.items()}
     return tracker._linear(layer, lambda tokens: forward(layer, tokens, *args, **more), input)
+
+
+def _swapped(value: Any, splits: Mapping[int, SplitTensor]) -> Any:
+    """No closure, whose cycle would keep the splits alive, and have them gathered at the end."""
+    if type(value) not in (list, tuple):
+        return splits.get(id(value), value)
+    inner = [_swapped(each, splits) for each in value]
+    return value if all(map(is_, inner, value)) else type(value)(inner)
 
 
 def _own_rows(tensor: Any) -> Any:

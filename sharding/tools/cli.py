@@ -25,7 +25,7 @@ from .install import install
 from .setup import children, workbench
 
 _INSIDE = "SHARDWEAVE_IN_WORKBENCH"
-_PARTS = ("job", "speed", "memory", "weights", "overhead", "vae", "decode", "text")
+_PARTS = ("job", "speed", "memory", "weights", "overhead", "vae", "decode", "text", "patches")
 _BENCH_PACKAGES = ("diffusers==0.43.0", "matplotlib>=3.7")
 
 

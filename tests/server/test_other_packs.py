@@ -79,8 +79,8 @@ def test_each_replica_computes_only_its_own_row_under_a_patch(comfy):
     comfy.ours(scene, UNSPLIT)
     run = comfy.status()["last_run"]
     assert run["attention_bytes"] == 0
-    # Each sends its row of the output once, and nothing of the width of a block.
-    assert 0 < run["token_bytes"] / run["calls"] < 2 * 189 * 256 * 4
+    output = 189 * 64 * 4  # each sends its row of that, and a few numbers
+    assert 2 * output <= run["token_bytes"] / run["calls"] < 2 * output + 500
 
 
 @pytest.mark.parametrize("dim", [1, 2], ids=["tokens", "heads"])
@@ -202,7 +202,7 @@ def test_an_idle_replica_gets_a_notice_which_the_next_job_at_full_speed_clears(c
 
 
 def test_converting_a_layers_dtype_in_place_is_refused_by_name(comfy):
-    with pytest.raises(JobFailed, match=r"converts the weight text_embedding\.0\.weight"):
+    with pytest.raises(JobFailed, match=r"converts the weight text_embedding\.0\."):
         comfy.ours(WAN.but(rewire=other_packs("converts_a_layer")), ULYSSES)
 
 

@@ -14,14 +14,18 @@ from support.scene import FLUX2, WAN, third_party
     ("patch", "scene", "gathers"),
     [
         ("sage", FLUX2, ""),
-        ("attention_by_position", WAN, ""),
-        ("attention_by_position", FLUX2, ""),
+        ("attention_by_position", WAN, "roll in blocks.0"),
+        ("attention_by_position", FLUX2, "roll in double_blocks.0"),
         ("weight_function", WAN.but(form="bf16"), ""),
         ("between_blocks", WAN, "roll after blocks.1"),
         ("text_on_the_host", WAN.but(loras=1), ""),
         ("block_twice", WAN, ""),
         ("noise_and_state", WAN, ""),
         ("swapped_forward_orig", WAN, ""),
+        ("teacache", WAN, ""),
+        ("torch_hook", WAN, ""),
+        ("keeps_tokens_for_attention", WAN, ""),
+        ("replaces_a_weight_directly", WAN, ""),
         ("block_forward", WAN, "roll in blocks.1"),
         ("layer_in_every_block", WAN, "roll in blocks.0"),
     ],
@@ -37,8 +41,8 @@ def test_a_patch_is_honoured(comfy, patch, scene, gathers):
     assert result.plan.startswith(f"learned: {gathers}" if gathers else "learned.")
     lines = (line for line in result.job.log.splitlines() if "Shardweave: " in line)
     notes = [line for line in lines if not re.search(r"Predicted: |calls took ", line)]
-    is_slow = patch == "layer_in_every_block"
-    assert ["blocks.0.ffn.forward, roll in" in line for line in notes] == [True] * is_slow
+    is_slow = patch in ("layer_in_every_block", "attention_by_position")
+    assert ["ThirdPartyPatch (node" in line for line in notes] == [True] * is_slow
     plain = comfy.compare(scene, ULYSSES)
     assert plain.error <= BOUND  # it is gone again
     assert relative_error(result.stock, plain.stock) > 10 * BOUND
@@ -47,13 +51,14 @@ def test_a_patch_is_honoured(comfy, patch, scene, gathers):
 def test_an_attention_override_under_ring_sees_the_whole_sequence(comfy):
     result = comfy.compare(WAN.but(rewire=third_party("sage")), RING)
     assert result.error <= BOUND
-    assert "attention_sage needs the whole sequence" in result.job.log
+    assert result.degrees == {"ring": 2}
+    assert comfy.status()["notices"] == []
 
 
 @pytest.mark.thorough
-def test_split_tokens_inside_a_kernel_are_an_error_with_a_way_out(comfy):
-    scene = WAN.but(rewire=third_party("keeps_tokens_for_attention"), steps=1)
-    with pytest.raises(JobFailed, match=r"A patch has kept tokens.*ulysses=1"):
+def test_split_tokens_inside_a_layer_are_an_error_with_a_way_out(comfy):
+    scene = WAN.but(form="bf16", rewire=third_party("keeps_tokens_for_a_weight"), steps=1)
+    with pytest.raises(JobFailed, match=r"A patch has kept tokens.*one device"):
         comfy.ours(scene, ULYSSES)
     assert comfy.compare(scene, UNSPLIT).identical
 
@@ -74,11 +79,10 @@ def test_a_sampler_from_a_file_loaded_by_path_works(comfy):
 @pytest.mark.parametrize(
     ("patch", "names"),
     [
-        ("teacache", r"diffusion_model\.forward_orig.*teacache_forward.*third_party"),
-        ("torch_hook", r"hook on diffusion_model\.blocks\.0.*halve_block"),
+        ("copies_deeply", r"makes a deep copy of wan"),
         ("unpicklable", r"locked_attention.*cannot be sent to the workers"),
         ("reads_a_weight", r"used the weight blocks\.0\.ffn\.0\.bias directly"),
-        ("replaces_a_weight", r"object patch on diffusion_model\.blocks\.0\.modulation"),
+        ("replaces_a_weight", r"replaced the weight diffusion_model\.blocks\.0\.modulation"),
         ("copies_to_a_device", r"MultiGPU CFG Split or Select Model Device"),
     ],
     ids=lambda value: value if value.isidentifier() else "",

@@ -7,7 +7,7 @@ from shardweave.sharding.tools.harness.graph import Graph, randn
 from shardweave.sharding.tools.harness.server import JobFailed, relative_error
 from support.comfy import BOUND, UNSPLIT, cpus
 from support.families import LEARNED, PLANNED, tracks
-from support.scene import FLUX2, WAN, third_party
+from support.scene import FLUX2, WAN, other_packs, third_party
 
 SMALL = WAN.but(latent=(1, 16, 1, 6, 10), steps=3)
 
@@ -119,7 +119,20 @@ def test_jobs_under_a_patch_with_state_run_in_turn_and_the_log_says_so(comfy):
     assert job.log.count("jobs run in turn") == 1
 
 
+@pytest.mark.parametrize("patch", ["kernel_of_a_library", "counting_kernel"])
+def test_jobs_under_a_patch_on_the_workers_run_side_by_side_unless_it_keeps_state(comfy, patch):
+    scene = SMALL.but(rewire=other_packs(patch))
+    comfy.forget()
+    expected = comfy.stock(parallel(scene, 2))
+    assert_jobs_match(comfy.ours(parallel(scene, 2), cpus(2, replicas=2)).latent, expected.chunk(2))
+    status = comfy.status()
+    keeps_state = patch == "counting_kernel"
+    assert status["last_call"]["replicas"] == (1 if keeps_state else 2)
+    causes = [n["cause"][:15] for n in status["notices"] if "run in turn" in n["slowdown"]]
+    assert causes == ["OtherPacksPatch"] * keeps_state
+
+
 def test_a_failing_job_ends_the_others_and_the_next_run_works(comfy):
-    with pytest.raises(JobFailed, match="teacache_forward"):
-        comfy.ours(parallel(SMALL.but(rewire=third_party("teacache")), 2), None)
+    with pytest.raises(JobFailed, match="locked_attention"):
+        comfy.ours(parallel(SMALL.but(rewire=third_party("unpicklable")), 2), None)
     assert_jobs_match(comfy.ours(parallel(SMALL, 2), None).latent, stock_jobs(comfy, [SMALL], 2))

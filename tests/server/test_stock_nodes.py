@@ -13,17 +13,9 @@ from support.scene import FLUX1, FLUX2, WAN
 TESTED = {**WORKS, **compatibility.IN_0_33}
 
 
-def inputs_of(node):
-    return {**node["input"].get("required", {}), **node["input"].get("optional", {})}
-
-
 def with_node(comfy, name, scene=None):
     def rewire(wires):
-        inputs = {}
-        for key, (kind, *more) in comfy.nodes[name]["input"]["required"].items():
-            options = more[0] if more else {}
-            choices = kind if isinstance(kind, list) else options.get("options")
-            inputs[key] = options.get("default", choices[0] if choices else None)
+        inputs = compatibility.default_inputs(comfy.nodes[name])
         inputs |= {key: wires.model for key in ("model", "model1") if key in inputs}
         given = TESTED[name].inputs if name in TESTED else {}
         inputs |= {k: v(wires) if callable(v) else v for k, v in given.items()}
@@ -39,7 +31,7 @@ def test_every_model_node_has_a_verdict(comfy):
     found = {
         name
         for name, node in comfy.nodes.items()
-        if "MODEL" in node["output"] and any(v[0] == "MODEL" for v in inputs_of(node).values())
+        if compatibility.takes_and_gives_a_model(node)
         if not node["python_module"].startswith("custom_nodes")
     }
     others = (*compatibility.ON_UNETS, *compatibility.ON_QWEN, *compatibility.UNTESTED)
@@ -75,11 +67,13 @@ def test_a_unets_node_gives_stocks_latent(comfy, name):
     assert comfy.compare(with_node(comfy, name, scene), UNSPLIT).error <= BOUND
 
 
-def test_nag_keeps_prompt_and_negative_on_one_replica(comfy):
+def test_nag_mixes_rows_that_are_on_two_replicas(comfy):
     result = comfy.compare(with_node(comfy, "NAGuidance"), UNSPLIT)
     assert result.error <= BOUND
-    assert result.degrees == {}
-    assert result.job.log.count("may mix the batch's rows") == 1
+    assert result.degrees == {"replicas": 2}
+    [notice] = comfy.status()["notices"]
+    assert notice["cause"].startswith("NAGuidance")
+    assert "needs all rows" in notice["slowdown"]
 
 
 @pytest.mark.parametrize("name", ["EasyCache", "LoraLoaderBypass", "WanContextWindowsManual"])

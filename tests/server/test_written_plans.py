@@ -6,9 +6,9 @@ The workers only pretend to compile here, since that would take minutes.
 import pytest
 
 from support import releases
-from support.comfy import BOUND, ULYSSES, cpus
+from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
 from support.families import AURA, PLANNED, PLANNED_VARIANTS
-from support.scene import FLUX2, WAN, third_party
+from support.scene import FLUX2, WAN, other_packs, third_party
 from support.variants import VARIANTS
 
 WRITTEN = "written, and passed its trial."
@@ -91,14 +91,30 @@ def test_after_an_edit_of_the_source_the_tokens_are_still_split(comfy, edits):
         result = compare_compiled(comfy, WAN.but(steps=3))
     assert result.degrees == {"ulysses": 2}
     assert result.plan.startswith("learned")
-    assert "the blocks are split but not compiled" in result.job.log
+    assert "The blocks are split but not compiled" in result.job.log
 
 
 def test_a_patch_that_is_handed_the_tokens_keeps_the_learned_plan(comfy):
     result = compare_compiled(comfy, WAN.but(rewire=third_party("block_forward")))
     assert result.plan.startswith("learned")
-    assert "not compiled, since the object patch on diffusion_model.blocks.1" in result.job.log
+    [notice] = comfy.status()["notices"]
+    assert notice["cause"].startswith("ThirdPartyPatch")
+    assert "not compiled" in notice["slowdown"]
 
 
 def test_an_attention_override_runs_under_the_written_plan(comfy):
     assert compare_compiled(comfy, WAN.but(rewire=third_party("sage"))).plan == WRITTEN
+
+
+def test_a_plan_that_fails_under_a_patch_leaves_the_patchs_state_as_it_was(comfy):
+    with comfy.edited(releases.RENAMED_ARGUMENT):
+        result = compare_compiled(comfy, WAN.but(steps=3, rewire=other_packs("counting_kernel")))
+    assert result.plan.startswith("learned")
+
+
+def test_compiled_blocks_keep_the_rows_together_under_a_patch_and_a_notice_says_so(comfy):
+    result = compare_compiled(comfy, WAN.but(cfg=3.0, rewire=third_party("sage")), UNSPLIT)
+    assert result.degrees == {}
+    [notice] = comfy.status()["notices"]
+    assert notice["cause"].startswith("ThirdPartyPatch")
+    assert "compiled blocks cannot share" in notice["slowdown"]

@@ -72,11 +72,11 @@ class Comparison:
 
 
 class Comfy(Server):
-    def __init__(self, release, base, library, environment=(), comfyui=None):
+    def __init__(self, release, base, library, environment=(), comfyui=None, packs=()):
         self.release = release
         self.library = library
         environment = {"OMP_NUM_THREADS": "1", **dict(environment)}
-        paths = (environment.get("PYTHONPATH") or os.environ.get("PYTHONPATH"), str(LIBRARIES))
+        paths = (environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH"), str(LIBRARIES))
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         super().__init__(
             comfyui or workbench.comfyui(release=release),
@@ -84,7 +84,7 @@ class Comfy(Server):
             library.folder,
             ["--cpu", "--preview-method", "latent2rgb"],
             environment,
-            list(Path(__file__).with_name("custom_nodes").glob("*.py")),
+            [*Path(__file__).with_name("custom_nodes").glob("*.py"), *packs],
         )
 
     @functools.cached_property

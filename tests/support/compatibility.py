@@ -194,6 +194,22 @@ UNTESTED = """
     """.split()  # noqa: SIM905
 
 
+def takes_and_gives_a_model(node):
+    """`node` is an entry of ComfyUI's `/object_info`."""
+    inputs = {**node["input"].get("required", {}), **node["input"].get("optional", {})}
+    return "MODEL" in node["output"] and any(kind == "MODEL" for kind, *_ in inputs.values())
+
+
+def default_inputs(node):
+    """The required ones, with None for a link."""
+    inputs = {}
+    for key, (kind, *more) in node["input"].get("required", {}).items():
+        options = more[0] if more else {}
+        choices = kind if isinstance(kind, list) else options.get("options")
+        inputs[key] = options.get("default", choices[0] if choices else None)
+    return inputs
+
+
 def table():
     costs = {}
     for name, entry in WORKS.items():

@@ -43,8 +43,8 @@ class Authors:
 
     def of_code(self, code: Code) -> str:
         """A wrapper may put a function in place for each call. It is then in the same file."""
-        in_its_file = (node for known, node in self._nodes.items() if known.file == code.file)
-        unknown = f"{code.name} in {PurePath(code.file).name}"
+        in_its_file = (node for known, node in self._nodes.items() if known.module == code.module)
+        unknown = f"{code.name} in {PurePath(code.module).name}"
         return self._nodes.get(code) or next(in_its_file, unknown)
 
 
@@ -55,4 +55,4 @@ def _entries(patch: Any) -> Iterator[Code]:
     patch = uncompiled(getattr(patch, "inject", patch))
     kind = patch if isinstance(patch, type) else type(patch)
     functions = [patch] if inspect.isfunction(patch) else vars(kind).values()
-    return (Code.of(function.__code__) for function in functions if inspect.isfunction(function))
+    return (Code.of(f.__code__, f.__globals__) for f in functions if inspect.isfunction(f))

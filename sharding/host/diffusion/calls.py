@@ -62,6 +62,8 @@ class CallWriter:
         self, patcher: Any, arguments: dict[str, Any], replaces_forward: bool
     ) -> tuple[ModelCall, ModelCall]:
         changes = self.snapshot.changes()
+        weights = patcher.remote.weights.layers.replaced()
+        changes.values.update({PREFIX + key: weight for key, weight in weights.items()})
         # A patch's code may have set the same path since.
         patches = {
             path: changes.values.pop(path, value)

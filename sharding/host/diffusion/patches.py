@@ -56,8 +56,8 @@ def constraints_of(call: ModelCall, skeleton: Skeleton, authors: Authors) -> Pat
         block = skeleton.unit_of(key)
         if block and key in skeleton.slots:
             raise PatchError(
-                f"Shardweave cannot honour the object patch on {path}: that weight is sharded. "
-                "Change it with a weight patch, as a LoRA does, or use the stock loader."
+                f"A node has replaced the weight {path}, which is sharded. Change it with a weight "
+                "patch, as a LoRA does, or use the stock loader."
             )
         for code in _code_in(value):
             constraints.add(name(code), between_blocks=True, inside_blocks=bool(block))

@@ -26,13 +26,14 @@ _MOST_RULES = 4096
 class Code(NamedTuple):
     """Names a function in any process."""
 
-    file: str
+    module: str
     line: int
     name: str
 
     @classmethod
-    def of(cls, code: CodeType) -> Code:
-        return cls(code.co_filename, code.co_firstlineno, code.co_name)
+    def of(cls, code: CodeType, variables: dict[str, Any]) -> Code:
+        """`variables` are its file's. The code itself loses its file's name when it is pickled."""
+        return cls(str(variables.get("__name__")), code.co_firstlineno, code.co_name)
 
 
 Culprit = Callable[[], Code | None]

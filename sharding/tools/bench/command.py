@@ -73,6 +73,8 @@ _IN_BF16 = (
         prompt=(1, 64, 4096),
     ),
 )
+_PATCHED = replace(WAN, title="Wan with chunks, a kernel override and NAG", is_patched=True)
+_PATCHED_CFG = replace(_PATCHED, title="The same with CFG", cfg=_WAN_CFG.cfg)
 _DECODING = Decoding(
     "Wan VAE in tiles, 25 frames of 320 x 320", "wan_vae.safetensors", (1, 16, 7, 40, 40)
 )
@@ -119,8 +121,9 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
             print(f"Starting a ComfyUI for {purpose}.", flush=True)
             base = Path(tempfile.mkdtemp(dir=scratch))
             variables = {"OMP_NUM_THREADS": "1"}
+            nodes = [Path(__file__).with_name("patch_nodes.py")]
             return stack.enter_context(
-                Server(comfyui, base, models, flags, variables, checkpoints=own and own.parent)
+                Server(comfyui, base, models, flags, variables, nodes, own and own.parent)
             )
 
         ours = start("cpu" if on_cpu else "", "the workers")
@@ -209,6 +212,9 @@ def _cases(rig: Rig, parts: list[str], demo: bool) -> Iterator[tuple[Timed, Sett
         yield from ((case, rig.layout(ulysses=len(rig.devices))) for case in cases)
         if not demo:
             yield _WAN_CFG, rig.layout()
+    if "patches" in parts:
+        yield _PATCHED, rig.layout(ulysses=len(rig.devices))
+        yield _PATCHED_CFG, rig.layout()
     if "vae" in parts:
         yield from ((case, rig.layout()) for case in whole_job.UNTILED)
     if "decode" in parts:

@@ -40,6 +40,8 @@ class Case:
     """A dtype for stock's ModelComputeDtype node. No flag makes a CPU compute in 16 bits."""
     sound: tuple[int, ...] | None = None
     """The shape of the latent's second track."""
+    is_patched: bool = False
+    """Whether the model has those of `patch_nodes`."""
 
     def graph(self, layout: Settings | None, steps: int = 2) -> Graph:
         graph = Graph()
@@ -48,6 +50,9 @@ class Case:
         model = graph.lora(model, self.lora) if self.lora else model
         if self.compute:
             model = graph.add("ModelComputeDtype", model=model, dtype=self.compute)
+        if self.is_patched:  # once, as the node's output is cached in a user's warm job
+            unwanted = graph.value([[randn(*self.prompt), {}]], seed=5, cached=True)
+            model = graph.add("PopularPatches", model=model, unwanted=unwanted)
         prompts = (graph.prompt(self.prompt, seed, **self.conditions) for seed in (1, 2))
         inputs = dict(zip(("positive", "negative"), prompts, strict=True))
         samples: Any = randn(*self.latent)

@@ -207,13 +207,12 @@ def _install(base: Path, node_files: Sequence[Path]) -> None:
     # Under a name that Python cannot import, as a user's clone may have.
     pack = base / "custom_nodes" / "ComfyUI-Shardweave.main"
     pack.mkdir(parents=True)
-    for source in (ROOT / name for name in _PACK):
+    copies = [(ROOT / name, pack) for name in _PACK] + [(node, pack.parent) for node in node_files]
+    for source, folder in copies:
         if source.is_dir():
-            shutil.copytree(source, pack / source.name)
+            shutil.copytree(source, folder / source.name)
         else:
-            shutil.copy(source, pack)
-    for source in node_files:
-        shutil.copy(source, pack.parent)
+            shutil.copy(source, folder)
 
 
 def _name_folders(base: Path, models: Path, checkpoints: Path | None) -> None:

@@ -402,6 +402,18 @@ def counts_calls(model):
 
 
 @patch
+def counting_kernel(model):
+    calls = 0
+
+    def counting(kernel, q, *args, **kwargs):
+        nonlocal calls
+        calls += 1
+        return kernel(q * (1 + calls / 50), *args, **kwargs)
+
+    set_override(model, counting)
+
+
+@patch
 def makes_a_lock(model):
     locks = []
 

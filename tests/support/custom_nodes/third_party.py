@@ -155,10 +155,42 @@ def keeps_tokens_for_attention(model):
         return extra["original_block"](args)
 
     def override(func, q, *args, **kwargs):
-        return func(q * kept[0].mean() if kept else q, *args, **kwargs)
+        return func(q * (2 + kept[0].mean()) if kept else q, *args, **kwargs)
 
     model.set_model_patch_replace(keep, "dit", "double_block", 1)
     set_override(model, override)
+
+
+@patch
+def keeps_tokens_for_a_weight(model):
+    kept = []
+
+    def keep(args, extra):
+        kept[:] = [args["img"]]
+        return extra["original_block"](args)
+
+    model.set_model_patch_replace(keep, "dit", "double_block", 1)
+    model.add_weight_wrapper("diffusion_model.blocks.1.ffn.0.weight", lambda w: w * kept[0].mean())
+
+
+@patch
+def replaces_a_weight_directly(model):
+    head = model.get_model_object("diffusion_model.head")
+
+    def wrapper(apply_model, args):
+        before = head.modulation
+        head.modulation = torch.nn.Parameter(torch.ones(before.shape))
+        try:
+            return apply_model(args["input"], args["timestep"], **args["c"])
+        finally:
+            head.modulation = before
+
+    model.set_model_unet_function_wrapper(wrapper)
+
+
+@patch
+def copies_deeply(model):
+    copy.deepcopy(model)
 
 
 @patch
@@ -172,7 +204,7 @@ def teacache(model):
     network = model.get_model_object("diffusion_model")
 
     def teacache_forward(self, *args, **kwargs):
-        return type(self).forward_orig(self, *args, **kwargs)
+        return 0.9 * type(self).forward_orig(self, *args, **kwargs)
 
     def wrapper(apply_model, args):
         network.forward_orig = types.MethodType(teacache_forward, network)
