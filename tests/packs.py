@@ -6,6 +6,7 @@ It runs the pack's code, so read that first, and put its requirements on PYTHONP
 pack's rows for docs/compatibility.md, and fails if a node gives another picture than with stock.
 """
 
+import re
 import shutil
 import subprocess
 from collections import defaultdict
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from shardweave.sharding.tools.harness.graph import randn
 from shardweave.sharding.tools.harness.server import JobFailed, relative_error
+from support import encoders
 from support.comfy import BOUND, ULYSSES, UNSPLIT, Comfy
 from support.compatibility import default_inputs, takes_and_gives_a_model
 from support.families import FAMILIES
@@ -39,12 +41,23 @@ SCENES = {
     "ChunkFeedForward": WAN.but(latent=(1, 16, 3, 38, 38)),
 }
 """A node gets the first whose key is in its name, or else Wan."""
-LONG = {"LTXVChunkFeedForward": (1, 128, 3, 19, 19), "Ideogram4OptimizationsKJ": (1, 128, 17, 17)}
-"""Latents with more tokens than the least for which a node acts."""
+CHANGES = {
+    "LTXVChunkFeedForward": {"latent": (1, 128, 3, 19, 19)},
+    "Ideogram4OptimizationsKJ": {"latent": (1, 128, 17, 17), "cfg": 1.0},
+    "CheckpointPerturbWeights": {"form": "bf16"},
+    **{name: {"cfg": 1.0} for name in ("LeapfusionHunyuanI2VPatcher", "LatentInpaintTTM")},
+}
+"""To that scene, where the node would fail or do nothing. It has CFG and four steps otherwise."""
+
+
+def krea2_encoder(wires):
+    file = encoders.write(wires.library, "qwen3_vl")
+    return wires.graph.add("CLIPLoader", clip_name=file, type="stable_diffusion")
+
 
 _CACHING = {"rel_l1_thresh": 10.0, "start_percent": 0.3, "cache_device": "cpu"}
 INPUTS = {
-    "TeaCache": {"model_type": "wan2.1_t2v_1.3B", **_CACHING},
+    "TeaCache": {"model_type": "wan2.1_i2v_720p_14B", **_CACHING},
     "PathchSageAttentionKJ": {"sage_attention": "auto"},
     "WanChunkFeedForward": {"dim_threshold": 1024},
     "LTXVChunkFeedForward": {"dim_threshold": 1024},
@@ -56,7 +69,15 @@ INPUTS = {
     "LTX2_NAG": {"nag_cond_video": lambda wires: wires.negative},
     "DiTBlockLoraLoader": {"lora_name": lambda wires: wires.library.lora("wan", 0)},
     "LTX2LoraLoaderAdvanced": {"lora_name": lambda wires: wires.library.lora("ltx2", 0)},
-    "ContextWindowsVisualizerKJ": {"context_length": 2, "context_overlap": 1, "dim": 2},
+    "ContextWindowsVisualizerKJ": {
+        "frame_units": "latent",
+        "context_length": 2,
+        "context_overlap": 1,
+        "dim": 2,
+    },
+    "LatentInpaintTTM": {"steps": 3, "mask": lambda wires: wires.value(rand(1, 18, 14))},
+    "Krea2PromptWeight": {"text": "a (red:0.3) fox (jumps:1.4)", "clip": krea2_encoder},
+    "HunyuanVideoEncodeKeyframesToCond": {"num_frames": 9},
 }
 """Where they differ from the node's defaults. A function is given the `Wires`."""
 MORE_USES = {
@@ -77,14 +98,19 @@ PREAMBLE = """\
 import comfy.ldm.lightricks.model as _ltx; vars(_ltx).setdefault("precompute_freqs_cis", None)
 """
 """TeaCache imports that name, which ComfyUI has removed, for LTX-Video alone."""
+ON_A_GPU = re.compile(r"""((?:device\s*=|\.to\(|torch\.device\()\s*)["']cuda["']""")
+"""RES4LYF names that device in its source. The copy names the CPU in its place."""
 
 
 def install(pack, folder):
-    """A copy of the pack, and a SageAttention that runs on a CPU."""
+    """A copy of the pack, and stand-ins for two kernels that run on no CPU."""
     copy = folder / pack.name
     shutil.copytree(pack, copy, ignore=shutil.ignore_patterns(".git"))
-    (copy / "__init__.py").write_bytes(PREAMBLE.encode() + (pack / "__init__.py").read_bytes())
+    for file in copy.rglob("*.py"):
+        preamble = PREAMBLE if file == copy / "__init__.py" else ""
+        file.write_text(preamble + ON_A_GPU.sub(r"\1'cpu'", file.read_text("utf-8")), "utf-8")
     (folder / "sageattention.py").write_text("from pointer_kernels import sageattn\n")
+    (folder / "flash_attn.py").write_text("from pointer_kernels import flash_attn_func\n")
     return copy
 
 
@@ -96,6 +122,7 @@ def with_node(name, node, scene, given):
             "CONDITIONING": lambda: wires.value([[randn(*scene.prompt), scene.conditions]], 5),
             "MASK": lambda: wires.value(rand(1, *scene.latent[-2:])),
             "IMAGE": lambda: wires.value(rand(1, 144, 112, 3)),
+            "VAE": lambda: wires.graph.add("VAELoader", vae_name=wires.library.wan_vae()),
         }
         inputs = default_inputs(node)
         sockets = {**node["input"].get("optional", {}), **node["input"].get("required", {})}
@@ -113,7 +140,7 @@ def with_node(name, node, scene, given):
 
 def verdict(comfy, name, plain, given):
     """It is None if the node does not run with the stock loader."""
-    plain = plain.but(cfg=3.0, steps=4, latent=LONG.get(name, plain.latent))
+    plain = plain.but(cfg=3.0, steps=4).but(**CHANGES.get(name, {}))
     scene = with_node(name, comfy.nodes[name], plain, given)
     comfy.forget()
     try:

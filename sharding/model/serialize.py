@@ -20,12 +20,13 @@ import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NoReturn, TypeVar
 
 import cloudpickle
 import torch
 from torch import Tensor
 
+from ..errors import PatchError
 from ..protocol.messages import Serialized
 from ..tensors.views import as_bytes, empty_bytes, from_bytes
 from ..tensors.weights import Absent, take_apart
@@ -67,6 +68,8 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
             return self.reduce_tensor(obj)
         if _is_special_module(obj):
             return importlib.import_module, (obj.__name__,)
+        if type(obj).__module__.startswith("triton.runtime."):  # the patch may never launch it
+            return _TritonKernel, (describe(obj),)
         if (inner := uncompiled(obj)) is not obj:  # torch's wrappers cannot be pickled
             is_hidden = getattr(obj, "_torchdynamo_disable", False)
             return (torch.compiler.disable if is_hidden else _itself), (inner,)
@@ -98,6 +101,19 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
     def carry(self, data: bytes) -> object:
         """What to write in place of a tensor's bytes."""
         return data
+
+
+class _TritonKernel:
+    """Stands for one that a node defines. Triton compiles from source files, and cannot pickle."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getitem__(self, _: Any) -> NoReturn:
+        raise PatchError(
+            f"A patch launches its own Triton kernel {self._name}, which cannot be sent to the "
+            "workers. Turn off that node's Triton option, or use the stock loader with it."
+        )
 
 
 class Reader(pickle.Unpickler):
@@ -141,7 +157,7 @@ def uncompiled(obj: Any) -> Any:
     """What `torch.compile` or `torch.compiler.disable` has wrapped, or else the object itself."""
     if type(obj) is FunctionType and obj.__globals__.get("__name__") == "torch._dynamo.eval_frame":
         return getattr(obj, "_torchdynamo_orig_callable", obj)
-    return obj._modules.get("_orig_mod", obj) if isinstance(obj, torch.nn.Module) else obj
+    return vars(obj)["_modules"].get("_orig_mod", obj) if isinstance(obj, torch.nn.Module) else obj
 
 
 def is_copied_code(obj: Any, reduced: Any) -> bool:

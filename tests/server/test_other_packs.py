@@ -156,6 +156,7 @@ def test_prompts_of_unequal_length_run_side_by_side_under_a_patch_with_no_state(
     result = comfy.compare(unequal_prompts(patch), UNSPLIT)
     assert result.error <= BOUND
     assert result.degrees == {"replicas": 2}
+    assert notices(comfy) == []
 
 
 def test_they_run_in_turn_under_one_with_state_and_a_notice_names_its_node(comfy):
@@ -199,6 +200,13 @@ def test_an_idle_replica_gets_a_notice_which_the_next_job_at_full_speed_clears(c
     )
     comfy.ours(CFG, UNSPLIT)
     assert notices(comfy) == []
+
+
+def test_a_patchs_own_triton_kernel_is_refused_only_if_it_is_launched(comfy):
+    pytest.importorskip("triton")
+    assert comfy.compare(WAN.but(rewire=other_packs("with_triton")), ULYSSES).error <= BOUND
+    with pytest.raises(JobFailed, match=r"its own Triton kernel \S*nothing.*Triton option"):
+        comfy.ours(WAN.but(rewire=other_packs(("with_triton", {"launches": True}))), ULYSSES)
 
 
 def test_converting_a_layers_dtype_in_place_is_refused_by_name(comfy):

@@ -8,7 +8,8 @@ from torch.nn import functional
 
 from shardweave.sharding.layout import Degrees
 from shardweave.sharding.parallel.tokens import trials
-from shardweave.sharding.parallel.tokens.call import SplitCall
+from shardweave.sharding.parallel.tokens.call import SplitCall, nobody
+from shardweave.sharding.parallel.tokens.rows import RowCall
 from shardweave.sharding.parallel.tokens.tensor import is_split, whole
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 
@@ -83,19 +84,38 @@ def random_step(rng, tensors):
     return lambda given: step(given[at], given[like])
 
 
-def wrong_programs(mesh):
+def by_tokens(mesh, rng):
+    """Gives a tensor, the same one split, and its calls."""
+    shares = tuple(rng.choice([1, 1, 1, 2]) for _ in range(mesh.workers))
+    call = new_call(mesh, shares, frame=rng.choice([0, 0, 6]))
+    tokens = rng.choice([6, 7, 12, 18, 25])
+    first = torch.randn(rng.randint(1, 2), tokens, rng.choice([4, 6, tokens]))
+    return first, call.split(first, 1), [call]
+
+
+def by_rows(mesh, rng):
+    """On two replicas. With four workers, the tokens are split too."""
+    degrees = Degrees(2, 1, mesh.workers // 2)
+    first = torch.randn(rng.randint(2, 3), rng.choice([6, 7, 18]), rng.choice([2, 4, 6]))
+    call = SplitCall(mesh.token_groups(degrees), {})
+    rows = RowCall(mesh.row_group(degrees, (0, 1)), {}, len(first), nobody)
+    split = rows.split(first, 0)
+    if degrees.tokens > 1:
+        split.local = call.split(split.local, 1)
+        split.source.local = split.local
+    return first, split, [rows, call]
+
+
+def wrong_programs(mesh, begin=by_tokens):
     """Returns the seeds that fail, and the part of all results that was still split."""
     wrong = []
     stayed = []
     for seed in range(PROGRAMS):
         rng = random.Random(seed)
         torch.manual_seed(seed)
-        shares = tuple(rng.choice([1, 1, 1, 2]) for _ in range(mesh.workers))
-        call = new_call(mesh, shares, frame=rng.choice([0, 0, 6]))
-        tokens = rng.choice([6, 7, 12, 18, 25])
-        first = torch.randn(rng.randint(1, 2), tokens, rng.choice([4, 6, tokens]))
+        first, split, calls = begin(mesh, rng)
         expected = [first.clone()]
-        found = [call.split(first, 1)]
+        found = [split]
         for number in range(STEPS):
             step = random_step(rng, expected)
             for tensors in (expected, found):
@@ -109,13 +129,21 @@ def wrong_programs(mesh):
         pairs = zip([first, *whole(found, "")], [expected[0], *expected], strict=True)
         if not all(a.shape == b.shape and torch.allclose(a, b, 1e-4, 1e-4) for a, b in pairs):
             wrong.append(seed)
-        call.finish()
+        for call in calls:
+            call.finish()
     return wrong, sum(stayed) / len(stayed)
 
 
 @pytest.mark.parametrize("workers", [2, 3])
 def test_random_programs_give_the_values_of_whole_tensors(workers):
     for wrong, part_split in run_on_workers(wrong_programs, workers):
+        assert wrong == []
+        assert part_split > 0.4
+
+
+@pytest.mark.parametrize("workers", [2, 4])
+def test_they_do_so_with_the_rows_split_and_with_both_rows_and_tokens(workers):
+    for wrong, part_split in run_on_workers(lambda mesh: wrong_programs(mesh, by_rows), workers):
         assert wrong == []
         assert part_split > 0.4
 
@@ -167,7 +195,7 @@ def test_a_wrong_guess_fails_by_its_values_where_its_shapes_fit(dtype):
             return x * gains[torch.arange(x.shape[1]) % len(gains)].unsqueeze(-1)
 
         x = new_call(mesh).split(torch.randn(1, 48, 48).to(dtype), 1)
-        trial = trials._Trial(tiled, (x, torch.ones(48, dtype=dtype)), {}, ())
+        trial = trials.Trial(tiled, (x, torch.ones(48, dtype=dtype)), {}, ())
         return [trial.try_guess(guess) is not None for guess in ((1, None), (1, 0))]
 
     assert run_on_workers(holds, 2) == [[False, True]] * 2

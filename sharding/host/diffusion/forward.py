@@ -85,8 +85,8 @@ class _Run:
     authors: Authors | None = None
     discarded: int = 0
     """How often `StateChanged` has been raised."""
-    prompts_wait: bool = False
-    """Whether this step's prompts run in turn for a patch's sake."""
+    steps_in_turn: int = 0
+    """How many steps on end, with this one, have run their prompts in turn for a patch's sake."""
     status: RunStatus = field(default_factory=RunStatus)
     logged_reasons: set[str] = field(default_factory=set)
     batch_bytes: dict[Workload, float] = field(default_factory=dict)
@@ -214,8 +214,11 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         """Whether this step's prompts may, for all that the run has shown of its patches."""
         run = self._run
         is_changing = run.state is not None and run.state.may_be_changing
-        run.prompts_wait = is_changing or run.discarded >= _MOST_DISCARDED
-        return not run.prompts_wait
+        if is_changing or run.discarded >= _MOST_DISCARDED:
+            run.steps_in_turn += 1
+            return False
+        run.steps_in_turn = 0
+        return True
 
     def _workload(self, pending: Sequence[PendingCall]) -> Workload:
         constraints = _constraints(pending)
@@ -235,7 +238,7 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         if has_drawn or any(result.outputs.state_count is not None for result in results):
             self._state().discard_changes()
             self._run.discarded += 1
-            self._run.prompts_wait = True
+            self._run.steps_in_turn = self._run.discarded
             raise StateChanged(constraints.on_workers)
 
     def _predictions(
@@ -359,7 +362,7 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         if split.was_split:
             self._runtime.note_split(self.component.file, str(split))
         rows_together = ""
-        if self._run.prompts_wait and len(pending) == 1:
+        if self._run.steps_in_turn:
             rows_together = "it keeps state from call to call, and so the prompts ran in turn"
         elif keeps_rows_together(pending[0].call, constraints):
             rows_together = "it must see all rows, which compiled blocks cannot share"
@@ -372,7 +375,8 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
             authors=self._authors(),
             rows_together=rows_together,
         )
-        for notice in slowdowns.notices():
+        # Many a patch only leaves its settings on the layers, which costs one step in one job.
+        for notice in slowdowns.notices(with_idle=self._run.steps_in_turn != 1):
             self._runtime.job.notify(notice)
         if self._run.status.calls == 1 and self._calls.has_compiled_parts(self._patcher()):
             slowdown = "A node compiles the model in ComfyUI's process, which has no effect."

@@ -45,8 +45,9 @@ class Slowdowns:
     rows_together: str
     """The patch that has kept rows or prompts from other replicas, and how."""
 
-    def notices(self) -> Iterator[Notice]:
-        for cause, slowdown, remedy in (*self._idle(), *self._offloaded(), *self._of_the_split()):
+    def notices(self, with_idle: bool) -> Iterator[Notice]:
+        idle = self._idle() if with_idle else ()
+        for cause, slowdown, remedy in (*idle, *self._offloaded(), *self._of_the_split()):
             yield Notice(cause, slowdown, remedy, self.skeleton.mapped.name)
 
     def _idle(self) -> Iterator[tuple[str, str, str]]:

@@ -427,6 +427,17 @@ def makes_a_lock(model):
 
 
 @patch
+def with_triton(model, launches=False):
+    import triton
+
+    @triton.jit
+    def nothing(pointer):
+        pass
+
+    after_block(model, 1, lambda x: nothing[(1,)](x) if launches else 1.2 * x)
+
+
+@patch
 def converts_a_layer(model):
     model.get_model_object("diffusion_model.text_embedding").double()
 

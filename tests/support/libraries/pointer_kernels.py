@@ -22,6 +22,10 @@ def sageattn(q, k, v, is_causal=False, attn_mask=None, tensor_layout="HND"):
     return _attend(q, k, v, tensor_layout, attn_mask=attn_mask, is_causal=is_causal)
 
 
+def flash_attn_func(q, k, v, dropout_p=0.0, causal=False):
+    return _attend(q, k, v, "NHD", dropout_p=dropout_p, is_causal=causal)
+
+
 def windowed(q, k, v, window):
     offsets = torch.arange(q.shape[1])[:, None] * k.shape[1] // q.shape[1] - torch.arange(
         k.shape[1]
