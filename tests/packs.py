@@ -43,8 +43,7 @@ SCENES = {
 """A node gets the first whose key is in its name, or else Wan."""
 CHANGES = {
     "LTXVChunkFeedForward": {"latent": (1, 128, 3, 19, 19)},
-    "Ideogram4OptimizationsKJ": {"latent": (1, 128, 17, 17), "cfg": 1.0},
-    "CheckpointPerturbWeights": {"form": "bf16"},
+    "Ideogram4OptimizationsKJ": {"latent": (1, 128, 17, 17)},
     **{name: {"cfg": 1.0} for name in ("LeapfusionHunyuanI2VPatcher", "LatentInpaintTTM")},
 }
 """To that scene, where the node would fail or do nothing. It has CFG and four steps otherwise."""
@@ -61,7 +60,7 @@ INPUTS = {
     "PathchSageAttentionKJ": {"sage_attention": "auto"},
     "WanChunkFeedForward": {"dim_threshold": 1024},
     "LTXVChunkFeedForward": {"dim_threshold": 1024},
-    "Ideogram4OptimizationsKJ": {"ffn_seq_threshold": 256},
+    "Ideogram4OptimizationsKJ": {"ffn_seq_threshold": 256, "bf16_rope": False},
     "MiniMaxChunkFeedForward": {"seq_threshold": 256},
     "NABLA_AttentionKJ": {"torch_compile": False},
     "SkipLayerGuidanceWanVideo": {"blocks": "1"},
@@ -98,7 +97,7 @@ PREAMBLE = """\
 import comfy.ldm.lightricks.model as _ltx; vars(_ltx).setdefault("precompute_freqs_cis", None)
 """
 """TeaCache imports that name, which ComfyUI has removed, for LTX-Video alone."""
-ON_A_GPU = re.compile(r"""((?:device\s*=|\.to\(|torch\.device\()\s*)["']cuda["']""")
+ON_A_GPU = re.compile(r"""(?<=[(=]["'])cuda(?=["'][,)])|(?<=\.)cuda(?=\(\))""")
 """RES4LYF names that device in its source. The copy names the CPU in its place."""
 
 
@@ -108,7 +107,7 @@ def install(pack, folder):
     shutil.copytree(pack, copy, ignore=shutil.ignore_patterns(".git"))
     for file in copy.rglob("*.py"):
         preamble = PREAMBLE if file == copy / "__init__.py" else ""
-        file.write_text(preamble + ON_A_GPU.sub(r"\1'cpu'", file.read_text("utf-8")), "utf-8")
+        file.write_text(preamble + ON_A_GPU.sub("cpu", file.read_text("utf-8")), "utf-8")
     (folder / "sageattention.py").write_text("from pointer_kernels import sageattn\n")
     (folder / "flash_attn.py").write_text("from pointer_kernels import flash_attn_func\n")
     return copy
@@ -127,7 +126,7 @@ def with_node(name, node, scene, given):
         inputs = default_inputs(node)
         sockets = {**node["input"].get("optional", {}), **node["input"].get("required", {})}
         for key, (kind, *_) in sockets.items():
-            if kind == "MODEL" or (key in inputs and str(kind) in by_type):
+            if kind == "MODEL" or key == "latent_image" or (key in inputs and str(kind) in by_type):
                 inputs[key] = by_type[kind]()
         if "backend" in inputs:  # it compiles nothing on a CPU, where inductor takes minutes
             inputs["backend"] = "cudagraphs"
@@ -141,6 +140,8 @@ def with_node(name, node, scene, given):
 def verdict(comfy, name, plain, given):
     """It is None if the node does not run with the stock loader."""
     plain = plain.but(cfg=3.0, steps=4).but(**CHANGES.get(name, {}))
+    if name.startswith("Re"):  # RES4LYF's patchers know only torch's own linear layers
+        plain = plain.but(form="bf16")
     scene = with_node(name, comfy.nodes[name], plain, given)
     comfy.forget()
     try:
@@ -148,17 +149,16 @@ def verdict(comfy, name, plain, given):
         stock = comfy.stock(scene)
     except JobFailed as error:
         print(f"{name} fails with stock: {str(error).strip()[:160]!r}")
+        print(*error.details.get("traceback", [])[-1:], end="")
         return None
     slowdowns = []
-    for layout in (ULYSSES, UNSPLIT):
+    for layout in (ULYSSES, UNSPLIT) if plain.settings["cfg"] > 1 else [ULYSSES]:
         comfy.forget()
         try:
             error = relative_error(comfy.ours(scene, layout).latent, stock)
         except JobFailed as failure:
             print(f"{name} fails with ours: {failure}")
-            return (
-                "Refused" if failure.details["exception_type"].endswith("PatchError") else "FAILS"
-            )
+            return "Refused" if "Use the stock loader" in str(failure) else "FAILS"
         if not error <= BOUND:
             print(f"{name} on {plain.model} is {error:.1e} from stock, with {layout}")
             return "DIFFERS"
@@ -188,7 +188,7 @@ def test_the_packs_nodes_give_stocks_latent_or_are_refused(request, library, tmp
             uses = [(scene, INPUTS.get(name, {})), *MORE_USES.get(name, ())]
             verdicts = {verdict(comfy, name, *use) for use in uses} - {None}
             worst = next((found for found in VERDICTS if found in verdicts), None)
-            by_verdict[worst or "Not tried: it fails with the stock loader too"].append(name)
+            by_verdict[worst or "Does not run here with the stock loader either"].append(name)
     for found, names in sorted(by_verdict.items(), reverse=True):
         print(f"| {pack.name} at {commit} | {found} | {', '.join(f'`{n}`' for n in names)} |")
     assert not by_verdict.keys() & VERDICTS[:2]

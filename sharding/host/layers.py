@@ -1,7 +1,8 @@
 """Keeps a model's layers usable in ComfyUI's process.
 
 Some nodes move one to a device and call it there, as NAG does with the text embedding for its
-negative prompt. They stay in the file until they are called.
+negative prompt. Others read a weight outside the blocks, as RES4LYF's patchers do. Each stays in
+the file until then.
 """
 
 from __future__ import annotations
@@ -37,7 +38,9 @@ class HostLayers:
         self._loads_blocks = True
         self._places: dict[torch.nn.Module, torch.device] = {}
         """Where nodes have moved layers to."""
-        self._reshaped: set[str] = set()
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._read: dict[str, tuple[Tensor, int]] = {}
+        """The weights that nodes have read, each with torch's count of the writes to it."""
         self._ours = {key: slot.get() for key, slot in skeleton.slots.items()}
         """What each slot holds, unless a node has replaced it."""
         for key, slot in skeleton.slots.items():
@@ -47,6 +50,15 @@ class HostLayers:
         def before_call(module: torch.nn.Module, _: Any) -> None:
             if layers := owner():
                 layers._load(module)
+
+        def read(key: str) -> Tensor:
+            if layers := owner():
+                return layers._read_weight(key)
+            raise AbsentWeightError(f"The model of {key} is gone.")
+
+        self._fetch = read
+        for key in skeleton.units[OUTSIDE]:
+            vars(self._ours[key])["fetch"] = read
 
         def around_method(module: torch.nn.Module, method: Any, *args: Any, **kwargs: Any) -> Any:
             before_call(module, args)
@@ -73,23 +85,30 @@ class HostLayers:
         the input layer, and ComfyUI reads that to decide what to feed it."""
         self._patches = patches
         keys = {
-            *self._reshaped,
+            *self._shapes,
             *shapes,
             *(k for module in self._loaded for k in self._keys[module]),
         }
         self._loaded.clear()
         self._places.clear()
-        self._reshaped = set(shapes)
+        self._read = {key: self._read[key] for key in self._written()}
+        self._shapes = shapes
         for key in keys:
             recipe = self._skeleton.weights[key].recipe
             slot = self._skeleton.slots[key]
             slot.reshape(shapes.get(key, recipe.shape), recipe.dtype)
             self._clear(key)
 
+    def move_back(self) -> None:
+        """As loading a model does, this undoes the moves that nodes have made."""
+        if self._places:
+            self.reset(self._patches, self._shapes)
+
     def replaced(self) -> dict[str, Tensor]:
-        """The weights that nodes have put in the place of the file's, by key."""
+        """The weights that nodes have written to, or put in the place of the file's, by key."""
         slots = self._skeleton.slots
-        return {k: slots[k].get() for k, ours in self._ours.items() if slots[k].get() is not ours}
+        put = {k: slots[k].get() for k, ours in self._ours.items() if slots[k].get() is not ours}
+        return {**self._written(), **put}
 
     @contextmanager
     def without_blocks(self) -> Iterator[None]:
@@ -105,6 +124,20 @@ class HostLayers:
         if slot.get() is self._ours[key]:
             slot.clear()
             self._ours[key] = slot.get()
+            if self._skeleton.unit_of(key) == OUTSIDE:
+                vars(slot.get())["fetch"] = self._fetch
+
+    def _read_weight(self, key: str) -> Tensor:
+        if key not in self._read:
+            with self._skeleton.reading(), torch.inference_mode(False), torch.no_grad():
+                weight = merged(self._skeleton, key, self._patches, self._device)
+                tensor = self._skeleton.slots[key].adopt(weight.load(torch.device("cpu")))
+            self._read[key] = (tensor, tensor._version)
+        return self._read[key][0]
+
+    def _written(self) -> dict[str, Tensor]:
+        read = self._read.items()
+        return {key: tensor for key, (tensor, writes) in read if tensor._version != writes}
 
     def _move(self, module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
         for key in self._keys[module]:

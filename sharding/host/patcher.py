@@ -98,6 +98,7 @@ class WorkerPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
                 "Choose its devices on a Shardweave Layout node instead."
             )
         self.remote.loaded_patcher = weakref.ref(self)
+        self.remote.weights.layers.move_back()
         self.apply_hooks(self.forced_hooks, force_apply=True)
         self.before_first_call()
         self.model.device = device_to

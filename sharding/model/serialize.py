@@ -63,7 +63,7 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Absent):
-            raise obj.error()
+            return _itself, (obj.fetched(),)
         if isinstance(obj, Tensor):
             return self.reduce_tensor(obj)
         if _is_special_module(obj):

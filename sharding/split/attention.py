@@ -84,8 +84,7 @@ class AttentionCall:
 
     def take(self) -> list[Tensor]:
         """The queries, keys and values, as [batch, heads, tokens, width]."""
-        tensors = [held if isinstance(held, Tensor) else held.take() for held in self._held]
-        return list(split_heads(tensors, self._heads, self.options))
+        return list(split_heads(list(map(_taken, self._held)), self._heads, self.options))
 
     def as_it_came(self) -> Any:
         return self._function(*self._held, self._heads, mask=self.mask, **self.options)
@@ -168,7 +167,8 @@ class AttentionInterceptor:
             if _PAST_OVERRIDE in kwargs:
                 return kernel(*args, **kwargs)
             if self._lifts_overrides and OVERRIDE in (kwargs.get(OPTIONS) or {}):
-                return with_override(*args, **kwargs)
+                # Given containers, ComfyUI would go round the override, straight to a kernel.
+                return with_override(*map(_taken, args[:3]), *args[3:], **kwargs)
             return self._routed(function, args, kwargs)
 
         @functools.wraps(function.__wrapped__)
@@ -201,6 +201,11 @@ def try_kernels(device: torch.device) -> None:
     """Finds the kernel by which Ring merges at start-up, since a trial waits for the device. Other
     head widths than FLUX's and Wan's are tried on first use."""
     partial_kernel(device, torch.float32, _HEAD_WIDTH)
+
+
+def _taken(held: Any) -> Tensor:
+    tensor: Tensor = held if isinstance(held, Tensor) else held.take()
+    return tensor
 
 
 def _beneath(patch: Any, xfuser: XfuserKernel, stock: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,8 +8,11 @@ import importlib
 import sys
 from collections.abc import Callable, Iterable
 from itertools import accumulate
+from pathlib import Path
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
+
+import comfy.model_management
 
 from ..parallel.tokens import foreign
 from ..parallel.tokens.tensor import SplitTensor, tensors_in
@@ -26,15 +29,24 @@ def guard(modules: Iterable[str]) -> None:
         package = module.partition(".")[0]
         if module == _COMPILED_BY_TORCH:
             _guard(module, only="flex_attention")
-        elif package not in sys.stdlib_module_names and not package.startswith(_FOLLOWED):
+        elif _is_a_library(package):
             for name in accumulate(module.split("."), "{}.{}".format):
                 _guard(name)
 
 
 @functools.cache
+def _is_a_library(package: str) -> bool:
+    """ComfyUI's own top-level modules, such as its server, are not to be imported here."""
+    if package in sys.stdlib_module_names or package.startswith(_FOLLOWED):
+        return False
+    comfyui = Path(comfy.model_management.__file__).parents[1]
+    return not (comfyui / package).exists() and not (comfyui / f"{package}.py").exists()
+
+
+@functools.cache
 def _guard(module: str, only: str = "") -> None:
     """For good, since a stand-in changes nothing for ordinary tensors."""
-    with contextlib.suppress(ImportError):  # the patch may allow for that, or else raises it itself
+    with contextlib.suppress(Exception):  # a patch allows for a failed import, or raises it itself
         namespace = vars(importlib.import_module(module))
         package = module.partition(".")[0]
         for name, value in list(namespace.items()):

@@ -116,7 +116,8 @@ class Absent(Tensor):
 
     key: str
     fetch: ClassVar[Callable[[str], Tensor] | None] = None
-    """Where set, gives the weight of a key, which is then computed with."""
+    """Where set, gives the weight of a key, which is then computed with. One instance may have a
+    function of its own."""
 
     @staticmethod
     def __new__(cls: type[Absent], key: str, shape: Sequence[int], dtype: torch.dtype) -> Absent:
@@ -133,13 +134,19 @@ class Absent(Tensor):
         absent = next(leaf for leaf in leaves if isinstance(leaf, cls))
         if func is torch.ops.aten.detach.default:  # as state_dict() does
             with torch.inference_mode(absent.is_inference()):
-                return cls(absent.key, absent.shape, absent.dtype)
-        if (fetch := cls.fetch) is None:
-            raise absent.error()
-        args, kwargs = torch.utils._pytree.tree_map_only(
-            cls, lambda t: fetch(t.key), (args, kwargs)
-        )
+                detached = cls(absent.key, absent.shape, absent.dtype)
+            if "fetch" in vars(absent):
+                vars(detached)["fetch"] = vars(absent)["fetch"]
+            return detached
+        args, kwargs = torch.utils._pytree.tree_map_only(cls, cls.fetched, (args, kwargs))
         return func(*args, **kwargs or {})
+
+    def fetched(self) -> Tensor:
+        fetch = vars(self).get("fetch", type(self).fetch)
+        if fetch is None:
+            raise self.error()
+        tensor: Tensor = fetch(self.key)
+        return tensor
 
     def error(self) -> AbsentWeightError:
         return AbsentWeightError(

@@ -19,6 +19,7 @@ HARMLESS = [
     "by_position",
     "function_of_a_file",
     "other_classes",
+    "reads_the_embedding",
     "forward_of_the_model",
 ]
 MIXING = [
@@ -207,6 +208,13 @@ def test_a_patchs_own_triton_kernel_is_refused_only_if_it_is_launched(comfy):
     assert comfy.compare(WAN.but(rewire=other_packs("with_triton")), ULYSSES).error <= BOUND
     with pytest.raises(JobFailed, match=r"its own Triton kernel \S*nothing.*Triton option"):
         comfy.ours(WAN.but(rewire=other_packs(("with_triton", {"launches": True}))), ULYSSES)
+
+
+def test_a_write_to_a_weight_outside_the_blocks_reaches_the_workers(comfy):
+    scene = WAN.but(rewire=other_packs("writes_to_the_head"))
+    comfy.forget()
+    assert relative_error(comfy.ours(scene, ULYSSES).latent, stocks(comfy, scene)) <= BOUND
+    comfy.forget()
 
 
 def test_converting_a_layers_dtype_in_place_is_refused_by_name(comfy):

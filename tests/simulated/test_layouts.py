@@ -80,6 +80,34 @@ def test_a_layout_runs_as_it_was_given(simulate, machine, model, degrees, weight
     assert [usage.held for usage in second] == [usage.held for usage in first]  # nothing leaks
 
 
+def with_other_packs_patches(job, host):
+    from shardweave.sharding.tools.bench.patch_nodes import PopularPatches
+
+    unwanted = [[torch.zeros(job.prompt, dtype=torch.float16), {}]]
+    [model] = PopularPatches().patch(job.load(host), unwanted)
+    return tuple(job.sample(model)["samples"].shape)
+
+
+@pytest.mark.parametrize(
+    ("machine", "degrees"),
+    [
+        ("3090", Degrees(2, 1, 2)),
+        pytest.param("3090", Degrees(2, 1, 1), marks=pytest.mark.thorough),
+        pytest.param("4090", Degrees(1, 2, 1), marks=pytest.mark.thorough),
+        pytest.param("b60", Degrees(2, 2, 1), marks=pytest.mark.thorough),
+        pytest.param("windows", Degrees(2, 1, 1), marks=pytest.mark.thorough),
+    ],
+)
+def test_patches_keep_the_layout_and_stay_within_the_reservation(simulate, machine, degrees):
+    job = SHORT_WAN.but(cfg=5.0, steps=3).on(**degrees._asdict(), shard=2)
+    cards = MACHINES[machine](degrees.replicas * degrees.tokens)
+    report = simulate(cards, partial(with_other_packs_patches, job))
+    assert (report.result, report.warnings) == (job.latent, [])
+    assert report.decisions[-1].schedule.busy_workers == degrees.replicas * degrees.tokens
+    _, second, third = report.of("forward")
+    assert [usage.held for usage in third] == [usage.held for usage in second]
+
+
 def test_unequal_cards_run_with_uneven_shares_of_tokens_and_weights(simulate):
     small = replace(RTX_3060, gibibytes=3.6)
     report = simulate(Machine((RTX_3090, small)), SHORT_WAN.on(ulysses=2, shard=2, offload="off"))

@@ -324,6 +324,27 @@ def other_classes(model):
 
 
 @patch
+def reads_the_embedding(model):
+    """As it is built, it takes a matrix from a layer outside the blocks."""
+    weight = model.get_model_object("diffusion_model.patch_embedding").weight.data
+    basis = torch.linalg.qr(weight.double().flatten(1)).Q.float()
+    bias = model.get_model_object("diffusion_model.patch_embedding").bias
+    after_block(model, 1, lambda x: x + x @ basis @ basis.T + bias)
+
+
+@patch
+def writes_to_the_head(model):
+    head = model.get_model_object("diffusion_model.head")
+
+    def enclose(_):
+        head.modulation.data[0, 0] += 1
+        yield
+        head.modulation.data[0, 0] -= 1
+
+    around_each_call(model, enclose)
+
+
+@patch
 def hooks(model):
     block = blocks(model)[0]
 
