@@ -20,7 +20,9 @@ def container_of(path: str) -> str:
         refuse(path, f"cannot be read ({error.strerror})", "Check its path and permissions.")
     if start.startswith(b"GGUF"):
         return "gguf"
-    if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")):
+    if re.match(rb".{4}\0{4}\s*{", start, re.DOTALL):  # the header's length may look like anything
+        return "safetensors"
+    if re.match(rb"PK\x03\x04|\x80[\x02-\x05]", start):
         return "torch"
     text = start.removeprefix(b"\xef\xbb\xbf")
     if not start:

@@ -67,5 +67,5 @@ def model_prefix(keys: Collection[str]) -> str:
 
 def family_of(keys: Collection[str]) -> Family | None:
     prefix = model_prefix(keys)
-    text = "\n".join(key.removeprefix(prefix) for key in keys if key.startswith(prefix))
+    text = "\n".join(key.removeprefix(prefix)[:200] for key in keys if key.startswith(prefix))
     return next((known for known in _FAMILIES if re.search(known.pattern, text, re.M)), None)

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import math
+import operator
 import struct
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFEndian, GGUFReader, GGUFValueType
 
-from .header import Entry, Header, check_header_end, refuse
+from .families import model_prefix
+from .header import (
+    MAX_DIMENSIONS,
+    MAX_ENTRIES,
+    MAX_VALUES,
+    Entry,
+    Header,
+    check_header_end,
+    check_limit,
+    refuse,
+)
 
 _PLAIN = {
     "BF16": "bfloat16",
@@ -18,8 +30,8 @@ _PLAIN = {
 }
 _TRUE_SHAPE = "comfy.gguf.orig_shape."
 """Converters for ComfyUI reshape a tensor whose rows do not hold whole blocks, and note this."""
-_LONGEST_LIST = 64
-_MOST_ENTRIES = 100_000
+_ONLY_IN_SDXL = ("label_emb.0.0.weight", "add_embedding.linear_1.weight")
+"""Under ComfyUI's key names and under those of diffusers. SD1.5 has neither."""
 
 
 class _HeaderReader(GGUFReader):
@@ -28,6 +40,7 @@ class _HeaderReader(GGUFReader):
 
     def __init__(self, path: str) -> None:
         self._path = path
+        self._values = 0
         self.entries: dict[str, Entry] = {}
         super().__init__(path)
 
@@ -41,24 +54,50 @@ class _HeaderReader(GGUFReader):
     def _build_fields(self, offs: int, count: int) -> int:
         if self.endianess != GGUFEndian.LITTLE:
             refuse(self._path, "is a big-endian GGUF file", "Use a little-endian one.")
-        if max(count, self.fields["GGUF.tensor_count"].contents()) > _MOST_ENTRIES:
-            raise ValueError(f"it claims more than {_MOST_ENTRIES:,} entries")
+        entries = int(count) + self.fields["GGUF.tensor_count"].contents()
+        check_limit(self._path, entries, MAX_ENTRIES, "entries")
         return super()._build_fields(offs, count)
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        if raw_type == GGUFValueType.ARRAY:
-            kind, count = struct.unpack("<IQ", self._get(orig_offs, np.uint8, 12))
-            if count > _LONGEST_LIST:
-                end = self._skip(orig_offs + 12, GGUFValueType(kind), count)
-                return end - orig_offs, [], [], []
+        if raw_type == GGUFValueType.ARRAY:  # `value` reads a list when it is asked for
+            return self._list_end(orig_offs) - orig_offs, [], [], []
         return super()._get_field_parts(orig_offs, raw_type)
 
-    def long_list(self, offset: int) -> list[Any]:
-        kind, count = struct.unpack("<IQ", self._get(offset, np.uint8, 12))
+    def _list_end(self, offset: int) -> int:
+        data = self.data.data
+        check_header_end(self._path, offset + 12, len(data))
+        kind, count = struct.unpack_from("<IQ", data, offset)
+        offset += 12
+        if kind in self.gguf_scalar_to_np:
+            offset += count * np.dtype(self.gguf_scalar_to_np[kind]).itemsize
+        elif count:
+            check_header_end(self._path, offset + 8 * count, len(data))  # each has a length
+            self._values += count
+            check_limit(self._path, self._values, MAX_VALUES, "values")
+            holds_texts = GGUFValueType(kind) == GGUFValueType.STRING
+            for _ in range(count):
+                if holds_texts:
+                    offset += 8 + int.from_bytes(data[offset : offset + 8], "little")
+                else:
+                    offset = self._list_end(offset)
+        check_header_end(self._path, offset, len(data))
+        return offset
+
+    def value(self, name: str, longest_list: int = MAX_VALUES) -> Any:
+        field = self.fields[name]
+        if field.types == [GGUFValueType.STRING]:
+            return field.parts[-1].tobytes().decode(errors="replace")
+        if field.types:
+            return field.contents()
+        # Before the list stand its name's length, its name and its type.
+        offset = field.offset + 8 + len(name.encode()) + 4
+        data = self.data.data
+        kind, count = struct.unpack_from("<IQ", data, offset)
+        if count > longest_list:
+            raise ValueError(f"{name!r} has more than {longest_list:,} values")
         offset += 12
         if kind != GGUFValueType.STRING:
             return list(self._get(offset, self.gguf_scalar_to_np[kind], count).tolist())
-        data = self.data.data
         texts = []
         for _ in range(count):
             start = offset + 8
@@ -66,24 +105,17 @@ class _HeaderReader(GGUFReader):
             texts.append(str(data[start:offset], "utf-8"))
         return texts
 
-    def _skip(self, offset: int, kind: GGUFValueType, count: int) -> int:
-        if kind != GGUFValueType.STRING:
-            return int(offset + self._get(offset, self.gguf_scalar_to_np[kind], count).nbytes)
-        data = self.data.data
-        check_header_end(self._path, offset + 8 * count, len(data))
-        for _ in range(count):
-            offset += 8 + int.from_bytes(data[offset : offset + 8], "little")
-        return offset
-
     def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
         for field in fields:
             *_, dimensions, [number], [offset] = field.parts
             kind = GGMLQuantizationType(number)
+            if len(dimensions) > MAX_DIMENSIONS or field.name in self.entries:
+                raise ValueError(f"{field.name!r} has an absurd shape, or is listed twice")
             shape = dimensions.tolist()[::-1]
-            if true_shape := self.get_field(_TRUE_SHAPE + field.name):
-                shape = [int(size) for size in true_shape.contents()]
             block, block_bytes = GGML_QUANT_SIZES[kind]
-            blocks, rest = divmod(math.prod(dimensions.tolist()), block)
+            blocks, rest = divmod(math.prod(shape), block)
+            if (note := _TRUE_SHAPE + field.name) in self.fields:
+                shape = [*map(operator.index, self.value(note, MAX_DIMENSIONS))]
             if rest or min(shape, default=0) < 0 or math.prod(shape) != blocks * block:
                 raise ValueError(f"the shape of {field.name!r} does not fit its blocks")
             dtype = _PLAIN.get(kind.name, kind.name)
@@ -94,26 +126,37 @@ class _HeaderReader(GGUFReader):
 def read(path: str) -> Header:
     try:
         reader = _HeaderReader(path)
-        texts = [field for field in reader.fields.values() if field.types == [GGUFValueType.STRING]]
-        metadata = {field.name: field.contents() for field in texts}
     except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
         remedy = "Download it again. If it is of a new kind, update the gguf package."
         refuse(path, f"has a damaged header ({error!s:.200})", remedy)
-    return Header(path, "gguf", reader.entries, metadata)
+    texts = [name for name, field in reader.fields.items() if field.types == [GGUFValueType.STRING]]
+    # That one could only describe the file that this was converted from. ComfyUI would obey it.
+    metadata = {name: reader.value(name) for name in texts if name != "_quantization_metadata"}
+    return Header(path, "gguf", _with_linear_projections(reader.entries), metadata)
+
+
+def _with_linear_projections(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """stable-diffusion.cpp writes the linear layers round SDXL's transformers as the 1x1
+    convolutions that SD1.5 has there. ComfyUI would then take the model for neither."""
+    prefix = model_prefix(entries)
+    if not any(prefix + key in entries for key in _ONLY_IN_SDXL):
+        return entries
+    return entries | {
+        key: replace(entry, shape=entry.shape[:2])
+        for key, entry in entries.items()
+        if key.startswith(prefix) and key.endswith((".proj_in.weight", ".proj_out.weight"))
+        if entry.shape[2:] == (1, 1)
+    }
 
 
 class Fields:
-    """All that the header says beside its tensors. A long list is read when it is asked for."""
+    """All that the header says beside its tensors."""
 
     def __init__(self, path: str) -> None:
         self._reader = _HeaderReader(path)
 
     def __getitem__(self, name: str) -> Any:
-        field = self._reader.fields[name]
-        if field.types:
-            return field.contents()
-        # Before the list stand its name's length, its name and its type.
-        return self._reader.long_list(field.offset + 8 + len(name.encode()) + 4)
+        return self._reader.value(name)
 
     def get(self, name: str, default: Any) -> Any:
         return self[name] if name in self._reader.fields else default

@@ -7,12 +7,17 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..errors import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000
 """The limit of the safetensors format itself, which we apply to GGUF too."""
+MAX_ENTRIES = 100_000
+"""Tensors, and GGUF's fields. Each takes far more memory than it has bytes in the header."""
+MAX_VALUES = 2_000_000
+"""All that JSON's lists and objects hold, or the texts and lists in GGUF's lists."""
+MAX_DIMENSIONS = 64
 
 _MOST_ELEMENTS = 1 << 48
 
@@ -20,7 +25,8 @@ _MOST_ELEMENTS = 1 << 48
 @dataclass(frozen=True)
 class Entry:
     dtype: str
-    """torch's name without the `torch.`, or GGUF's for one of its block formats."""
+    """torch's name without the `torch.`, or GGUF's for one of its block formats. A dtype that is
+    newer than this code keeps the name that the file gives it."""
     shape: tuple[int, ...]
     start: int
     """The offset from the start of the file."""
@@ -36,16 +42,13 @@ class Header:
     path: str
     container: str
     tensors: dict[str, Entry]
-    metadata: dict[str, str]
+    metadata: dict[str, Any]
 
     def __post_init__(self) -> None:
-        end = 0
-        for name, entry in sorted(self.tensors.items(), key=lambda item: item[1].start):
+        for name, entry in self.tensors.items():
             if math.prod(filter(None, entry.shape)) > _MOST_ELEMENTS:
                 refuse(self.path, f"has a damaged header ({name!r:.80} has an absurd shape)")
-            if entry.nbytes and entry.start < end:
-                refuse(self.path, f"has a damaged header ({name!r:.80} overlaps another tensor)")
-            end = max(end, entry.start + entry.nbytes)
+        end = max((entry.start + entry.nbytes for entry in self.tensors.values()), default=0)
         if end > (size := os.path.getsize(self.path)):
             refuse(self.path, f"is cut off: it has {size:,} of {end:,} bytes")
 
@@ -73,9 +76,13 @@ def refuse(path: str, cause: str, remedy: str = "Download it again.") -> NoRetur
     raise CheckpointError(f"{Path(path).name} {cause}. {remedy}")
 
 
-def check_header_end(path: str, end: int, size: int) -> None:
-    if end > MAX_HEADER_BYTES:
-        cause = f"claims a header of {end:,} bytes, over the limit of {MAX_HEADER_BYTES:,}"
+def check_limit(path: str, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        cause = f"claims a header of {count:,} {unit}, over the limit of {limit:,}"
         refuse(path, cause, "It is damaged, or not a model file. Download it again.")
+
+
+def check_header_end(path: str, end: int, size: int) -> None:
+    check_limit(path, end, MAX_HEADER_BYTES, "bytes")
     if end > size:
         refuse(path, "is cut off inside its header")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
+import re
 from typing import Any
 
-from .header import Entry, Header, check_header_end, refuse
+from . import bounded_json
+from .header import MAX_DIMENSIONS, Entry, Header, check_header_end, refuse
 
 _DTYPES = {
     "F64": ("float64", 64),
@@ -35,10 +36,10 @@ def read(path: str) -> Header:
         check_header_end(path, 8 + length, os.path.getsize(path))
         text = file.read(length)
     try:
-        table = json.loads(text)
+        table = bounded_json.parse(path, text)
         metadata = table.pop("__metadata__", None) or {}
-        if not all(isinstance(value, str) for value in metadata.values()):
-            raise ValueError("its metadata is not text")
+        if not isinstance(metadata, dict):
+            raise ValueError("its metadata is no table")
         tensors = {name: _entry(name, fields, 8 + length) for name, fields in table.items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         refuse(path, f"has a damaged header ({error!s:.200})")
@@ -46,13 +47,16 @@ def read(path: str) -> Header:
 
 
 def _entry(name: str, fields: dict[str, Any], base: int) -> Entry:
-    if fields["dtype"] not in _DTYPES:
-        raise ValueError(f"{name!r} has the unknown dtype {fields['dtype']!r}")
-    dtype, bits = _DTYPES[fields["dtype"]]
     shape = tuple(fields["shape"])
     (start, stop) = fields["data_offsets"]
-    if len(shape) > 64 or not all(type(n) is int and n >= 0 for n in (*shape, start, stop)):
+    are_sizes = all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, start, stop))
+    if len(shape) > MAX_DIMENSIONS or not are_sizes or stop < start:
         raise ValueError(f"{name!r} has a shape or offset that cannot be")
-    if (stop - start) * 8 != math.prod(shape) * bits:
-        raise ValueError(f"the size of {name!r} does not match its shape")
+    dtype = fields["dtype"]
+    if dtype in _DTYPES:
+        dtype, bits = _DTYPES[dtype]
+        if (stop - start) * 8 != math.prod(shape) * bits:
+            raise ValueError(f"the size of {name!r} does not match its shape")
+    elif not re.fullmatch(r"[A-Z][A-Z0-9_]{0,30}", dtype):
+        raise ValueError(f"{name!r} has the unknown dtype {dtype!r}")
     return Entry(dtype, shape, base + start, stop - start)
