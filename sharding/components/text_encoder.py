@@ -15,7 +15,7 @@ from ..checkpoint.header import refuse
 from ..layout import Degrees, Layout
 from ..model import serialize
 from ..model.attributes import assigned
-from ..model.gguf_encoder import EncoderFile
+from ..model.gguf_encoder import EncoderFile, fitting_vocabularies
 from ..model.mapped import MappedFile, ModelFile
 from ..model.overrides import overridden
 from ..model.skeleton import LOADER_ERRORS, Skeleton, loading_without_weights
@@ -75,15 +75,19 @@ class TextEncoder(Component[Serialized[EncoderCall], Serialized[Any] | None]):
     def build_with_clip(self, has_tokenizer: bool = True) -> tuple[Skeleton, Any] | None:
         """Gives stock's `CLIP` too. None for a checkpoint that holds no text encoder."""
         files = [EncoderFile(file, has_tokenizer) for file in self.files]
-        if not self.is_in_checkpoint:
-            for mapped in files:
-                _check_kind(mapped)
         kind = comfy.sd.CLIP if has_tokenizer else _WithoutTokenizer
         on_cpu = {"initial_device": _CPU, "offload_device": _CPU}
-        with loading_without_weights(*files), overridden(comfy.sd, CLIP=kind):
+        with (
+            loading_without_weights(*files),
+            overridden(comfy.sd, CLIP=kind),
+            fitting_vocabularies(),
+        ):
             try:
                 clip = self.load_stock(on_cpu)
             except LOADER_ERRORS as error:
+                self._check_kinds(files)
+                for mapped in files:
+                    mapped.explain_failure(error)
                 cause = f"does not fit the text encoder that ComfyUI takes it for ({error!r:.400})"
                 _refuse(files, cause)
         if clip is None:
@@ -100,9 +104,16 @@ class TextEncoder(Component[Serialized[EncoderCall], Serialized[Any] | None]):
         # Layers compute in float32, so it shows whether stock has rounded the file's dtype.
         skeleton.weights.update(skeleton.assigned)
         skeleton.drop_missing_weights()
+        if any(map(skeleton.lacks, skeleton.blocks)):
+            self._check_kinds(files)
         if all(map(skeleton.lacks, skeleton.blocks)):
             _refuse(files, "holds no text encoder that ComfyUI knows")
         return skeleton, clip
+
+    def _check_kinds(self, files: Sequence[MappedFile]) -> None:
+        if not self.is_in_checkpoint:
+            for mapped in files:
+                _check_kind(mapped)
 
     def load_stock(self, model_options: dict[str, Any]) -> Any:
         """Has ComfyUI load the `CLIP`."""

@@ -34,6 +34,7 @@ from ..protocol.request import Request, Result
 from . import agreement
 from .accounts import spare_ram
 from .eviction import Eviction
+from .job import Notice
 from .layers import HostLayers
 from .progress import doing
 from .runtime import Runtime
@@ -141,12 +142,12 @@ class WeightManager(Generic[Inputs, Outputs]):
             return False
         self._runtime.accounts.show_workers_to_comfyui()
         self._runtime.residents.unload_abandoned()
-        for mapped in self.skeleton.files:
-            mapped.check_path()
-        component = self.component.for_workers(self.skeleton)
+        files = [mapped.for_workers() for mapped in self.skeleton.files]
+        component = self.component.for_workers(self.skeleton).with_files(files)
         if cluster_address():
-            for file in component.files:
-                agreement.check_copies(self._pool, file.path)
+            for mapped in self.skeleton.files:
+                mapped.check_path()
+                agreement.check_copies(self._pool, mapped.path)
             component = component.with_files([ModelFile(file.path) for file in component.files])
         with serialize.node_code_by_value():
             description = serialize.dumps(component, self._device)
@@ -203,6 +204,10 @@ class WeightManager(Generic[Inputs, Outputs]):
             self.store(self._postponed, self.patches_version, show_progress=True)
         if work not in self._decisions:
             self.is_running = self.is_running and not may_move
+            if formats := ", ".join(self.skeleton.slow_formats):
+                slowdown = f"Its {formats} weights are decoded on the CPU for each use."
+                remedy = "Use a variant in Q8_0, IQ4_XS or a K format."
+                self._runtime.job.notify(Notice(self.skeleton.mapped.name, slowdown, remedy))
             decision = self._fit(work)
             self._latest_work = work
             self.is_running = True

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from ..checkpoint import gguf_tokenizers
 from ..checkpoint.gguf_file import Fields
@@ -60,7 +62,7 @@ _ARCHITECTURES = {
 }
 _INTERLEAVING = ("llama", "mistral3")
 """For these, the converter reorders the rows of queries and keys for its own rotary embedding."""
-_QUANTIZATION_SUFFIX = re.compile(r"[-_.](ud-)?(i?q\d\w*|b?f16|f32)$")
+_QUANTIZATION_SUFFIX = re.compile(r"([-_.]?(ud-)?i?q\d_[\w-]*|[-_.](i?q\d\w*|b?f16|f32))$")
 
 
 class EncoderFile(MappedFile):
@@ -77,14 +79,24 @@ class EncoderFile(MappedFile):
             refuse(self.path, cause, f"Use safetensors, or one of: {', '.join(_ARCHITECTURES)}.")
         try:
             with self.reading():
-                self._convert(architecture, Fields(self.path), has_tokenizer)
-        except (LookupError, ValueError) as error:
+                self._convert(architecture, Fields(self.file.locate()), has_tokenizer)
+        except (LookupError, ValueError, TypeError) as error:
             refuse(self.path, f"lacks what its architecture needs ({error!r:.200})")
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         with super().reading(), self._vision.reading() if self._vision else nullcontext():
             yield
+
+    def for_workers(self) -> ModelFile:
+        if self._vision:  # they find it by its name
+            self._vision.check_path()
+        return super().for_workers()
+
+    def check_decodable(self, formats: Collection[str]) -> None:
+        super().check_decodable(formats)
+        if self._vision:
+            self._vision.check_decodable(formats)
 
     def _convert(self, architecture: str, fields: Fields, has_tokenizer: bool) -> None:
         names = _ARCHITECTURES[architecture]
@@ -110,26 +122,51 @@ class EncoderFile(MappedFile):
         if architecture == "qwen2vl" and (path := _vision_file(Path(self.path))):
             self._vision = MappedFile(ModelFile(str(path)))
             tensors |= _qwen2_vision(self._vision.tensors)
-        self.tensors = tensors
+        # Such as a tokenizer or a vision tower that was added under ComfyUI's names.
+        others = {key: t for key, t in self.tensors.items() if not _name_of(key, names)}
+        self.tensors = tensors | others
+
+
+def fitting_vocabularies() -> AbstractContextManager[object]:
+    """In models that are built inside, a table of tokens takes the length that a GGUF file gives
+    it. The converter drops the rows that only pad a vocabulary, as Gemma 3's."""
+
+    def prepare(_: Module, name: str, layer: Module | None) -> None:
+        if layer is not None and name in ("embed_tokens", "shared", "lm_head"):
+            layer.register_load_state_dict_pre_hook(_fit_rows)
+
+    return torch.nn.modules.module.register_module_module_registration_hook(prepare)
+
+
+def _fit_rows(layer: Any, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+    table = state.get(f"{prefix}weight")
+    if isinstance(table, Deferred) and isinstance(table.origin(), Encoded):
+        rows = torch.empty(len(table), layer.weight.shape[1], dtype=layer.weight.dtype)
+        layer.weight = torch.nn.Parameter(rows, requires_grad=False)
 
 
 def _renamed(tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[str, Tensor]:
     """Matrices become encoded, or those in 16 bits would be widened to the norms' float32."""
     renamed = {}
     for key, tensor in tensors.items():
-        layer, _, kind = key.rpartition(".")
-        number = next(iter(re.findall(r"(?<=\.)\d+", layer)), "")
-        if name := names.get(re.sub(r"(?<=\.)\d+", "#", layer)):
+        if name := _name_of(key, names):
             if tensor.ndim == 2 and not isinstance(tensor, Encoded):
                 tensor = Encoded(tensor, tensor.shape, Encoding(torch.float32))
-            renamed[f"{name.replace('#', number)}.{kind}"] = tensor
+            renamed[name] = tensor
     return renamed
+
+
+def _name_of(key: str, names: Mapping[str, str]) -> str | None:
+    layer, _, kind = key.rpartition(".")
+    number = next(iter(re.findall(r"(?<=\.)\d+", layer)), "")
+    name = names.get(re.sub(r"(?<=\.)\d+", "#", layer))
+    return name and f"{name.replace('#', number)}.{kind}"
 
 
 def _vision_file(path: Path) -> Path | None:
     """The converter puts the vision tower in a second file, with "mmproj" in the model's name."""
     model = _QUANTIZATION_SUFFIX.sub("", path.stem.lower())
-    others = sorted(path.parent.glob("*.gguf"))
+    others = sorted(other for other in path.parent.iterdir() if other.suffix.lower() == ".gguf")
     return next((p for p in others if "mmproj" in p.name.lower() and model in p.name.lower()), None)
 
 

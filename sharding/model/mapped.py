@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+import json
 import mmap
 import os
-import pickle
 import warnings
 import weakref
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
 
+import comfy.utils
+import safetensors.torch
 import torch
 from comfy.quant_ops import QUANT_ALGOS
+from comfy.utils import load_torch_file  # the real one, also while ours stands in for it
+from safetensors import SafetensorError
 from torch import Tensor
 
 from ..checkpoint.containers import container_of, read_header
 from ..checkpoint.families import model_prefix
 from ..checkpoint.header import Entry, Header, refuse, stamp
 from ..checkpoint.quantization import missing_scales, quantized_layers
+from ..errors import FormatError
 from ..tensors import ggml
-from ..tensors.deferred import Deferred
+from ..tensors.deferred import Deferred, gguf_formats
 from ..tensors.encoded import Encoded, Encoding
+from .overrides import overridden
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,9 @@ class ModelFile:
     path: str
     stamp: tuple[int, int, int] | None = None
     """What the file must still have when it is opened. With None, any version of it will do."""
+    held_at: str = field(default="", compare=False)
+    """A second path, through the descriptor of a process that has the file open. On Linux it
+    outlasts a deletion, or a rename over the file. Windows allows neither to an open file."""
 
     @property
     def name(self) -> str:
@@ -39,26 +49,41 @@ class ModelFile:
     def as_it_is_now(cls, path: str) -> ModelFile:
         return cls(path, stamp(path))
 
+    def locate(self) -> str:
+        """A path that leads to this version of the file."""
+        if self.stamp is None:
+            return self.path
+        for path in (self.path, self.held_at):
+            if os.path.exists(path) and stamp(path) == self.stamp:
+                return path
+        _refuse_as_changed(self.path)
+
 
 class MappedFile:
     """A mapping shows what is written to the file later, and a read past a shortened file's end
-    kills the process. So tensors are read only inside `reading`."""
+    kills the process. So tensors are read only inside `reading`.
+
+    Stock's loader alone judges the tensors. Our checks of them come after it has failed."""
 
     def __init__(self, file: ModelFile) -> None:
-        path = file.path
-        self.path = path
+        self.path = file.path
         self.name = file.name
-        self.metadata: dict[str, str] = {}
-        self.container = container_of(path)
+        self.metadata: dict[str, Any] = {}
+        location = file.locate()
+        self.container = container_of(location)
+        self._header: Header | None = None
         self._map: mmap.mmap | None = None
-        self._descriptor = os.open(path, os.O_RDONLY)
+        self._descriptor = os.open(location, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         # Each is compared with its own kind, since Windows may number a file in two ways.
         self._open_stamp = stamp(self._descriptor)
-        self._path_stamp = file.stamp or stamp(path)
-        self.check_path()
-        with self.reading():
-            self.tensors = _map_pickled(path) if self.container == "torch" else self._map_tensors()
+        held_at = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        self.file = ModelFile(file.path, file.stamp or stamp(location), held_at)
+        """For other processes on this machine, as long as this object lives."""
+        with self.reading(), torch.inference_mode(False):
+            map_tensors = _map_pickled if self.container == "torch" else self._map_tensors
+            self.tensors = map_tensors(location)
+        self._check(file.locate() == location)  # it was not replaced meanwhile
 
     def state_dict(self) -> dict[str, Tensor]:
         """A new one for each load, since ComfyUI's loaders change it and write to its tensors."""
@@ -79,60 +104,103 @@ class MappedFile:
 
     def check_path(self) -> None:
         """Raises unless opening the path again would give this same file."""
-        self._check(os.path.exists(self.path) and stamp(self.path) == self._path_stamp)
+        replace(self.file, held_at="").locate()
+
+    def for_workers(self) -> ModelFile:
+        """Raises unless the workers on this machine can open this same file."""
+        self.file.locate()
+        return self.file
+
+    def check_decodable(self, formats: Collection[str]) -> None:
+        """Raises if one of those GGUF formats is this file's, and has no decoder."""
+        own = {entry.dtype for entry in self._header.tensors.values()} if self._header else set()
+        for name in sorted(own.intersection(formats)):
+            if not ggml.can_decode(name):
+                cause = f"holds {name} tensors, which the gguf package cannot decode"
+                refuse(self.path, cause, "Update that package, or use another variant.")
+
+    def explain_failure(self, error: Exception) -> None:
+        """For when stock's loader has raised that error. Raises another if the header shows why."""
+        if self._header is None:
+            return
+        if isinstance(error, FormatError):
+            self.check_decodable(gguf_formats(self.tensors.values()))
+        prefix = model_prefix(self._header.tensors)
+        with self.reading():
+            listed = quantized_layers(self._header)
+        layers = {key: layer for key, layer in listed.items() if key.startswith(prefix)}
+        if unknown := sorted({layer.format for layer in layers.values()} - set(QUANT_ALGOS)):
+            cause = f"uses the quantization {unknown[0]!r:.80}, which this ComfyUI does not know"
+            refuse(self.path, cause, f"Update ComfyUI, or use one of: {', '.join(QUANT_ALGOS)}.")
+        if missing := missing_scales(self._header, layers):
+            cause = (
+                f"lacks {len(missing)} scale(s) of its quantized layers, such as {missing[0]:.200}"
+            )
+            refuse(self.path, cause, "It was converted wrongly. Use another file.")
 
     def _check(self, is_unchanged: bool) -> None:
         if not is_unchanged:
-            refuse(self.path, "changed on disk after it was opened", "Run the workflow again.")
+            _refuse_as_changed(self.path)
 
-    def _map_tensors(self) -> dict[str, Tensor]:
-        header = read_header(self.path)
-        _check_formats(header)
-        self.metadata = header.metadata
+    def _map_tensors(self, location: str) -> dict[str, Tensor]:
+        self._header = read_header(location)
+        self.metadata = self._header.metadata
         # Read-only, unlike the safetensors package's mapping: a writable one counts against the
         # system's commit limit in every worker, and is refused for a file larger than RAM.
         self._map = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
-        with warnings.catch_warnings(), torch.inference_mode(False):
+        tensors = {}
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
-            return {name: _view(self._map, entry) for name, entry in header.tensors.items()}
+            for name, entry in self._header.tensors.items():
+                try:
+                    tensors[name] = self._view(self._map, entry)
+                except (RuntimeError, LookupError, AttributeError, SafetensorError):
+                    cause = f"holds the {entry.dtype} tensor {name!r:.80}, which torch cannot read"
+                    refuse(self.path, cause, "Update torch and safetensors, or use another file.")
+        return tensors
+
+    def _view(self, data: mmap.mmap, entry: Entry) -> Tensor:
+        is_torchs = entry.dtype.islower()
+        flat = torch.empty(0, dtype=torch.uint8)
+        if entry.nbytes:
+            flat = torch.frombuffer(data, dtype=torch.uint8, count=entry.nbytes, offset=entry.start)
+        if self.container == "gguf" and not is_torchs:
+            return Encoded(flat, entry.shape, Encoding(torch.float32, entry.dtype))
+        dtype = getattr(torch, entry.dtype) if is_torchs else _ask_safetensors(entry.dtype)
+        if not entry.nbytes:
+            return torch.empty(entry.shape, dtype=dtype)
+        # The last size is left open, since torch counts FP4 in pairs.
+        shape = (*entry.shape[:-1], -1) if entry.shape else ()
+        return flat.view(dtype).view(shape)
 
 
-def _check_formats(header: Header) -> None:
-    for dtype in sorted({entry.dtype for entry in header.tensors.values()}):
-        if dtype not in ggml.FORMATS and not hasattr(torch, dtype):
-            remedy = f"Use another variant. The GGUF formats that load: {', '.join(ggml.FORMATS)}."
-            refuse(header.path, f"holds {dtype} tensors, which cannot be decoded", remedy)
-    prefix = model_prefix(header.tensors)
-    layers = {k: layer for k, layer in quantized_layers(header).items() if k.startswith(prefix)}
-    if unknown := sorted({layer.format for layer in layers.values()} - set(QUANT_ALGOS)):
-        cause = f"uses the quantization {unknown[0]!r:.80}, which this ComfyUI does not know"
-        refuse(header.path, cause, f"Update ComfyUI, or use one of: {', '.join(QUANT_ALGOS)}.")
-    if missing := missing_scales(header, layers):
-        cause = f"lacks {len(missing)} scale(s) of its quantized layers, such as {missing[0]}"
-        refuse(header.path, cause, "It was converted wrongly. Use another file.")
+def _refuse_as_changed(path: str) -> NoReturn:
+    refuse(path, "changed on disk after it was opened", "Run the workflow again.")
 
 
-def _view(data: mmap.mmap, entry: Entry) -> Tensor:
-    if entry.nbytes == 0:
-        return torch.empty(entry.shape, dtype=getattr(torch, entry.dtype, None))
-    flat = torch.frombuffer(data, dtype=torch.uint8, count=entry.nbytes, offset=entry.start)
-    if entry.dtype in ggml.FORMATS:
-        return Encoded(flat, entry.shape, Encoding(torch.float32, entry.dtype))
-    # The last size is left open, since torch counts FP4 in pairs.
-    shape = (*entry.shape[:-1], -1) if entry.shape else ()
-    return flat.view(getattr(torch, entry.dtype)).view(shape)
+def _ask_safetensors(name: str) -> torch.dtype:
+    """What that package makes of a dtype that is newer than this code."""
+    header = json.dumps({"": {"dtype": name, "shape": [0], "data_offsets": [0, 0]}}).encode()
+    return safetensors.torch.load(len(header).to_bytes(8, "little") + header)[""].dtype
 
 
 def _map_pickled(path: str) -> dict[str, Tensor]:
     try:
-        # torch cannot map its format from before 1.6, which is no zip archive. That is read whole.
-        can_map = zipfile.is_zipfile(path)
-        loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
-    except (RuntimeError, pickle.UnpicklingError, EOFError, OSError) as error:
-        cause = f"cannot be mapped as a torch file ({str(error).partition(chr(10))[0]})"
+        with overridden(comfy.utils, MMAP_TORCH_FILES=_can_map(path)):
+            loaded = load_torch_file(path)
+    except Exception as error:  # a damaged pickle can raise anything
+        cause = f"cannot be read as a torch file ({str(error).partition(chr(10))[0]:.200})"
         refuse(path, cause, "Download it again, or convert it to safetensors.")
-    if isinstance(loaded, dict):
-        inner = loaded.get("state_dict", next(iter(loaded.values())) if len(loaded) == 1 else None)
-        loaded = inner if isinstance(inner, dict) else loaded
-        return {name: value for name, value in loaded.items() if isinstance(value, Tensor)}
-    refuse(path, "holds no table of weights", "Pick another file.")
+    if not isinstance(loaded, dict):
+        refuse(path, "holds no table of weights", "Pick another file.")
+    return {name: value.detach() for name, value in loaded.items() if isinstance(value, Tensor)}
+
+
+def _can_map(path: str) -> bool:
+    """torch's format from before 1.6 is no zip archive. And of an archive that has been packed
+    again, torch would map the compressed bytes. Both are read whole."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return all(each.compress_type == zipfile.ZIP_STORED for each in archive.infolist())
+    except zipfile.BadZipFile:
+        return False

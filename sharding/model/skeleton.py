@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,8 @@ from ..layout import XFUSER_KERNELS, Layout
 from ..planner.inputs import ModelSizes, width_of
 from ..plans.vocabulary import Blocks, Plan, reach
 from ..protocol.messages import OUTSIDE, Dtypes
-from ..tensors.deferred import Deferred, DeferredAllocations
+from ..tensors import ggml
+from ..tensors.deferred import Deferred, DeferredAllocations, gguf_formats, plain
 from ..tensors.encoded import ZEROS, Encoded, Encoding
 from ..tensors.weights import Part, Weight, slots_of, take_apart
 from . import dynamic_vram
@@ -27,24 +28,25 @@ from .mapped import MappedFile
 from .overrides import overridden
 from .structure import find_blocks, find_heads, is_transformer, quantizes_input
 
-LOADER_ERRORS = (RuntimeError, LookupError, ValueError, TypeError, AttributeError)
+LOADER_ERRORS = (
+    RuntimeError,
+    LookupError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    AssertionError,
+)
 """What ComfyUI's loaders raise for a file that does not fit the model that they take it for."""
 
 
 @contextmanager
 def loading_without_weights(*files: MappedFile) -> Iterator[None]:
     """Inside, one of ComfyUI's loaders builds a model from these files in no memory."""
-    by_path = {mapped.path: mapped for mapped in files}
-
-    def load_torch_file(path: str, *_: Any, return_metadata: bool = False, **__: Any) -> Any:
-        state = by_path[path].state_dict()
-        return (state, by_path[path].metadata or None) if return_metadata else state
-
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        _reading(files),
-        overridden(comfy.utils, load_torch_file=load_torch_file),
+        _in_place_of_paths(files, MappedFile.state_dict),
         # With dynamic VRAM, layers would keep the file's dtype until stock's patcher loads them.
         overridden(comfy.memory_management, aimdo_enabled=False),
         overridden(comfy.model_patcher, CoreModelPatcher=comfy.model_patcher.ModelPatcher),
@@ -55,6 +57,27 @@ def loading_without_weights(*files: MappedFile) -> Iterator[None]:
         ),
         DeferredAllocations(),
     ):
+        yield
+
+
+def loading_whole(*files: MappedFile) -> AbstractContextManager[None]:
+    """Inside, one of ComfyUI's loaders is given copies of these files' tensors."""
+    return _in_place_of_paths(
+        files, lambda mapped: {key: plain(t) for key, t in mapped.state_dict().items()}
+    )
+
+
+@contextmanager
+def _in_place_of_paths(
+    files: Sequence[MappedFile], state_of: Callable[[MappedFile], dict[str, torch.Tensor]]
+) -> Iterator[None]:
+    by_path = {mapped.path: mapped for mapped in files}
+
+    def load_torch_file(path: str, *_: Any, return_metadata: bool = False, **__: Any) -> Any:
+        state = state_of(by_path[path])
+        return (state, by_path[path].metadata or None) if return_metadata else state
+
+    with _reading(files), overridden(comfy.utils, load_torch_file=load_torch_file):
         yield
 
 
@@ -100,6 +123,7 @@ class Skeleton:
         """Under dynamic VRAM, the weights that stock's loader leaves in another dtype."""
         self.preloaded: set[torch.nn.Module] = set()
         """The layers that are small enough for dynamic VRAM to keep them so."""
+        formats: set[str] = set()
         with torch.inference_mode(False), torch.no_grad(), self.reading():
             self.slots = slots_of(self.network)
             if follows_dynamic_vram:
@@ -107,7 +131,12 @@ class Skeleton:
             for key, slot in self.slots.items():
                 recipe, inner = take_apart(slot.get())
                 self.weights[key] = _as_stored(Weight(recipe, tuple(map(_part, inner))))
+                formats |= gguf_formats(inner)
                 slot.clear()
+        for file in self.files:
+            file.check_decodable(formats)
+        self.slow_formats = sorted(formats - ggml.FORMATS.keys())
+        """The GGUF formats among its weights that only the CPU decodes."""
 
         self.blocks: Mapping[str, Blocks] = {}
         if plan:

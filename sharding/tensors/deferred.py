@@ -9,6 +9,7 @@ its range is. The file's read-only mapping is only ever the source of a copy: no
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -175,6 +176,17 @@ def plain(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Deferred):
         return tensor.compute()
     return tensor.decode() if isinstance(tensor, Encoded) else tensor
+
+
+def gguf_formats(tensors: Iterable[Tensor]) -> set[str]:
+    """Those that computing the tensors would decode."""
+    formats = set()
+    for tensor in tensors:
+        if isinstance(tensor, Deferred):
+            formats |= gguf_formats(write.source for write in tensor.notes.writes)
+        elif isinstance(tensor, Encoded) and tensor.encoding.format:
+            formats.add(tensor.encoding.format)
+    return formats
 
 
 def _computed(func: Any, args: Any, kwargs: Any) -> Any:

@@ -63,9 +63,11 @@ class Encoded(Tensor):
     def look_up(self, indices: Tensor) -> Tensor:
         """Those rows of a table. Where it can, it decodes no others."""
         rows, width = self.shape
-        packing = ggml.FORMATS.get(self.encoding.format)
         is_as_stored = self.encoding == Encoding(self.dtype, self.encoding.format)
-        if not is_as_stored or not self.payload.numel() or (packing and width % packing.values):
+        if not is_as_stored or self.encoding.format == ZEROS:
+            return self.decode()[indices]
+        packing = ggml.format_of(self.encoding.format) if self.encoding.format else None
+        if packing and width % packing.values:
             return self.decode()[indices]
         chosen = as_bytes(self.payload).view(rows, -1)[indices.flatten()]
         payload = chosen.flatten() if packing else chosen.view(self.payload.dtype)

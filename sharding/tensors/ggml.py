@@ -1,19 +1,25 @@
-"""Decodes GGUF's block formats with torch, and so on any device.
+"""Decodes GGUF's block formats: the common ones with torch, on any device, and all others with the
+gguf package, on the CPU.
 
-Every format comes down to `step * level - offset`: small whole levels, with a step and perhaps an
+Each of ours comes down to `step * level - offset`: small whole levels, with a step and perhaps an
 offset for each group of 16 or 32 of them. The formats differ in how they pack those.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..errors import FormatError
+
 _CHUNK = 1 << 24
 """Values decoded at a time. Work is in fp32, and a whole layer of that can be gigabytes."""
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+"""What the four bits of the IQ4 formats stand for."""
 
 
 class Format(NamedTuple):
@@ -25,7 +31,7 @@ class Format(NamedTuple):
 
 def decode(data: Tensor, name: str, dtype: torch.dtype) -> Tensor:
     """Flat bytes to flat values."""
-    values, fields, decode_blocks = FORMATS[name]
+    values, fields, decode_blocks = format_of(name)
     blocks = data.view(-1, sum(fields))
     out = torch.empty(len(blocks), values, dtype=dtype, device=data.device)
     for some, place in zip(
@@ -33,6 +39,42 @@ def decode(data: Tensor, name: str, dtype: torch.dtype) -> Tensor:
     ):
         place.copy_(decode_blocks(*some.split(list(fields), dim=1)).flatten(1))
     return out.view(-1)
+
+
+def format_of(name: str) -> Format:
+    if name in FORMATS:
+        return FORMATS[name]
+    import gguf  # only GGUF files need it
+
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    return Format(values, (size,), functools.partial(_decode_by_package, name))
+
+
+def can_decode(name: str) -> bool:
+    try:
+        decode(torch.zeros(sum(format_of(name).fields), dtype=torch.uint8), name, torch.float32)
+    except FormatError:
+        return False
+    return True
+
+
+@torch.library.custom_op("shardweave::decode_by_package", mutates_args=())
+def _decode_by_package(name: str, blocks: Tensor) -> Tensor:
+    """An operator, so that `torch.compile` does not follow it into numpy."""
+    import gguf
+
+    # The package loops over rows in Python, so all blocks go in as one.
+    row = blocks.cpu().numpy().reshape(1, -1)
+    try:
+        values = gguf.quants.dequantize(row, gguf.GGMLQuantizationType[name])
+    except NotImplementedError as error:
+        raise FormatError(f"The gguf package cannot decode {name} tensors.") from error
+    return torch.from_numpy(values).view(len(blocks), -1).to(blocks.device)
+
+
+@_decode_by_package.register_fake
+def _decoded_like(name: str, blocks: Tensor) -> Tensor:
+    return blocks.new_empty(len(blocks), format_of(name).values, dtype=torch.float32)
 
 
 def _unpack(packed: Tensor, bits: int, run: int) -> Tensor:
@@ -95,6 +137,17 @@ def _q6_k(low: Tensor, high: Tensor, factors: Tensor, step: Tensor) -> Tensor:
     return _scaled(_centred(levels, 32), _half(step) * factors.view(torch.int8))
 
 
+def _iq4_levels(packed: Tensor) -> Tensor:
+    table = torch.tensor(_IQ4_LEVELS, dtype=torch.int8).to(packed.device, non_blocking=True)
+    return table[_unpack(packed, 4, 16).int()]
+
+
+def _iq4_xs(step: Tensor, factors: Tensor, packed: Tensor) -> Tensor:
+    high, low = factors.split([2, 4], dim=1)
+    six_bits = _unpack(low, 4, 1) | _unpack(high, 2, 1) << 4
+    return _scaled(_iq4_levels(packed), _half(step) * _centred(six_bits, 32))
+
+
 FORMATS = {
     "Q8_0": Format(32, (2, 32), lambda d, q: _scaled(q.view(torch.int8), _half(d))),
     "Q4_0": Format(32, (2, 16), lambda d, q: _scaled(_centred(_unpack(q, 4, 16), 8), _half(d))),
@@ -108,4 +161,7 @@ FORMATS = {
     "Q4_K": Format(256, (2, 2, 12, 128), _q4_k),
     "Q5_K": Format(256, (2, 2, 12, 32, 128), _q5_k),
     "Q6_K": Format(256, (128, 64, 16, 2), _q6_k),
+    "IQ4_NL": Format(32, (2, 16), lambda d, q: _scaled(_iq4_levels(q), _half(d))),
+    "IQ4_XS": Format(256, (2, 6, 128), _iq4_xs),
 }
+"""Those that torch decodes."""

@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed, relative_error
+from support import encoders, twins
 from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
-from support.families import SD3
-from support.quantized import QUANTIZED
+from support.families import QWEN, SD3, qwen_controlnet
+from support.quantized import LATER_FORMAT, QUANTIZED
 from support.scene import FLUX2, WAN
 from support.variants import VARIANTS
 
@@ -116,6 +117,21 @@ def test_a_format_works_with_ulysses_on_every_release(comfy, form):
 def test_a_format_works_with_the_tokens_split_three_ways(comfy, form):
     errors = errors_of(comfy, form, cpus(3, shard=3))
     assert all(error <= SPLIT_BOUNDS.get(form, BOUND) for error in errors)
+
+
+def test_a_format_that_comfyui_gains_later_changes_no_bit(comfy, library):
+    tensors = {}
+    for key, tensor in load_file(library.path(library.checkpoint("wan", "int8"))).items():
+        if key.endswith("comfy_quant"):
+            tensor = torch.tensor(list(b'{"format": "later_int8"}'), dtype=torch.uint8)
+        tensors[key.replace("weight_scale", "weight_s_rel")] = tensor
+    path = synthetic.save(library.path("later format.safetensors"), tensors)
+    scene = WAN.but(model=path.name, steps=1)
+    with pytest.raises(JobFailed, match=r"quantization 'later_int8'.*Update ComfyUI"):
+        comfy.ours(scene, UNSPLIT)
+    with comfy.edited([LATER_FORMAT]):
+        assert comfy.compare(scene, UNSPLIT).identical
+    assert "missing" not in comfy.inspect(path.name).replace("No scale is missing", "")
 
 
 def test_a_lora_on_one_fused_layer_of_an_int8_model(comfy, library):
@@ -228,6 +244,83 @@ def test_a_file_that_changes_between_two_samplers_is_never_blended(comfy, librar
     shutil.copy(other, target)
     assert comfy.compare(WAN.but(model=target.name), UNSPLIT, WAN.but(model=other.name)).identical
     assert comfy.pids() == pids
+
+
+def changing_before_first_use(graph, loaded, how, target, source):
+    """The output of a loader, once that has been done to its file."""
+    return graph.add("ChangeFile", after=loaded, how=how, target=str(target), source=str(source))
+
+
+@pytest.mark.parametrize("change", ["delete", "rename over", "truncate"])
+def test_files_that_change_before_the_workers_open_them_are_never_mixed_up(comfy, library, change):
+    other = library.path(library.checkpoint("wan", "scaled", 1))
+    originals = {
+        "diffusion_models": library.checkpoint("wan", "scaled"),
+        "text_encoders": encoders.write(library, "clip_l"),
+        "vae": library.wan_vae(),
+    }
+    name = f"early {change}.safetensors"
+    for kind, original in originals.items():
+        shutil.copy(library.path(original, kind), library.path(name, kind))
+
+    def workflow(graph, loaders):
+        def load(node, kind, field, **inputs):
+            if not loaders.are_ours:
+                return loaders.load(node, **{field: originals[kind]}, **inputs)
+            loaded = loaders.load(node, **{field: name}, **inputs)
+            return changing_before_first_use(graph, loaded, change, library.path(name, kind), other)
+
+        model = load("UNETLoader", "diffusion_models", "unet_name", weight_dtype="default")
+        graph.save(WAN.but(steps=1).sample(graph, library, model, cached=False))
+        clip = load("CLIPLoader", "text_encoders", "clip_name", type="stable_diffusion")
+        conditioning = graph.add("CLIPTextEncode", clip=clip, text="a fox")
+        graph.save(graph.add("TensorsAsLatent", value=conditioning))
+        vae = load("VAELoader", "vae", "vae_name")
+        graph.save_image(graph.add("VAEDecode", samples=graph.latent((1, 16, 1, 3, 4)), vae=vae))
+
+    comfy.start_workers(2)
+    pids = comfy.pids()
+    if change == "truncate":
+        with pytest.raises(JobFailed, match=f"^{name} changed on disk"):
+            twins.ours(comfy, workflow, UNSPLIT)
+    else:
+        twins.compare(comfy, workflow, UNSPLIT, bound=0)
+    assert comfy.pids() == pids
+
+
+@pytest.mark.parametrize("loader", ["VAELoader", "ShardweaveVAELoader"])
+def test_a_vae_whose_file_is_deleted_decodes_in_tiles_as_in_stock(comfy, library, loader):
+    target = library.path(f"deleted after {loader}.pt", "vae")
+    torch.save(load_file(library.path(library.wan_vae(), "vae")), target)
+    graph = Graph()
+    inputs = {"tile_size": 64, "overlap": 32, "temporal_size": 12, "temporal_overlap": 4}
+    inputs["samples"] = graph.latent((1, 16, 1, 9, 5))
+    vae = graph.add("VAELoader", vae_name=library.wan_vae())
+    graph.save_image(graph.add("VAEDecodeTiled", vae=vae, **inputs))
+    layout = {} if loader == "VAELoader" else {"layout": graph.layout(cpus(2))}
+    vae = graph.add(loader, vae_name=target.name, **layout)
+    vae = changing_before_first_use(graph, vae, "delete", target, "")
+    graph.save_image(graph.add("ShardweaveVAEDecode", vae=vae, **inputs))
+    comfy.start_workers(2)
+    pids = comfy.pids()
+    assert torch.equal(*comfy.run(graph).latents)
+    assert not target.exists()
+    assert comfy.pids() == pids
+
+
+def test_a_patch_that_holds_a_vae_keeps_the_file_that_was_loaded(comfy, library):
+    target = shutil.copy(library.path(library.wan_vae(), "vae"), library.path("held.sft", "vae"))
+
+    def rewire(wires):
+        qwen_controlnet("patch", "ShardweaveVAELoader", size=(64, 48))(wires)
+        nodes = wires.graph.nodes.values()
+        [loader] = (node for node in nodes if node["class_type"] == "ShardweaveVAELoader")
+        loader["inputs"]["vae_name"] = target.name
+        wires.model = changing_before_first_use(wires.graph, wires.model, "delete", target, "")
+
+    oracle = QWEN.but(rewire=qwen_controlnet("patch", size=(64, 48)), steps=1)
+    assert comfy.compare(oracle.but(rewire=rewire), ULYSSES, oracle).error <= BOUND
+    assert not target.exists()
 
 
 @pytest.mark.every_release

@@ -11,6 +11,7 @@ from sentencepiece import sentencepiece_model_pb2
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from shardweave.sharding.tools.harness import synthetic
+from shardweave.sharding.tools.harness.synthetic_gguf import finish
 
 from . import encoders
 
@@ -67,8 +68,10 @@ def _write_language_model(path, name, weights):
         if name == "mistral" and key.endswith(("q_proj.weight", "k_proj.weight")):
             halves = data.reshape(_HEADS, 2, -1, data.shape[1])
             data = halves.swapaxes(1, 2).reshape(data.shape)
+        if name == "gemma3" and target == "token_embd.weight":
+            data = data[:-64]  # the rows that pad its vocabulary
         writer.add_tensor(target, data, raw_dtype=kind)
-    _finish(writer)
+    finish(writer)
     return decoded
 
 
@@ -86,7 +89,7 @@ def _write_vision(path, weights):
     writer = gguf.GGUFWriter(path, "clip")
     for key, tensor in tensors.items():
         writer.add_tensor(key, tensor.contiguous().numpy())
-    _finish(writer)
+    finish(writer)
 
 
 def _add_tokenizer(writer, algorithm):
@@ -113,10 +116,3 @@ def _add_tokenizer(writer, algorithm):
         if algorithm == "unigram":
             writer.add_remove_extra_whitespaces(normalizer.remove_extra_whitespaces)
             writer.add_precompiled_charsmap(normalizer.precompiled_charsmap)
-
-
-def _finish(writer):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()

@@ -24,6 +24,21 @@ QUANTIZED = {
 }
 
 
+_LATER_FORMAT = """
+import inspect
+before = _load_quantized_module
+source = inspect.getsource(before).replace("int8_tensorwise", "later_int8")
+exec(source.replace('"weight_scale"', '"weight_s_rel"'))
+QUANT_ALGOS["later_int8"] = {**QUANT_ALGOS["int8_tensorwise"], "parameters": {"weight_s_rel"}}
+
+def undo():
+    globals()["_load_quantized_module"] = before
+    del QUANT_ALGOS["later_int8"]
+"""
+LATER_FORMAT = ["comfy.ops", None, "", _LATER_FORMAT]
+"""An edit of ComfyUI that adds a format whose scale has a new name, as `asym_w4a8_int8` has."""
+
+
 def write_quantized(path, shapes, form, inside="blocks.", extras=()):
     from comfy.quant_ops import QUANT_ALGOS
 

@@ -98,6 +98,7 @@ class DiffusionModel(Component[ForwardInputs, ForwardOutputs]):
                 if patcher := self.load_stock({**options, "offload_device": torch.device("cpu")}):
                     return patcher.model
             except LOADER_ERRORS as error:
+                mapped.explain_failure(error)
                 cause = f"does not fit the model that ComfyUI takes it for ({error!r:.400})"
         family = family_of(mapped.tensors)
         if family and family.folder:

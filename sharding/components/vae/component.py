@@ -15,7 +15,7 @@ from ...checkpoint.header import refuse
 from ...layout import Degrees, Layout
 from ...model.mapped import MappedFile, ModelFile
 from ...model.overrides import arguments_of, overridden
-from ...model.skeleton import LOADER_ERRORS, Skeleton, loading_without_weights
+from ...model.skeleton import LOADER_ERRORS, Skeleton, loading_whole, loading_without_weights
 from ...planner.inputs import TokenSplit
 from ...planner.placement import Placement
 from ...planner.schedule import Schedule
@@ -52,6 +52,7 @@ class Autoencoder(Component[VAECall, VAEResult]):
             try:
                 vae = self.load_stock()
             except LOADER_ERRORS as error:
+                mapped.explain_failure(error)
                 vae = None
                 cause = f"does not fit the VAE that ComfyUI takes it for ({error!r:.400})"
         if vae is None or vae.first_stage_model is None:
@@ -67,6 +68,11 @@ class Autoencoder(Component[VAECall, VAEResult]):
         state = comfy.utils.load_torch_file(self.file.path)
         renamed = {key: state[in_file] for key, in_file in self.keys.items()}
         return comfy.sd.VAE(sd=renamed | self.extras, metadata=self.metadata, dtype=self.dtype)
+
+    def load_whole(self) -> Any:
+        """The same, from the version of the file that the loader opened."""
+        with loading_whole(MappedFile(self.file)):
+            return self.load_stock()
 
     def runner(self, model: ShardedModel) -> VAERunner:
         return VAERunner(model)

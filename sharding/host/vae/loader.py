@@ -10,8 +10,10 @@ import comfy.sd
 import torch
 from torch import Tensor
 
+from ...cluster.sites import cluster_address
 from ...components.vae.component import Autoencoder
 from ...layout import Layout
+from ...model.mapped import ModelFile
 from ..job import Notice
 from ..patcher import WorkerPatcher
 from ..runtime import Runtime
@@ -75,4 +77,7 @@ class WorkerVAE(comfy.sd.VAE):  # type: ignore[misc]
 
     def __reduce__(self) -> Any:
         """A patch that holds the VAE runs on the workers, where it gets stock's."""
-        return Autoencoder.load_stock, (self.patcher.remote.component,)
+        remote = self.patcher.remote
+        mapped = remote.skeleton.mapped
+        file = ModelFile(mapped.path) if cluster_address() else mapped.file
+        return Autoencoder.load_whole, (remote.component.with_files([file]),)

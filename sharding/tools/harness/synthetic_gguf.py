@@ -34,6 +34,10 @@ def write_gguf(path: Path, shapes: Shapes, formats: Sequence[str]) -> None:
         else:
             data = gguf.quants.quantize(random_weight(key, shape, generator).numpy(), kind)
         writer.add_tensor(key, data, raw_dtype=kind)
+    finish(writer)
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

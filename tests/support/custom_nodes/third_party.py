@@ -428,8 +428,8 @@ class TextAsLatent(Node):
 class ChangeFile(Node):
     """Does to a file what a user might, in the middle of a job."""
 
-    INPUTS = (("after", "LATENT"), ("how", "STRING"), ("target", "STRING"), ("source", "STRING"))
-    RETURN_TYPES = ("LATENT",)
+    INPUTS = (("after", "*"), ("how", "STRING"), ("target", "STRING"), ("source", "STRING"))
+    RETURN_TYPES = ("*",)
 
     def run(self, after, how, target, source):
         {
