@@ -46,7 +46,7 @@ class Header:
 
     def __post_init__(self) -> None:
         for name, entry in self.tensors.items():
-            if math.prod(filter(None, entry.shape)) > _MOST_ELEMENTS:
+            if entry.elements > _MOST_ELEMENTS:
                 refuse(self.path, f"has a damaged header ({name!r:.80} has an absurd shape)")
         end = max((entry.start + entry.nbytes for entry in self.tensors.values()), default=0)
         if end > (size := os.path.getsize(self.path)):

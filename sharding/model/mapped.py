@@ -154,7 +154,7 @@ class MappedFile:
             for name, entry in self._header.tensors.items():
                 try:
                     tensors[name] = self._view(self._map, entry)
-                except (RuntimeError, LookupError, AttributeError, SafetensorError):
+                except (RuntimeError, LookupError, TypeError, AttributeError, SafetensorError):
                     cause = f"holds the {entry.dtype} tensor {name!r:.80}, which torch cannot read"
                     refuse(self.path, cause, "Update torch and safetensors, or use another file.")
         return tensors
