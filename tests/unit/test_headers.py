@@ -111,7 +111,8 @@ class ImpatientReader(gguf.GGUFReader):
 
 
 def by_gguf(path):
-    reader = ImpatientReader(path)
+    with np.errstate(over="raise"):  # or an offset wraps round, and it reads the header as data
+        reader = ImpatientReader(path)
     tensors = {}
     for tensor in reader.tensors:
         shape = tensor.shape.tolist()[::-1]
@@ -146,7 +147,6 @@ def damaged(whole, rng):
     ids=["safetensors", "gguf"],
 )
 @pytest.mark.parametrize("count", [400, pytest.param(20_000, marks=pytest.mark.thorough)])
-@pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_a_damaged_file_is_read_as_its_package_reads_it_or_named(
     tmp_path, sample, by_package, count
 ):
