@@ -36,4 +36,5 @@ class ShardweaveInspector(io.ComfyNode):  # type: ignore[misc]
         path = files.model_path(unet_name)
         report = inspect_file(path, machine.memories(), RUNTIME.latest_split(path))
         text = render(report)
-        return io.NodeOutput(text, ui={"text": [text], "shardweave_report": [asdict(report)]})
+        shown = {**asdict(report), "unet_name": unet_name}
+        return io.NodeOutput(text, ui={"text": [text], "shardweave_report": [shown]})

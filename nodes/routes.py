@@ -10,6 +10,7 @@ from server import PromptServer
 
 from ..sharding.errors import ShardweaveError
 from ..sharding.host import machine
+from . import queued
 from .runtime import RUNTIME
 
 
@@ -55,3 +56,4 @@ def register() -> None:
         server.routes.get("/shardweave/devices")(devices)
         server.routes.post("/shardweave/free")(free)
         server.routes.post("/shardweave/restart")(restart)
+        server.add_on_prompt_handler(queued.remember)

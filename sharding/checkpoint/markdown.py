@@ -43,18 +43,12 @@ def render(report: Report) -> str:
         "### Weight memory for each worker",
         _table(("Workers", "At rest", "With gather buffers"), rows),
         "Activations come on top. ComfyUI may cast standard floats: on a CPU, to float32.",
-        _verdict(report),
     ]
+    if report.devices:
+        devices = ", ".join(f"{device.name} ({_size(device.bytes)})" for device in report.devices)
+        parts.append(f"This machine has: {devices}.")
+    parts.append(f"**Verdict:** {report.verdict}")
     return "\n\n".join(parts) + "\n"
-
-
-def _verdict(report: Report) -> str:
-    if report.fits is None:
-        return "This machine's memory could not be read."
-    devices = ", ".join(f"{device.name} ({_size(device.bytes)})" for device in report.devices)
-    if report.fits:
-        return f"The weights **fit** this machine: {devices}."
-    return f"The weights **do not fit** this machine without offloading: {devices}."
 
 
 def _amounts(title: str, amounts: dict[str, Amount]) -> str:

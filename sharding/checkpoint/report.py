@@ -6,14 +6,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..planner.inputs import ModelSizes, width_of
 from ..planner.placement import Placement
 from .containers import read_header
 from .dtypes import NARROW
-from .families import family_of, model_prefix
+from .families import Family, family_of, model_prefix
 from .header import Entry, Header
 from .quantization import Layer, missing_scales, odd_scales, quantized_layers
 
@@ -64,6 +64,8 @@ class Report:
     """Whether `sampling_bytes` fit when all of `devices` share the weights. None if unknown."""
     split: str = ""
     """How the model's latest call split its tokens. It is empty until one has."""
+    verdict: str = ""
+    """Whether the file can be used on `devices`, and what to do."""
 
 
 def inspect_file(path: str, devices: Sequence[Device], split: str = "") -> Report:
@@ -73,7 +75,7 @@ def inspect_file(path: str, devices: Sequence[Device], split: str = "") -> Repor
     formats = _formats(header, layers)
     memory = [_memory(header, workers) for workers in _WORKERS]
     needed = _memory(header, len(devices) or 1).sampling_bytes
-    return Report(
+    report = Report(
         file=Path(path).name,
         container=header.container,
         bytes=os.path.getsize(path),
@@ -93,6 +95,35 @@ def inspect_file(path: str, devices: Sequence[Device], split: str = "") -> Repor
         devices=list(devices),
         fits=needed <= min(device.bytes for device in devices) if devices else None,
         split=split,
+    )
+    return replace(report, verdict=_verdict(report, family))
+
+
+def _verdict(report: Report, family: Family | None) -> str:
+    if report.missing_scales:
+        return (
+            f"This file cannot be used, since it lacks {len(report.missing_scales)} scale(s). "
+            "It was converted wrongly: use another file."
+        )
+    sentences = [_fit(report)]
+    if family and family.folder:
+        sentences.append(f"It is {family.described}. {family.where_it_belongs}")
+    if report.odd_scales:
+        sentences.append(
+            f"It has {len(report.odd_scales)} odd scale(s): if its pictures are wrong, "
+            "use another file."
+        )
+    return " ".join(sentences)
+
+
+def _fit(report: Report) -> str:
+    if report.fits is None:
+        return "This machine's memory could not be read. Compare it with the table."
+    if report.fits:
+        return "The weights fit this machine."
+    return (
+        "The weights do not fit this machine's devices. With offload=auto, the rest streams from "
+        "RAM, which is slower. A smaller format or more GPUs would avoid that."
     )
 
 

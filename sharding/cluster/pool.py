@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
@@ -54,6 +54,8 @@ class WorkerStatus:
     weight_bytes: int = 0
     offloaded_bytes: int = 0
     free_bytes: int = 0
+    state: str = "running"
+    """Or "starting", or "dead"."""
 
 
 class Pool:
@@ -74,6 +76,21 @@ class Pool:
         self._starting: Future[None] | None = None
         self._fallbacks: dict[tuple[str, ...], dict[str, str]] = {}
         """For each set of devices, the NCCL variables with which its workers last connected."""
+
+    @property
+    def state(self) -> str:
+        """Either "stopped", "starting" or "running". Any thread may ask."""
+        starting = self._starting
+        if starting and not starting.done():
+            return "starting"
+        return "running" if self.workers else "stopped"
+
+    def statuses(self) -> list[WorkerStatus]:
+        """The workers in their present states. Any thread may ask, and no worker is asked."""
+        transport = self._transport
+        dead = transport.dead_pids() if transport else []
+        state = "starting" if self.state == "starting" else "running"
+        return [replace(w, state="dead" if w.pid in dead else state) for w in self.workers]
 
     def call(
         self,
@@ -235,7 +252,9 @@ class Pool:
             what = f"is frozen or cut off: {reply.details}"
         else:
             what = f"failed: {reply.details.strip().splitlines()[-1]}"
-        return f"{who} {what}\nThe next job starts new workers.\n\n{reply.details}"
+        what, _, last_words = what.partition("\n")
+        lead = f"{who} {what}\nThe next job starts new workers."
+        return "\n\n".join(filter(None, (lead, last_words, reply.details)))
 
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:

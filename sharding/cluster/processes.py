@@ -62,7 +62,7 @@ def cause_of_death(pid: int, ray_folder: Path, earlier_memory_kills: int) -> str
     for log in ray_folder.glob(f"session_2*/logs/worker-*-{pid}.err"):
         text = log.read_text(encoding="utf-8", errors="replace")
         if crash := re.search(_CRASH, text):
-            return f"it crashed. Its last words:\n{text[crash.start() :][-3000:]}"
+            return f"it crashed.\nIts last words:\n{text[crash.start() :][-3000:]}"
     return "it was ended from outside, as by kill"
 
 

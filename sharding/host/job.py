@@ -19,6 +19,9 @@ class Notice:
     """The node or the model's file."""
     slowdown: str
     remedy: str
+    file: str = ""
+    """The base name of the model's file, by which the front end finds its loader. It is empty for
+    a notice that belongs to no one file."""
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.slowdown} {self.remedy}"
@@ -47,6 +50,8 @@ class Job:
         if notice not in self.notices:
             self.notices.append(notice)
             log.warning("Shardweave: %s", notice)
+            if server := prompt_server():  # every open page then asks for the status
+                server.send_sync("shardweave.notices", {})
 
 
 def prompt_server() -> Any:
@@ -62,3 +67,11 @@ def running_job() -> Job | None:
     ):
         return Job(prompt_id, graph)
     return None
+
+
+def latest_job_id() -> str:
+    """That of the running job, or else of the last one in ComfyUI's history, if there is one."""
+    if running := running_job():
+        return running.id
+    server = prompt_server()
+    return str(next(iter(server.prompt_queue.get_history(max_items=1)), "")) if server else ""

@@ -31,7 +31,8 @@ def clip(runtime: Runtime, stock: StockLoader, layout: Layout) -> tuple[Any, ...
     first, *more = map(ModelFile.as_it_is_now, options.pop("ckpt_paths"))
     if options.get("model_options", {}).get("load_device") == torch.device("cpu"):
         slowdown = "With device=cpu, it runs in ComfyUI's own process, on the CPU."
-        runtime.job.notify(Notice(first.name, slowdown, "Set device=default on its loader."))
+        remedy = "Set device=default on its loader."
+        runtime.job.notify(Notice(first.name, slowdown, remedy, file=first.name))
         return tuple(stock())
     return (load_clip(runtime, TextEncoder(first, tuple(more), options), layout),)
 

@@ -59,10 +59,11 @@ def memories() -> list[Device]:
 
 def device_list() -> list[dict[str, Any]]:
     """The devices that `auto` takes on this machine, for the layout node to list."""
-    names = ["cpu"] if comfy.cli_args.args.cpu or not gpus() else gpus()
-    return [
-        {"device": name, **asdict(found)} for name, found in zip(names, memories(), strict=True)
-    ]
+    names = parse_devices("auto", gpus(), comfy.cli_args.args.cpu or not gpus())
+    found = memories()
+    if names[0] == "cpu":
+        found = [Device("shared RAM", found[0].bytes)] * len(names)
+    return [{"device": name, **asdict(each)} for name, each in zip(names, found, strict=True)]
 
 
 def devices(text: str, pool: Pool) -> tuple[str, ...]:

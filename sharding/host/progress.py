@@ -22,5 +22,5 @@ def doing(what: str) -> Iterator[None]:
 def _show(text: str) -> None:
     server = prompt_server()  # ours is an event of its own, since stock's text stays
     if server and (context := get_executing_context()):
-        data = {"node": context.node_id, "text": text}
+        data = {"prompt_id": context.prompt_id, "node": context.node_id, "text": text}
         server.send_sync("shardweave.progress", data, server.client_id)

@@ -13,7 +13,7 @@ from ..model.mapped import ModelFile
 from . import machine
 from .accounts import MemoryAccounts
 from .eviction import Residents
-from .job import Job, Notice, running_job
+from .job import Job, Notice, latest_job_id, running_job
 from .progress import doing
 from .status import CallStatus, RunStatus
 
@@ -70,12 +70,15 @@ class Runtime:
         return self._splits.get(ModelFile.as_it_is_now(path), "")
 
     def status(self) -> dict[str, Any]:
-        """Safe from any thread at any time: it takes no lock and asks no worker."""
+        """Safe from any thread at any time: it waits for no request and asks no worker."""
+        job = self._job
+        is_latest = latest_job_id() in (job.id, "")  # a later one may have had none of our nodes
         return {
-            "workers": [asdict(worker) for worker in self.pool.workers],
+            "pool": {"state": self.pool.state},
+            "workers": [asdict(worker) for worker in self.pool.statuses()],
             "last_call": self._last_call and asdict(self._last_call),
             "last_run": self._last_run and asdict(self._last_run),
             "models": [asdict(component) for component in self.residents.statuses()],
-            "last_job": {"stages": self._job.stages.copy()},
-            "notices": [asdict(notice) for notice in self._job.notices],
+            "last_job": {"id": job.id, "stages": job.stages.copy()},
+            "notices": [asdict(notice) for notice in job.notices] if is_latest else [],
         }

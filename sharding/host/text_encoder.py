@@ -127,4 +127,5 @@ class RemoteEncoder(Remote[Serialized[EncoderCall], Serialized[Any] | None]):
                 "beside the other models, and stream from RAM."
             )
             remedy = "A smaller variant of it, or of the diffusion model, would fit."
-            self._runtime.job.notify(Notice(self.skeleton.mapped.name, slowdown, remedy))
+            file = self.skeleton.mapped.name
+            self._runtime.job.notify(Notice(file, slowdown, remedy, file=file))

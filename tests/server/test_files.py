@@ -123,7 +123,7 @@ def test_a_bad_file_is_named_and_a_loaded_model_stays_usable(comfy, library):
 @pytest.mark.workers(0)
 def test_the_inspector_node_reports_and_starts_nothing(comfy, library):
     report = comfy.inspect(library.checkpoint("flux2", "mixed"))
-    for part in ("**FLUX.2**", "`float8_e4m3fn`", "`bfloat16`", "**fit** this machine"):
+    for part in ("**FLUX.2**", "`float8_e4m3fn`", "`bfloat16`", "weights fit this machine"):
         assert part in report
     assert comfy.pids() == []
 

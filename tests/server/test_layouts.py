@@ -1,7 +1,10 @@
 """FSDP, Ulysses, Ring and replicas combine freely, on any number of workers."""
 
+import re
+
 import pytest
 
+from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed
 from support.comfy import BOUND, RING, ULYSSES, cpus
 from support.scene import FLUX2, WAN
@@ -81,10 +84,60 @@ def test_the_split_changes_from_call_to_call_with_no_reload(comfy):
     assert comfy.probe("count_merges") == [{}, {}]
 
 
+def refusals(comfy, graph):
+    """The messages with which ComfyUI refuses to queue it, by node."""
+    with pytest.raises(JobFailed, match="ComfyUI refused the workflow") as bad:
+        comfy.run(graph)
+    errors = bad.value.details["node_errors"]
+    return {key: [error["details"] for error in node["errors"]] for key, node in errors.items()}
+
+
+@pytest.mark.every_release
 @pytest.mark.workers(0)
-def test_an_impossible_layout_is_refused_before_anything_starts(comfy):
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        (cpus(4, ulysses=3, ring=2), r"needs a multiple of 6 workers.*ulysses=2 ring=2"),
+        (cpus(4, shard=3), "shard=3 does not divide"),
+        ({"devices": "cuda:7"}, "'cuda:7', which does not exist"),
+        (cpus(2, ring="many"), "ring, many, invalid literal"),
+    ],
+    ids=["degrees", "shard", "devices", "no_number"],
+)
+def test_a_mistake_in_a_layout_is_refused_when_queued_once_and_on_its_node(comfy, layout, message):
+    graph = comfy.add_ours(Graph(), WAN, layout)
+    [(key, [details])] = refusals(comfy, graph).items()
+    assert graph.nodes[key]["class_type"] == "ShardweaveLayout"
+    assert re.search(message, details)
+    assert comfy.pids() == []
+
+
+@pytest.mark.workers(0)
+def test_a_primitives_value_is_checked_when_queued(comfy):
+    graph = Graph()
+    comfy.add_ours(graph, WAN, cpus(2, ulysses=graph.add("PrimitiveInt", value=3)))
+    [[details]] = refusals(comfy, graph).values()
+    assert details.startswith("With ulysses=3")
+
+
+@pytest.mark.workers(0)
+def test_of_layouts_that_disagree_the_later_is_refused_when_queued(comfy, library):
+    graph = Graph()
+    layouts = [graph.layout(cpus(count)) for count in (2, 3)]
+    for layout in layouts:
+        vae = graph.add("ShardweaveVAELoader", vae_name=library.wan_vae(), layout=layout)
+        graph.add("PreviewAny", source=vae)
+    [(key, [details])] = refusals(comfy, graph).items()
+    assert key == layouts[1][0]
+    assert "name different devices: cpu,cpu and cpu,cpu,cpu" in details
+
+
+@pytest.mark.workers(0)
+def test_an_impossible_layout_that_a_node_computes_is_refused_before_anything_starts(comfy):
+    graph = Graph()
+    comfy.add_ours(graph, WAN, cpus(4, ulysses=graph.value(3), ring=2))
     with pytest.raises(JobFailed, match=r"needs a multiple of 6 workers.*ulysses=2 ring=2") as bad:
-        comfy.ours(WAN, cpus(4, ulysses=3, ring=2))
+        comfy.run(graph)
     assert bad.value.details["node_type"] == "ShardweaveLayout"
     assert comfy.pids() == []
 

@@ -20,11 +20,12 @@ both_families = pytest.mark.parametrize("scene", [FLUX2, WAN], ids=["flux2", "wa
 @pytest.mark.workers(0)
 def test_nothing_starts_before_the_first_job(comfy):
     assert comfy.status() == {
+        "pool": {"state": "stopped"},
         "workers": [],
         "last_call": None,
         "last_run": None,
         "models": [],
-        "last_job": {"stages": {}},
+        "last_job": {"id": "", "stages": {}},
         "notices": [],
     }
     assert psutil.Process(comfy.process.pid).children() == []

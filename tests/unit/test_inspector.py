@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import struct
 import subprocess
 import sys
@@ -95,6 +96,22 @@ def test_missing_and_odd_scales_are_named(library, tmp_path):
         "its value is nan",
     ]
     assert "`?img src=x????.scale_weight`" in render(report)
+
+
+def test_the_last_line_is_the_verdict_with_what_to_do(library, tmp_path):
+    def verdict(tensors, size=GIB):
+        path = str(synthetic.save(tmp_path / "model.safetensors", tensors))
+        return render(inspect_file(path, [Device("card", size)])).splitlines()[-1]
+
+    tensors = load_file(library.path(library.checkpoint("wan", "mixed_inline")))
+    scale = "blocks.0.ffn.0.weight_scale"
+    assert verdict(tensors) == "**Verdict:** The weights fit this machine."
+    assert re.search("do not fit.*offload=auto", verdict(tensors, size=1000))
+    assert re.search("1 odd scale.*another file", verdict({**tensors, scale: torch.zeros(())}))
+    del tensors[scale]
+    assert re.search("cannot be used.*lacks 1 scale.*another file", verdict(tensors))
+    assert "fit" not in verdict(tensors)
+    assert "It belongs in models/vae" in verdict(load_file(library.path(library.wan_vae(), "vae")))
 
 
 def test_a_30_gb_file_is_read_by_a_python_with_no_packages(tmp_path):

@@ -14,7 +14,7 @@ UNKNOWN_DEATH = "died, or its machine is cut off"
 class Transport(ABC):
     """Starts worker processes, carries requests to them, and ends them.
 
-    One thread at a time uses it, but `close` may come from any.
+    One thread at a time uses it, but `close` and `dead_pids` may come from any.
     """
 
     @abstractmethod
@@ -49,6 +49,10 @@ class Transport(ABC):
     def workers_are_alive(self) -> bool:
         """Whether they are, as far as it shows without asking them."""
         return not self.is_broken()
+
+    def dead_pids(self) -> list[int]:
+        """Those of the workers that have ended, as far as it shows without asking them."""
+        return []
 
     def gpu_count(self) -> int:
         """The GPUs of the cluster that it has joined."""

@@ -100,6 +100,9 @@ class EmbeddedTransport(_BrokeredTransport):
     def workers_are_alive(self) -> bool:
         return not self.is_broken() and all(map(processes.running, self._processes))
 
+    def dead_pids(self) -> list[int]:
+        return [process.pid for process in self._processes if not processes.running(process)]
+
     def explain_death(self, pid: int) -> str:
         ray_folder = self._broker.folder / RAY_FOLDER
         return f"died: {processes.cause_of_death(pid, ray_folder, self._earlier_memory_kills)}"

@@ -25,7 +25,8 @@ def load_vae(runtime: Runtime, component: Autoencoder, layout: Layout) -> Any:
     skeleton, stock = component.build_with_vae()
     if stock.memory_used_decode is stock.memory_used_encode:  # both raise, as TripoSplat's do
         slowdown = "Its nodes call its layers themselves, so it runs in ComfyUI's own process."
-        runtime.job.notify(Notice(component.file.name, slowdown, "The stock loader is as fast."))
+        file = component.file.name
+        runtime.job.notify(Notice(file, slowdown, "The stock loader is as fast.", file=file))
         return component.load_stock()
     remote = RemoteVAE(runtime, component, skeleton, stock, layout.devices, device)
     vae: Any = object.__new__(WorkerVAE)

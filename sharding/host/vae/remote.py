@@ -159,4 +159,5 @@ class RemoteVAE(Remote[VAECall, VAEResult]):
         return torch.cat([strip for [strip] in outputs], dim=-2)
 
     def _notify(self, slowdown: str, remedy: str) -> None:
-        self._runtime.job.notify(Notice(self.skeleton.mapped.name, slowdown, remedy))
+        file = self.skeleton.mapped.name
+        self._runtime.job.notify(Notice(file, slowdown, remedy, file=file))
