@@ -1,18 +1,17 @@
-// Lists the machine's devices on the layout node.
-import { api } from "../../scripts/api.js";
-import { addDisplay, element, grow, size } from "./dom.js";
+// Lists on the layout node the devices that `auto` takes.
+import { addDisplay, element, size } from "./dom.js";
+import { ask } from "./routes.js";
 
-let asked;
+let devices;
 
-export async function listDevices(node) {
-  let devices = [];
-  const box = addDisplay(node, "devices", () => 30 + 16 * Math.max(devices.length, 1)).element;
-  try {
-    devices = await (asked ??= api.fetchApi("/shardweave/devices").then((reply) => reply.json()));
-  } catch {
-    asked = undefined;
-    box.append("The devices could not be listed.");
-  }
-  box.append(...devices.map((d) => element("div", element("b", d.device), ` ${d.name}, ${size(d.bytes)}`)));
-  grow(node);
+/** Before any workflow is opened: a node that grew later would count as an edit. */
+export async function findDevices() {
+  devices = await ask("/shardweave/devices").catch(() => null);
+}
+
+export function listDevices(node) {
+  const line = ({ device, name, bytes }) => element("div", element("b", device), ` ${name}, ${size(bytes)}`);
+  const lines = devices?.map(line) ?? ["The devices could not be listed. Reload the page."];
+  addDisplay(node, "devices", () => 30 + 16 * lines.length).element.append(...lines);
+  node.setSize([node.size[0], node.computeSize()[1]]);
 }

@@ -1,4 +1,7 @@
 // Builds the page's parts. Strings always become text and never markup: files choose some of them.
+import { app } from "../../scripts/app.js";
+
+const TOAST_MILLISECONDS = 20_000;
 
 /** `kind` is a tag, with classes after dots. */
 export function element(kind, ...children) {
@@ -25,6 +28,14 @@ export function size(bytes) {
   return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB"][power]}`;
 }
 
+export function baseName(path) {
+  return String(path).split(/[\\/]/).at(-1);
+}
+
+export function say(severity, detail) {
+  app.extensionManager.toast.add({ severity, summary: "Shardweave", detail, life: TOAST_MILLISECONDS });
+}
+
 /** A part of a node that only shows something: it is neither saved nor sent with a job. */
 export function addDisplay(node, name, height) {
   const box = element(`div.shardweave.shardweave-${name}`);
@@ -32,9 +43,4 @@ export function addDisplay(node, name, height) {
   const widget = node.addDOMWidget(`shardweave_${name}`, "shardweave", box, options);
   widget.serialize = false;
   return widget;
-}
-
-export function grow(node) {
-  node.setSize([node.size[0], Math.max(node.size[1], node.computeSize()[1])]);
-  node.graph?.setDirtyCanvas(true, true);
 }

@@ -1,6 +1,7 @@
 // The sidebar's panel: the workers, their models, the layout, and where the time went.
-import { api } from "../../scripts/api.js";
 import { bar, element, size, table } from "./dom.js";
+import { noticeText } from "./notices.js";
+import { ask } from "./routes.js";
 
 const REFRESH_MILLISECONDS = 1500;
 const ACTIONS = [
@@ -9,6 +10,10 @@ const ACTIONS = [
 ];
 
 const KINDS = { diffusion: "diffusion", text_encoder: "text encoder", vae: "VAE" };
+const WITHOUT_WORKERS = {
+  stopped: "No workers are running. They start with the first job that needs them.",
+  starting: "The workers are starting…",
+};
 
 let timer;
 
@@ -23,11 +28,16 @@ export const panel = {
   render(place) {
     const body = element("div");
     const message = element("p.shardweave-problem");
-    let latest, busy = false;
+    let latest;
+    let failure;
+    let busy = false;
 
     async function refresh() {
-      const status = await ask("status").catch(() => null);
-      for (const button of buttons) button.disabled = busy || !status?.workers.length;
+      const known = failure;
+      const status = await ask("/shardweave/status").catch(() => null);
+      if (known && status && (await hasPassed(known, status)) && failure === known) failure = null;
+      if (message.textContent !== (failure?.message ?? "")) message.textContent = failure?.message ?? "";
+      for (const button of buttons) button.disabled = busy || status?.pool.state !== "running";
       if (latest === JSON.stringify(status)) return; // or text could not be selected
       latest = JSON.stringify(status);
       body.replaceChildren(...(status ? sections(status) : ["ComfyUI does not answer."]));
@@ -35,9 +45,9 @@ export const panel = {
 
     async function act(route) {
       busy = true;
-      message.textContent = "";
+      failure = null;
       refresh();
-      await ask(route, { method: "POST" }).catch((error) => (message.textContent = error.message));
+      await ask(`/shardweave/${route}`, { method: "POST" }).catch((error) => (failure = error));
       busy = false;
       await refresh();
     }
@@ -55,20 +65,21 @@ export const panel = {
   destroy: () => clearInterval(timer),
 };
 
-async function ask(route, options) {
-  const reply = await api.fetchApi(`/shardweave/${route}`, options);
-  const data = await reply.json();
-  if (!reply.ok) throw new Error(data.error);
-  return data;
+/** A refusal during a job holds until the queue is empty, and any other failure until workers run. */
+async function hasPassed(failure, status) {
+  if (failure.status !== 409) return status.pool.state === "running";
+  const queue = await ask("/prompt").catch(() => null);
+  return queue?.exec_info.queue_remaining === 0;
 }
 
-function sections({ workers, models, notices, last_call: call, last_run: run, last_job: job }) {
-  const none = element("p", "No workers are running. They start with the first job that needs them.");
+function sections({ pool, workers, models, notices, last_call: call, last_run: run, last_job: job }) {
+  const isWhole = workers.every(({ state }) => state === "running"); // or the next job loads anew
+  const held = isWhole ? models : [];
   return [
-    workers.length ? workers.map((worker) => card(worker, models)) : none,
-    notices.map(({ cause, slowdown, remedy }) => element("p.shardweave-notice", `${cause}: ${slowdown} ${remedy}`)),
+    workers.length ? workers.map((worker) => card(worker, held)) : element("p", WITHOUT_WORKERS[pool.state]),
+    notices.map((notice) => element("p.shardweave-notice", noticeText(notice))),
     Object.keys(job.stages).length ? [element("h3", "Last job"), times(stagesOf(job))] : [],
-    call ? [element("h3", "Layout"), element("p.shardweave-reason", call.reason)] : [],
+    call && held.some(({ kind }) => kind === "diffusion") ? [element("h3", "Layout"), element("p.shardweave-reason", call.reason)] : [],
     run ? [element("h3", `Last run, ${run.calls} model calls`), times(partsOf(run))] : [],
   ].flat();
 }
@@ -77,10 +88,15 @@ function card(worker, models) {
   const { total_bytes: total, free_bytes: free, offloaded_bytes: offloaded } = worker;
   const place = [worker.device, worker.host].filter(Boolean).join(" on ");
   const memory = `${size(free)} of ${size(total)} free${offloaded ? `, ${size(offloaded)} in RAM` : ""}`;
+  const details = {
+    starting: element("p", "Starting…"),
+    dead: element("p.shardweave-problem", "This worker has died. The next job starts new ones, as Restart does."),
+    running: total > 0 && [bar(total - free, total), element("p", memory)],
+  };
   return element(
     "section.shardweave-worker",
-    element("h3", `${worker.rank}. ${worker.name || "Starting"} `, element("small", place)),
-    total > 0 && [bar(total - free, total), element("p", memory)],
+    element("h3", `${worker.rank}. ${worker.name || "Worker"} `, element("small", place)),
+    details[worker.state],
     table(null, models.map((model) => [model.file, KINDS[model.kind] ?? model.kind, size(model.device_bytes[worker.rank])])),
   );
 }

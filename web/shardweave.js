@@ -1,11 +1,13 @@
 // The pack's one extension. ComfyUI imports every file here, and the others only export.
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { listDevices } from "./devices.js";
+import { findDevices, listDevices } from "./devices.js";
 import { element } from "./dom.js";
-import { addReport } from "./inspector.js";
+import { showRefusals, watchErrors } from "./errors.js";
+import { addReport, watchReports } from "./inspector.js";
+import { watchQueue } from "./jobs.js";
+import { watchNotices } from "./notices.js";
 import { panel } from "./panel.js";
-import { showProgress } from "./progress.js";
+import { watchProgress } from "./progress.js";
 import { commands, menuItems } from "./swap.js";
 
 const DECORATIONS = { ShardweaveInspector: addReport, ShardweaveLayout: listDevices };
@@ -16,14 +18,19 @@ app.registerExtension({
   menuCommands: [{ path: ["Shardweave"], commands: commands.map(({ id }) => id) }],
   getNodeMenuItems: menuItems,
 
-  init() {
+  async init() {
     const href = new URL("shardweave.css", import.meta.url);
     document.head.append(Object.assign(element("link"), { rel: "stylesheet", href }));
+    await findDevices();
   },
 
   setup() {
     app.extensionManager.registerSidebarTab(panel);
-    api.addEventListener("shardweave.progress", ({ detail }) => showProgress(detail));
+    watchQueue(showRefusals);
+    watchErrors();
+    watchNotices();
+    watchProgress();
+    watchReports();
   },
 
   nodeCreated(node) {

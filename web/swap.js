@@ -1,9 +1,8 @@
-// Makes stock nodes multi-GPU, and back.
-//
-// It edits the workflow in its saved form, and loads that as an undo would. That form is the front
-// end's most stable interface, is the same inside subgraphs, and also holds the nodes of packs that
-// are not installed, such as a GGUF loader.
+// Makes stock nodes multi-GPU, and back, and says what it swapped, what it left, and why.
 import { app } from "../../scripts/app.js";
+import { say } from "./dom.js";
+import { replaceWorkflow, savedForm } from "./history.js";
+import { SUBGRAPH_INPUTS, formerType, retype } from "./retype.js";
 
 const CLIP_LOADERS = ["CLIPLoader", "DualCLIPLoader", "TripleCLIPLoader", "QuadrupleCLIPLoader"];
 const OTHER_TWINS = ["CheckpointLoaderSimple", "VAELoader", "LTXAVTextEncoderLoader", "LTXVAudioVAELoader"];
@@ -21,108 +20,143 @@ const OURS = {
   UnetLoaderGGUFAdvanced: "ShardweaveLoader",
   LoaderGGUF: "ShardweaveLoader",
 };
-const RENAMED = { gguf_name: "unet_name", unet_name: "gguf_name" };
-const ORIGIN = "shardweave_origin";
-const LINK = ["id", "origin_id", "origin_slot", "target_id", "target_slot"];
+/** How many values a GGUF loader has in common with ours: its files, and an encoder's `type`. */
+const SHARED_WITH_GGUF = {
+  ShardweaveLoader: 1,
+  ShardweaveCLIPLoader: 2,
+  ShardweaveDualCLIPLoader: 3,
+  ShardweaveTripleCLIPLoader: 3,
+  ShardweaveQuadrupleCLIPLoader: 4,
+};
+const NO_STOCK_TWIN = {
+  ShardweaveLayout: "Stock loaders take no layout. Delete it, or keep it for the way back.",
+  ShardweaveSampler: "No stock node samples several seeds. With a stock model, it runs them in turn.",
+  ShardweaveInspector: "No stock node does that. It uses no GPU.",
+};
+const MODEL_FILE = /\.(safetensors|sft|gguf|ckpt|pth?|bin)$/i;
 
-export const commands = [
-  ["ToMultiGPU", "Make this workflow multi-GPU", OURS],
-  ["ToStock", "Make this workflow single-GPU again", STOCK],
-].map(([name, label, kinds]) => ({
-  id: `Shardweave.${name}`,
-  label,
-  function: () => swap((node) => Object.hasOwn(kinds, node.type)),
+const FORTH = {
+  name: "ToMultiGPU",
+  label: "Make this workflow multi-GPU",
+  item: "Make multi-GPU (Shardweave)",
+  types: OURS,
+  choose: chooseOurs,
+  nothing: "This workflow loads no model from a file, so there is nothing to spread over GPUs.",
+};
+const BACK = {
+  name: "ToStock",
+  label: "Make this workflow single-GPU again",
+  item: "Make single-GPU again",
+  types: STOCK,
+  choose: chooseStock,
+  nothing: "This workflow has no Shardweave node, so it is single-GPU already.",
+};
+
+export const commands = [FORTH, BACK].map((way) => ({
+  id: `Shardweave.${way.name}`,
+  label: way.label,
+  function: () => swap(way, () => true),
 }));
 
-export function menuItems(node) {
-  const forth = Object.hasOwn(OURS, node.type);
-  if (!forth && !Object.hasOwn(STOCK, node.type)) return [];
-  const chosen = (saved, graph) => String(saved.id) === String(node.id) && graph.id === node.graph.id;
-  const content = forth ? "Make multi-GPU (Shardweave)" : "Make single-GPU again";
-  return [{ content, callback: () => swap(chosen) }];
+/** For a subgraph's node, they swap all that it holds. */
+export function menuItems(clicked) {
+  const nodes = withInner(clicked);
+  const isChosen = (saved, graph) => nodes.some((node) => isSavedAs(node, saved, graph));
+  return [FORTH, BACK]
+    .filter(({ types }) => nodes.some(({ type }) => Object.hasOwn(types, type)))
+    .map((way) => ({ content: way.item, callback: () => swap(way, isChosen) }));
 }
 
-async function swap(chosen) {
-  const data = JSON.parse(JSON.stringify((app.rootGraph ?? app.graph).serialize()));
-  let swapped = 0, found = 0;
-  for (const graph of [data, ...(data.definitions?.subgraphs ?? [])]) {
-    for (const node of graph.nodes.filter((node) => chosen(node, graph))) {
-      found += 1;
-      swapped += Object.hasOwn(OURS, node.type) ? toOurs(node, graph) : toStock(node, graph);
+function withInner(node) {
+  return [node, ...(node.subgraph?.nodes.flatMap(withInner) ?? [])];
+}
+
+function isSavedAs(node, saved, graph) {
+  return String(saved.id) === String(node.id) && graph.id === node.graph.id;
+}
+
+async function swap(way, isChosen) {
+  const workflow = savedForm();
+  const graphs = [workflow, ...(workflow.definitions?.subgraphs ?? [])];
+  const swapped = [];
+  const remarks = [];
+  const left = new Map();
+  for (const graph of graphs) {
+    for (const node of graph.nodes.filter((node) => isChosen(node, graph))) {
+      if (graphs.some(({ id }) => id === node.type)) continue; // a subgraph's nodes come in their turn
+      const { type, reason } = way.choose(node, graph);
+      const title = titleOf(node.type);
+      if (reason) left.set(reason, [...(left.get(reason) ?? []), title]);
+      if (!type) continue;
+      const isGguf = `${node.type}${type}`.includes("GGUF");
+      const shared = isGguf ? SHARED_WITH_GGUF[way === FORTH ? type : node.type] : Infinity;
+      remarks.push(...retype(workflow, graph, node, type, shared));
+      swapped.push(title);
+      const copies = graphs.flatMap(({ nodes }) => nodes).filter((other) => other.type === graph.id).length;
+      if (copies > 1) remarks.push(`The subgraph ${graph.name} is used ${copies} times, and all have changed.`);
     }
   }
-  if (!found) say("info", "This workflow has no node to swap.");
-  if (!swapped) return;
-  const tracker = app.extensionManager.workflow.activeWorkflow.changeTracker;
-  await tracker.updateState([data], tracker.undoQueue);
+  if (swapped.length) await replaceWorkflow(workflow);
+  const lines = [
+    swapped.length ? `Swapped ${listed(swapped)}.` : "Nothing was swapped.",
+    ...[...left].map(([reason, titles]) => `Left ${listed(titles)}. ${reason}`),
+    ...new Set(remarks),
+  ];
+  if (!swapped.length && !left.size) lines.push(way.nothing);
+  say("info", lines.join("\n"));
 }
 
-function toOurs(node, graph) {
-  const type = OURS[node.type];
-  if (node.type.includes("GGUF") && type === "ShardweaveLoader") {
-    const [file, ...others] = node.widgets_values;
-    (node.properties ??= {})[ORIGIN] = { type: node.type, others };
-    node.widgets_values = [file, "default"];
-  }
-  return retype(node, graph, type);
+/** Gives the `type` to swap to, or the `reason` against, or neither for a node of no concern. */
+function chooseOurs(node) {
+  if (Object.hasOwn(STOCK, node.type)) return { reason: "That is multi-GPU already." };
+  if (Object.hasOwn(OURS, node.type)) return ifInstalled(OURS[node.type], "Shardweave has none for this ComfyUI.");
+  return isLoader(node) ? { reason: "Shardweave has no such loader, so ComfyUI loads that as before." } : {};
 }
 
-function toStock(node, graph) {
-  const values = node.widgets_values;
-  const file = values.find((value) => /\.gguf$/i.test(value));
-  if (!file) return retype(node, graph, STOCK[node.type]);
-  const { type, others } = node.properties?.[ORIGIN] ?? { type: GGUF[node.type], others: [] };
-  if (!LiteGraph.registered_node_types[type]) {
-    say("warn", `Stock ComfyUI cannot load ${file}, and no GGUF loader is installed.`);
-    return false;
-  }
-  if (node.type === "ShardweaveLoader") node.widgets_values = [file, ...others];
-  return retype(node, graph, type);
+function chooseStock(node, graph) {
+  if (Object.hasOwn(NO_STOCK_TWIN, node.type)) return { reason: NO_STOCK_TWIN[node.type] };
+  if (!Object.hasOwn(STOCK, node.type)) return {};
+  const file = valuesOf(node, graph).find((value) => /\.gguf$/i.test(value));
+  if (!file) return ifInstalled(STOCK[node.type], "This ComfyUI has no such stock node.");
+  const type = formerType(node)?.includes("GGUF") ? formerType(node) : GGUF[node.type];
+  return ifInstalled(type, `Stock ComfyUI cannot load ${file}, and no GGUF loader is installed.`);
 }
 
-/** The node keeps its id, and with it its output's links and any widget that a subgraph shows. */
-function retype(node, graph, type) {
-  const before = node.inputs ?? [];
-  const sample = LiteGraph.createNode(type);
-  node.inputs = sample.inputs.map(({ name, type, widget, shape }) => {
-    const kept = before.find((input) => input.name === name);
-    const renamed = before.find((input) => input.name === RENAMED[name]);
-    return kept ?? { name, type, shape, widget: widget && { name }, link: renamed?.link ?? null };
-  });
-  sample.onRemoved?.();
-  for (const { name, link } of before.filter((input) => input.link != null)) {
-    const slot = node.inputs.findIndex((input) => input.link === link);
-    if (slot >= 0) {
-      const saved = graph.links.find((other) => field(other, "id") === link);
-      saved[Array.isArray(saved) ? LINK.indexOf("target_slot") : "target_slot"] = slot;
-    } else {
-      unlink(graph, link);
-      say("info", `${sample.title} has no input ${name}, so that link is gone.`);
-    }
-  }
-  if (Object.hasOwn(STOCK, node.type)) delete node.properties?.[ORIGIN];
-  node.type = type;
-  node.properties = { ...node.properties, "Node name for S&R": type };
-  for (const name of ["cnr_id", "aux_id", "ver"]) delete node.properties[name]; // the old pack's
-  return true;
+/** Those that a job would use: a subgraph's node may hand in others than the saved node has. */
+function valuesOf(saved, graph) {
+  const nodes = app.rootGraph.nodes.flatMap(withInner);
+  const valueOf = (node, { name, value }) => {
+    const link = node.graph.getLink(node.inputs.find(({ widget }) => widget?.name === name)?.link);
+    if (String(link?.origin_id) !== SUBGRAPH_INPUTS) return value;
+    const outer = nodes.find(({ subgraph }) => subgraph?.id === node.graph.id);
+    const shown = outer.widgets.find((widget) => widget.name === node.graph.inputs[link.origin_slot].name);
+    return shown ? valueOf(outer, shown) : value;
+  };
+  const node = nodes.find((node) => isSavedAs(node, saved, graph));
+  return node?.widgets?.map((widget) => valueOf(node, widget)) ?? saved.widgets_values ?? [];
 }
 
-function unlink(graph, id) {
-  const without = (ids) => ids?.filter((other) => other !== id);
-  graph.links = graph.links.filter((link) => field(link, "id") !== id);
-  for (const output of graph.nodes.flatMap((node) => node.outputs ?? [])) {
-    output.links = without(output.links);
-  }
-  for (const point of [graph.inputs, graph.reroutes, graph.extra?.reroutes].flatMap((all) => all ?? [])) {
-    point.linkIds = without(point.linkIds);
-  }
+function ifInstalled(type, reason) {
+  return LiteGraph.registered_node_types[type] ? { type } : { reason };
 }
 
-/** A workflow's own links are arrays, and those of its subgraphs are objects. */
-function field(link, name) {
-  return link[Array.isArray(link) ? LINK.indexOf(name) : name];
+/** It names a model file and gives more than text. A LoRA's node is none: it patches our models too. */
+function isLoader({ inputs = [], outputs = [], widgets_values: values }) {
+  return (
+    Object.values(values ?? []).some((value) => MODEL_FILE.test(value)) &&
+    outputs.some((output) => !["STRING", "COMBO"].includes(output.type)) &&
+    !inputs.some((input) => ["MODEL", "CLIP"].includes(input.type))
+  );
 }
 
-function say(severity, detail) {
-  app.extensionManager.toast.add({ severity, summary: "Shardweave", detail, life: 6000 });
+function titleOf(type) {
+  return LiteGraph.registered_node_types[type]?.title ?? type;
+}
+
+function listed(titles) {
+  const counted = (title) => {
+    const count = titles.filter((other) => other === title).length;
+    return count > 1 ? `${title} ×${count}` : title;
+  };
+  return [...new Set(titles)].map(counted).join(", ");
 }

@@ -1,10 +1,12 @@
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from shardweave.sharding.tools.setup import workbench
 from support.browser import FrontEnd, launch
+
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +27,15 @@ def front_ends():
 @pytest.fixture
 def front(front_ends, comfy):
     page = front_ends(comfy)
+    page.forget_toasts()
     yield page
     errors = page.errors[:]
     page.errors[:] = []
     assert not errors, "\n".join(errors)
+
+
+@pytest.fixture(params=[False, True], ids=["canvas", "vue"])
+def either_mode(request, front):
+    front.use_vue_nodes(request.param)
+    yield
+    front.use_vue_nodes(False)

@@ -3,28 +3,17 @@
 import json
 
 import pytest
-import torch
 from playwright.sync_api import expect
 
-from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.setup.workbench import ROOT
+from support import templates
 from support.comfy import BOUND
-from support.examples import error_of, shrunk, stock_name
+from support.examples import error_of, stock_name
 
 FIXTURES = ROOT / "tests/fixtures"
 SAVED = [*sorted(ROOT.glob("workflows/*.json")), *sorted(FIXTURES.glob("*.*.*/*.json"))]
-MARKUP = "<img src=x onerror=window.marked=1>"
 FORTH = "Make multi-GPU (Shardweave)"
 BACK = "Make single-GPU again"
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(params=[False, True], ids=["canvas", "vue"])
-def either_mode(request, front):
-    front.use_vue_nodes(request.param)
-    yield
-    front.use_vue_nodes(False)
 
 
 def read(path):
@@ -57,6 +46,7 @@ def stock_workflow(front, loader="UNETLoader", values=None, in_subgraph=False):
                 const file = ({ name }) => name === "unet_name";
                 subgraph.addInput("unet_name", "COMBO").connect(inner.inputs.find(file), inner);
                 node.widgets.find(file).value = "wan outer.safetensors";
+                node.pos = [-400, -400];
                 app.canvas.openSubgraph(subgraph, node);
             }"""
         )
@@ -108,18 +98,18 @@ def test_a_right_click_swaps_the_loader_and_back(front, comfy, in_subgraph):
 def test_one_command_swaps_the_whole_workflow_and_can_be_undone(front):
     before = stock_workflow(front, in_subgraph=True)
     front.page.evaluate("app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()")
-    front.page.evaluate("app.extensionManager.command.execute('Shardweave.ToMultiGPU')")
+    front.command("Shardweave.ToMultiGPU")
     loaders = {kind for kind in kinds(front.prompt()) if "Loader" in kind}
     assert loaders == {"ShardweaveLoader", "ShardweaveCLIPLoader", "ShardweaveVAELoader"}
     assert plain(front.prompt()) == plain(before)
-    front.page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
+    front.command("Comfy.Undo")
     assert front.prompt() == before
 
 
 def test_going_back_drops_only_the_layouts_links(front):
     front.open(read(ROOT / "workflows/wan22_i2v_two_experts.json"))
     before = front.prompt()
-    front.page.evaluate("app.extensionManager.command.execute('Shardweave.ToStock')")
+    front.command("Shardweave.ToStock")
     after = front.prompt()
     assert {kind for kind in kinds(after) if "Shardweave" in kind} == {"ShardweaveLayout"}
     for number, node in before.items():
@@ -130,10 +120,10 @@ def test_going_back_drops_only_the_layouts_links(front):
 def test_every_loader_goes_to_stock_and_back_with_its_values_and_links(front, name):
     front.open(read(ROOT / f"workflows/{name}.json"))
     before = front.prompt()
-    front.page.evaluate("app.extensionManager.command.execute('Shardweave.ToStock')")
+    front.command("Shardweave.ToStock")
     assert not [kind for kind in kinds(front.prompt()) if "Shardweave" in kind]
     assert plain(front.prompt()) == plain(before)
-    front.page.evaluate("app.extensionManager.command.execute('Shardweave.ToMultiGPU')")
+    front.command("Shardweave.ToMultiGPU")
     assert kinds(front.prompt()) == kinds(before)
     assert plain(front.prompt()) == plain(before)
 
@@ -154,78 +144,120 @@ def test_a_gguf_loader_is_swapped_even_if_its_pack_is_missing(front):
     front.right_click("UnetLoaderGGUF", FORTH)
     front.wait_for_node("ShardweaveLoader")
     assert front.prompt()["2"]["inputs"] == {"unet_name": "wan.gguf", "weight_dtype": "default"}
+    front.page.evaluate("window.showsToasts = true")
     front.right_click("ShardweaveLoader", BACK)
-    expect(front.page.get_by_text("no GGUF loader is installed")).to_be_visible()
+    expect(front.page.get_by_text("no GGUF loader is installed").last).to_be_visible()
+
+
+def edit(front):
+    front.choose("KSampler", "steps", 7)
+    front.history()
 
 
 @pytest.mark.usefixtures("either_mode")
-def test_the_inspector_shows_its_table_as_text_and_keeps_it(front, library):
-    layers = json.dumps({"layers": {MARKUP: {"format": "float8_e4m3fn"}}})
-    fp8 = torch.zeros(3072, 1, dtype=torch.uint8).view(torch.float8_e4m3fn)
-    tensors = {f"{MARKUP}.weight": fp8, "other": torch.zeros(256)}
-    synthetic.save(library.path("marked.safetensors"), tensors, {"_quantization_metadata": layers})
-    workflow = read(ROOT / "workflows/inspector.json")
-    workflow["nodes"][0]["widgets_values"] = ["marked.safetensors"]
-    front.open(workflow)
-    front.run()
-    for _ in ("as it ran", "as it was saved"):
-        report = front.page.locator(".shardweave-report:visible")
-        expect(report).to_contain_text(f"{MARKUP}.weight_scale: it is missing.")
-        row = report.locator("tr", has_text="float8_e4m3fn").first
-        expect(row.locator("td")).to_have_text(["float8_e4m3fn", "1", "3.0 KiB", ""])
-        assert row.locator(".shardweave-bar > span").evaluate("bar => bar.style.width") == "75%"
-        assert (report.locator("img").count(), front.page.evaluate("window.marked")) == (0, None)
-        front.open(front.saved())
+def test_a_swap_is_one_step_of_the_history_and_clears_redo(front):
+    before = stock_workflow(front)
+    edit(front)
+    front.command("Comfy.Undo")
+    steps, _ = front.history()
+    front.command("Shardweave.ToMultiGPU")
+    assert front.history() == [steps + 1, 0]
+    front.command("Comfy.Redo")
+    assert "ShardweaveLoader" in kinds(front.prompt())
+    edit(front)
+    front.command("Comfy.Undo")
+    front.command("Comfy.Undo")
+    assert front.prompt() == before
 
 
-def runnable(front, comfy):
-    """The Wan example with a small model, as the front end lays it out."""
-    front.open(read(ROOT / "workflows/wan21_t2v_fp8_scaled.json"))
-    nodes = shrunk(front.prompt(), comfy.library, workers=2).nodes
-    front.page.evaluate("nodes => app.loadApiJson(nodes, `run ${Date.now()}`)", nodes)
-    return comfy.library.checkpoint("wan", "scaled")
+def test_a_command_says_what_it_swapped_and_left_and_why(front):
+    front.open(templates.read("video_ltx2_t2v"))
+    swapped, left = front.command("Shardweave.ToMultiGPU").splitlines()
+    assert swapped.startswith("Swapped ")
+    assert "Load Checkpoint" in swapped and "VAE Decode (Tiled)" in swapped
+    assert left.startswith("Left Load Latent Upscale Model. Shardweave has no such loader")
+
+    front.open(templates.read("image_sdxl_simple"))
+    assert "single-GPU already" in front.command("Shardweave.ToStock")
+    assert front.command("Shardweave.ToMultiGPU") == "Swapped Load Checkpoint."
+    assert front.command("Shardweave.ToMultiGPU").splitlines() == [
+        "Nothing was swapped.",
+        "Left Load Checkpoint (Shardweave). That is multi-GPU already.",
+    ]
+    front.open_prompt({"1": {"class_type": "EmptyImage", "inputs": {}}})
+    assert "loads no model" in front.command("Shardweave.ToMultiGPU")
 
 
 @pytest.mark.usefixtures("either_mode")
-def test_the_layout_lists_the_devices_and_loading_shows_on_the_node(front, comfy):
-    runnable(front, comfy)
-    expect(front.page.locator(".shardweave-devices").last).to_contain_text("cpu RAM, ")
-    comfy.forget()
-    front.page.evaluate(
-        """() => {
-            window.notes = new Set();
-            const note = () => document.querySelectorAll(".shardweave-progress").forEach(
-                (shown) => notes.add(shown.textContent));
-            new MutationObserver(note).observe(document.body, { childList: true, subtree: true });
-            app.canvas.centerOnNode(app.graph.nodes.find((node) => node.type === "KSampler"));
-        }"""
-    )
-    front.run()
-    expect(front.page.locator(".shardweave-progress")).to_have_count(0)
-    assert "Loading weights…" in front.page.evaluate("[...notes]")
+def test_a_right_click_on_a_subgraph_swaps_what_it_holds(front):
+    before = stock_workflow(front, in_subgraph=True)
+    front.page.evaluate("app.canvas.setGraph(app.rootGraph)")
+    [subgraph] = front.saved()["definitions"]["subgraphs"]
+    front.right_click(subgraph["id"], FORTH)
+    front.page.wait_for_function("toasts.length === 1")
+    assert kinds(front.prompt()) ^ kinds(before) == {"UNETLoader", "ShardweaveLoader"}
+    front.right_click(subgraph["id"], BACK)
+    front.page.wait_for_function("toasts.length === 2")
+    assert front.prompt() == before
 
 
-def test_the_panel_shows_the_pool_and_frees_it(front, comfy):
-    page = front.page
-    file = runnable(front, comfy)
-    front.run()
-    page.get_by_role("button", name="Shardweave: workers").click()
-    panel = page.locator(".shardweave-panel")
-    status = comfy.status()
-    expect(panel.locator(".shardweave-worker h3")).to_have_text(["0. CPU cpu", "1. CPU cpu"])
-    held = f"{status['models'][0]['device_bytes'][0] / 2**20:.1f} MiB"
-    expect(panel.locator(".shardweave-worker td").first.locator("..")).to_have_text(
-        f"{file}diffusion{held}"
-    )
-    expect(panel.locator(".shardweave-reason")).to_have_text(status["last_call"]["reason"])
-    expect(panel).to_contain_text(f"Compute{status['last_run']['compute_seconds']:.2f} s")
-    expect(panel).to_contain_text(f"Sampling{status['last_job']['stages']['sampling']:.2f} s")
+@pytest.mark.parametrize(
+    "inside",
+    [[], ["ShardweaveLoader"], ["ShardweaveLoader", "ShardweaveLayout"]],
+    ids=["top_level", "loader_in_subgraph", "both_in_subgraph"],
+)
+def test_a_round_trip_restores_the_layouts_link_and_names_what_stayed(front, inside):
+    front.open(read(FIXTURES / "0.2.0/one_seed_for_each_gpu.json"))
+    if inside:
+        front.page.evaluate(
+            """(kinds) => void app.rootGraph.convertToSubgraph(
+                new Set(app.rootGraph.nodes.filter((node) => kinds.includes(node.type))))""",
+            inside,
+        )
+    before = front.prompt()
+    said = front.command("Shardweave.ToStock")
+    for part in ("Left Shardweave Layout. ", "Left KSampler (Shardweave). ", "no input layout"):
+        assert part in said
+    front.open(front.saved())
+    front.command("Shardweave.ToMultiGPU")
+    after = front.prompt()
+    assert plain(after) == plain(before)
+    assert [node for node in after.values() if "layout" in node["inputs"]]
 
-    pids = comfy.pids()
-    panel.get_by_role("button", name="Restart").click()
-    expect(panel).not_to_contain_text(file)
-    expect(panel.get_by_role("button", name="Free")).to_be_enabled(timeout=180_000)
-    assert len(comfy.pids()) == 2 and not set(pids) & set(comfy.pids())
-    comfy.leaves_nothing_after(panel.get_by_role("button", name="Free").click)
-    expect(panel).to_contain_text("No workers are running")
-    page.get_by_role("button", name="Shardweave: workers").click()
+
+def test_a_gguf_file_that_a_subgraph_hands_in_keeps_our_loader(front):
+    stock_workflow(front, in_subgraph=True)
+    front.command("Shardweave.ToMultiGPU")
+    front.page.evaluate("app.canvas.setGraph(app.rootGraph)")
+    [subgraph] = front.saved()["definitions"]["subgraphs"]
+    front.choose(subgraph["id"], "unet_name", "outer.gguf")
+    assert "Stock ComfyUI cannot load outer.gguf" in front.command("Shardweave.ToStock")
+    assert "ShardweaveLoader" in kinds(front.prompt())
+
+
+def test_a_link_whose_source_was_deleted_meanwhile_is_named(front):
+    front.open(read(FIXTURES / "0.1.0/wan21_t2v_fp8_scaled.json"))
+    front.command("Shardweave.ToStock")
+    front.page.evaluate("app.rootGraph.remove(app.rootGraph.getNodeById(1))")
+    assert "could not be restored" in front.command("Shardweave.ToMultiGPU")
+    assert "layout" not in front.prompt()["2"]["inputs"]
+
+
+def test_settings_that_only_one_side_has_are_named_and_come_back(front):
+    kind = "UnetLoaderGGUFAdvanced"
+    inputs = {"unet_name": [["wan.gguf"]], "dequant_dtype": [["default", "float16"]]}
+    names = dict.fromkeys(("name", "display_name", "category", "python_module"), kind)
+    outputs = {"output": ["MODEL"], "output_name": ["MODEL"], "output_is_list": [False]}
+    definition = {**names, **outputs, "description": "", "input": {"required": inputs}}
+    front.page.evaluate("node => app.registerNodeDef(node.name, node)", definition)
+    try:
+        before = stock_workflow(front, kind, ["wan.gguf", "float16"])
+        assert "no setting for float16" in front.command("Shardweave.ToMultiGPU")
+        front.choose("ShardweaveLoader", "weight_dtype", "fp8_e5m2")
+        ours = front.prompt()
+        assert "no setting for fp8_e5m2" in front.command("Shardweave.ToStock")
+        assert front.prompt() == before
+        front.command("Shardweave.ToMultiGPU")
+        assert front.prompt() == ours
+    finally:
+        front.page.evaluate("kind => LiteGraph.unregisterNodeType(kind)", kind)

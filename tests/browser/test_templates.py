@@ -1,4 +1,4 @@
-"""The menu command converts an official template, which then gives stock's picture and sound."""
+"""The menu command converts official templates and back, and they give stock's results."""
 
 import pytest
 
@@ -7,6 +7,35 @@ from support import templates
 from support.comfy import BOUND
 
 STAY_STOCK = {"LoraLoader", "LoraLoaderModelOnly", "LatentUpscaleModelLoader"}
+SAMPLE = (
+    "image_z_image_turbo",
+    "video_wan2_2_14B_i2v",
+    "hidream_i1_full",
+    "flux_schnell",
+)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in SAMPLE else pytest.mark.thorough)
+        for name in sorted({*SAMPLE, *templates.with_loaders()})
+    ],
+)
+def test_an_official_template_queues_the_same_there_and_back(front, name):
+    front.open(templates.read(name))
+    before = front.prompt()
+    links = templates.links(front.saved())
+    assert front.command("Shardweave.ToMultiGPU").startswith("Swapped ")
+    after = front.prompt()
+    assert after.keys() == before.keys()
+    for number, node in before.items():
+        kind = node.get("class_type")  # a node that this ComfyUI lacks has none
+        assert after[number].get("class_type") == templates.TWINS.get(kind, kind)
+        assert after[number]["inputs"] == node["inputs"]
+    assert front.command("Shardweave.ToStock").startswith("Swapped ")
+    assert front.prompt() == before
+    assert templates.links(front.saved()) == links
 
 
 @pytest.mark.parametrize(
@@ -21,7 +50,7 @@ STAY_STOCK = {"LoraLoader", "LoraLoaderModelOnly", "LatentUpscaleModelLoader"}
 def test_an_official_template_converts_and_gives_stocks_result(front, comfy, library, name):
     front.open(templates.read(name))
     before = front.prompt()
-    front.page.evaluate("app.extensionManager.command.execute('Shardweave.ToMultiGPU')")
+    front.command("Shardweave.ToMultiGPU")
     after = front.prompt()
     loaders = {node["class_type"] for node in after.values() if "Loader" in node["class_type"]}
     assert all(kind.startswith("Shardweave") for kind in loaders - STAY_STOCK)

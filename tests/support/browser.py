@@ -1,5 +1,8 @@
 """ComfyUI's real front end in headless Chromium, which can reach nothing but the test's server."""
 
+import contextlib
+import re
+
 import programs
 
 _FLAGS = [
@@ -12,10 +15,16 @@ _FLAGS = [
 ]
 _SETTINGS = {
     "Comfy.TutorialCompleted": True,
+    "Comfy.Execution.PreviewMethod": "none",  # a preview makes its sampler taller
     "Comfy.Minimap.Visible": False,
     "Comfy.VueNodes.Enabled": False,
     "Comfy.Workflow.Persist": False,
 }
+# A template's sample pictures and meshes, and the user's own subgraphs.
+_NOT_INSTALLED = re.compile(
+    r"status of 404.*/api/(view\?|userdata\?dir=subgraphs)|^Error loading model: .*404"
+)
+_REFUSAL = re.compile(r"status of 400.*/prompt$|Prompt execution failed")
 # The front end would ask other hosts for the sizes of downloads, and for missing nodes' packs.
 _STAY_HERE = """{
     const here = (url) => new URL(url.url ?? url, location).host === location.host ? url : "data:,";
@@ -24,6 +33,36 @@ _STAY_HERE = """{
     XMLHttpRequest.prototype.open = function (method, url, ...rest) {
         return open.call(this, method, here(url), ...rest);
     };
+}"""
+# Toasts would pile up over the canvas, so only a test that asks for it gets real ones.
+_NOTE_TOASTS = """() => {
+    const { toast } = app.extensionManager;
+    const add = toast.add;
+    window.toasts = [];
+    toast.add = (message) => {
+        if (message.summary === "Shardweave") toasts.push(message.detail);
+        if (message.summary !== "Shardweave" || window.showsToasts) add(message);
+    };
+}"""
+_LOWEST_CONTRAST = """(root) => {
+    const paint = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+    const luminance = (colours) => {
+        for (const colour of ["white", ...colours]) {
+            paint.fillStyle = colour;
+            paint.fillRect(0, 0, 1, 1);
+        }
+        const [r, g, b] = [...paint.getImageData(0, 0, 1, 1).data].map((byte) => byte / 255)
+            .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4));
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+    };
+    const behind = (part) =>
+        part ? [...behind(part.parentElement), getComputedStyle(part).backgroundColor] : [];
+    const hasText = (part) => [...part.childNodes].some((child) => child.data?.trim());
+    return Math.min(...[root, ...root.querySelectorAll("*")].filter(hasText).map((part) => {
+        const text = luminance([...behind(part), getComputedStyle(part).color]);
+        const ratio = text / luminance(behind(part));
+        return Math.max(ratio, 1 / ratio);
+    }));
 }"""
 
 
@@ -45,14 +84,19 @@ class FrontEnd:
         page.add_init_script(_STAY_HERE)
         page.on("pageerror", lambda error: self.errors.append(error.stack))
         page.on("console", self._note)
-        page.goto(comfy.url)
-        page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
+        self.load()
+
+    def load(self):
+        self.page.goto(self.comfy.url)
+        self.page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
+        self.page.evaluate(_NOTE_TOASTS)
         # It misses ComfyUI's own templates, which the tests do not install.
         self.errors[:] = [error for error in self.errors if "hardweave" in error]
 
     def _note(self, message):
-        if message.type == "error":
-            self.errors.append(f"{message.text} {message.location['url']}")
+        error = f"{message.text} {message.location['url']}"
+        if message.type == "error" and not _NOT_INSTALLED.search(error):
+            self.errors.append(error)
 
     def open(self, workflow):
         """In a new tab, with the lists of files as they are now."""
@@ -65,6 +109,89 @@ class FrontEnd:
             }""",
             workflow,
         )
+
+    def open_prompt(self, nodes):
+        """Nodes in the API's format, as the front end lays them out."""
+        self.page.evaluate("nodes => app.loadApiJson(nodes, `run ${Date.now()}`)", nodes)
+        self.open(self.saved())
+
+    @contextlib.contextmanager
+    def in_a_copy(self):
+        """Shows a second tab, whose nodes have the same ids."""
+        self.page.evaluate(
+            """async (workflow) => {
+                window.firstTab = app.extensionManager.workflow.activeWorkflow;
+                await app.loadGraphData(workflow, true, true, `copy ${Date.now()}`);
+            }""",
+            self.saved(),
+        )
+        yield
+        self.page.evaluate("() => app.loadGraphData(firstTab.activeState, true, true, firstTab)")
+
+    def command(self, name):
+        """Gives what the pack said."""
+        self.page.evaluate("toasts.length = 0")
+        self.page.evaluate("name => app.extensionManager.command.execute(name)", name)
+        return "\n".join(self.toasts())
+
+    def toasts(self):
+        return self.page.evaluate("toasts")
+
+    def forget_toasts(self):
+        self.page.evaluate("toasts.length = 0; window.showsToasts = false")
+
+    def history(self):
+        """The steps that undo and redo have, once the front end has looked for an edit."""
+        return self.page.evaluate(
+            """async () => {
+                for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame);
+                const tracker = app.extensionManager.workflow.activeWorkflow.changeTracker;
+                tracker.captureCanvasState();
+                return [tracker.undoQueue.length, tracker.redoQueue.length];
+            }"""
+        )
+
+    def choose(self, kind, name, value):
+        """Sets a widget of each such node, as its own control does."""
+        self.page.evaluate(
+            """([kind, name, value]) => {
+                for (const node of app.canvas.graph.nodes.filter((node) => node.type === kind)) {
+                    const widget = node.widgets.find((widget) => widget.name === name);
+                    widget.value = value;
+                    widget.callback?.(value);
+                }
+            }""",
+            [kind, name, value],
+        )
+
+    def centre(self, kind):
+        """On the first such node. Gives its left, top, right and bottom in the page."""
+        return self.page.evaluate(
+            """async (kind) => {
+                const node = app.canvas.graph.nodes.find((node) => node.type === kind);
+                app.canvas.centerOnNode(node);
+                for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame);
+                const [x, y] = node.pos;
+                const corners = [[x, y], [x + node.size[0], y + node.size[1]]];
+                return corners.flatMap((corner) => app.canvasPosToClientPos(corner));
+            }""",
+            kind,
+        )
+
+    def contrast(self, part):
+        """The lowest of any text in it, as WCAG measures it, in the light and the dark theme."""
+        ratios = []
+        for theme, text in (("light", "#222"), ("dark", "#ddd")):
+            self.page.evaluate(
+                "theme => app.extensionManager.setting.set('Comfy.ColorPalette', theme)", theme
+            )
+            self.page.wait_for_function(
+                "text => getComputedStyle(document.body).getPropertyValue('--input-text') === text",
+                arg=text,
+            )
+            ratios.append(part.evaluate(_LOWEST_CONTRAST))
+        assert max(ratios) <= 21, "It has no text."
+        return min(ratios)
 
     def saved(self):
         return self.page.evaluate("JSON.parse(JSON.stringify(app.rootGraph.serialize()))")
@@ -102,14 +229,43 @@ class FrontEnd:
             "k => app.canvas.graph.nodes.some((n) => n.type === k)", arg=kind
         )
 
-    def run(self):
-        """Presses Run, and returns once the job has succeeded."""
-        ending = self.page.evaluate(
-            """() => new Promise((resolve) => {
-                for (const name of ["execution_success", "execution_error"]) {
-                    app.api.addEventListener(name, (event) => resolve([name, event.detail]));
-                }
-                app.queuePrompt(0).then((sent) => sent === false && resolve(["refused"]));
-            })"""
+    def queue(self, held=None):
+        """Presses Run. With `held`, the "request" waits for `finish`, or the "answer" to it for
+        the job's end."""
+        self.page.evaluate(
+            """(held) => new Promise((sent) => {
+                const { api } = app;
+                const fetchApi = api.fetchApi;
+                const released = new Promise((resolve) => (window.release = resolve));
+                let refuse;
+                const ended = new Promise((resolve) => {
+                    refuse = () => resolve(["refused"]);
+                    for (const name of ["execution_success", "execution_error"]) {
+                        api.addEventListener(name, (event) => resolve([name, event.detail]));
+                    }
+                });
+                api.fetchApi = async (route, options) => {
+                    if (route !== "/prompt" || !options) return fetchApi.call(api, route, options);
+                    api.fetchApi = fetchApi;
+                    sent();
+                    if (held === "request") await released;
+                    const answer = await api.fetchApi(route, options);
+                    if (!answer.ok) refuse();
+                    if (held === "answer") await ended;
+                    return answer;
+                };
+                window.ending = app.queuePrompt(0).then(() => ended);
+            })""",
+            held,
         )
-        assert ending[0] == "execution_success", ending
+
+    def finish(self, expected="execution_success"):
+        ending = self.page.evaluate("release(); ending")
+        assert ending[0] == expected, ending
+        if expected == "refused":  # the browser and the front end both log that
+            self.errors[:] = [e for e in self.errors if not _REFUSAL.search(e)]
+
+    def run(self, expected="execution_success", held=None):
+        """Presses Run, and returns once the job has ended so."""
+        self.queue(held)
+        self.finish(expected)

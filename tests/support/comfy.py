@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -72,11 +73,14 @@ class Comfy(Server):
     def __init__(self, release, base, library, environment=(), comfyui=None):
         self.release = release
         self.library = library
+        front_end = (
+            ["--front-end-root", os.environ["FRONT_END"]] if "FRONT_END" in os.environ else []
+        )
         super().__init__(
             comfyui or workbench.comfyui(release=release),
             base,
             library.folder,
-            ["--cpu", "--preview-method", "latent2rgb"],
+            ["--cpu", "--preview-method", "latent2rgb", *front_end],
             {"OMP_NUM_THREADS": "1", **dict(environment)},
             list(Path(__file__).with_name("custom_nodes").glob("*.py")),
         )

@@ -9,6 +9,22 @@ from shardweave.sharding.tools.harness.graph import Graph
 
 from . import checkpoints, encoders, vaes
 
+_LOADERS = (
+    "CheckpointLoaderSimple",
+    "CLIPLoader",
+    "DualCLIPLoader",
+    "TripleCLIPLoader",
+    "QuadrupleCLIPLoader",
+    "LTXAVTextEncoderLoader",
+    "VAELoader",
+    "LTXVAudioVAELoader",
+)
+TWINS = {
+    "UNETLoader": "ShardweaveLoader",
+    "VAEDecodeTiled": "ShardweaveVAEDecode",
+    **{kind: f"Shardweave{kind}" for kind in _LOADERS},
+}
+_FOLDER = resources.files("comfyui_workflow_templates_json") / "templates"
 _PICTURE_DECODERS = ("VAEDecode", "VAEDecodeTiled", "ShardweaveVAEDecode")
 _SOUND_DECODERS = ("VAEDecodeAudio", "LTXVAudioVAEDecode")
 _SIZES = {"width": 96, "height": 160, "length": 9, "frames_number": 9, "steps": 2}
@@ -17,8 +33,21 @@ _VALUES = {"sigmas": "1.0, 0.5, 0.0", "max_length": 5}
 _PICTURE = re.compile(r'"\w+\.png"')
 
 
+def with_loaders():
+    """The names of those that have a node to swap."""
+    swappable = re.compile(rf'"type":\s*"({"|".join(TWINS)})"')
+    files = (file for file in _FOLDER.iterdir() if file.name.endswith(".json"))
+    return [file.stem for file in files if swappable.search(file.read_text(encoding="utf-8"))]
+
+
+def links(workflow):
+    """How many the workflow has, and each of its subgraphs."""
+    graphs = [workflow, *workflow.get("definitions", {}).get("subgraphs", [])]
+    return {graph["id"]: len(graph["links"]) for graph in graphs}
+
+
 def read(name):
-    file = resources.files("comfyui_workflow_templates_json") / "templates" / f"{name}.json"
+    file = _FOLDER / f"{name}.json"
     return json.loads(_PICTURE.sub('"example.png"', file.read_text(encoding="utf-8")))
 
 

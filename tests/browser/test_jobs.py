@@ -1,0 +1,282 @@
+"""What the front end shows of a job. Every test also fails on an error in the console."""
+
+import json
+import re
+
+import psutil
+import pytest
+import torch
+from playwright.sync_api import expect
+
+from shardweave.sharding.tools.harness import synthetic
+from shardweave.sharding.tools.harness.graph import Graph
+from shardweave.sharding.tools.harness.server import JobFailed
+from shardweave.sharding.tools.setup.workbench import ROOT
+from support import encoders
+from support.comfy import ULYSSES, cpus
+from support.examples import shrunk
+from support.scene import WAN
+
+MARKUP = "<img src=x onerror=window.marked=1>"
+READABLE = 4.5
+LOADER = "ShardweaveCLIPLoader"
+INSPECTOR = "ShardweaveInspector"
+
+
+def read(path):
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def drawn_nodes(front):
+    """The saved form, without the view."""
+    return {key: value for key, value in front.saved().items() if key != "extra"}
+
+
+def slowed(front, comfy):
+    """Two encoders, of which one gives a notice. Its file is in a folder, and named in markup."""
+    plain = encoders.write(comfy.library, "clip_l")
+    name = f"folder/{MARKUP}.safetensors"
+    link = comfy.library.path(plain, "text_encoders").parent / name
+    if not link.exists():
+        link.parent.mkdir()
+        link.hardlink_to(comfy.library.path(plain, "text_encoders"))
+    graph = Graph()
+    for file, device in ((name, "cpu"), (plain, "default")):
+        clip = graph.add(LOADER, clip_name=file, type="stable_diffusion", device=device)
+        graph.add("PreviewAny", source=clip)
+    comfy.forget()
+    front.open_prompt(graph.nodes)
+    return (
+        f"{MARKUP}.safetensors: With device=cpu, it runs in ComfyUI's own process, on the CPU. "
+        "Set device=default on its loader."
+    )
+
+
+def hangs_below(front, note, kind):
+    left, _, _, bottom = front.centre(kind)
+    box = note.bounding_box()
+    return abs(box["x"] - left) < 3 and 0 <= box["y"] - bottom < 30
+
+
+@pytest.fixture
+def panel(front):
+    button = front.page.get_by_role("button", name="Shardweave: workers")
+    button.click()
+    yield front.page.locator(".shardweave-panel")
+    button.click()
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_a_notice_shows_on_its_loader_in_its_workflow_until_a_job_has_none(front, comfy, panel):
+    text = slowed(front, comfy)
+    notes = front.page.locator(".shardweave-notes .shardweave-notice")
+    before = (front.history(), drawn_nodes(front))
+    front.queue(held="request")
+    with front.in_a_copy():
+        front.finish()
+        expect(panel.locator(".shardweave-notice")).to_have_text([text])
+        assert notes.count() == 0
+    expect(notes).to_have_text([text])
+    assert comfy.status()["notices"][0]["file"] == f"{MARKUP}.safetensors"
+    assert hangs_below(front, notes, LOADER)
+    assert front.page.evaluate("window.marked") is None
+    assert (front.history(), drawn_nodes(front)) == before
+    comfy.forget()  # another client's job, with none of our nodes
+    expect(notes).to_have_count(0)
+    expect(panel.locator(".shardweave-notice")).to_have_count(0)
+
+
+def test_a_notice_shows_on_the_subgraph_that_holds_its_loader_and_can_be_hidden(front, comfy):
+    text = slowed(front, comfy)
+    kind = front.page.evaluate(
+        "app.rootGraph.convertToSubgraph(new Set([app.rootGraph.nodes[0]])).node.type"
+    )
+    front.run()
+    notes = front.page.locator(".shardweave-notes .shardweave-notice")
+    expect(notes).to_have_text([text])
+    assert hangs_below(front, notes, kind)
+    assert front.contrast(notes) >= READABLE
+    front.page.evaluate("id => app.canvas.setGraph(app.rootGraph.subgraphs.get(id))", kind)
+    assert hangs_below(front, notes, LOADER)
+    notes.get_by_role("button").click()
+    expect(notes).to_have_count(0)
+
+
+@pytest.mark.thorough
+def test_a_notice_finds_its_workflow_after_the_page_is_loaded_anew(front, comfy):
+    text = slowed(front, comfy)
+    front.run()
+    workflow = front.saved()
+    front.load()
+    notes = front.page.locator(".shardweave-notes .shardweave-notice")
+    front.open(workflow)
+    expect(notes).to_have_text([text])
+
+
+@pytest.mark.parametrize(
+    ("layout", "sentence"),
+    [
+        (cpus(2, ulysses=3), "With ulysses=3, the layout needs a multiple of 3 workers"),
+        ({"devices": "cuda:7"}, "devices names 'cuda:7', which does not exist"),
+    ],
+    ids=["ulysses", "devices"],
+)
+def test_a_mistake_in_a_layout_is_refused_in_our_words_on_its_node(front, layout, sentence):
+    graph = Graph()
+    graph.add("PreviewAny", source=graph.layout(layout))
+    front.open_prompt(graph.nodes)
+    front.run("refused")
+    note = front.page.locator(".shardweave-error")
+    expect(note).to_contain_text(sentence)
+    assert hangs_below(front, note, "ShardweaveLayout")
+    assert front.toasts() == [note.inner_text()]
+    expect(front.page.get_by_test_id("error-overlay")).to_contain_text(sentence)
+    if "ulysses" in layout:
+        assert front.contrast(note) >= READABLE
+
+
+def test_an_error_of_ours_in_a_job_is_shown_in_our_words_until_the_next(front, library):
+    library.path("empty.safetensors").write_bytes(b"")
+    graph = Graph()
+    graph.add("LoadOnly", model=graph.sharded("empty.safetensors", None))
+    front.open_prompt(graph.nodes)
+    front.run("execution_error")
+    note = front.page.locator(".shardweave-error")
+    expect(note).to_contain_text("empty.safetensors is empty")
+    assert hangs_below(front, note, "ShardweaveLoader")
+    assert front.toasts() == [note.inner_text()]
+    front.choose("ShardweaveLoader", "unet_name", library.checkpoint("wan", "scaled"))
+    front.run()
+    expect(note).to_have_count(0)
+
+
+def inspecting(front, name):
+    workflow = read(ROOT / "workflows/inspector.json")
+    workflow["nodes"][0]["widgets_values"] = [name]
+    front.open(workflow)
+    return front.page.locator(".shardweave-report:visible")
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_a_report_belongs_to_one_file_and_one_workflow(front, library):
+    good = library.checkpoint("wan", "scaled")
+    library.path("cut.safetensors").write_bytes(library.path(good).read_bytes()[:-100])
+    report = inspecting(front, good)
+    front.queue(held="request")
+    with front.in_a_copy():
+        front.finish()
+        expect(report).to_have_text("Run the workflow to read the file.")
+    expect(report.locator("> :last-child")).to_have_text("The weights fit this machine.")
+    front.choose(INSPECTOR, "unet_name", "cut.safetensors")
+    expect(report).to_contain_text(f"This is stale: it is about {good}.")
+    front.run("execution_error")
+    for _ in ("as it ran", "as it was saved"):
+        expect(report).to_have_text(re.compile("^cut.safetensors is cut off"))
+        front.open(front.saved())
+
+
+def test_a_report_from_an_earlier_release_still_shows(front):
+    front.open(read(ROOT / "tests/fixtures/0.2.0/inspector_with_report.json"))
+    report = front.page.locator(".shardweave-report:visible")
+    expect(report).to_have_text(re.compile("^flux2-mixed-0.safetensorsFLUX.2.*for a verdict"))
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_the_inspector_shows_its_table_as_text_and_keeps_it(front, library):
+    layers = json.dumps({"layers": {MARKUP: {"format": "float8_e4m3fn"}}})
+    fp8 = torch.zeros(3072, 1, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    tensors = {f"{MARKUP}.weight": fp8, "other": torch.zeros(256)}
+    synthetic.save(library.path("marked.safetensors"), tensors, {"_quantization_metadata": layers})
+    report = inspecting(front, "marked.safetensors")
+    front.run(held="answer")
+    expect(report.locator("> :last-child")).to_contain_text("use another file")
+    assert front.contrast(report) >= READABLE
+    for _ in ("as it ran", "as it was saved"):
+        expect(report).to_contain_text(f"{MARKUP}.weight_scale: it is missing.")
+        row = report.locator("tr", has_text="float8_e4m3fn").first
+        expect(row.locator("td")).to_have_text(["float8_e4m3fn", "1", "3.0 KiB", ""])
+        assert row.locator(".shardweave-bar > span").evaluate("bar => bar.style.width") == "75%"
+        assert (report.locator("img").count(), front.page.evaluate("window.marked")) == (0, None)
+        front.open(front.saved())
+
+
+def runnable(front, comfy):
+    """The Wan example with a small model, as the front end lays it out."""
+    front.open(read(ROOT / "workflows/wan21_t2v_fp8_scaled.json"))
+    nodes = shrunk(front.prompt(), comfy.library, workers=2).nodes
+    front.open_prompt(nodes)
+    return comfy.library.checkpoint("wan", "scaled")
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_the_layout_lists_the_devices_and_loading_shows_on_the_node(front, comfy):
+    runnable(front, comfy)
+    front.centre("ShardweaveLayout")
+    devices = front.page.locator(".shardweave-devices:visible > div")
+    expect(devices).to_contain_text(["cpu shared RAM, "] * 2)
+    front.choose("ShardweaveLayout", "devices", "auto")
+    for kind in ("KSampler", "RandomValue"):
+        front.choose(kind, "control_after_generate", "fixed")
+    comfy.forget()
+    front.page.evaluate(
+        """() => {
+            window.notes = new Set();
+            const note = () => document.querySelectorAll(".shardweave-progress").forEach(
+                (shown) => notes.add(shown.textContent));
+            new MutationObserver(note).observe(document.body, { childList: true, subtree: true });
+        }"""
+    )
+    front.centre("KSampler")
+    before = (front.history(), drawn_nodes(front))
+    front.run()
+    expect(front.page.locator(".shardweave-progress")).to_have_count(0)
+    assert "Loading weights…" in front.page.evaluate("[...notes]")
+    assert (front.history(), drawn_nodes(front)) == before
+    assert len(comfy.pids()) == 2
+
+    comfy.forget()
+    front.page.evaluate("notes.clear()")
+    front.queue(held="request")
+    with front.in_a_copy():
+        front.finish()
+    assert front.page.evaluate("[...notes]") == []
+
+
+def test_the_panel_refuses_during_a_job_and_says_so_no_longer(front, comfy, panel):
+    job = comfy.begin(WAN, ULYSSES)
+    panel.get_by_role("button", name="Free").click()
+    expect(panel).to_contain_text("A job is running")
+    assert front.contrast(panel) >= READABLE
+    comfy.request("/interrupt", {})
+    with pytest.raises(JobFailed, match="interrupted"):
+        job.result()
+    expect(panel).not_to_contain_text("A job is running")
+    front.errors[:] = [error for error in front.errors if "status of 409" not in error]
+
+
+def test_the_panel_shows_the_pools_present_state_and_frees_it(front, comfy, panel):
+    file = runnable(front, comfy)
+    front.run()
+    status = comfy.status()
+    expect(panel.locator(".shardweave-worker h3")).to_have_text(["0. CPU cpu", "1. CPU cpu"])
+    held = f"{status['models'][0]['device_bytes'][0] / 2**20:.1f} MiB"
+    expect(panel.locator(".shardweave-worker td").first.locator("..")).to_have_text(
+        f"{file}diffusion{held}"
+    )
+    expect(panel.locator(".shardweave-reason")).to_have_text(status["last_call"]["reason"])
+    expect(panel).to_contain_text(f"Compute{status['last_run']['compute_seconds']:.2f} s")
+    expect(panel).to_contain_text(f"Sampling{status['last_job']['stages']['sampling']:.2f} s")
+
+    pids = comfy.pids()
+    psutil.Process(pids[1]).kill()
+    workers = panel.locator(".shardweave-worker")
+    expect(workers.last).to_contain_text("This worker has died", timeout=5000)
+    expect(workers.first).not_to_contain_text("died")
+    panel.get_by_role("button", name="Restart").click()
+    expect(panel).to_contain_text(re.compile("starting…", re.I))
+    expect(panel).not_to_contain_text(file)
+    expect(panel.get_by_role("button", name="Free")).to_be_enabled(timeout=180_000)
+    assert len(comfy.pids()) == 2 and not set(pids) & set(comfy.pids())
+    comfy.leaves_nothing_after(panel.get_by_role("button", name="Free").click)
+    expect(panel).to_contain_text("No workers are running")
+    expect(panel.locator(".shardweave-reason")).to_have_count(0)
