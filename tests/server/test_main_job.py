@@ -1,6 +1,7 @@
 """One node is swapped, and the picture stays: through a real server, on every ComfyUI release."""
 
 from pathlib import Path
+from unittest.mock import ANY
 
 import psutil
 import pytest
@@ -25,7 +26,7 @@ def test_nothing_starts_before_the_first_job(comfy):
         "last_call": None,
         "last_run": None,
         "models": [],
-        "last_job": {"id": "", "stages": {}},
+        "last_job": {"id": ANY, "stages": {}},  # other tests queue jobs that need no worker
         "notices": [],
     }
     assert psutil.Process(comfy.process.pid).children() == []
