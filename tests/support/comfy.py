@@ -21,6 +21,8 @@ from .scene import WAN, third_party
 BOUND = 1e-4
 """For any split of tokens or rows. With neither, results are bit-identical."""
 
+LIBRARIES = Path(__file__).with_name("libraries")
+"""What ComfyUI and the workers can import, as if it were installed."""
 
 _BACKGROUND = ThreadPoolExecutor(2)
 
@@ -70,19 +72,22 @@ class Comparison:
 
 
 class Comfy(Server):
-    def __init__(self, release, base, library, environment=(), comfyui=None):
+    def __init__(self, release, base, library, environment=(), comfyui=None, packs=()):
         self.release = release
         self.library = library
-        front_end = (
-            ["--front-end-root", os.environ["FRONT_END"]] if "FRONT_END" in os.environ else []
-        )
+        environment = {"OMP_NUM_THREADS": "1", **dict(environment)}
+        paths = (environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH"), str(LIBRARIES))
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        flags = ["--cpu", "--preview-method", "latent2rgb"]
+        if front_end := os.environ.get("FRONT_END"):
+            flags += ["--front-end-root", front_end]
         super().__init__(
             comfyui or workbench.comfyui(release=release),
             base,
             library.folder,
-            ["--cpu", "--preview-method", "latent2rgb", *front_end],
-            {"OMP_NUM_THREADS": "1", **dict(environment)},
-            list(Path(__file__).with_name("custom_nodes").glob("*.py")),
+            flags,
+            environment,
+            [*Path(__file__).with_name("custom_nodes").glob("*.py"), *packs],
         )
 
     @functools.cached_property
