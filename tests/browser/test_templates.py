@@ -26,6 +26,7 @@ def test_an_official_template_queues_the_same_there_and_back(front, name):
     front.open(templates.read(name))
     before = front.prompt()
     links = templates.links(front.saved())
+    on_opening = set(front.errors)  # the front end's, as where this ComfyUI lacks a node
     assert front.command("Shardweave.ToMultiGPU").startswith("Swapped ")
     after = front.prompt()
     assert after.keys() == before.keys()
@@ -36,6 +37,7 @@ def test_an_official_template_queues_the_same_there_and_back(front, name):
     assert front.command("Shardweave.ToStock").startswith("Swapped ")
     assert front.prompt() == before
     assert templates.links(front.saved()) == links
+    front.errors[:] = [e for e in front.errors if e not in on_opening or "hardweave" in e]
 
 
 @pytest.mark.parametrize(
