@@ -50,6 +50,8 @@ class Job:
         if notice not in self.notices:
             self.notices.append(notice)
             log.warning("Shardweave: %s", notice)
+            if server := prompt_server():  # every open page then asks for the status
+                server.send_sync("shardweave.notices", {})
 
 
 def prompt_server() -> Any:
@@ -65,3 +67,11 @@ def running_job() -> Job | None:
     ):
         return Job(prompt_id, graph)
     return None
+
+
+def latest_job_id() -> str:
+    """That of the running job, or else of the last one in ComfyUI's history, if there is one."""
+    if running := running_job():
+        return running.id
+    server = prompt_server()
+    return str(next(iter(server.prompt_queue.get_history(max_items=1)), "")) if server else ""

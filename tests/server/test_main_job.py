@@ -1,6 +1,7 @@
 """One node is swapped, and the picture stays: through a real server, on every ComfyUI release."""
 
 from pathlib import Path
+from unittest.mock import ANY
 
 import psutil
 import pytest
@@ -20,11 +21,12 @@ both_families = pytest.mark.parametrize("scene", [FLUX2, WAN], ids=["flux2", "wa
 @pytest.mark.workers(0)
 def test_nothing_starts_before_the_first_job(comfy):
     assert comfy.status() == {
+        "pool": {"state": "stopped"},
         "workers": [],
         "last_call": None,
         "last_run": None,
         "models": [],
-        "last_job": {"stages": {}},
+        "last_job": {"id": ANY, "stages": {}},  # other tests queue jobs that need no worker
         "notices": [],
     }
     assert psutil.Process(comfy.process.pid).children() == []

@@ -78,11 +78,14 @@ class Comfy(Server):
         environment = {"OMP_NUM_THREADS": "1", **dict(environment)}
         paths = (environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH"), str(LIBRARIES))
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        flags = ["--cpu", "--preview-method", "latent2rgb"]
+        if front_end := os.environ.get("FRONT_END"):
+            flags += ["--front-end-root", front_end]
         super().__init__(
             comfyui or workbench.comfyui(release=release),
             base,
             library.folder,
-            ["--cpu", "--preview-method", "latent2rgb"],
+            flags,
             environment,
             [*Path(__file__).with_name("custom_nodes").glob("*.py"), *packs],
         )
