@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 log = logging.getLogger("shardweave")
@@ -47,7 +47,8 @@ class Job:
             self.stages[stage] = self.stages.get(stage, 0) + time.perf_counter() - began
 
     def notify(self, notice: Notice) -> None:
-        if notice not in self.notices:
+        """One cause gets one notice, though its figures may differ from call to call."""
+        if not any(replace(notice, slowdown=said.slowdown) == said for said in self.notices):
             self.notices.append(notice)
             log.warning("Shardweave: %s", notice)
             if server := prompt_server():  # every open page then asks for the status

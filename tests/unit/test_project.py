@@ -33,7 +33,7 @@ MAY_IMPORT = {
     "checkpoint": {"errors", "planner", "gguf", "numpy", "sentencepiece", "transformers"},
     "tensors": {"errors", "torch", "gguf"},
     "parallel": _TORCH,
-    "model": {*_MODEL, "folder_paths", "safetensors"},
+    "model": {*_MODEL, "folder_paths", "safetensors", "numpy"},
     "split": {*_MODEL, "model"},
     "components": _COMPONENTS,
     "worker": {*_COMPONENTS, "components", "psutil"},

@@ -19,9 +19,9 @@ _MOST_GROWTH = 2.5
 _BLEND = 0.25
 
 
-def in_chunks(layers: torch.nn.Sequential, tokens: Tensor) -> Tensor:
+def in_chunks(layers: Any, tokens: Tensor) -> Tensor:
     chunks = tokens.chunk(_CHUNKS, dim=1)
-    return torch.cat([torch.nn.Sequential.forward(layers, chunk) for chunk in chunks], dim=1)
+    return torch.cat([type(layers).forward(layers, chunk) for chunk in chunks], dim=1)
 
 
 def other_kernel(_: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, **__: Any) -> Tensor:
