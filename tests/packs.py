@@ -28,6 +28,7 @@ SCENES = {
     "Ideogram": FAMILIES["Ideogram 4"],
     "Krea2": FAMILIES["Krea 2"],
     "Flux": FLUX1,
+    "ClownInpaint": FLUX1.but(form="bf16"),
     "Hunyuan": FAMILIES["HunyuanVideo"],
     "Hunuyan": FAMILIES["HunyuanVideo"],
     "Chroma": FAMILIES["Chroma"],
@@ -45,6 +46,7 @@ CHANGES = {
     "LTXVChunkFeedForward": {"latent": (1, 128, 3, 19, 19)},
     "Ideogram4OptimizationsKJ": {"latent": (1, 128, 17, 17)},
     **{name: {"cfg": 1.0} for name in ("LeapfusionHunyuanI2VPatcher", "LatentInpaintTTM")},
+    **{f"ReFluxPatcher{more}": {"cfg": 1.0} for more in ("", "Advanced")},
 }
 """To that scene, where the node would fail or do nothing. It has CFG and four steps otherwise."""
 

@@ -32,8 +32,10 @@ def clip(runtime: Runtime, stock: StockLoader, layout: Layout) -> tuple[Any, ...
     if options.get("model_options", {}).get("load_device") == torch.device("cpu"):
         slowdown = "With device=cpu, it runs in ComfyUI's own process, on the CPU."
         remedy = "Set device=default on its loader."
-        runtime.job.notify(Notice(first.name, slowdown, remedy, file=first.name))
-        return tuple(stock())
+        outputs = tuple(stock())
+        notice = Notice(first.name, slowdown, remedy, file=first.name)
+        runtime.note_left_here(outputs[0].cond_stage_model, notice)
+        return outputs
     return (load_clip(runtime, TextEncoder(first, tuple(more), options), layout),)
 
 

@@ -7,6 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 import comfy.model_management
+import torch
+from comfy_execution.utils import get_executing_context
 
 from ..cluster.pool import Pool
 from ..model.mapped import ModelFile
@@ -28,6 +30,7 @@ class Runtime:
         self._job = Job()
         self._last_call: CallStatus | None = None
         self._last_run: RunStatus | None = None
+        self._last_run_by: object = None
         self._splits: dict[ModelFile, str] = {}
         self.splits_noted = 0
         """It grows whenever `latest_split` has a new answer."""
@@ -54,11 +57,24 @@ class Runtime:
                 stack.enter_context(job.timing("starting workers"))
             self.pool.ensure(devices, machine.launch(), interrupt)
 
+    def note_left_here(self, network: torch.nn.Module, notice: Notice) -> None:
+        """For a model that stays in this process. ComfyUI caches its loader, so each job that
+        uses the model gets the notice from its layers."""
+        self.job.notify(notice)
+        for layer in network.modules():
+            if hasattr(layer, "in_features"):
+                layer.register_forward_pre_hook(lambda *_: self.job.notify(notice))
+
     def note_call(self, call: CallStatus) -> None:
         self._last_call = call
 
     def note_run(self, run: RunStatus) -> None:
+        """The runs of one node in one job, such as the parallel sampler's, count as one."""
+        context = get_executing_context()
+        if context and context == self._last_run_by and self._last_run:
+            run = self._last_run.joined(run)
         self._last_run = run
+        self._last_run_by = context
 
     def note_split(self, file: ModelFile, verdict: str) -> None:
         if self._splits.get(file) != verdict:

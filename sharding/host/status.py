@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from operator import add
 
 from ..protocol.messages import CallCost
 
@@ -57,6 +58,9 @@ class RunStatus:
         self.token_bytes += sum(cost.token_bytes for cost in costs)
         self.gathered_bytes += sum(cost.gathered_bytes for cost in costs)
         self.transport_bytes += transport_bytes
+
+    def joined(self, other: RunStatus) -> RunStatus:
+        return RunStatus(*map(add, astuple(self), astuple(other)))
 
     def __str__(self) -> str:
         parts = {

@@ -17,7 +17,7 @@ class PatchConstraints:
     sees_tokens: str = ""
     """It is handed tokens, of which a written plan would give it only one worker's."""
     inside_blocks: str = ""
-    """It is handed them inside a block, where gathering them takes the memory of an unsplit one."""
+    """All that are handed them inside a block, where a gather takes an unsplit one's memory."""
 
     def add(
         self,
@@ -33,5 +33,5 @@ class PatchConstraints:
             self.in_attention = self.in_attention or patch
         if between_blocks or inside_blocks:
             self.sees_tokens = self.sees_tokens or patch
-        if inside_blocks:
-            self.inside_blocks = self.inside_blocks or patch
+        if inside_blocks and patch not in self.inside_blocks:
+            self.inside_blocks += f"{patch}; "

@@ -102,6 +102,11 @@ def test_five_seeds_on_four_workers(comfy, layout):
     assert_jobs_match(comfy.ours(parallel(scene, 5), layout).latent, stock_jobs(comfy, [scene], 5))
 
 
+def test_the_last_run_counts_every_wave_of_jobs(comfy):
+    comfy.ours(parallel(SMALL, 3), cpus(2, replicas=2))
+    assert comfy.status()["last_run"]["calls"] == 2 * 3  # two jobs at once, and then the third
+
+
 def test_a_stock_model_runs_the_jobs_in_turn(comfy):
     expected = stock_jobs(comfy, [SMALL], 3)
     assert torch.equal(comfy.stock(parallel(SMALL, 3)), torch.cat(expected))

@@ -259,6 +259,9 @@ def test_device_cpu_is_honoured_with_a_notice(comfy, library):
     twins.compare(comfy, workflow, cpus(2), bound=0)
     assert comfy.status()["models"] == []
     assert "device=cpu" in comfy.status()["notices"][0]["slowdown"]
+    for _ in range(2):  # the second time, the loader is cached
+        twins.ours(comfy, workflow, cpus(2))
+    assert "device=cpu" in comfy.status()["notices"][0]["slowdown"]
 
 
 def test_offloaded_layers_stream_in_and_change_no_bit(comfy, library):

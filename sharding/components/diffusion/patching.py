@@ -61,12 +61,19 @@ class Patching:
         """Moves into `edits` what is set inside on the modules and their classes. ComfyUI's model
         then holds it, where the patch's node may look for it, and sends it with the next call."""
         before = [dict(vars(owner)) for owner in self._editable.values()]
+        has_ended = False
+
+        def is_taken(value: Any) -> bool:
+            # After an error all goes, untried: pickling a split tensor would wait for the others.
+            return not has_ended or can_send(value)
+
         try:
             yield
+            has_ended = True
         finally:
             for (key, owner), attributes in zip(self._editable.items(), before, strict=True):
                 if not holds_the_same(vars(owner), attributes):
-                    edit = _take_edit(owner, attributes, can_send)
+                    edit = _take_edit(owner, attributes, is_taken)
                     if edit.values or edit.removed:
                         edits[key] = edit
 
@@ -82,13 +89,13 @@ class Patching:
             )
 
 
-def _take_edit(owner: Any, before: dict[str, Any], can_send: Callable[[Any], bool]) -> Edit:
+def _take_edit(owner: Any, before: dict[str, Any], is_taken: Callable[[Any], bool]) -> Edit:
     now = dict(vars(owner))
     values = {
         name: value
         for name, value in now.items()
         if not name.startswith("__") and not is_equal_value(before.get(name, _UNSET), value)
-        if not _is_own_method(owner, name, value) and can_send(value)
+        if not _is_own_method(owner, name, value) and is_taken(value)
     }
     removed = [name for name in before if name not in now]
     for name in (*values, *removed):

@@ -110,7 +110,7 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         self.skeleton.model.extra_conds = weakly(self._extra_conds)
         self._calls = CallWriter(network, parameters)
         self._gathers: dict[str, bool] = {}
-        """For a patch inside the blocks, whether any call with it has needed all tokens."""
+        """For the patches inside the blocks, whether any call with them has needed all tokens."""
         if self.skeleton.plan is None and (plan := component.find_plan(type(network))):
             self._say_mismatch(plan_mismatch(plan, network))
 

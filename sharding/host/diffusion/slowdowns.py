@@ -88,7 +88,7 @@ class Slowdowns:
         file = self.skeleton.mapped.name
         for finding in split.findings:
             # Fewer cost little beside attention's own traffic.
-            if 2 * finding.gathers >= len(self.skeleton.blocks):
+            if finding.gathers >= max(len(self.skeleton.blocks) / 2, 2):
                 cause = self.authors.of_code(finding.patch) if finding.patch else file
                 remedy = "Remove that node for full speed." if finding.patch else _MORE_ROWS
                 if finding.what == "rows":

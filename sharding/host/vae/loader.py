@@ -28,8 +28,10 @@ def load_vae(runtime: Runtime, component: Autoencoder, layout: Layout) -> Any:
     if stock.memory_used_decode is stock.memory_used_encode:  # both raise, as TripoSplat's do
         slowdown = "Its nodes call its layers themselves, so it runs in ComfyUI's own process."
         file = component.file.name
-        runtime.job.notify(Notice(file, slowdown, "The stock loader is as fast.", file=file))
-        return component.load_stock()
+        notice = Notice(file, slowdown, "The stock loader is as fast.", file=file)
+        whole = component.load_stock()
+        runtime.note_left_here(whole.first_stage_model, notice)
+        return whole
     remote = RemoteVAE(runtime, component, skeleton, stock, layout.devices, device)
     vae: Any = object.__new__(WorkerVAE)
     vars(vae).update(vars(stock))

@@ -17,6 +17,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from ...parallel.tokens.tensor import whole
 from ...tensors.views import as_bytes
 from .. import serialize
 
@@ -183,7 +184,7 @@ class _Values(Watch):
             self.obj.copy_(serialize.loads(change, serialize.NO_DEVICE))
 
     def _mark(self) -> object:
-        tensor = self.obj
+        tensor = whole(self.obj, "")
         if type(tensor) is not Tensor:
             return None
         if tensor.nbytes <= SMALL_BYTES:
