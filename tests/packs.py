@@ -165,7 +165,9 @@ def verdict(comfy, name, plain, given):
             print(f"{name} on {plain.model} is {error:.1e} from stock, with {layout}")
             return "DIFFERS"
         notices = comfy.status()["notices"]
-        slowdowns += [n["slowdown"] for n in notices if "blocks convolve" not in n["slowdown"]]
+        slowdowns += [
+            n["slowdown"] for n in notices if n["cause"] != n["file"]
+        ]  # not the model's own
     print(
         f"{name} on {plain.model}: {relative_error(stock, without):.0e} from no patch", *slowdowns
     )

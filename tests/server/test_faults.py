@@ -55,6 +55,15 @@ def test_cancel_ends_a_call_within_a_block_and_keeps_the_weights(comfy, layout):
     assert not any(comfy.probe("count_merges"))
 
 
+def test_cancel_stops_replicas_that_wait_for_each_others_rows(comfy):
+    scene = SCENE.but(cfg=3.0)
+    before = comfy.ours(scene, UNSPLIT).latent
+    pids = comfy.pids()
+    cancel(comfy, comfy.begin(scene, UNSPLIT, "slow_across_rows"))
+    assert torch.equal(comfy.ours(scene, UNSPLIT).latent, before)
+    assert comfy.pids() == pids
+
+
 def test_cancel_ends_a_merge_and_leaves_no_half_of_it(comfy):
     before = comfy.ours(SCENE, ULYSSES).latent
     pids = comfy.pids()

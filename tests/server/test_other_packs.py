@@ -217,6 +217,14 @@ def test_a_write_to_a_weight_outside_the_blocks_reaches_the_workers(comfy):
     comfy.forget()
 
 
+def test_a_node_that_compiles_blocks_in_comfyui_changes_nothing_and_a_notice_says_so(comfy):
+    scene = WAN.but(rewire=other_packs("compiles_blocks_itself"))
+    assert comfy.compare(scene, ULYSSES, oracle=WAN).error <= BOUND
+    [notice] = notices(comfy)
+    assert notice["cause"].startswith("OtherPacksPatch")
+    assert "TorchCompileModel" in notice["remedy"]
+
+
 def test_converting_a_layers_dtype_in_place_is_refused_by_name(comfy):
     with pytest.raises(JobFailed, match=r"converts the weight text_embedding\.0\."):
         comfy.ours(WAN.but(rewire=other_packs("converts_a_layer")), ULYSSES)

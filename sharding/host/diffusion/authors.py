@@ -29,15 +29,19 @@ def running_node() -> str:
 
 class Authors:
     def __init__(self, patcher: Any) -> None:
-        """A function belongs to the first of the patcher's ancestors to hold it."""
+        """A patch, or a function, belongs to the first of the patcher's ancestors to hold it."""
         self._nodes: dict[Code, str] = {}
+        self._by_id: dict[int, str] = {}
         while patcher:
             if node := getattr(patcher, "node", ""):
-                patches = opaque_objects([getattr(patcher, table) for table in _TABLES], "")
-                self._nodes.update({code: node for _, patch in patches for code in _entries(patch)})
+                for _, patch in opaque_objects([getattr(patcher, table) for table in _TABLES], ""):
+                    self._by_id[id(patch)] = node
+                    self._nodes.update(dict.fromkeys(_entries(patch), node))
             patcher = patcher.parent
 
     def of_patch(self, patch: Any) -> str:
+        if node := self._by_id.get(id(patch)):
+            return node
         code = next(_entries(patch), None)
         return self.of_code(code) if code else describe(patch)
 

@@ -54,9 +54,10 @@ class CallWriter:
     def method(self, patcher: Any, name: str, arguments: dict[str, Any]) -> ModelCall:
         return replace(self._calls(patcher, arguments, False)[0], method=name, compile=None)
 
-    def has_compiled_parts(self, patcher: Any) -> bool:
-        """Whether an object patch only compiles a module here. That does not reach the workers."""
-        return any(_only_compiles(patcher, *patch) for patch in patcher.object_patches.items())
+    def compiled_part(self, patcher: Any) -> Any:
+        """An object patch that only compiles a module here, and so does not reach the workers."""
+        patches = patcher.object_patches.items()
+        return next((part for path, part in patches if _only_compiles(patcher, path, part)), None)
 
     def _calls(
         self, patcher: Any, arguments: dict[str, Any], replaces_forward: bool

@@ -378,9 +378,10 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         # Many a patch only leaves its settings on the layers, which costs one step in one job.
         for notice in slowdowns.notices(with_idle=self._run.steps_in_turn != 1):
             self._runtime.job.notify(notice)
-        if self._run.status.calls == 1 and self._calls.has_compiled_parts(self._patcher()):
-            slowdown = "A node compiles the model in ComfyUI's process, which has no effect."
-            self.notify(slowdown, "Use TorchCompileModel, which the workers follow.")
+        if (part := self._calls.compiled_part(self._patcher())) is not None:
+            slowdown = "It compiles the model in ComfyUI's process, which has no effect."
+            remedy = "Use TorchCompileModel, which the workers follow."
+            self.notify(slowdown, remedy, cause=self._authors().of_patch(part))
 
     def _patcher(self) -> Any:
         patcher = self.skeleton.model.current_patcher or self.loaded_patcher()

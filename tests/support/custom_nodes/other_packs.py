@@ -459,6 +459,12 @@ def with_triton(model, launches=False):
 
 
 @patch
+def compiles_blocks_itself(model):
+    for index, block in enumerate(blocks(model)):
+        model.add_object_patch(f"diffusion_model.blocks.{index}", torch.compile(block))
+
+
+@patch
 def converts_a_layer(model):
     model.get_model_object("diffusion_model.text_embedding").double()
 

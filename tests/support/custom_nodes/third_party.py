@@ -291,6 +291,13 @@ def slow(model):
 
 
 @patch
+def slow_across_rows(model):
+    pausing(model, 0.4)
+    slow = model.model_options["transformer_options"]["optimized_attention_override"]
+    set_override(model, lambda *args, **kwargs: slow(*args, **kwargs).flip(0))
+
+
+@patch
 def slow_merge(model):
     marker = Path(folder_paths.base_path, "running")
 
