@@ -207,7 +207,8 @@ class WeightManager(Generic[Inputs, Outputs]):
             if formats := ", ".join(self.skeleton.slow_formats):
                 slowdown = f"Its {formats} weights are decoded on the CPU for each use."
                 remedy = "Use a variant in Q8_0, IQ4_XS or a K format."
-                self._runtime.job.notify(Notice(self.skeleton.mapped.name, slowdown, remedy))
+                file = self.skeleton.mapped.name
+                self._runtime.job.notify(Notice(file, slowdown, remedy, file))
             decision = self._fit(work)
             self._latest_work = work
             self.is_running = True

@@ -23,7 +23,7 @@ def with_common_scale(
     layer: torch.nn.Module, forward: Callable[[Tensor], Tensor], own: Tensor, group: Group
 ) -> Tensor:
     """Runs a layer's `forward` on this worker's tokens."""
-    if not _needs_common_scale(layer, own.device):
+    if not needs_common_scale(layer, own.device):
         return forward(own)
     return torch.unflatten(forward(_with_peak(own, group))[:-1], 0, own.shape[:-1])
 
@@ -33,11 +33,11 @@ def share_scales(
 ) -> None:
     """The same by hooks. `splitting` gives the workers that share the tokens, while they do."""
     for layer in network.modules():
-        if _needs_common_scale(layer, device):
+        if needs_common_scale(layer, device):
             _hook(layer, splitting)
 
 
-def _needs_common_scale(layer: Any, device: torch.device) -> bool:
+def needs_common_scale(layer: Any, device: torch.device) -> bool:
     return _quantizes_with_no_scale(layer) and _scale_spans_tokens(layer.layout_type, device)
 
 

@@ -40,7 +40,7 @@ from ..plans.vocabulary import Stage, Tokens
 from .attention import AttentionCall
 from .detours import agreed_memory, direct_kernels
 from .report import Finding, SplitReport
-from .scales import with_common_scale
+from .scales import needs_common_scale, with_common_scale
 
 FEWEST_EMBEDDED = 128
 """For fewer tokens, gathering an embedder's output takes longer than computing all of it."""
@@ -311,8 +311,13 @@ class TokenTracker:
         if not is_split(tokens) or tokens.axis == tokens.ndim - 1:
             return forward(whole(tokens, "a linear layer"))
         with call.computing_alone():
-            own = at_least_one(tokens.local, tokens.axis)
-            output = with_common_scale(layer, forward, own, call.group)
+            own = tokens.local
+            if own.shape[tokens.axis] or needs_common_scale(layer, own.device):
+                output = with_common_scale(
+                    layer, forward, at_least_one(own, tokens.axis), call.group
+                )
+            else:  # as in another worker's chunk. The weight need not be widened for it.
+                output = own.new_empty((*own.shape[:-1], len(layer.weight)))
         return call.wrap(output, tokens.axis, tokens.partition)
 
     @staticmethod
