@@ -30,7 +30,7 @@ SCENES = {
     "Flux": FLUX1,
     "ClownInpaint": FLUX1.but(form="bf16"),
     "Hunyuan": FAMILIES["HunyuanVideo"],
-    "Hunuyan": FAMILIES["HunyuanVideo"],
+    "Hunuyan": FAMILIES["HunyuanVideo"],  # as one of KJNodes' ids has it
     "Chroma": FAMILIES["Chroma"],
     "HiDream": FAMILIES["HiDream"],
     "SD35": FAMILIES["SD3"],
@@ -165,9 +165,8 @@ def verdict(comfy, name, plain, given):
             print(f"{name} on {plain.model} is {error:.1e} from stock, with {layout}")
             return "DIFFERS"
         notices = comfy.status()["notices"]
-        slowdowns += [
-            n["slowdown"] for n in notices if n["cause"] != n["file"]
-        ]  # not the model's own
+        of_nodes = (notice for notice in notices if notice["cause"] != notice["file"])
+        slowdowns += [notice["slowdown"] for notice in of_nodes]
     print(
         f"{name} on {plain.model}: {relative_error(stock, without):.0e} from no patch", *slowdowns
     )

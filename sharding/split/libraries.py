@@ -17,7 +17,7 @@ import comfy.model_management
 from ..parallel.tokens import foreign
 from ..parallel.tokens.tensor import SplitTensor, tensors_in
 
-_FOLLOWED = ("torch", "comfy", "einops", "numpy", "shardweave")
+_FOLLOWED = ("torch", "comfy", "einops", "numpy", "cloudpickle", "shardweave")
 """The beginnings of the packages' names that reach a tensor through torch's dispatcher, or are
 met elsewhere."""
 _COMPILED_BY_TORCH = "torch.nn.attention.flex_attention"

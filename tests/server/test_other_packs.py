@@ -26,6 +26,7 @@ MIXING = [
     "kernel_with_a_window",
     "kernel_with_gains",
     "kernel_across_heads",
+    "kernel_across_queries",
     "library_in_a_block",
     "statistics_of_frames",
     "mixes_later",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -28,12 +29,17 @@ def attend(
     kernel: Kernel,
     partial: Partial | None = None,
     in_order: bool = False,
+    mixes_queries: bool = False,
 ) -> Tensor:
     """Tensors are [batch, heads, tokens, width], and any may be split. A kernel that is `in_order`
-    gets every query in its place. With `partial`, results over parts of the keys may be merged."""
+    gets every query in its place, and the others' values too if it `mixes_queries`. With `partial`,
+    results over parts of the keys may be merged."""
     split = of_one_call((q, k, v, mask))
     if split and split[0].source.call.splits_rows:
-        return _on_own_rows(q, k, v, mask, kernel, partial, in_order)
+        inner = functools.partial(
+            attend, kernel=kernel, partial=partial, in_order=in_order, mixes_queries=mixes_queries
+        )
+        return _on_own_rows(q, k, v, mask, inner)
     mask = whole(mask, _CAUSE)
     if mask is None and not in_order and is_split(q) and _goes_by_rows(q, k, v):
         q_own, k_own, v_own = (own_part(tensor, _ROWS, q) for tensor in (q, k, v))
@@ -53,7 +59,7 @@ def attend(
             return attention_to_split_keys(
                 whole(q, _CAUSE), k.local, v.local, k.partition, call.groups, kernel, partial
             )
-    if is_split(q):
+    if is_split(q) and not mixes_queries:
         return _to_whole_keys(q, k, v, mask, kernel, in_order)
     return kernel(whole(q, _CAUSE), k, v, mask)
 
@@ -78,15 +84,7 @@ def scaled_dot_product(
     return attend(q, k, v, attn_mask, kernel, in_order=is_causal)
 
 
-def _on_own_rows(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    kernel: Kernel,
-    partial: Partial | None,
-    in_order: bool,
-) -> Tensor:
+def _on_own_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernel: Kernel) -> Tensor:
     """For tensors that are split among replicas. Their tokens may be split too."""
     mask = mask if mask is None or mask.ndim > 2 else whole(mask, _CAUSE)
     split = [tensor for tensor in (q, k, v, mask) if is_split(tensor)]
@@ -107,7 +105,7 @@ def _on_own_rows(
         return lead.partition.part_of(tensor, call.group.rank, _ROWS) if has_rows else tensor
 
     with call.computing_alone():
-        output = attend(own(q), own(k), own(v), own(mask), kernel, partial, in_order)
+        output = kernel(own(q), own(k), own(v), own(mask))
     return call.wrap(output, _ROWS, lead.partition, _BY_TOKEN)
 
 

@@ -20,6 +20,8 @@ from .operations import on_all_tokens
 from .tensor import of_one_call, tensors_in, whole
 
 _FEW = 2
+_QUERY_BLOCK = 256
+"""A kernel may round its queries in blocks of up to so many, which is not to count as mixing."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class _Verdict:
     heads_dim: int
     needs_order: bool
     """Whether a query's result depends on its place, or on the other queries."""
+    mixes_queries: bool
+    """Whether it depends on the others."""
 
 
 def run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -47,7 +51,15 @@ def run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
 
     q, k, v = (tensor.transpose(1, verdict.heads_dim) for tensor in tensors[:3])
     places = _places(q) if extras else None
-    output = attention.attend(q, k, v, places, kernel(verdict.heads_dim), None, verdict.needs_order)
+    output = attention.attend(
+        q,
+        k,
+        v,
+        places,
+        kernel(verdict.heads_dim),
+        in_order=verdict.needs_order,
+        mixes_queries=verdict.mixes_queries,
+    )
     return output.transpose(1, verdict.heads_dim)
 
 
@@ -121,8 +133,14 @@ def _try(kernel: _Kernel, qkv: Sequence[Tensor]) -> _Verdict | None:
         some = torch.arange(queries - 1, -1, -3, device=q.device)
         return _is_close(kernel(q[:, :, some], k, v, places), wanted[:, :, some])
 
+    def ignores_other_queries() -> bool:
+        half = queries // 2 // _QUERY_BLOCK * _QUERY_BLOCK or queries // 2
+        alone = torch.cat([q[:, :, :half], torch.zeros_like(q[:, :, half:])], 2)
+        return _is_close(kernel(alone, k, v, places)[:, :, :half], wanted[:, :, :half])
+
     is_plain = not kernel.extras and trials.unless_it_raises(keeps_queries_apart)
-    return _Verdict(kernel.heads_dim, needs_order=not is_plain)
+    mixes = not is_plain and not ignores_other_queries()
+    return _Verdict(kernel.heads_dim, needs_order=not is_plain, mixes_queries=mixes)
 
 
 def _is_close(found: Tensor, wanted: Tensor) -> bool:

@@ -169,6 +169,11 @@ def kernel_across_heads(model):
 
 
 @patch
+def kernel_across_queries(model):
+    set_override(model, with_heads_apart(pointer_kernels.across_queries))
+
+
+@patch
 def library_in_a_block(model, block=1):
     after_block(model, block, pointer_kernels.smooth)
 

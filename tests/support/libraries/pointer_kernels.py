@@ -42,6 +42,10 @@ def across_heads(q, k, v):
     return _attend(q, k, v.roll(1, 2), "NHD")
 
 
+def across_queries(q, k, v):
+    return _attend(q + q.roll(1, 1), k, v, "NHD")
+
+
 def smooth(tokens):
     _plain(tokens)
     return 0.7 * tokens + 0.3 * tokens.roll(1, -2)
