@@ -7,6 +7,9 @@ from collections.abc import Sequence
 
 from ..errors import LayoutError
 
+MOST_DEVICES = 64
+"""Each is a process of about a gigabyte."""
+
 
 def parse_devices(text: str, gpus: Sequence[str], cpu_mode: bool) -> tuple[str, ...]:
     """Turns the `devices` input into one device name for each worker.
@@ -14,6 +17,10 @@ def parse_devices(text: str, gpus: Sequence[str], cpu_mode: bool) -> tuple[str, 
     `gpus` are the ones that exist, such as `cuda:0`. `cpu_mode` is ComfyUI's `--cpu`.
     """
     entries = [entry for entry in re.split(r"[\s,;]+", re.sub(r"\s*:\s*", ":", text)) if entry]
+    if len(entries) > MOST_DEVICES:
+        raise LayoutError(
+            f"devices has {len(entries)} entries, over the limit of {MOST_DEVICES}. Name fewer."
+        )
     entries = [entry.lower() for entry in entries]
     known = f"This machine has: {', '.join([*gpus, 'cpu'])}."
     if entries in ([], ["auto"]):

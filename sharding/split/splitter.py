@@ -104,7 +104,8 @@ class Splitter:
         if failure := self._try_plan(forward, groups, output, report):
             self._failures[groups.tokens.size] = failure
             return output, replace(report, uncompiled=failure)
-        self._tried.add(kind)
+        if not any(leaf.isnan().any() for leaf in tree_leaves(output)):
+            self._tried.add(kind)
         return self._by_plan(forward, groups, compiles=True) if can_repeat else (output, report)
 
     def _try_plan(
@@ -126,7 +127,9 @@ class Splitter:
             for tensors in (output, wanted)
         )
         bound = max(_FP32_BOUND, torch.finfo(self._dtype).eps)
-        differs = not (found - expected).norm() <= bound * expected.norm()
+        # NaN that the learned plan gives too comes from the input, and says nothing of the plan.
+        known = ~expected.isnan()
+        differs = not (found - expected)[known].norm() <= bound * expected[known].norm()
         return f"{failure} (its result differs)" if groups.tokens.any(differs) else ""
 
     def _learned(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:

@@ -4,6 +4,7 @@ The workers only pretend to compile here, since that would take minutes.
 """
 
 import pytest
+import torch
 
 from support import releases
 from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
@@ -118,3 +119,16 @@ def test_compiled_blocks_keep_the_rows_together_under_a_patch_and_a_notice_says_
     [notice] = comfy.status()["notices"]
     assert notice["cause"].startswith("ThirdPartyPatch")
     assert "compiled blocks cannot share" in notice["slowdown"]
+
+
+def test_nan_in_the_input_latent_is_not_blamed_on_the_plan(comfy):
+    def with_nan(wires):
+        wires.patch("TorchCompileModel", backend="inductor")
+        wires.latent = wires.value(
+            {"samples": {"tensor": torch.full(WAN.latent, torch.nan).tolist()}}
+        )
+
+    comfy.forget()
+    job = comfy.ours(WAN.but(rewire=with_nan), ULYSSES)
+    assert job.latent.isnan().all()
+    assert "does not fit this ComfyUI" not in job.log

@@ -19,6 +19,12 @@ def test_spellings_give_the_same_workers_in_order(text):
     assert parse_devices(text, GPUS, cpu_mode=False) == ("cuda:1", "cuda:0")
 
 
+def test_devices_past_the_limit_are_refused():
+    assert len(parse_devices("cpu," * 64, GPUS, cpu_mode=False)) == 64
+    with pytest.raises(LayoutError, match="500 entries, over the limit of 64"):
+        parse_devices("cpu," * 500, GPUS, cpu_mode=False)
+
+
 def test_auto_is_every_gpu_or_two_cpu_workers():
     assert parse_devices("auto", GPUS, cpu_mode=False) == tuple(GPUS)
     assert parse_devices(" Auto", GPUS, cpu_mode=True) == ("cpu", "cpu")

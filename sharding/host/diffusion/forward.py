@@ -50,8 +50,6 @@ from .workload import join_rows, keeps_rows_together, split_rows, workload_of
 log = logging.getLogger("shardweave")
 
 _NOT_A_NUMBER = "the result holds NaN, as it would if tokens were mixed between blocks"
-_MOST_DISCARDED = 2
-"""The steps of a run that may be computed in vain, before its prompts run in turn for good."""
 _TOKEN_COUNTS = range(64, 1 << 21, 64)
 """The lengths of call that `batch_bytes` considers."""
 
@@ -66,15 +64,6 @@ submit: ContextVar[Callable[[PendingCall], Tensor] | None] = ContextVar("submit"
 """Where set, takes over a model call, so that it can run beside others."""
 
 
-class StateChanged(Exception):
-    """A patch has changed its state in calls that ran out of stock's order. Their results and
-    their changes have been dropped, so that they can be run again in turn."""
-
-    def __init__(self, patch: str) -> None:
-        super().__init__(patch)
-        self.patch = patch
-
-
 @dataclass
 class _Run:
     """The state of one sampling run."""
@@ -83,10 +72,6 @@ class _Run:
     """False for the rest of the run, once a call has not behaved as the written plan says."""
     state: RunState | None = None
     authors: Authors | None = None
-    discarded: int = 0
-    """How often `StateChanged` has been raised."""
-    steps_in_turn: int = 0
-    """How many steps on end, with this one, have run their prompts in turn for a patch's sake."""
     status: RunStatus = field(default_factory=RunStatus)
     logged_reasons: set[str] = field(default_factory=set)
     batch_bytes: dict[Workload, float] = field(default_factory=dict)
@@ -182,15 +167,17 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         first = schedule.members(min(schedule.busy_replicas))[0]
         split = results[first].outputs.split
         mismatch = max(result.outputs.mismatch for result in results)
-        if not mismatch and split.is_written and not constraints.on_workers and _has_nan(outputs):
+        is_suspect = split.is_written and not constraints.on_workers and _has_nan(outputs)
+        if not mismatch and is_suspect and not _has_nan([call.arguments for call in calls]):
             mismatch = _NOT_A_NUMBER
         if mismatch:
             return self._run_without_plan(pending, is_in_order, mismatch)
 
         if constraints.on_workers:
+            replies = [result.outputs for result in results]
             if not is_in_order:
-                self._check_unchanged(parts, predictions, results, constraints)
-            self._state().take_changes([result.outputs for result in results], first)
+                self._state().require_unchanged(parts, predictions, replies, constraints.on_workers)
+            self._state().take_changes(replies, first)
         if generators := predictions[0].generators:
             apply_generators(generators, self.device)
         self._report(pending, decision, reason, split, results)
@@ -212,34 +199,13 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
 
     def may_run_side_by_side(self) -> bool:
         """Whether this step's prompts may, for all that the run has shown of its patches."""
-        run = self._run
-        is_changing = run.state is not None and run.state.may_be_changing
-        if is_changing or run.discarded >= _MOST_DISCARDED:
-            run.steps_in_turn += 1
-            return False
-        run.steps_in_turn = 0
-        return True
+        return self._state().begin_step()
 
     def _workload(self, pending: Sequence[PendingCall]) -> Workload:
         constraints = _constraints(pending)
         patch = constraints.inside_blocks
         may_gather = bool(patch) and self._gathers.get(patch, True)
         return workload_of(self.skeleton, [each.call for each in pending], constraints, may_gather)
-
-    def _check_unchanged(
-        self,
-        calls: Sequence[ModelCall],
-        predictions: Sequence[Prediction],
-        results: Sequence[CallResult[ForwardOutputs]],
-        constraints: PatchConstraints,
-    ) -> None:
-        pairs = zip(calls, predictions, strict=True)
-        has_drawn = any(call.generators != prediction.generators for call, prediction in pairs)
-        if has_drawn or any(result.outputs.state_count is not None for result in results):
-            self._state().discard_changes()
-            self._run.discarded += 1
-            self._run.steps_in_turn = self._run.discarded
-            raise StateChanged(constraints.on_workers)
 
     def _predictions(
         self, results: Sequence[CallResult[ForwardOutputs]], schedule: Schedule
@@ -362,7 +328,7 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         if split.was_split:
             self._runtime.note_split(self.component.file, str(split))
         rows_together = ""
-        if self._run.steps_in_turn:
+        if self._state().steps_in_turn:
             rows_together = "it keeps state from call to call, and so the prompts ran in turn"
         elif keeps_rows_together(pending[0].call, constraints):
             rows_together = "it must see all rows, which compiled blocks cannot share"
@@ -376,7 +342,7 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
             rows_together=rows_together,
         )
         # Many a patch only leaves its settings on the layers, which costs one step in one job.
-        for notice in slowdowns.notices(with_idle=self._run.steps_in_turn != 1):
+        for notice in slowdowns.notices(with_idle=self._state().steps_in_turn != 1):
             self._runtime.job.notify(notice)
         if (part := self._calls.compiled_part(self._patcher())) is not None:
             slowdown = "It compiles the model in ComfyUI's process, which has no effect."

@@ -15,8 +15,9 @@ from comfy.patcher_extension import WrappersMP, get_all_wrappers
 from torch import Tensor
 
 from ...planner.search import most_replicas
-from .forward import RemoteModel, StateChanged, submit
+from .forward import RemoteModel, submit
 from .lockstep import run_in_step
+from .state import StateChanged
 
 Prompt = Sequence[dict[str, Any]]
 """The conditions of one prompt: several where it has areas or times."""

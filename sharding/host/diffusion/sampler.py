@@ -20,9 +20,9 @@ from ...planner.search import most_replicas
 from ...split.attention import OPTIONS
 from .authors import Authors, running_node
 from .calls import HOST_ONLY
-from .forward import StateChanged
 from .lockstep import run_in_step
 from .patcher import OUR_WRAPPERS, ShardedPatcher
+from .state import StateChanged
 
 Job = dict[str, Any]
 """The arguments of stock KSampler."""

@@ -10,14 +10,27 @@ import contextlib
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...components.diffusion.cache import CacheSender
-from ...components.diffusion.messages import CacheUpdate, ForwardOutputs, ModelCall
+from ...components.diffusion.messages import CacheUpdate, ForwardOutputs, ModelCall, Prediction
 from ...errors import WorkerError
 from ...protocol.messages import Serialized
 from ..tampering import Snapshot
 from ..weight_manager import WeightManager
+
+_MOST_DISCARDED = 2
+"""The steps of a run that may be computed in vain, before its prompts run in turn for good."""
+
+
+class StateChanged(Exception):
+    """A patch has changed its state in calls that ran out of stock's order. Their results and
+    their changes have been dropped, so that they can be run again in turn."""
+
+    def __init__(self, patch: str) -> None:
+        super().__init__(patch)
+        self.patch = patch
 
 
 class RunState:
@@ -25,7 +38,7 @@ class RunState:
         self,
         weights: WeightManager[Any, Any],
         snapshot: Snapshot,
-        device: Any,
+        device: torch.device,
         shared: Mapping[Hashable, Any],
         aliases: Mapping[int, Hashable],
     ) -> None:
@@ -37,11 +50,16 @@ class RunState:
         """The rank of a worker that has every kept tensor."""
         self.stale_ranks = frozenset[int]()
         self._has_changed = False
+        self._discarded = 0
+        self.steps_in_turn = 0
+        """How many steps on end, with this one, have run their prompts in turn for a patch."""
 
-    @property
-    def may_be_changing(self) -> bool:
-        """Whether the latest call has changed it, or the next might do so unseen."""
-        return self._has_changed or bool(self._cache and self._cache.mirror.has_kept_tensors)
+    def begin_step(self) -> bool:
+        """Returns whether its prompts may run side by side. A kept tensor might change unseen."""
+        keeps_tensors = self._cache is not None and self._cache.mirror.has_kept_tensors
+        must_wait = self._has_changed or keeps_tensors or self._discarded >= _MOST_DISCARDED
+        self.steps_in_turn = self.steps_in_turn + 1 if must_wait else 0
+        return not must_wait
 
     def pack(
         self, calls: Sequence[ModelCall], ranks: Sequence[int]
@@ -63,10 +81,21 @@ class RunState:
             self._holder = rank
             self._snapshot.apply(self._cache.mirror.read(first.state))
 
-    def discard_changes(self) -> None:
-        """The next call then finds the state as it was before the last."""
-        self._has_changed = True
-        self.close()
+    def require_unchanged(
+        self,
+        calls: Sequence[ModelCall],
+        predictions: Sequence[Prediction],
+        outputs: Sequence[ForwardOutputs],
+        patch: str,
+    ) -> None:
+        """If this raises `StateChanged`, the next call finds the state as these calls did."""
+        pairs = zip(calls, predictions, strict=True)
+        has_drawn = any(call.generators != prediction.generators for call, prediction in pairs)
+        if has_drawn or any(output.state_count is not None for output in outputs):
+            self._discarded += 1
+            self.steps_in_turn = self._discarded
+            self.close()
+            raise StateChanged(patch)
 
     def close(self) -> None:
         cache = self._cache
