@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from shardweave.sharding.tools.harness.graph import randn
-from shardweave.sharding.tools.harness.server import JobFailed, relative_error
+from shardweave.sharding.tools.harness.server import relative_error
 from support import families
 from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
 from support.families import CONVOLVING, FAMILIES, IN_PART, PLANNED, PLANNED_VARIANTS, QWEN
@@ -160,12 +160,17 @@ def test_the_inspector_says_what_became_of_a_files_tokens(comfy, library):
     assert "The plan is learned: index in double" in report
 
 
-def test_a_unets_own_patches_are_honoured_or_refused(comfy):
-    def patched(kind, **inputs):
-        return CONVOLVING["SDXL"].but(cfg=3.0, rewire=lambda wires: wires.patch(kind, **inputs))
-
-    assert comfy.compare(patched("FreeU_V2", b1=1.3, b2=1.4, s1=0.9, s2=0.2), UNSPLIT).identical
-    # Its own extra call has the patch. The usual one has none, and is split by rows.
-    assert comfy.compare(patched("PerturbedAttentionGuidance", scale=3.0), UNSPLIT).error <= BOUND
-    with pytest.raises(JobFailed, match="Self-Attention Guidance reads attention maps"):
-        comfy.ours(patched("SelfAttentionGuidance", scale=0.5, blur_sigma=2.0), UNSPLIT)
+@pytest.mark.parametrize(
+    ("kind", "inputs"),
+    [
+        ("FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2}),
+        ("PerturbedAttentionGuidance", {"scale": 3.0}),  # only its own extra call has the patch
+        ("SelfAttentionGuidance", {"scale": 0.5, "blur_sigma": 2.0}),  # its node reads the maps
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_unets_own_patches_are_honoured_with_its_rows_on_two_replicas(comfy, kind, inputs):
+    plain = CONVOLVING["SDXL"].but(cfg=3.0)
+    result = comfy.compare(plain.but(rewire=lambda wires: wires.patch(kind, **inputs)), UNSPLIT)
+    assert result.error <= BOUND
+    assert relative_error(result.stock, comfy.stock(plain)) > 10 * BOUND

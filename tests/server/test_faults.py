@@ -187,7 +187,10 @@ def test_a_workflow_can_choose_no_path_host_or_code(comfy, library):
     for inputs, message in (
         (lambda graph: {"unet_name": graph.value(f"../{outside.name}")}, "not found"),
         (lambda graph: {"unet_name": graph.value(str(outside))}, "not found"),
-        (lambda graph: {"unet_name": "code.pt"}, "code.pt cannot be mapped.*Weights only"),
+        (
+            lambda graph: {"unet_name": "code.pt"},
+            "code.pt cannot be read as.*Weights only",
+        ),
         (lambda graph: {"layout": graph.value({"devices": ["x"]})}, "must come from a Shardweave"),
     ):
         graph = Graph()

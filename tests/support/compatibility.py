@@ -172,13 +172,12 @@ IN_0_33 = {
 REFUSED = {
     "MultiGPU_WorkUnits": "it copies the model to other GPUs: use `replicas` on the layout",
     "SelectModelDevice": "it moves the model to another GPU: use `devices` on the layout",
-    "SelfAttentionGuidance": "it reads attention maps, which are on the workers",
 }
 
 ON_UNETS = """
     FreeU FreeU_V2 HyperTile PatchModelAddDownscale TomePatchModel PerturbedAttentionGuidance
     UNetCrossAttentionMultiply UNetSelfAttentionMultiply ModelSamplingDiscrete
-    ModelSamplingContinuousEDM ModelSamplingContinuousV
+    ModelSamplingContinuousEDM ModelSamplingContinuousV SelfAttentionGuidance
     """.split()  # noqa: SIM905
 ON_QWEN = ["QwenImageDiffsynthControlnet"]
 """One of `families.PLANNED_VARIANTS`."""
