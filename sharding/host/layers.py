@@ -22,6 +22,8 @@ from ..model.merge import WeightPatches, merged
 from ..model.skeleton import Skeleton
 from ..model.structure import enclose_other_entries
 from ..protocol.messages import OUTSIDE
+from ..tensors.views import as_bytes
+from ..tensors.weights import take_apart
 from .job import Notice
 
 
@@ -39,8 +41,8 @@ class HostLayers:
         self._places: dict[torch.nn.Module, torch.device] = {}
         """Where nodes have moved layers to."""
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._read: dict[str, tuple[Tensor, int]] = {}
-        """The weights that nodes have read, each with torch's count of the writes to it."""
+        self._read: dict[str, tuple[Tensor, list[Tensor]]] = {}
+        """The weights that nodes have read, each with a copy of its bytes, to show a write."""
         self._ours = {key: slot.get() for key, slot in skeleton.slots.items()}
         """What each slot holds, unless a node has replaced it."""
         for key, slot in skeleton.slots.items():
@@ -132,12 +134,15 @@ class HostLayers:
             with self._skeleton.reading(), torch.inference_mode(False), torch.no_grad():
                 weight = merged(self._skeleton, key, self._patches, self._device)
                 tensor = self._skeleton.slots[key].adopt(weight.load(torch.device("cpu")))
-            self._read[key] = (tensor, tensor._version)
+            self._read[key] = (tensor, [part.clone() for part in _bytes_of(tensor)])
         return self._read[key][0]
 
     def _written(self) -> dict[str, Tensor]:
-        read = self._read.items()
-        return {key: tensor for key, (tensor, writes) in read if tensor._version != writes}
+        return {
+            key: tensor
+            for key, (tensor, before) in self._read.items()
+            if not all(map(torch.equal, _bytes_of(tensor), before))
+        }
 
     def _move(self, module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
         for key in self._keys[module]:
@@ -174,3 +179,7 @@ class HostLayers:
                     slot.set(slot.adopt(weight.load(self._places.get(module, self._device))))
                     self._ours[key] = slot.get()
         self._loaded.add(module)
+
+
+def _bytes_of(weight: Tensor) -> list[Tensor]:
+    return [as_bytes(part) for part in take_apart(weight)[1]]
