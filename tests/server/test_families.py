@@ -174,3 +174,11 @@ def test_a_unets_own_patches_are_honoured_with_its_rows_on_two_replicas(comfy, k
     result = comfy.compare(plain.but(rewire=lambda wires: wires.patch(kind, **inputs)), UNSPLIT)
     assert result.error <= BOUND
     assert relative_error(result.stock, comfy.stock(plain)) > 10 * BOUND
+
+
+def test_freeu_is_bit_identical_on_one_replica_and_keeps_two_busy_with_cfg(comfy):
+    scene = CONVOLVING["SDXL"].but(
+        rewire=lambda wires: wires.patch("FreeU_V2", b1=1.3, b2=1.4, s1=0.9, s2=0.2)
+    )
+    assert comfy.compare(scene, UNSPLIT).identical
+    assert comfy.compare(scene.but(cfg=3.0), UNSPLIT).degrees == {"replicas": 2}
