@@ -18,7 +18,8 @@ from .header import Entry, Header
 from .quantization import Layer, missing_scales, odd_scales, quantized_layers
 
 _BLOCK = re.compile(r"(?:.*?\.)??\w*(?:blocks?|layers|blk|injector)\.\d+(?=\.)")
-_TWO_TO_A_BYTE = ("nvfp4", "convrot_w4a4")
+_PACKED_BITS = {"nvfp4": 4, "convrot_w4a4": 4, "asym_w4a8_int8": 4, "w6a8_int8": 6}
+"""The formats whose weights are stored as runs of bytes, with the bits of each."""
 _WORKERS = (1, 2, 4, 8)
 
 
@@ -163,8 +164,13 @@ def _widening(header: Header, layers: dict[str, Layer], formats: dict[str, tuple
     for key, entry in header.tensors.items():
         if key in formats or (entry.dtype in NARROW and key not in scales):
             kind, size = formats.get(key, ("", entry.nbytes))
-            added += 2 * (2 * entry.nbytes if kind in _TWO_TO_A_BYTE else entry.elements) - size
+            added += 2 * _unpacked(entry.elements, kind) - size
     return added
+
+
+def _unpacked(stored: int, kind: str) -> int:
+    """The weights in so many stored elements."""
+    return 8 * stored // _PACKED_BITS.get(kind, 8)
 
 
 def unit_bytes(header: Header) -> tuple[list[int], int]:
@@ -183,9 +189,9 @@ def sizes_of(header: Header) -> ModelSizes:
     """The model in the planner's terms. A header does not give the heads, so they are 128 wide."""
     blocks, outside = unit_bytes(header)
     prefix = model_prefix(header.tensors)
-    packed = {k for k, layer in quantized_layers(header).items() if layer.format in _TWO_TO_A_BYTE}
+    kinds = {f"{name}.weight": layer.format for name, layer in quantized_layers(header).items()}
     shapes = [
-        (entry.shape[0], entry.shape[1] * (2 if key.removesuffix(".weight") in packed else 1))
+        (entry.shape[0], _unpacked(entry.shape[1], kinds.get(key, "")))
         for key, entry in header.tensors.items()
         if key.startswith(prefix) and key.endswith(".weight") and len(entry.shape) == 2
         if _BLOCK.match(key[:500])

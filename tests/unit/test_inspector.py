@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from shardweave.sharding.checkpoint.containers import read_header
 from shardweave.sharding.checkpoint.families import family_of
 from shardweave.sharding.checkpoint.markdown import render
-from shardweave.sharding.checkpoint.report import Amount, Device, inspect_file
+from shardweave.sharding.checkpoint.report import Amount, Device, inspect_file, sizes_of
 from shardweave.sharding.errors import CheckpointError
 from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.setup.workbench import ROOT
@@ -77,6 +77,18 @@ def test_the_report_agrees_with_the_tensors(library, model, form, family, kind):
     assert report.bytes + report.widening_bytes == pytest.approx(in_bf16, rel=0.01)
     blocks = sum(tensor.nbytes for key, tensor in tensors.items() if "blocks." in key)
     assert report.memory[0].weight_bytes - report.memory[1].weight_bytes == blocks - blocks // 2
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("asym_w4a8_int8", 4), ("w6a8_int8", 6)])
+def test_packed_weights_are_counted_at_their_true_size(tmp_path, kind, bits):
+    description = json.dumps({"format": kind}).encode()
+    tensors = {
+        "blocks.0.q.weight": torch.zeros(256, 512 * bits // 8, dtype=torch.int8),
+        "blocks.0.q.comfy_quant": torch.tensor(list(description), dtype=torch.uint8),
+    }
+    path = str(synthetic.save(tmp_path / "packed.safetensors", tensors))
+    assert sizes_of(read_header(path)).parameters == 256 * 512
+    assert inspect_file(path, []).widening_bytes == 256 * 512 * (16 - bits) // 8
 
 
 def test_missing_and_odd_scales_are_named(library, tmp_path):
