@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from aiohttp import web
 from server import PromptServer
@@ -23,28 +24,21 @@ async def devices(_: web.Request) -> web.Response:
 
 
 async def free(_: web.Request) -> web.Response:
-    return await _between_jobs(_close)
+    return await _between_jobs(RUNTIME.pool.free)
 
 
 async def restart(_: web.Request) -> web.Response:
-    def again() -> None:
-        if wanted := RUNTIME.pool.devices:
-            _close()
-            RUNTIME.pool.ensure(wanted, machine.launch())
-
-    return await _between_jobs(again)
+    pool = RUNTIME.pool
+    return await _between_jobs(lambda: pool.restart(machine.launch()) if pool.devices else None)
 
 
-def _close() -> None:
-    with RUNTIME.pool.lock:
-        RUNTIME.pool.close()
-
-
-async def _between_jobs(action: Callable[[], None]) -> web.Response:
+async def _between_jobs(begin: Callable[[], Future[None] | None]) -> web.Response:
+    """Jobs are queued on this same thread, so none can come between the check and `begin`."""
     if PromptServer.instance.prompt_queue.get_tasks_remaining():
         return web.json_response({"error": "A job is running. Cancel it, or wait."}, status=409)
     try:
-        await asyncio.to_thread(action)
+        if change := begin():
+            await asyncio.to_thread(change.result)
     except ShardweaveError as error:
         return web.json_response({"error": str(error)}, status=500)
     return web.json_response(RUNTIME.status())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import os
 
 from ..sharding.cluster import transport
 from ..sharding.cluster.pool import Pool
@@ -10,3 +11,5 @@ from ..sharding.host.runtime import Runtime
 
 RUNTIME = Runtime(Pool(transport.connect))
 atexit.register(RUNTIME.pool.close)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=RUNTIME.pool.disown)

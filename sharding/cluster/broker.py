@@ -7,6 +7,7 @@ That covers every way in which ComfyUI can go, a kill and a restart by `execv` i
 
 from __future__ import annotations
 
+import functools
 import os
 import queue
 import shutil
@@ -21,13 +22,13 @@ from typing import IO, Any, NoReturn
 import ray
 
 from ..errors import ShardweaveError
-from ..protocol.api import CANCEL, BrokerApi
+from ..protocol.api import CANCEL, HEARTBEAT, BrokerApi
 from ..protocol.messages import TimeLimits
 from ..protocol.request import Frames, Reply, Request, read, write
-from . import joined, privacy, processes
+from . import joined, leftovers, privacy, processes
 from .actor import Actor
 from .sites import cluster_address
-from .supervisor import CONTROL, Supervisor
+from .supervisor import CONTROL, Supervisor, all_answer
 
 _OBJECT_STORE_BYTES = 1 << 30
 _SWEEP = """
@@ -41,24 +42,29 @@ for _ in range(100):
 
 
 class Broker(BrokerApi):
-    def __init__(self, folder: str, requests: IO[bytes]) -> None:
+    def __init__(self, folder: str, requests: IO[bytes], replies: IO[bytes]) -> None:
         self._folder = folder
+        self._claim = leftovers.claim(Path(folder))
+        self._replies = replies
         self._requests: queue.SimpleQueue[Request[BrokerApi, Any]] = queue.SimpleQueue()
         self._cancel = threading.Event()
         self._leaving = threading.Lock()
         self._actors: list[Any] = []
         self._reservation: Any = None
         threading.Thread(target=self._listen, args=[requests], daemon=True).start()
+        trim = functools.partial(leftovers.keep_trimming_logs, Path(folder))
+        threading.Thread(target=trim, daemon=True).start()
 
-    def serve(self, replies: IO[bytes]) -> NoReturn:
+    def serve(self) -> NoReturn:
         try:
+            leftovers.sweep(Path(self._folder).parent)
             self._connect()
             while True:
                 request = self._requests.get()
                 try:
-                    write(replies, request.run(self))
+                    write(self._replies, request.run(self))
                 except ShardweaveError as error:
-                    write(replies, error)
+                    write(self._replies, error)
         except BaseException:
             traceback.print_exc()
         self._leave()
@@ -84,6 +90,9 @@ class Broker(BrokerApi):
             for rank in range(len(devices))
         ]
 
+    def actors_answer(self) -> bool:
+        return all_answer(self._actors)
+
     def stop(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
@@ -91,11 +100,14 @@ class Broker(BrokerApi):
             ray.util.remove_placement_group(self._reservation)
         self._actors = []
         self._reservation = None
+        ray.nodes()  # type: ignore[no-untyped-call]  # by way of the GCS
+        ray.put(None)  # by way of the raylet
 
     def supervise(
         self, number: int, request: Frames | None, limits: TimeLimits
     ) -> dict[int, Reply]:
-        return Supervisor(self._actors, number, request).replies(limits, self._cancel)
+        beat = functools.partial(write, self._replies, HEARTBEAT)
+        return Supervisor(self._actors, number, request).replies(limits, self._cancel, beat)
 
     def _connect(self) -> None:
         if address := cluster_address():
@@ -142,7 +154,7 @@ def main(folder: str) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    Broker(folder, requests).serve(replies)
+    Broker(folder, requests, replies).serve()
 
 
 def _object_store_bytes() -> int:

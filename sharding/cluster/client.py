@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import itertools
-import math
 import os
 import queue
 import shutil
@@ -22,7 +21,7 @@ from typing import Any
 import psutil
 
 from ..errors import SetupError, ShardweaveError, WorkerError
-from ..protocol.api import CANCEL, BrokerApi
+from ..protocol.api import CANCEL, HEARTBEAT, BrokerApi
 from ..protocol.cancel import never
 from ..protocol.messages import TimeLimits
 from ..protocol.request import Frames, Reply, Request, Result, read, write
@@ -38,7 +37,10 @@ _ENTRY = (
 _VITAL = ("raylet", "gcs_server")
 _POLL_SECONDS = 0.05
 _POLLS_PER_CHECK = 10
-_ANSWER_SECONDS = 90
+_START_SECONDS = 90
+"""For a request that may have to wait for Ray to start, or for a cluster's devices."""
+_CANCELLED_SECONDS = 5
+"""The most silence that is waited out after a cancel."""
 
 
 def require_ray() -> None:
@@ -56,6 +58,8 @@ class BrokerClient:
         self.address = address
         self.folder = privacy.make_folder()
         _provide_pack(self.folder, copy=bool(self.address))
+        self._files = set(self.folder.iterdir())
+        """Those without which no further worker can start."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (open while the broker lives)
         if self.address:
             environment = privacy.cluster_environment(_inherited())
@@ -74,22 +78,29 @@ class BrokerClient:
         )
         self._started: set[psutil.Process] = set()
         self._vital = {"broker": self._process}
+        self._outgoing: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._closing = threading.Lock()
+        threading.Thread(target=self._write, daemon=True).start()
         threading.Thread(target=self._read, daemon=True).start()
 
     def ended_process(self) -> str:
         """The name of a process that Ray cannot do without, and that has ended. Or nothing."""
         return next((name for name, p in self._vital.items() if not processes.running(p)), "")
 
-    def ask(self, request: Request[BrokerApi, Result]) -> Result:
-        return self._ask(request, _ANSWER_SECONDS, cancelled=never)
+    def has_lost_files(self) -> bool:
+        """As to a cleaner of temporary folders."""
+        return not all(map(Path.exists, self._files))
+
+    def ask(self, request: Request[BrokerApi, Result], seconds: float = _START_SECONDS) -> Result:
+        return self._ask(request, seconds, cancelled=never)
 
     def supervise(
         self, number: int, request: Frames | None, limits: TimeLimits, cancelled: Callable[[], bool]
     ) -> dict[int, Reply]:
-        """The broker keeps the time limits itself. Once `cancelled`, it is told, and replies."""
-        return self._ask(Request(BrokerApi.supervise, number, request, limits), math.inf, cancelled)
+        """The broker keeps the workers' time limits. Once `cancelled`, it is told, and replies."""
+        supervising = Request(BrokerApi.supervise, number, request, limits)
+        return self._ask(supervising, limits.silence, cancelled)
 
     def note_processes(self) -> None:
         """Records the processes below the broker, so that they can be ended should it die first."""
@@ -100,43 +111,56 @@ class BrokerClient:
             with contextlib.suppress(psutil.NoSuchProcess):
                 if (name := Path(process.name()).stem) in _VITAL:
                     self._vital[name] = process
+        self._files |= {*self.folder.glob(f"{privacy.RAY_FOLDER}/session_2*/sockets/*")}
+
+    def disown(self) -> None:
+        """For a fork of ComfyUI's process, whose end of the pipe would keep the broker alive."""
+        with contextlib.suppress(ValueError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), self._process.stdin.fileno(), inheritable=False)
 
     def close(self) -> None:
         with self._closing:
             self.note_processes()
             processes.end([self._process, *self._started])
             self._process.wait()
-            with contextlib.suppress(OSError):
-                self._process.stdin.close()
+            self._outgoing.put(None)
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def _ask(
-        self, request: Request[BrokerApi, Result], seconds: float, cancelled: Callable[[], bool]
+        self, request: Request[BrokerApi, Result], silence: float, cancelled: Callable[[], bool]
     ) -> Result:
-        deadline = time.monotonic() + seconds
+        """Raises after `silence` seconds with neither a reply nor a heartbeat."""
         polls = itertools.count(1)
+        silent_for = 0.0
         has_sent_cancel = False
-        self._send(request)
+        self._outgoing.put(request)
         while True:
+            began = time.monotonic()
             try:
                 reply: Result | ShardweaveError = self._replies.get(timeout=_POLL_SECONDS)
-                break
             except queue.Empty:
-                pass
+                silent_for += min(time.monotonic() - began, 1.0)  # a machine's sleep does not count
+            else:
+                if isinstance(reply, ShardweaveError):
+                    raise reply
+                if reply != HEARTBEAT:
+                    return reply
+                silent_for = 0.0
             if next(polls) % _POLLS_PER_CHECK == 0 and (name := self.ended_process()):
                 raise self._failure(f"Ray's {name} process ended")
-            if time.monotonic() > deadline:
-                raise self._failure(f"Ray did not answer within {seconds} s")
+            if silent_for > silence:
+                raise self._failure(f"Ray has not answered for {silence:g} s")
             if not has_sent_cancel and cancelled():
                 has_sent_cancel = True
-                self._send(CANCEL)
-        if isinstance(reply, ShardweaveError):
-            raise reply
-        return reply
+                silence = min(silence, _CANCELLED_SECONDS)
+                self._outgoing.put(CANCEL)
 
-    def _send(self, message: object) -> None:
-        with contextlib.suppress(OSError, ValueError):  # `_ask` goes on to find the broker gone
-            write(self._process.stdin, message)
+    def _write(self) -> None:
+        """On a thread of its own, since a frozen broker takes no more than the pipe holds."""
+        with contextlib.suppress(OSError), self._process.stdin as pipe:  # `_ask` finds it gone
+            while (message := self._outgoing.get()) is not None:
+                write(pipe, message)
+                del message  # it may be large, and the next may be long in coming
 
     def _read(self) -> None:
         with contextlib.suppress(EOFError, OSError), self._process.stdout as pipe:

@@ -12,10 +12,9 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import (
-    ShardweaveError,
     WorkerError,
     WorkerLinkError,
     WorkerMemoryError,
@@ -31,9 +30,12 @@ from .transport.base import UNKNOWN_DEATH, Transport
 
 log = logging.getLogger("shardweave")
 
+T = TypeVar("T")
+
 _SPAWN_SECONDS = 120
 _BOOT_SECONDS = 600
 _PROFILE_SECONDS = 60
+_POLL_SECONDS = 0.05
 
 _ERRORS = {
     Fault.OUT_OF_MEMORY: WorkerMemoryError,
@@ -73,6 +75,8 @@ class Pool:
         self.lock = threading.RLock()
         self._connect = connect
         self._transport: Transport | None = None
+        self._change: Future[Any] | None = None
+        """The latest work in the background. A job waits for it before it uses the workers."""
         self._starting: Future[None] | None = None
         self._fallbacks: dict[tuple[str, ...], dict[str, str]] = {}
         """For each set of devices, the NCCL variables with which its workers last connected."""
@@ -113,28 +117,41 @@ class Pool:
 
         `interrupt` may raise. The workers then go on starting, for the next job.
         """
-        self._await_start(interrupt)
-        if devices == self.devices and self._transport and self._transport.workers_are_alive():
-            return
-        starting = Future[None]()
+        self._await_change(interrupt)
+        with self.lock:
+            if devices == self.devices and self._transport and self._transport.workers_are_alive():
+                return
+        starting = self._in_background(lambda: self._start(devices, launch))
         self._starting = starting
-
-        def start() -> None:
-            try:
-                with self.lock:
-                    self._start(devices, launch)
-            except BaseException as error:
-                starting.set_exception(error)
-            else:
-                starting.set_result(None)
-
-        threading.Thread(target=start, daemon=True).start()
-        self._await_start(interrupt)
+        self._await_change(interrupt)
         starting.result()
 
-    def cluster_gpus(self) -> int:
-        with self.lock, self._closing_on_error():
-            return self._connected().gpu_count()
+    def cluster_gpus(self, interrupt: Callable[[], object] = never) -> int:
+        def count() -> int:
+            with self.lock, self._closing_on_error():
+                return self._connected().gpu_count()
+
+        self._await_change(interrupt)
+        counting = self._in_background(count)
+        self._await_change(interrupt)
+        return counting.result()
+
+    def free(self) -> Future[None]:
+        """Begins to end the workers and Ray, even while they start. Call it between jobs."""
+        earlier = self._change
+        return self._in_background(lambda: self._close_after(earlier))
+
+    def restart(self, launch: Launch) -> Future[None]:
+        """As `free`, and then the same workers start again."""
+        earlier = self._change
+        devices = self.devices
+
+        def again() -> None:
+            self._close_after(earlier)
+            self._start(devices, launch)
+
+        self._starting = self._in_background(again)
+        return self._starting
 
     def note_memory(self, reports: Sequence[MemoryReport]) -> None:
         for worker, report in zip(self.workers, reports, strict=True):
@@ -146,8 +163,10 @@ class Pool:
         """Ends the workers, and returns once their memory is free. Ray stays for the next ones."""
         with self.lock, self._closing_on_error():
             self._forget_workers()
-            if self._transport:
-                self._transport.stop()
+            if transport := self._transport:
+                transport.stop()
+                if transport.is_broken():
+                    self.close()
 
     def close(self) -> None:
         """Ends the workers and Ray. It takes no lock, so that it also ends a request that waits."""
@@ -155,6 +174,13 @@ class Pool:
         self._transport = None
         if transport:
             transport.close()
+        self._forget_workers()
+
+    def disown(self) -> None:
+        """For a fork of this process, which must neither end the workers nor keep them alive."""
+        if self._transport:
+            self._transport.disown()
+        self._transport = None
         self._forget_workers()
 
     def _deliver(
@@ -185,10 +211,29 @@ class Pool:
             raise Cancelled
         return [unpack(replies[rank].result) for rank in sorted(replies)]
 
-    def _await_start(self, interrupt: Callable[[], object]) -> None:
-        while self._starting and wait([self._starting], timeout=0.05).not_done:
+    def _in_background(self, work: Callable[[], T]) -> Future[T]:
+        """Not by an executor, for whose thread Python would wait at its exit."""
+        future = Future[T]()
+        self._change = future
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+    def _await_change(self, interrupt: Callable[[], object]) -> None:
+        while self._change and wait([self._change], timeout=_POLL_SECONDS).not_done:
             interrupt()
-        self._starting = None
+
+    def _close_after(self, earlier: Future[Any] | None) -> None:
+        while earlier and wait([earlier], timeout=_POLL_SECONDS).not_done:
+            self.close()  # which fails the request that it waits for
+        with self.lock:
+            self.close()
 
     def _connected(self) -> Transport:
         if self._transport and self._transport.is_broken():
@@ -200,30 +245,26 @@ class Pool:
     def _start(self, devices: tuple[str, ...], launch: Launch) -> None:
         began = time.perf_counter()
         fallbacks = self._fallbacks.get(devices, {})
-        while True:
-            self._boot(devices, launch, fallbacks)
-            try:
-                self._profile_devices()
-                break
-            except (WorkerStuckError, WorkerLinkError) as error:
-                fallbacks = next_fallback(devices, fallbacks, error)
-        self._fallbacks[devices] = fallbacks
-        self.devices = devices
+        with self.lock, self._closing_on_error():  # the cause may be in Ray, or in its folder
+            while True:
+                self._boot(devices, launch, fallbacks)
+                try:
+                    self._profile_devices()
+                    break
+                except (WorkerStuckError, WorkerLinkError) as error:
+                    fallbacks = next_fallback(devices, fallbacks, error)
+            self._fallbacks[devices] = fallbacks
+            self.devices = devices
         took = time.perf_counter() - began
         log.info("Shardweave started workers on %s in %.1f s.", ", ".join(devices), took)
 
     def _boot(self, devices: tuple[str, ...], launch: Launch, variables: dict[str, str]) -> None:
         self.stop()
         transport = self._connected()
-        with self._closing_on_error():
-            transport.spawn(devices, variables)
+        transport.spawn(devices, variables)
         describe = Request(StartupApi.describe, launch.comfyui)
         sites = self._deliver(describe, TimeLimits(silence=_SPAWN_SECONDS))
-        try:
-            devices, rendezvous = transport.attach(sites, devices, launch)
-        except ShardweaveError:
-            self.stop()
-            raise
+        devices, rendezvous = transport.attach(sites, devices, launch)
         self.workers = [
             WorkerStatus(rank=rank, pid=site.pid, device=devices[rank], host=site.host)
             for rank, site in enumerate(sites)

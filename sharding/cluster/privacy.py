@@ -19,6 +19,7 @@ from ..errors import SetupError
 
 HOME_VARIABLES = ("HOME", "USERPROFILE")
 
+PREFIX = "shardweave-"
 _DESCRIPTION = "ray_bootstrap_config.yaml"
 RAY_FOLDER = "r"
 """Ray's folder is inside ours, since Ray opens the folder that it is given to all users."""
@@ -36,17 +37,20 @@ _TUNING = {
     "RAY_worker_oom_score_adjustment": "0",
     # Every worker sees every GPU and picks by index: NCCL needs that for peer access.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    # Or an idle Ray logs 95 MB of statistics a day.
+    "RAY_BACKEND_LOG_LEVEL": "warning",
+    "RAY_LOGGER_LEVEL": "warning",
 }
 
 
 def make_folder() -> Path:
     """A new folder that only this user can enter, as the broker's home and for Ray's files."""
     parent = tempfile.gettempdir()
-    if os.name == "posix" and len(os.fsencode(parent)) + len("/shardweave-12345678") > (
+    if os.name == "posix" and len(os.fsencode(parent)) + len(f"/{PREFIX}12345678") > (
         _LONGEST_FOLDER
     ):
         parent = "/tmp"
-    folder = Path(tempfile.mkdtemp(prefix="shardweave-", dir=parent))
+    folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
     (folder / _DESCRIPTION).write_text("provider:\n  type: local\n")
     return folder
 

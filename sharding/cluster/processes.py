@@ -56,10 +56,14 @@ def memory_kills() -> int:
     return 0
 
 
+def logs_of(pid: int, ray_folder: Path) -> list[Path]:
+    return list(ray_folder.glob(f"session_2*/logs/**/*[-_]{pid}.*"))
+
+
 def cause_of_death(pid: int, ray_folder: Path, earlier_memory_kills: int) -> str:
     if memory_kills() > earlier_memory_kills:
         return "the system ran out of RAM, and ended a process"
-    for log in ray_folder.glob(f"session_2*/logs/worker-*-{pid}.err"):
+    for log in (log for log in logs_of(pid, ray_folder) if log.suffix == ".err"):
         text = log.read_text(encoding="utf-8", errors="replace")
         if crash := re.search(_CRASH, text):
             return f"it crashed.\nIts last words:\n{text[crash.start() :][-3000:]}"

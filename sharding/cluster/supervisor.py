@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
@@ -19,6 +19,8 @@ CONTROL = "control"
 _INLINE_BYTES = 1 << 16
 _POLL_SECONDS = 0.05
 _PING_SECONDS = 1.0
+_BEAT_SECONDS = 0.5
+_ROLL_CALL_SECONDS = 5.0
 _BLAME_SECONDS = 0.5
 _CANCEL_SECONDS = 60.0
 """The time that workers get to reach the end of a block. Then they count as stuck, and restart."""
@@ -41,15 +43,21 @@ class Supervisor:
         self._pings: dict[int, tuple[Any, float]] = {}
         self._holds: list[Any] | None = None
 
-    def replies(self, limits: TimeLimits, cancel: threading.Event) -> dict[int, Reply]:
+    def replies(
+        self, limits: TimeLimits, cancel: threading.Event, beat: Callable[[], None]
+    ) -> dict[int, Reply]:
         """Every worker's reply by rank, or one fault alone: the others may be waiting for that
-        worker in a collective."""
+        worker in a collective. `beat` is called for as long as Ray's own calls return."""
         limit = limits.total
+        last_beat = 0.0
         while self._waiting:
             began = time.monotonic()
             self._collect(_POLL_SECONDS)
             self._clock += min(time.monotonic() - began, 1.0)  # a machine's sleep does not count
             self._ping(limits.silence)
+            if self._clock - last_beat > _BEAT_SECONDS:
+                last_beat = self._clock
+                beat()
             if cancel.is_set():
                 limit = min(limit, self._clock + _CANCEL_SECONDS)
                 self._cancel()
@@ -100,6 +108,12 @@ class Supervisor:
         faults = {rank: reply.fault for rank, reply in self._replies.items() if reply.fault}
         rank = min(faults, key=faults.__getitem__)
         return {rank: self._replies[rank]}
+
+
+def all_answer(actors: Sequence[Any]) -> bool:
+    pings = [_control(actor.ping) for actor in actors]
+    answered, silent = ray.wait(pings, num_returns=len(pings), timeout=_ROLL_CALL_SECONDS)
+    return not silent and not any(map(_fetch, answered))
 
 
 def _control(method: Any, *arguments: Any) -> Any:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import comfy.cli_args
+import comfy.model_management
 import psutil
 import torch
 
@@ -67,12 +68,16 @@ def device_list() -> list[dict[str, Any]]:
 
 
 def devices(text: str, pool: Pool) -> tuple[str, ...]:
-    """Reads the layout's `devices`. Of a cluster's GPUs, only the count matters."""
-    known = gpus()
-    if cluster_address():
-        kind = known[0].partition(":")[0] if known else "cuda"
-        known = [f"{kind}:{index}" for index in range(pool.cluster_gpus())]
+    """Reads the layout's `devices`."""
+    known = cluster_gpus(pool) if cluster_address() else gpus()
     return parse_devices(text, known, comfy.cli_args.args.cpu)
+
+
+def cluster_gpus(pool: Pool) -> list[str]:
+    """Only their count matters. They are taken to be of this machine's kind."""
+    kind = next(iter(gpus()), "cuda").partition(":")[0]
+    count = pool.cluster_gpus(comfy.model_management.throw_exception_if_processing_interrupted)
+    return [f"{kind}:{index}" for index in range(count)]
 
 
 def launch() -> Launch:

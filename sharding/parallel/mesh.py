@@ -8,6 +8,7 @@ nothing is in flight, connect it at once, and launch from a single thread in the
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -83,6 +84,7 @@ class Mesh:
                 world_size=workers,
                 timeout=_TIMEOUT,
             )
+        self._store_file = rendezvous.file
         self.rank = rank
         self.workers = workers
         self.device = device
@@ -122,6 +124,11 @@ class Mesh:
         return self._groups[key]
 
     def _form(self, size: int, stride: int) -> dist.ProcessGroup:
+        if self._store_file and not os.path.exists(self._store_file):  # torch would wait for it
+            raise SetupError(
+                "The workers' temporary folder was removed during the job, as by a cleaner. "
+                "Run the job again."
+            )
         span = size * stride
         members = [
             list(range(first, first + span, stride))

@@ -137,8 +137,12 @@ class BrokerApi(ABC):
         """Starts an actor for each device. With `socket_paths`, each also listens on its own."""
 
     @abstractmethod
+    def actors_answer(self) -> bool:
+        """Whether all of them answer a ping within a few seconds."""
+
+    @abstractmethod
     def stop(self) -> None:
-        """Ends the actors. Ray stays."""
+        """Ends the actors. Ray stays, and the reply shows that its daemons still answer."""
 
     @abstractmethod
     def supervise(
@@ -150,3 +154,6 @@ class BrokerApi(ABC):
 
 CANCEL = "cancel"
 """Sent to the broker while it supervises. All other messages are requests, each with one reply."""
+
+HEARTBEAT = "heartbeat"
+"""Sent by the broker while it supervises, so that a long request is told from a frozen Ray."""

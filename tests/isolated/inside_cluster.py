@@ -3,8 +3,11 @@
 import signal
 import time
 
+import psutil
 import pytest
 
+from shardweave.sharding.cluster import processes
+from shardweave.sharding.tools.doctor import system
 from shardweave.sharding.tools.harness.server import JobFailed
 from shardweave.sharding.tools.setup import workbench
 from support.cluster import HERE, THERE, joined_to, sh, two_machines
@@ -57,6 +60,19 @@ def test_a_second_comfyui_with_ray_address_set_disturbs_nothing(cluster, joined,
         other.leaves_nothing_after(lambda: other.process.send_signal(signal.SIGINT))
     assert joined.compare(SCENE, ULYSSES).error <= BOUND
     assert (joined.pids(), cluster.cpus()) == (pids, [2, 0])
+
+
+def test_the_doctor_counts_the_gpus_of_all_machines(cluster, monkeypatch):
+    for name, value in {**cluster.token, "SHARDWEAVE_RAY_ADDRESS": cluster.address}.items():
+        monkeypatch.setenv(name, value)
+    assert system.choose_cluster_devices("auto") == ("cuda:0", "cuda:1", "cuda:2")
+
+
+def test_a_job_runs_after_a_worker_on_another_machine_has_died_while_idle(joined):
+    [pid] = (worker["pid"] for worker in joined.status()["workers"] if worker["host"] == THERE)
+    processes.end([psutil.Process(pid)])
+    assert joined.compare(SCENE, ULYSSES).error <= BOUND
+    assert pid not in joined.pids()
 
 
 def test_a_machine_with_another_checkpoint_is_named(cluster, joined, library):

@@ -3,6 +3,7 @@
 The time limits here are promises about faults, and leave room for a busy machine.
 """
 
+import shutil
 import signal
 import time
 import urllib.error
@@ -12,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from shardweave.sharding.cluster.processes import running
+from shardweave.sharding.cluster.processes import end, logs_of, running
 from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus, wait_until
@@ -118,9 +119,7 @@ def test_a_crash_is_told_from_a_kill(comfy):
 def test_comfyui_outlives_rays_processes(comfy, name):
     def kill():
         processes = comfy.processes()
-        victim = (
-            processes[0] if name == "broker" else next(p for p in processes if p.name() == name)
-        )
+        victim = comfy.ray_process(name)
         victim.kill()
         wait_until(lambda: not running(victim), 5)
         return processes
@@ -134,10 +133,94 @@ def test_comfyui_outlives_rays_processes(comfy, name):
     assert not any(map(running, old))
 
 
+RAYS = ["broker", *(pytest.param(n, marks=pytest.mark.thorough) for n in ("raylet", "gcs_server"))]
+
+
+@pytest.mark.workers(1)
+def test_cancel_ends_a_job_whose_broker_is_frozen(comfy):
+    job = comfy.begin(SCENE, cpus(1))
+    old = comfy.processes()
+    comfy.ray_process("broker").suspend()
+    comfy.request("/interrupt", {})
+    fails(job, 5 + 5, "Ray has not answered for 5 s")
+    assert not any(map(running, old))
+
+
+@pytest.mark.workers(1)
+@pytest.mark.thorough
+def test_a_frozen_broker_is_an_error_once_the_silence_is_over(comfy):
+    with comfy.setting(SILENCE, 3):
+        job = comfy.begin(SCENE, cpus(1))
+        comfy.ray_process("broker").suspend()
+        fails(job, 3 + 5, "Ray has not answered for 3 s")
+    assert comfy.compare(SCENE, cpus(1)).identical
+
+
+@pytest.mark.workers(1.4)
+@pytest.mark.parametrize("name", RAYS)
+def test_a_job_that_needs_other_workers_runs_though_ray_is_frozen(comfy, name):
+    comfy.ours(SCENE, cpus(1))
+    old = comfy.processes()
+    comfy.ray_process(name).suspend()
+    assert comfy.compare(SCENE, ULYSSES).error <= BOUND
+    assert not any(map(running, old))
+
+
+@pytest.mark.workers(1.45)
+@pytest.mark.parametrize("part", ["", pytest.param("workers/store", marks=pytest.mark.thorough)])
+def test_the_next_job_runs_after_a_cleaner_has_taken_the_pools_files(comfy, part):
+    comfy.ours(SCENE, ULYSSES)
+    old = comfy.pids()
+    gone = comfy.pools_folder() / part
+    gone.unlink() if part else shutil.rmtree(gone)
+    assert comfy.compare(SCENE, RING).error <= BOUND
+    assert not any(map(psutil.pid_exists, old))
+
+
+@pytest.mark.workers(0.9)
+def test_free_ends_a_start_that_was_cancelled_and_the_next_job_runs(comfy):
+    comfy.request("/shardweave/free", {})
+    with ThreadPoolExecutor(1) as background:
+        job = background.submit(comfy.ours, SCENE, cpus(1))
+        wait_until(comfy.pids, 120)
+        starting = comfy.processes()
+        cancel(comfy, job)
+        freed = background.submit(comfy.request, "/shardweave/free", {})
+        wait_until(lambda: not any(map(running, starting)), 5)
+        assert comfy.compare(SCENE, cpus(1)).identical
+        freed.result()
+
+
+@pytest.mark.workers(1)
+def test_a_fork_of_comfyui_that_exits_leaves_the_workers_alone(comfy):
+    comfy.ours(SCENE, cpus(1))
+    pids = comfy.pids()
+    comfy.request("/fork", {"exits": True})
+    assert comfy.compare(SCENE, cpus(1)).identical
+    assert comfy.pids() == pids
+
+
+@pytest.mark.workers(1)
+@pytest.mark.thorough
+def test_the_logs_of_an_idle_pool_do_not_grow_and_long_ones_are_cut(comfy):
+    def sizes():
+        logs = comfy.pools_folder().glob("r/session_2*/logs/**/*.*")
+        return sum(log.stat().st_size for log in logs)
+
+    comfy.ours(SCENE, cpus(1))
+    time.sleep(15)  # Ray writes its state, and later writes over it
+    before = sizes()
+    comfy.probe("print_a_lot")
+    assert sizes() > before + (3 << 20)
+    time.sleep(130)  # it would log its statistics twice
+    assert sizes() < before + 2000
+
+
 @pytest.mark.workers(1.5)
 def test_old_workers_are_gone_before_those_of_another_layout_load(comfy):
     comfy.ours(SCENE, cpus(1))
     [old] = map(psutil.Process, comfy.pids())
+    assert logs_of(old.pid, comfy.pools_folder() / "r")
     graph = comfy.add_stock(Graph(), SCENE)
     for layout in (cpus(1), ULYSSES, cpus(2, ring=2, shard=1)):
         comfy.add_ours(graph, SCENE, layout)
@@ -145,14 +228,25 @@ def test_old_workers_are_gone_before_those_of_another_layout_load(comfy):
         job = background.submit(comfy.run, graph)
         wait_until(lambda: len(comfy.pids()) == 2 or job.done(), 120)
         assert not running(old)
+        assert not logs_of(old.pid, comfy.pools_folder() / "r")
         stock, *ours = job.result().latents
     assert all((latent - stock).norm() <= BOUND * stock.norm() for latent in ours)
 
 
 @pytest.mark.workers(8.5)
-def test_nothing_is_left_of_a_comfyui_that_is_killed(comfy):
+def test_nothing_is_left_of_a_comfyui_that_is_killed_though_a_fork_of_it_lives(comfy):
     comfy.begin(SCENE, cpus(len(comfy.pids()) or 1))
-    comfy.leaves_nothing_after(comfy.process.kill)
+    forks = []
+
+    def fork_and_kill():
+        forks.append(psutil.Process(comfy.request("/fork", {"exits": False})))
+        comfy.process.kill()
+
+    try:
+        comfy.leaves_nothing_after(fork_and_kill)
+        assert running(forks[0])
+    finally:
+        end(forks)
 
 
 def test_if_one_worker_lacks_fp8_matmul_none_uses_it(comfy):

@@ -30,7 +30,7 @@ def test_the_main_job_a_cancel_a_crash_and_the_end_without_posix(library, tmp_pa
         lines = (
             line for pid in comfy.pids() for line in psutil.Process(pid).net_connections("unix")
         )
-        assert not [line for line in lines if line.laddr.rpartition("/")[0] == folder]
+        assert not [line for line in lines if line.laddr.startswith(f"{folder}/workers")]
 
         job = comfy.begin(SCENE, RING)
         pids = comfy.pids()

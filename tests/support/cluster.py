@@ -23,8 +23,9 @@ THERE = "10.77.0.2"
 # A head from `ray start` reports home even with statistics off. One from `ray.init` does not.
 HEAD = f"""
 import json, sys, ray
-context = ray.init(address="local", num_cpus=1, include_dashboard=False, _temp_dir=sys.argv[1],
-                   object_store_memory=100 << 20, _node_ip_address="{HERE}", log_to_driver=False)
+context = ray.init(address="local", num_cpus=1, num_gpus=1, include_dashboard=False,
+                   _temp_dir=sys.argv[1], object_store_memory=100 << 20, _node_ip_address="{HERE}",
+                   log_to_driver=False)
 print(context.address_info["gcs_address"], flush=True)
 for _ in sys.stdin:
     counts = ray.cluster_resources(), ray.available_resources()
@@ -67,9 +68,8 @@ class Cluster:
 
         self._head = self._start(sys.executable, "-c", HEAD, folder / privacy.RAY_FOLDER)
         self.address = self._head.stdout.readline().strip()
-        options = (
-            f"--block --num-cpus=1 --object-store-memory={100 << 20} --node-ip-address={THERE}"
-        )
+        options = f"--block --object-store-memory={100 << 20} --node-ip-address={THERE}"
+        options += " --num-cpus=1 --num-gpus=2"  # the GPUs are only counted
         ray = [sys.executable, "-c", NODE]
         self._start(*self.there.split(), *ray, "start", "--address", self.address, *options.split())
         wait_until(lambda: self.cpus() == [2, 2], 120)
@@ -101,22 +101,31 @@ def joined_to(cluster, library, base, **variables):
     return comfy
 
 
-def addresses_used_by(name, folder, calls):
-    """Runs a file of tests/isolated in a network and mount namespace that has only loopback."""
-    pytest_command = [Path(sys.executable).with_name("pytest"), "-xs", f"--basetemp={folder}/inner"]
+def traced(command, folder, calls):
+    """Returns the command with a tracer, in a network and mount namespace with only loopback."""
     tracer = ["strace", "-f", "--seccomp-bpf", "-e", f"trace={calls}", "-o", folder / "trace"]
-    command = ["unshare", "-rnm", "sh", "-c", 'ip link set lo up && exec "$@"', "-", *tracer]
+    return ["unshare", "-rnm", "sh", "-c", 'ip link set lo up && exec "$@"', "-", *tracer, *command]
+
+
+def addresses_in_trace(folder):
+    trace = (folder / "trace").read_text()
+    return set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace))
+
+
+def addresses_used_by(name, folder, calls):
+    """Runs a file of tests/isolated, traced."""
+    pytest_command = [Path(sys.executable).with_name("pytest"), "-xs", f"--basetemp={folder}/inner"]
+    command = [*pytest_command, "--tb=short", workbench.ROOT / "tests/isolated" / name]
     variables = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
     done = subprocess.run(
-        [*command, *pytest_command, "--tb=short", workbench.ROOT / "tests/isolated" / name],
+        traced(command, folder, calls),
         env={**variables, "SHARDWEAVE_CACHE": str(workbench.cache())},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     print(done.stdout)
-    trace = (folder / "trace").read_text()
-    return set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace))
+    return addresses_in_trace(folder)
 
 
 def stays_among_the_two(name, folder):

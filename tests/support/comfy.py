@@ -167,10 +167,19 @@ class Comfy(Server):
         """The broker first."""
         return [p for p in psutil.Process(self.process.pid).children(recursive=True) if running(p)]
 
+    def ray_process(self, name):
+        """The "broker", the "raylet" or the "gcs_server"."""
+        processes = self.processes()
+        return processes[0] if name == "broker" else next(p for p in processes if p.name() == name)
+
+    def pools_folder(self):
+        folder = Path(self.ray_process("broker").cwd())
+        assert folder.name.startswith("shardweave-")
+        return folder
+
     def leaves_nothing_after(self, ending):
         processes = self.processes()
-        folder = Path(processes[0].cwd())
-        assert folder.name.startswith("shardweave-")
+        folder = self.pools_folder()
         ending()
         wait_until(lambda: not any(map(running, processes)) and not folder.exists(), 10)
 

@@ -37,7 +37,7 @@ MAY_IMPORT = {
     "split": {*_MODEL, "model"},
     "components": _COMPONENTS,
     "worker": {*_COMPONENTS, "components", "psutil"},
-    "cluster": {*_PURE, "protocol", "worker", "ray", "psutil"},
+    "cluster": {*_PURE, "protocol", "worker", "ray", "psutil", "filelock"},
     "host": {*_COMPONENTS, *_COMFYUI, "components", "cluster", "psutil"},
     "tools": {*_TOOLS, "safetensors", "aiohttp", "server", "gguf", "numpy"},
 }

@@ -42,12 +42,16 @@ class Transport(ABC):
     def close(self) -> None:
         """Ends all that this transport has started."""
 
+    def disown(self) -> None:
+        """Lets go of the workers in a fork of this process, and leaves them running."""
+        return
+
     def is_broken(self) -> bool:
         """Whether it can start no more workers."""
         return False
 
     def workers_are_alive(self) -> bool:
-        """Whether they are, as far as it shows without asking them."""
+        """Whether they are, and can be used. It is asked before each run."""
         return not self.is_broken()
 
     def dead_pids(self) -> list[int]:

@@ -11,8 +11,7 @@ import contextlib
 import select
 import socket
 import time
-import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from ...protocol.messages import Launch, Rendezvous, Site, TimeLimits
 from ...protocol.request import Fault, Frames, Reply, read, write
@@ -25,19 +24,14 @@ _UNSUPERVISED_SECONDS = 0.2
 class DirectTransport(EmbeddedTransport):
     def __init__(self) -> None:
         super().__init__()
-        self._socket_paths: list[str] = []
         self._sockets: _Sockets | None = None
         """They are connected once the workers have said where they run."""
-
-    def spawn(self, devices: tuple[str, ...], variables: Mapping[str, str]) -> None:
-        self._socket_paths = [str(self._broker.folder / uuid.uuid4().hex) for _ in devices]
-        self._start_actors(devices, variables, self._socket_paths)
 
     def attach(
         self, sites: Sequence[Site], devices: tuple[str, ...], launch: Launch
     ) -> tuple[tuple[str, ...], Rendezvous]:
         attached = super().attach(sites, devices, launch)
-        self._sockets = _Sockets(self._socket_paths)
+        self._sockets = _Sockets(self._socket_paths(len(sites)))
         return attached
 
     def deliver(
@@ -51,7 +45,7 @@ class DirectTransport(EmbeddedTransport):
         sockets.send(number, request, limits.silence)
         replies = sockets.collect(_UNSUPERVISED_SECONDS)
         faults = {reply.fault for reply in replies.values() if reply.fault}
-        has_finished = len(replies) == len(self._socket_paths) and not faults
+        has_finished = len(replies) == len(self._processes) and not faults
         if has_finished or faults & {Fault.DIED, Fault.SILENT}:
             return replies
 
@@ -61,6 +55,9 @@ class DirectTransport(EmbeddedTransport):
         replies = sockets.collect(limits.silence)
         frozen = Reply(fault=Fault.SILENT, details="it finished, but sent no reply")
         return {**replies, **{rank: frozen for rank in supervised if rank not in replies}}
+
+    def _socket_paths(self, workers: int) -> list[str]:
+        return [str(self._folder / f"socket-{rank}") for rank in range(workers)]
 
     def _end_workers(self) -> None:
         super()._end_workers()

@@ -1,6 +1,6 @@
 """`shardweave doctor`: checks this machine's devices, and writes the file for a bug report.
 
-Every check goes through one real ComfyUI that is started with no flags. So it meets the dtypes,
+Every check goes through a real ComfyUI that is started with no flags. So it meets the dtypes,
 the allocator, the dynamic VRAM and the workers that the user's own jobs meet.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from ...cluster.sites import cluster_address
 from . import sampling, system, workers
 from .report import Report
 from .session import Session, start_session
@@ -16,16 +17,19 @@ DEFAULT_REPORT = Path("shardweave-doctor.md")
 
 
 def run(comfyui: Path, wanted: str, report: Path | None = None) -> int:
-    """Returns 1 if any check fails. `wanted` is as the layout's `devices`."""
+    """Returns 1 if any check fails. `wanted` is as the layout's `devices`, and so names a
+    cluster's where there is one. All of this machine's own are then checked first."""
     with Report(report or DEFAULT_REPORT, title="Shardweave doctor", comfyui=comfyui) as written:
         devices: tuple[str, ...] = ()
         with written.check("System"):
             system.describe(written, comfyui)
-            devices = system.choose_devices(comfyui, wanted)
+            devices = system.choose_devices(comfyui, "auto" if cluster_address() else wanted)
         if devices:
             with start_session(written, comfyui, devices) as session:
                 if session:
                     _examine(session)
+            if cluster_address():
+                _examine_cluster(written, comfyui, wanted)
     return 0 if written.passed else 1
 
 
@@ -37,3 +41,16 @@ def _examine(session: Session) -> None:
     session.check("Speed", sampling.time_against_stock)
     # Last, since a collective that the back end refuses may spoil the workers' group.
     session.check("Collectives", workers.check_collectives)
+
+
+def _examine_cluster(report: Report, comfyui: Path, wanted: str) -> None:
+    """Nothing is sampled, since the other machines lack the random models."""
+    devices: tuple[str, ...] = ()
+    with report.check("Cluster"):
+        devices = system.choose_cluster_devices(wanted)
+        report.say(f"devices={wanted} takes {len(devices)} of its devices.")
+    if devices:
+        with start_session(report, comfyui, devices, on_cluster=True) as session:
+            if session and session.check("Cluster: workers", workers.describe):
+                session.check("Cluster: links", workers.check_links)
+                session.check("Cluster: collectives", workers.check_collectives)

@@ -100,20 +100,24 @@ def start_session(
     devices: tuple[str, ...],
     flags: Sequence[str] = (),
     extra_nodes: Sequence[Path] = (),
+    on_cluster: bool = False,
 ) -> Iterator[Session | None]:
     """Starts ComfyUI as a section of the report. Gives None if that fails."""
     with contextlib.ExitStack() as stack:
         session = None
-        with report.check("ComfyUI"):
+        with report.check("Cluster: ComfyUI" if on_cluster else "ComfyUI"):
             # Windows cannot delete a file until the last worker that maps it has gone.
             folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
             scratch = Path(stack.enter_context(folder))
+            variables = server_environment(devices)
+            if on_cluster:
+                del variables[sites.SETTING]
             server = Server(
                 comfyui,
                 base=scratch / "base",
                 models=scratch / "models",
-                flags=["--cpu", *flags] if devices[0] == "cpu" else flags,
-                environment=server_environment(devices),
+                flags=["--cpu", *flags] if on_cluster or devices[0] == "cpu" else flags,
+                environment=variables,
                 extra_nodes=[PROBE_NODE, *extra_nodes],
             )
             started = Session(report, stack.enter_context(server), scratch / "models", devices)
@@ -123,7 +127,7 @@ def start_session(
 
 
 def server_environment(devices: Sequence[str]) -> dict[str, str]:
-    variables = {sites.SETTING: ""}  # a cluster's other machines lack the random models
+    variables = {sites.SETTING: ""}
     if devices[0] == "cpu":
         variables["OMP_NUM_THREADS"] = "1"  # so that stock has one core, as each worker has
     elif sys.platform == "win32" and devices[0].startswith("cuda"):

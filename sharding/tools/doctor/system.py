@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from ...cluster import transport
+from ...cluster.pool import Pool
 from ...layout import parse_devices
 from ..harness import synthetic
 from ..setup.workbench import ROOT
@@ -57,6 +59,15 @@ def choose_devices(comfyui: Path, wanted: str) -> tuple[str, ...]:
 
     machine.check_versions()
     gpus = machine.gpus()
+    return parse_devices(wanted, gpus, cpu_mode=not gpus)
+
+
+def choose_cluster_devices(wanted: str) -> tuple[str, ...]:
+    """Call it after `choose_devices`."""
+    from ...host import machine
+
+    with contextlib.closing(Pool(transport.connect)) as pool:
+        gpus = machine.cluster_gpus(pool)
     return parse_devices(wanted, gpus, cpu_mode=not gpus)
 
 

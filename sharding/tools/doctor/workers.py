@@ -14,10 +14,12 @@ def describe(session: Session) -> None:
     measured = session.start_workers()
     findings = session.ask("machine")
     statuses = session.server.status()["workers"]
+    hosts = list(dict.fromkeys(status["host"] for status in statuses))
     for status, found, speed in zip(statuses, findings, measured["speeds"], strict=True):
         kind = "".join(f", {name} {value}" for name, value in found["kind"].items())
         peers = "does not apply" if found["peers"] is None else found["peers"] or "none"
-        say(f"{status['rank']}: {status['device']} {status['name']}{kind}")
+        where = f", on machine {hosts.index(status['host'])}" if status["host"] else ""
+        say(f"{status['rank']}: {status['device']} {status['name']}{kind}{where}")
         say(
             f"   {speed / 1e12:.3g} TFLOPS, {status['free_bytes'] / 2**30:.1f} of "
             f"{status['total_bytes'] / 2**30:.1f} GiB free, peer access: {peers}"

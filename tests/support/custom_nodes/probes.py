@@ -1,6 +1,7 @@
 """Looks into, and tampers with, the workers of a test ComfyUI. `POST /probe/NAME` runs NAME."""
 
 import asyncio
+import atexit
 import dataclasses
 import functools
 import gc
@@ -8,6 +9,7 @@ import importlib
 import json
 import os
 import sys
+import time
 from collections import Counter
 
 import cloudpickle
@@ -116,6 +118,10 @@ def corrupt_one_shard(worker):
     if worker.mesh.rank == 1:
         data = worker.models[max(worker.models)].shards["blocks.1"].data
         data[len(data) // 2 :][:4096] ^= 0x80
+
+
+def print_a_lot(worker):
+    print("x" * (3 << 20), flush=True)
 
 
 def count_merges(worker):
@@ -357,6 +363,21 @@ async def execv(_):
     command = [sys.executable, "-c", "import time; time.sleep(600)"]
     asyncio.get_running_loop().call_later(0.1, os.execv, sys.executable, command)
     return web.json_response(None)
+
+
+@PromptServer.instance.routes.post("/fork")
+async def fork(request):
+    """As a pack with a process pool does. A child that `exits` runs Python's exit handlers."""
+    exits = (await request.json())["exits"]
+    if pid := os.fork():
+        if exits:
+            os.waitpid(pid, 0)
+        return web.json_response(pid)
+    if exits:
+        atexit._run_exitfuncs()
+    else:
+        time.sleep(600)
+    os._exit(0)
 
 
 @PromptServer.instance.routes.get("/routes")

@@ -1,0 +1,46 @@
+"""What a pool leaves on the disk is bounded, and what it has lost there is named."""
+
+import os
+
+import pytest
+
+from shardweave.sharding.cluster import leftovers
+from shardweave.sharding.errors import WorkerError
+from shardweave.sharding.layout import Degrees
+from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
+
+
+def test_only_the_folders_of_dead_brokers_are_swept(tmp_path):
+    names = ["shardweave-dead", "shardweave-live", "shardweave-starting", "other"]
+    for name in names:
+        (tmp_path / name).mkdir()
+    for name in ("shardweave-dead", "other"):
+        (tmp_path / name / "broker.lock").touch()
+    claim = leftovers.claim(tmp_path / "shardweave-live")
+    for _ in range(2):  # the first try must not spoil the living broker's lock
+        leftovers.sweep(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == sorted(names[1:])
+    claim.release()
+
+
+def test_a_long_log_is_cut_and_its_writer_goes_on(tmp_path):
+    (logs := tmp_path / "r/session_2026/logs").mkdir(parents=True)
+    (logs / "short.err").write_text("last words")
+    with open(logs / "long.out", "ab", buffering=0) as long:
+        long.write(bytes(2 << 20))
+        leftovers.trim_logs(tmp_path)
+        long.write(b"more")
+    assert [log.read_text() for log in sorted(logs.iterdir())] == ["more", "last words"]
+
+
+def form_a_group_without_the_store(mesh):
+    everyone = mesh.shard_group(2)
+    if mesh.rank == 0:
+        os.remove(mesh._store_file)
+    everyone.any(False)
+    mesh.token_groups(Degrees(replicas=1, ring=2, ulysses=1))
+
+
+def test_a_group_that_is_formed_after_a_cleaner_has_run_is_an_error_and_no_hang():
+    with pytest.raises(WorkerError, match="temporary folder was removed"):
+        run_on_workers(form_a_group_without_the_store, 2)
