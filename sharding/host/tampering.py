@@ -16,7 +16,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 
 from ..errors import PatchError
-from ..model.attributes import Hook
+from ..model.attributes import Hook, is_own_method
 from ..model.mirror.watch import Edit, holds_the_same
 from ..model.serialize import describe, is_node_code, opaque_objects, uncompiled
 from ..model.structure import code_owners
@@ -60,7 +60,7 @@ class Snapshot:
                 changes.values[f"{path}.__class__"] = type(module)
             if not holds_the_same(now, attributes):
                 for name, value in _set_since(now, attributes):
-                    if not _is_own_method(module, name, value):
+                    if not is_own_method(module, name, value):
                         self._note(changes, changes.values, f"{path}.{name}", value)
             if any(now[table] != before for table, before in tables.items()):
                 _note_tables(changes, path, module, tables)
@@ -137,12 +137,6 @@ def _is_bookkeeping(name: str, value: Any) -> bool:
     if inspect.isfunction(value):
         return value.__name__ == name and value.__globals__.get("__name__", "").startswith("comfy.")
     return name.startswith("__")
-
-
-def _is_own_method(module: torch.nn.Module, name: str, value: Any) -> bool:
-    """Undoing an object patch leaves the class's method behind on the instance."""
-    own = getattr(value, "__self__", None) is module
-    return own and getattr(value, "__func__", None) is getattr(type(module), name, None)
 
 
 def _refuse(deed: str, code: Any) -> NoReturn:

@@ -18,6 +18,12 @@ class Hook(NamedTuple):
     takes_kwargs: bool
 
 
+def is_own_method(owner: object, name: str, value: Any) -> bool:
+    """Undoing an object patch leaves the class's method behind on the instance."""
+    is_bound = getattr(value, "__self__", None) is owner
+    return is_bound and getattr(value, "__func__", None) is getattr(type(owner), name, None)
+
+
 @contextmanager
 def assigned(root: torch.nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
     """The paths in `values` begin with a name for `root`."""

@@ -49,9 +49,8 @@ def flux2(library, text="a red fox"):
     return workflow
 
 
-def other_notices(comfy):
-    """Whether all workers sample a picture this small is up to the planner, and to its rows."""
-    return [each for each in comfy.status()["notices"] if "workers idled" not in each["slowdown"]]
+def notices(comfy):
+    return comfy.status()["notices"]
 
 
 def by_kind(comfy):
@@ -92,7 +91,9 @@ def test_an_sdxl_checkpoint_gives_stocks_picture(comfy, library, workers):
     twins.compare(comfy, workflow, cpus(workers))
     status = comfy.status()
     assert sorted(by_kind(comfy)) == ["diffusion", "text_encoder", "vae"]
-    assert other_notices(comfy) == []
+    idle = [notice for notice in notices(comfy) if "workers idled" in notice["slowdown"]]
+    assert notices(comfy) == idle
+    assert len(idle) == (workers > 2)  # a UNet has only its two rows to split
     assert {"text encoding", "sampling", "VAE decode"} <= status["last_job"]["stages"].keys()
     assert comfy.request("/host")["held"] == [0, 0, 0]
     for rank, worker in enumerate(status["workers"]):
@@ -122,10 +123,10 @@ def test_ltx23_takes_its_projection_and_both_vaes_from_the_one_file(comfy, libra
         sound = graph.add("LTXVAudioVAEDecode", samples=[apart, 1], audio_vae=audio_vae)
         graph.save(graph.add("TensorsAsLatent", value=sound))
 
-    twins.compare(comfy, workflow, cpus(workers))
+    twins.compare(comfy, workflow, cpus(workers, ulysses=workers))
     kinds = sorted(model["kind"] for model in comfy.status()["models"])
     assert kinds == ["diffusion", "text_encoder", "vae", "vae"]
-    [notice] = other_notices(comfy)
+    [notice] = notices(comfy)
     assert "One worker does the decode, since it does not work on pictures" in notice["slowdown"]
 
 
@@ -175,24 +176,24 @@ def too_small_for_either(comfy, library, workers):
 @pytest.mark.workers(3)
 def test_models_that_each_exceed_a_worker_all_stay_and_a_new_prompt_moves_nothing(comfy, library):
     with too_small_for_either(comfy, library, 3):
-        twins.ours(comfy, flux2(library), cpus(3))
+        twins.ours(comfy, flux2(library), cpus(3, ulysses=3))
         before = by_kind(comfy)
-        twins.compare(comfy, flux2(library, "an old pine"), cpus(3))
+        twins.compare(comfy, flux2(library, "an old pine"), cpus(3, ulysses=3))
         assert sorted(before) == ["diffusion", "text_encoder", "vae"]
         assert by_kind(comfy) == before
         assert [worker["offloaded_bytes"] for worker in comfy.status()["workers"]] == [0, 0, 0]
-        assert other_notices(comfy) == []
+        assert notices(comfy) == []
 
 
 def test_where_not_all_fit_the_encoder_streams_and_the_diffusion_model_stays(comfy, library):
     """Two workers cannot hold two models that each exceed one."""
     with too_small_for_either(comfy, library, 2):
-        twins.ours(comfy, flux2(library), cpus(2))
+        twins.ours(comfy, flux2(library), cpus(2, ulysses=2))
         before = by_kind(comfy)["diffusion"]
-        twins.compare(comfy, flux2(library, "an old pine"), cpus(2))
+        twins.compare(comfy, flux2(library, "an old pine"), cpus(2, ulysses=2))
         assert before["offloaded_blocks"] == 0
         assert by_kind(comfy)["diffusion"] == before
-        [notice] = other_notices(comfy)
+        [notice] = notices(comfy)
     assert notice["cause"] == "mistral-fp16.safetensors"
     assert "stream from RAM" in notice["slowdown"]
 

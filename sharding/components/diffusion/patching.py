@@ -10,6 +10,7 @@ from typing import Any
 import comfy.utils
 
 from ...errors import PatchError
+from ...model.attributes import is_own_method
 from ...model.mirror.watch import Edit, holds_the_same, is_equal_value
 from ...model.skeleton import Skeleton
 from ...model.structure import code_owners
@@ -95,16 +96,12 @@ def _take_edit(owner: Any, before: dict[str, Any], is_taken: Callable[[Any], boo
         name: value
         for name, value in now.items()
         if not name.startswith("__") and not is_equal_value(before.get(name, _UNSET), value)
-        if not _is_own_method(owner, name, value) and is_taken(value)
+        if not is_own_method(owner, name, value) and is_taken(value)
     }
     removed = [name for name in before if name not in now]
     for name in (*values, *removed):
         _restore(owner, name, before.get(name, _UNSET))
     return Edit(values, removed)
-
-
-def _is_own_method(owner: Any, name: str, value: Any) -> bool:
-    return getattr(value, "__func__", _UNSET) is getattr(type(owner), name, None)
 
 
 def _set(undo: ExitStack, root: Any, path: str, value: Any) -> None:

@@ -153,8 +153,7 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         if reason not in self._run.logged_reasons:
             self._run.logged_reasons.add(reason)
             log.info("Shardweave: %s", reason)
-        is_one_program = bool(constraints.on_workers) and len(calls) == 1
-        counts = (1,) if is_one_program else schedule.parts
+        counts = (1,) if _is_one_program(calls, constraints) else schedule.parts
         pairs = zip(calls, counts, strict=True)
         parts = [part for call, count in pairs for part in split_rows(call, count)]
 
@@ -222,7 +221,7 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
     ) -> list[CallResult[ForwardOutputs]]:
         """There is a call for each busy replica, or one that they all run."""
         busy = schedule.busy_replicas
-        is_one_program = bool(constraints.on_workers) and len(calls) == 1
+        is_one_program = _is_one_program(calls, constraints)
         state = self._state()
         began = time.perf_counter()
         try:
@@ -375,6 +374,11 @@ def _constraints(pending: Sequence[PendingCall]) -> PatchConstraints:
     """A prompt may have patches of its own."""
     each = (astuple(one.constraints) for one in pending)
     return PatchConstraints(*map(max, zip(*each, strict=True)))
+
+
+def _is_one_program(calls: Sequence[ModelCall], constraints: PatchConstraints) -> bool:
+    """Under a patch, all replicas run the one call, and its rows are split as it runs."""
+    return bool(constraints.on_workers) and len(calls) == 1
 
 
 def _has_nan(outputs: Any) -> bool:
