@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..planner.inputs import ModelSizes, width_of
+from ..planner.inputs import ModelSizes, aside_parameters_of, attention_width_of, width_of
 from ..planner.placement import Placement
 from .containers import read_header
 from .dtypes import NARROW
@@ -190,12 +190,14 @@ def sizes_of(header: Header) -> ModelSizes:
     blocks, outside = unit_bytes(header)
     prefix = model_prefix(header.tensors)
     kinds = {f"{name}.weight": layer.format for name, layer in quantized_layers(header).items()}
-    shapes = [
-        (entry.shape[0], _unpacked(entry.shape[1], kinds.get(key, "")))
+    by_key = {
+        key: (entry.shape[0], _unpacked(entry.shape[1], kinds.get(key, "")))
         for key, entry in header.tensors.items()
         if key.startswith(prefix) and key.endswith(".weight") and len(entry.shape) == 2
         if _BLOCK.match(key[:500])
-    ]
+    }
+    shapes = by_key.values()
+    attention_width = attention_width_of(by_key)
     width = width_of(shapes)
     parameters = sum(rows * columns for rows, columns in shapes)
     return ModelSizes(
@@ -203,8 +205,10 @@ def sizes_of(header: Header) -> ModelSizes:
         outside=outside,
         parameters=parameters,
         width=width,
-        heads=max(1, width // 128),
+        heads=max(1, (attention_width or width) // 128),
         largest_layer=max((rows * columns for rows, columns in shapes), default=0),
+        aside_parameters=aside_parameters_of(by_key),
+        attention_width=attention_width,
     )
 
 

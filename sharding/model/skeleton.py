@@ -16,7 +16,7 @@ import torch
 
 from ..checkpoint.dtypes import is_narrow, stored_dtype
 from ..layout import XFUSER_KERNELS, Layout
-from ..planner.inputs import ModelSizes, width_of
+from ..planner.inputs import ModelSizes, aside_parameters_of, attention_width_of, width_of
 from ..plans.vocabulary import Blocks, Plan, reach
 from ..protocol.messages import OUTSIDE, Dtypes
 from ..tensors import ggml
@@ -190,7 +190,8 @@ class Skeleton:
         """The model in the planner's terms."""
         itemsize = self.dtypes.compute.itemsize
         rounds_coarsely = itemsize < 4 or any(map(quantizes_input, self.network.modules()))
-        shapes = [self.weights[k].recipe.shape for path in self.blocks for k in self.units[path]]
+        by_key = {k: self.weights[k].recipe.shape for path in self.blocks for k in self.units[path]}
+        shapes = by_key.values()
         return ModelSizes(
             blocks=tuple(map(self.unit_bytes, self.blocks)),
             outside=self.unit_bytes(OUTSIDE),
@@ -201,6 +202,8 @@ class Skeleton:
             compute_itemsize=itemsize,
             ring_merges=layout.attention in XFUSER_KERNELS or not rounds_coarsely,
             largest_layer=max(math.prod(weight.recipe.shape) for weight in self.weights.values()),
+            aside_parameters=aside_parameters_of(by_key),
+            attention_width=attention_width_of(by_key),
         )
 
     def _follow_dynamic_vram(self) -> None:

@@ -10,9 +10,11 @@ from __future__ import annotations
 from .inputs import ModelSizes, TokenSplit, Workload
 from .schedule import Schedule
 
-_BETWEEN_BLOCKS = 3
-"""Sequences that every worker holds at full length: the first block's input, what is gathered after
-the last, and one more that the model's forward keeps."""
+_OUTSIDE_BLOCKS = 3
+"""Sequences that a worker may hold at full length before the first block, or after the last: an
+embedding in fp32 and its cast, or what is gathered for the output."""
+_BESIDE_A_BLOCK = 1
+"""Those of them that stay while a block runs: the first block's input."""
 _INSIDE_A_BLOCK = 14
 """Sequences of which a worker holds its share: FLUX.2's queries, keys, values and feed-forward."""
 _GATHERED_KEYS = 1.5
@@ -30,9 +32,13 @@ def peak_bytes(sizes: ModelSizes, work: Workload, schedule: Schedule) -> tuple[f
     rows = schedule.most_rows(work)
     sequence: float = rows * work.batch * work.tokens * sizes.width * sizes.compute_itemsize
     if work.split is TokenSplit.NONE or not work.counts_tokens:
-        sequence = min(sequence, rows * work.row_bytes / (_BETWEEN_BLOCKS + _INSIDE_A_BLOCK))
-    undivided = _BETWEEN_BLOCKS * sequence + _weight_bytes(sizes, work)
-    divided = max(rows * work.row_bytes - undivided, _INSIDE_A_BLOCK * sequence)
+        sequence = min(sequence, rows * work.row_bytes / (_OUTSIDE_BLOCKS + _INSIDE_A_BLOCK))
+    outside = _OUTSIDE_BLOCKS * sequence + _weight_bytes(sizes, work)
+    alone = max(rows * work.row_bytes, outside + _INSIDE_A_BLOCK * sequence)
+    undivided = outside
+    if not work.keeps_full_length:
+        undivided -= (_OUTSIDE_BLOCKS - _BESIDE_A_BLOCK) * sequence
+    divided = alone - undivided
     if schedule.degrees.ring > 1:
         # The gathered keys are gone before the block's output is made, and so share its room.
         undivided += max(_GATHERED_KEYS / schedule.degrees.ulysses - 1, 0) * sequence
@@ -42,7 +48,7 @@ def peak_bytes(sizes: ModelSizes, work: Workload, schedule: Schedule) -> tuple[f
         total = sum(schedule.shares[worker] for worker in members)
         for worker in members:
             share = 1 if work.may_gather else schedule.shares[worker] / total
-            peaks[worker] = undivided + divided * share
+            peaks[worker] = max(undivided + divided * share, outside)
     return tuple(peaks)
 
 

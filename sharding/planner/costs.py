@@ -1,4 +1,4 @@
-"""Predicts how long a schedule takes. It is meant to rank layouts, not to time them."""
+"""Predicts how long a schedule takes. docs/performance.md holds it against published figures."""
 
 from __future__ import annotations
 
@@ -95,9 +95,11 @@ def _slowest(
     shares = tuple(schedule.shares[worker] for worker in schedule.members(replica))
     by_group = ulysses_group_shares(shares, ulysses)
     heads = [len(some) for some in divide(sizes.heads, head_shares(shares, ulysses))]
-    sequence_bytes = rows * work.tokens * sizes.width * sizes.wire_itemsize
+    width = sizes.attention_width or sizes.width
+    sequence_bytes = rows * work.tokens * width * sizes.wire_itemsize
     overlap = 1 - 1 / head_chunk_count(min(heads), sequence_bytes / ring / sizes.heads)
-    attention_operations = 4 * blocks * rows * work.tokens**2 * sizes.width
+    attention_operations = 4 * blocks * rows * work.tokens**2 * width
+    operations_per_token = 2 * (sizes.parameters - sizes.aside_parameters)
 
     times = []
     for index, worker in enumerate(schedule.members(replica)):
@@ -106,7 +108,7 @@ def _slowest(
         group_tokens = by_group[index // ulysses] / sum(shares)
         own_heads = heads[index % ulysses] / sizes.heads
         attending = attention_operations * group_tokens * own_heads / speed
-        total = 2 * sizes.parameters * (rows * work.tokens * own_tokens + _UNSPLIT_TOKENS) / speed
+        total = operations_per_token * (rows * work.tokens * own_tokens + _UNSPLIT_TOKENS) / speed
         total += attending
         on_link = 0.0
         if ulysses > 1:

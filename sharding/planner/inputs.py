@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+
+_ASIDE = re.compile(
+    r"[._](mod|modulation|adaln|txt|add|context)[._]|(cross_attn|attn2)\.(to_)?[kv][._]", re.I
+)
+"""Modulation, which runs once for a row, and the prompt's layers. Only predictions use it."""
+_AFTER_ATTENTION = re.compile(r"(attn|attention)1?\.(o|wo|out|out_proj|proj|to_out\.0)\.weight$")
 
 
 @dataclass(frozen=True)
@@ -14,6 +21,8 @@ class Link:
     speed: float
     """Bytes a second into each worker, while all of them exchange."""
     latency: float = 30e-6
+    backend: str = ""
+    """What carries the bytes, where they were measured."""
 
 
 @dataclass(frozen=True)
@@ -46,12 +55,27 @@ class ModelSizes:
     """The elements of the model's largest weight, which is widened or merged as one piece."""
     ring_merges: bool = False
     """Whether Ring merges attention over parts of the keys, or else gathers them."""
+    aside_parameters: int = 0
+    """Those of the `parameters` that the picture's tokens do not pass through."""
+    attention_width: int = 0
+    """That of all heads together, where it is known."""
 
 
 def width_of(shapes: Iterable[Sequence[int]]) -> int:
     """A model's width, from its blocks' weights: most matrices lead to it or away from it."""
     sides = Counter(min(shape) for shape in shapes if len(shape) == 2)
     return max(sides, key=lambda side: sides[side] * side, default=1)
+
+
+def aside_parameters_of(shapes: Mapping[str, Sequence[int]]) -> int:
+    """By the keys of the blocks' weights. In Qwen-Image these are two thirds."""
+    return sum(math.prod(shape) for key, shape in shapes.items() if _ASIDE.search(key))
+
+
+def attention_width_of(shapes: Mapping[str, Sequence[int]]) -> int:
+    """What attention's last layer takes. In MiniMax H3 it is a third more than the width."""
+    widths = Counter(shape[-1] for key, shape in shapes.items() if _AFTER_ATTENTION.search(key))
+    return max(widths, key=widths.__getitem__, default=0)
 
 
 class TokenSplit(Enum):
@@ -78,6 +102,8 @@ class Workload:
     """Whether some weight takes its LoRAs at each use, as an encoded one does."""
     may_gather: bool = False
     """Whether a patch may need all tokens inside a block."""
+    keeps_full_length: bool = False
+    """Whether more than a block's input has all tokens, or all rows, while the block runs."""
     counts_tokens: bool = True
     """False where `tokens` may be far too many, as for an unknown model that works on pixels."""
 
