@@ -39,11 +39,10 @@ from ..parallel.tokens.tensor import (
 from ..plans.vocabulary import Stage, Tokens
 from .attention import AttentionCall
 from .detours import agreed_memory, direct_kernels
+from .embedders import Embedders
 from .report import Finding, SplitReport
 from .scales import needs_common_scale, with_common_scale
 
-FEWEST_EMBEDDED = 128
-"""For fewer tokens, gathering an embedder's output takes longer than computing all of it."""
 _BALANCED = 1.03
 """The most that a worker may have over its share, before another dimension of a grid is split."""
 _FEWEST_IN_FRAME = 4
@@ -91,9 +90,9 @@ class TokenTracker:
         self._frames: dict[Hashable, int] = {}
         for path, stage in blocks.items():
             self._hook(path, network.get_submodule(path), stage)
-        for embedder in map(network.get_submodule, embedders):
-            embedder.register_forward_pre_hook(self._before_embedder)
-            embedder.register_forward_hook(self._after_embedder)
+        self._embedders = Embedders(network, blocks, embedders)
+        self._gathers_embedding: set[Hashable] = set()
+        """The groups and sizes whose calls need all of the video before the first block."""
 
     def run(
         self,
@@ -118,6 +117,9 @@ class TokenTracker:
         self._returned = []
         self._settled = (0, 0, 0)
         self._longest = 0
+        self._embedders.call = self._call
+        # Rows are split at the first block, and only then can their tokens be.
+        self._embedders.splits_video = not rows and (workers, size) not in self._gathers_embedding
         calls = self._calls
         try:
             with self._following(calls):
@@ -129,6 +131,7 @@ class TokenTracker:
                 each.close()
             self._call = None
             self._rows = None
+            self._embedders.call = None
 
         gathers, frames, row_gathers = self._settled
         fitting = [n for n in call.frames[:frames] if n >= _FEWEST_IN_FRAME * workers]
@@ -137,6 +140,9 @@ class TokenTracker:
             gathers = 0  # the next call may gather nothing
         # A gather of rows takes their tokens along, with no cause of their own.
         costly = [g for g in call.gathers[:gathers] if 2 * g.tokens >= self._longest and g.cause]
+        if any(not gather.place for gather in costly):
+            self._gathers_embedding.add((workers, size))
+            costly = [gather for gather in costly if gather.place]
         of_rows = rows.gathers[:row_gathers] if rows else []
         return output, SplitReport(
             was_split=workers > 1 and (bool(call.streams) or not call.place),  # or a cache skipped
@@ -264,23 +270,6 @@ class TokenTracker:
             return max(-(-size // workers) * workers / size, _BALANCED)
 
         return self._call.split(tensor, min(axes, key=imbalance)) if axes else None
-
-    def _before_embedder(self, _: Any, args: Any) -> Any:
-        tokens = args[0]
-        if self._call is None or type(tokens) is SplitTensor or tokens.ndim != 3:
-            return None
-        if tokens.shape[1] < max(FEWEST_EMBEDDED, self._call.group.size):
-            return None
-        return self._call.split(tokens, 1), *args[1:]
-
-    def _after_embedder(self, _: Any, args: Any, output: Any) -> Any:
-        if self._call is None or not is_split(args[0]) or args[0].source.original is None:
-            return None
-        args[0].source.leave_original()
-        output = whole(output, "")
-        self._call.streams.clear()  # or its layers would be split wherever that length comes again
-        self._call.gathers.clear()
-        return output
 
     @contextmanager
     def _following(self, calls: Sequence[SplitCall]) -> Iterator[None]:

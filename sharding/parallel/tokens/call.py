@@ -83,6 +83,11 @@ class SplitCall:
     def group(self) -> Group:
         return self.groups.tokens
 
+    @property
+    def is_in_step(self) -> bool:
+        """Whether all workers are running the same code, and so could meet in a collective."""
+        return not (self._has_ended or self.is_alone)
+
     def split(self, tensor: Tensor, axis: int, partition: Partition | None = None) -> SplitTensor:
         """Cuts a tensor that every worker has in full. Nothing is sent."""
         partition = partition or self.partition_for(tensor.shape[axis])
@@ -147,7 +152,7 @@ class SplitCall:
 
     def check_in_step(self, cause: str) -> None:
         """Call it before a collective."""
-        if self._has_ended or self.is_alone:
+        if not self.is_in_step:
             raise PatchError(
                 f"A patch has kept tokens, and uses them in {cause} inside an attention kernel or "
                 "a layer, where the other workers cannot send theirs. Use a layout with one "

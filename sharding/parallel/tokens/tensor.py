@@ -53,6 +53,10 @@ class Source:
         self.copies: tuple[int, int] | None = None
         """The stride and the size of a dimension along which all values are the same."""
 
+    def compute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs an operation whose first split tensor is a view of this."""
+        return self.call.compute(func, args, kwargs)
+
     def gather(self, cause: str) -> Tensor:
         if self.whole is None:
             original = self.original
@@ -119,7 +123,7 @@ class SplitTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = next(t for t in tensors_in(args, kwargs) if type(t) is cls)
-        return first.source.call.compute(func, args, kwargs)
+        return first.source.compute(func, args, kwargs)
 
     def gathered(self, cause: str) -> Tensor:
         tensor = self.source.gather(cause)

@@ -28,7 +28,7 @@ from ...parallel.rules import Streams, flattened
 from ...parallel.sequence.partition import Partition
 from ...plans.vocabulary import Plan, Stage
 from ..attention import OPTIONS
-from ..tracking import FEWEST_EMBEDDED
+from ..embedders import FEWEST_EMBEDDED
 from .attention import SELF_ATTENTION, SPLIT_KEYS, AttentionRouter, SplitAttention
 
 
