@@ -1,43 +1,179 @@
-"""200 jobs with seeded random faults. It is outside CI: `python tests/run.py tests/soak.py -s`."""
+"""500 jobs with seeded random faults. It is outside CI: `python tests/run.py tests/soak.py -s`.
+
+Each job either fails with its fault's message or gives stock's latent, and the last one ends with
+ComfyUI killed while a fork of it lives.
+"""
 
 import random
+import shutil
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import psutil
 import pytest
 import torch
 
+from shardweave.sharding.cluster.processes import end
 from shardweave.sharding.tools.bench import memory
 from shardweave.sharding.tools.harness.server import JobFailed
-from support.comfy import BOUND, RING, ULYSSES, UNSPLIT
-from support.scene import WAN, third_party
+from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, Comfy, cpus, wait_until
+from support.scene import WAN, Scene, third_party
 
-JOBS = 200
-FAULTS = {
-    None: 170, "cancel": 18, "raise": 2, "kill": 2, "freeze": 2,
-    "broker": 2, "raylet": 2, "gcs_server": 2,
-}  # fmt: skip
+JOBS = 500
+RAYS = ("broker", "raylet", "gcs_server")
 SCENES = [
-    WAN.but(latent=(1, 16, 1, 6, 10), form=form, loras=loras, cfg=cfg)
-    for form in ("scaled", "mixed")
+    WAN.but(latent=(1, 16, frames, 12, 16), form=form, loras=loras, cfg=cfg)
+    for form, frames in (("scaled", 1), ("mixed", 3))
     for loras, cfg in ((0, 1.0), (1, 3.0), (2, 1.0))
 ]
 
 
-def suffer(comfy, fault, scene, layout, rng):
-    if fault == "raise":
-        comfy.ours(scene.but(rewire=third_party("fails_on_one_worker")), ULYSSES)
-    job = comfy.begin(scene, layout)
-    worker = psutil.Process(rng.choice(comfy.pids()))
-    processes = comfy.processes()
-    if fault == "cancel":
-        comfy.request("/interrupt", {})
-    elif fault == "freeze":
-        worker.suspend()
-    else:
-        named = {p.name(): p for p in processes} | {"kill": worker, "broker": processes[0]}
-        named[fault].kill()
-    job.result(60)
+@dataclass
+class Turn:
+    comfy: Comfy
+    scene: Scene
+    layout: dict | None
+    stock: torch.Tensor
+    rng: random.Random
+
+    def runs(self, layout=None):
+        latent = self.comfy.ours(self.scene, layout or self.layout).latent
+        assert torch.dist(latent, self.stock) <= BOUND * self.stock.norm()
+
+    def fails(self, fault, message):
+        job = self.comfy.begin(self.scene, self.layout)
+        fault()
+        with pytest.raises(JobFailed, match=message):
+            job.result(90)
+
+    def victim(self, name):
+        """The pool must be running."""
+        if name == "worker":
+            return psutil.Process(self.rng.choice(self.comfy.pids()))
+        return self.comfy.ray_process(name)
+
+    def cancel(self):
+        self.comfy.request("/interrupt", {})
+
+
+def raising(turn):
+    with pytest.raises(JobFailed, match=r"Worker .* failed"):
+        turn.comfy.ours(turn.scene.but(rewire=third_party("fails_on_one_worker")), ULYSSES)
+
+
+def killed(name):
+    return lambda turn: turn.fails(lambda: turn.victim(name).kill(), "died|process ended")
+
+
+def frozen(name):
+    return lambda turn: turn.fails(lambda: turn.victim(name).suspend(), "frozen|not answered")
+
+
+def killed_while_idle(name):
+    def fault(turn):
+        turn.comfy.start_workers(2)
+        end([turn.victim(name)])
+        turn.runs()
+
+    return fault
+
+
+def frozen_before_other_workers(name):
+    def fault(turn):
+        turn.comfy.start_workers(2)
+        turn.victim(name).suspend()
+        turn.runs(cpus(1))
+
+    return fault
+
+
+def frozen_and_cancelled(turn):
+    def fault():
+        turn.victim("broker").suspend()
+        turn.cancel()
+
+    turn.fails(fault, "not answered for 5 s")
+
+
+def cleaned(turn):
+    turn.comfy.start_workers(2)
+    shutil.rmtree(turn.comfy.pools_folder())
+    turn.runs()
+
+
+def freed_while_starting(turn):
+    comfy = turn.comfy
+    comfy.request("/shardweave/free", {})
+    with ThreadPoolExecutor(1) as background:
+        job = background.submit(comfy.ours, turn.scene, turn.layout)
+        wait_until(lambda: comfy.status()["pool"]["state"] == "starting", 60)
+        time.sleep(4 * turn.rng.random())
+        turn.cancel()
+        with pytest.raises(JobFailed, match="interrupted"):
+            job.result(60)
+        wait_until(lambda: not comfy.request("/queue")["queue_running"], 30)
+        freed = background.submit(comfy.request, "/shardweave/free", {})
+        wait_until(lambda: freed.done() or not comfy.processes(), 30)
+        turn.runs()
+        freed.result()
+
+
+def forked(turn):
+    turn.comfy.request("/fork", {"exits": True})
+    turn.runs()
+
+
+def file_changed(how):
+    def fault(turn):
+        library = turn.comfy.library
+        original, other = (library.path(library.checkpoint("wan", "scaled", n)) for n in (0, 1))
+        target = shutil.copy(original, library.path(f"changing-{turn.rng.random()}.safetensors"))
+
+        def second_sampler_with_a_lora(wires):
+            files = {"target": str(target), "source": str(other)}
+            wires.latent = wires.graph.add("ChangeFile", after=wires.sample(), how=how, **files)
+            wires.model = wires.graph.lora(wires.model, library.lora("wan", 0))
+
+        scene = turn.scene.but(model=target.name, loras=0, rewire=second_sampler_with_a_lora)
+        with pytest.raises(JobFailed, match=f"^{target.name} changed on disk"):
+            turn.comfy.ours(scene, turn.layout)
+
+    return fault
+
+
+def with_nan(turn):
+    def rewire(wires):
+        values = torch.full(wires.scene.latent, torch.nan).tolist()
+        wires.latent = wires.value({"samples": {"tensor": values}})
+
+    job = turn.comfy.ours(turn.scene.but(rewire=rewire), turn.layout)
+    assert job.latent.isnan().all()
+    assert "does not fit" not in job.log
+
+
+def too_many_devices(turn):
+    with pytest.raises(JobFailed, match="over the limit of 64"):
+        turn.comfy.ours(turn.scene, cpus(500))
+
+
+FAULTS = {
+    "cancel": (lambda turn: turn.fails(turn.cancel, "interrupted"), 25),
+    "raise": (raising, 2),
+    **{f"kill the {name}": (killed(name), 2) for name in ("worker", *RAYS)},
+    **{f"freeze the {name}": (frozen(name), 2) for name in ("worker", "broker")},
+    **{f"kill the idle {name}": (killed_while_idle(name), 1) for name in ("worker", *RAYS)},
+    **{f"freeze the idle {name}": (frozen_before_other_workers(name), 1) for name in RAYS},
+    "freeze and cancel": (frozen_and_cancelled, 1),
+    "clean": (cleaned, 2),
+    "free while starting": (freed_while_starting, 3),
+    "fork": (forked, 3),
+    **{how: (file_changed(how), 2) for how in ("copy over", "truncate")},
+    "NaN": (with_nan, 3),
+    "500 devices": (too_many_devices, 2),
+}
+"""Each with its number of jobs. All other jobs have none."""
 
 
 def footprint(comfy):
@@ -49,20 +185,30 @@ def footprint(comfy):
 
 def test_soak(comfy):
     rng = random.Random(0)
-    faults = rng.sample(list(Counter(FAULTS).elements()), JOBS)
+    names = [name for name, (_, jobs) in FAULTS.items() for _ in range(jobs)]
+    names = rng.sample(names + [None] * (JOBS - len(names)), JOBS)
     expected = [comfy.compare(scene, ULYSSES).stock for scene in SCENES]
     before = footprint(comfy)
-    for fault in faults:
-        number = rng.randrange(len(SCENES))
-        layout = rng.choice([ULYSSES, RING, UNSPLIT, None])
-        if fault:
-            with pytest.raises(JobFailed):
-                suffer(comfy, fault, SCENES[number], layout, rng)
-        else:
-            latent = comfy.ours(SCENES[number], layout).latent
-            assert torch.dist(latent, expected[number]) <= BOUND * expected[number].norm()
+    folders = set()
+    seconds = Counter()
+    with comfy.setting("shardweave.nodes.runtime:RUNTIME.pool.silence", 10):
+        for number, name in enumerate(names):
+            index = rng.randrange(len(SCENES))
+            layout = rng.choice([ULYSSES, RING, UNSPLIT, None])
+            turn = Turn(comfy, SCENES[index], layout, expected[index], rng)
+            began = time.monotonic()
+            if name:
+                print(number, name, flush=True)
+                FAULTS[name][0](turn)
+            else:
+                turn.runs()
+                folders.add(comfy.pools_folder())
+            seconds[name] = max(seconds[name], round(time.monotonic() - began))
     after = footprint(comfy)
-    print(f"\nProcesses, ComfyUI's open files, and private MiB: {before} before, {after} after.")
+    print(f"\nThe most seconds for a job: {dict(seconds)}")
+    print(f"Processes, ComfyUI's open files, and private MiB: {before} before, {after} after.")
     assert after[0] <= before[0]
     assert after[1] <= before[1]
     assert all(now < 1.1 * then for now, then in zip(after[2], before[2], strict=True))
+    comfy.leaves_nothing_though_a_fork_lives()
+    assert not [folder for folder in folders if folder.exists()]
