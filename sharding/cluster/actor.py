@@ -6,12 +6,12 @@ import gc
 import logging
 import os
 import re
-import socket
 import threading
 import traceback
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..protocol import loopback
 from ..protocol.api import StartupApi
 from ..protocol.cancel import CancelBarrier, Cancelled, Progress
 from ..protocol.messages import Launch, Rendezvous, Site
@@ -50,23 +50,14 @@ class _Warnings(logging.Handler):
 class Actor(StartupApi):
     """`ping`, `hold` and `release` run on a second thread, which answers during a collective."""
 
-    def __init__(self, rank: int, environment: variables.Changes, socket_path: str) -> None:
-        """With a `socket_path`, requests may also come from `transport.direct`."""
+    def __init__(self, rank: int, environment: variables.Changes) -> None:
         variables.apply(environment)
         variables.apply(variables.native_allocator(os.environ))  # torch reads it on import
         self._rank = rank
         self._barrier = CancelBarrier()
         self._worker: Worker | None = None
-        self._finished = threading.Condition()
-        self._last_number = -1
-        self._last_reply = Reply()
         self._warnings = _Warnings()
         logging.getLogger().addHandler(self._warnings)
-        if socket_path:
-            listener = socket.socket(socket.AF_UNIX)
-            listener.bind(socket_path)
-            listener.listen()
-            threading.Thread(target=self._serve, args=[listener], daemon=True).start()
 
     def run(self, number: int, frames: Frames) -> Reply:
         self._warnings.messages.clear()
@@ -81,12 +72,6 @@ class Actor(StartupApi):
 
     def answer(self, request: Request[Any, Result]) -> Result:
         return self._worker.handle(request) if self._worker else request.run(self)
-
-    def wait_for(self, number: int) -> Reply:
-        """Tells the broker how a request that came by the socket has ended, without its result."""
-        with self._finished:
-            self._finished.wait_for(lambda: self._last_number >= number)
-            return self._last_reply
 
     def ping(self) -> None:
         pass
@@ -106,10 +91,30 @@ class Actor(StartupApi):
 
         self._worker = boot(self._rank, devices, rendezvous, launch, self._barrier)
 
-    def _serve(self, listener: socket.socket) -> None:
+
+class LocalActor(Actor):
+    """On the embedded pool, requests come by a socket once the actor has said where it listens."""
+
+    def __init__(self, rank: int, environment: variables.Changes) -> None:
+        super().__init__(rank, environment)
+        self._finished = threading.Condition()
+        self._last_number = -1
+        self._last_reply = Reply()
+
+    def describe(self, comfyui: str) -> Site:
+        listener = loopback.Listener()
+        threading.Thread(target=self._serve, args=[listener], daemon=True).start()
+        return Site(os.getpid(), address=listener.address)
+
+    def wait_for(self, number: int) -> Reply:
+        """Tells the broker how a request that came by the socket has ended, without its result."""
+        with self._finished:
+            self._finished.wait_for(lambda: self._last_number >= number)
+            return self._last_reply
+
+    def _serve(self, listener: loopback.Listener) -> None:
         try:
-            with listener:
-                pipe = listener.accept()[0].makefile("rwb")
+            pipe = listener.accept().makefile("rwb")
             while True:
                 number, frames = read(pipe)
                 reply = self.run(number, frames)

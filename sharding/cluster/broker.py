@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -26,7 +26,7 @@ from ..protocol.api import CANCEL, HEARTBEAT, BrokerApi
 from ..protocol.messages import TimeLimits
 from ..protocol.request import Frames, Reply, Request, read, write
 from . import joined, leftovers, privacy, processes
-from .actor import Actor
+from .actor import LocalActor
 from .sites import cluster_address
 from .supervisor import CONTROL, Supervisor, all_answer
 
@@ -72,21 +72,15 @@ class Broker(BrokerApi):
     def gpu_count(self) -> int:
         return int(ray.cluster_resources().get("GPU", 0))
 
-    def start(
-        self,
-        devices: tuple[str, ...],
-        environment: Mapping[str, str | None],
-        socket_paths: Sequence[str],
-    ) -> None:
-        kind: Any = Actor
+    def start(self, devices: tuple[str, ...], environment: Mapping[str, str | None]) -> None:
+        kind: Any = LocalActor
         options: list[dict[str, Any]] = [{} for _ in devices]
         if cluster_address():
             kind = joined.ClusterActor
             self._reservation, options = joined.reserve(devices)
         remote = ray.remote(num_cpus=0, concurrency_groups={CONTROL: 1})(kind)  # type: ignore[call-overload]
-        paths = socket_paths or [""] * len(devices)
         self._actors = [
-            remote.options(**options[rank]).remote(rank, environment, paths[rank])
+            remote.options(**options[rank]).remote(rank, environment)
             for rank in range(len(devices))
         ]
 

@@ -13,7 +13,8 @@ from .variables import NO_PEER_ACCESS, NO_SHARED_MEMORY, STAGE_THROUGH_CPU
 log = logging.getLogger("shardweave")
 
 _NCCL_FALLBACKS = (NO_PEER_ACCESS, NO_SHARED_MEMORY)
-"""Each turns off one of NCCL's transports, the fastest first. Sockets are what is left."""
+"""Each turns off one of NCCL's transports, the fastest first. Sockets are what is left. After them,
+the workers do without NCCL."""
 
 
 def next_fallback(
@@ -25,13 +26,8 @@ def next_fallback(
     is_staged = sys.platform == "win32" or STAGE_THROUGH_CPU in turned_on
     if len(devices) == 1 or devices[0] == "cpu" or is_staged:
         raise error
-    on_intel = devices[0].startswith("xpu")
-    if on_intel or not untried:
-        route = "oneCCL" if on_intel else f"NCCL, even with {_spelled(_NCCL_FALLBACKS)}"
-        raise type(error)(
-            f"The GPUs cannot exchange data through {route}. Set {STAGE_THROUGH_CPU}=1, "
-            f"or turn off ACS and the IOMMU in the firmware.\n\n{error}"
-        ) from None
+    if devices[0].startswith("xpu") or not untried:
+        untried = [STAGE_THROUGH_CPU]
     settings = {**tried, untried[0]: "1"}
     log.warning(
         "Shardweave: the GPUs %s when they copy to each other, so the workers start again with %s. "

@@ -257,6 +257,8 @@ class Pool:
             self.devices = devices
         took = time.perf_counter() - began
         log.info("Shardweave started workers on %s in %.1f s.", ", ".join(devices), took)
+        if link := self.machine.links.get(len(devices)):
+            log.info("They exchange %.2g GB/s over %s.", link.speed / 1e9, link.backend)
 
     def _boot(self, devices: tuple[str, ...], launch: Launch, variables: dict[str, str]) -> None:
         self.stop()
@@ -318,8 +320,9 @@ def machine_of(profiles: Sequence[DeviceProfile], hosts: Sequence[str]) -> Machi
         size: Link(
             speed=min(profile.links[size].speed for profile in profiles),
             latency=max(profile.links[size].latency for profile in profiles),
+            backend=first.backend,
         )
-        for size in profiles[0].links
+        for size, first in profiles[0].links.items()
     }
     return Machine(
         speeds=tuple(speeds),

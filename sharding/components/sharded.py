@@ -14,13 +14,13 @@ from ..layout.shares import Shares, group_shares
 from ..model.merge import WeightPatches, merged_in_group
 from ..model.skeleton import Skeleton
 from ..model.structure import enclose_other_entries
-from ..parallel.fsdp.pinned import PinnedRam
 from ..parallel.fsdp.prefetch import Prefetcher
 from ..parallel.fsdp.shard import Shard
 from ..parallel.mesh import Mesh
 from ..planner.placement import BlockPlacement
 from ..protocol.cancel import CancelBarrier
 from ..protocol.messages import ComponentCall, MergeGroup
+from ..tensors.pinned import PinnedRam
 from ..tensors.weights import Absent
 
 

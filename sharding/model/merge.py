@@ -125,7 +125,7 @@ def merged_in_group(
     weights = {key: merged(skeleton, key, patches, group.device) for key in own_keys}
     for key, owner in owners.items():
         own = weights.pop(key).view() if owner == group.rank else None
-        weights[key] = Weight.of(collectives.broadcast(own, owner, group.handle))
+        weights[key] = Weight.of(collectives.broadcast(own, owner, group))
     return {key: weights[key] for key in keys}
 
 

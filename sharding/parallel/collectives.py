@@ -21,8 +21,7 @@ from torch import Tensor
 
 from ..tensors.views import aligned, as_bytes, empty_bytes, from_bytes
 from ..tensors.weights import take_apart
-from .group import Group, Pending
-from .mesh import BACKENDS
+from .group import BACKENDS, Group, Pending
 
 _COUNT = 8
 """The bytes of a size in a message."""
@@ -113,6 +112,9 @@ def _end(pending: Pending, finish: Callable[[], Any], async_op: bool) -> Any:
 
 
 def _everyone(group: Any) -> Group:
+    """The pack's own code gives its `Group`, which may have another back end than torch's."""
+    if isinstance(group, Group):
+        return group
     return Group(group or dist.group.WORLD, _device(group))
 
 

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..tensors.views import as_bytes
+from .shared.backend import SharedMemory
 
 _TAG = 1
 """Keeps an exchange on gloo apart from a caller's own sends, which have the tag 0."""
@@ -63,12 +64,21 @@ class Group:
         self.handle = handle
         self.device = device
         self.staged = staged
+        self.shared: SharedMemory | None = None
+        """Once it is set, it carries all traffic in place of torch's back end."""
         self._post = POSTING["cpu" if staged else device.type]
         self.rank = 0 if handle is None else handle.rank()
         self.size = 1 if handle is None else handle.size()
         self.others = [rank for rank in range(self.size) if rank != self.rank]
         self.timed = timed or nullcontext()
         self.sent = 0
+
+    @property
+    def backend(self) -> str:
+        """In words for the user."""
+        if self.shared:
+            return "shared memory"
+        return "gloo, staged through RAM" if self.staged else BACKENDS[self.device.type]
 
     def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> Pending:
         """Sends to some workers and receives from some, by rank. Both sides know the sizes."""
@@ -86,7 +96,10 @@ class Group:
                     place.copy_(receives[rank])
 
         with self.timed:
-            works = self._post(self, sends, receives) if sends or receives else []
+            if self.shared:
+                works = [self.shared.post(sends, receives)]
+            else:
+                works = self._post(self, sends, receives) if sends or receives else []
         return Pending(works, [*sends.values(), *places.values()], fill_places, self.timed)
 
     def all_gather(self, gathered: Tensor, own: Tensor, sizes: Sequence[int] = ()) -> Pending:
@@ -95,7 +108,7 @@ class Group:
         own = as_bytes(own)
         sizes = list(sizes) or [len(own)] * self.size
         native = self.handle is not None and gathered.device.type != "cpu" and not self.staged
-        if native and len(set(sizes)) == 1:
+        if native and not self.shared and len(set(sizes)) == 1:
             self.sent += len(own) * (self.size - 1)
             # torch 2.14 deprecates the old name in favour of one that 2.12 lacks.
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -114,6 +127,9 @@ class Group:
         """Fills every worker's `tensor` with that of `source`."""
         place = as_bytes(tensor)
         sending = self.rank == source
+        if self.shared:
+            outgoing = dict.fromkeys(self.others if sending else (), place)
+            return self.exchange(outgoing, {} if sending else {source: place})
         data = self._outbound(place) if sending else self._inbound(place)
         if sending:
             self.sent += len(data) * (self.size - 1)
@@ -140,10 +156,10 @@ class Group:
         return table.cpu().tolist()
 
     def _outbound(self, data: Tensor) -> Tensor:
-        return data.to("cpu", copy=True) if self.staged else data
+        return data.to("cpu", copy=True) if self.staged and not self.shared else data
 
     def _inbound(self, place: Tensor) -> Tensor:
-        return torch.empty_like(place, device="cpu") if self.staged else place
+        return torch.empty_like(place, device="cpu") if self.staged and not self.shared else place
 
 
 class Subgroup(Group):
@@ -191,6 +207,9 @@ def post_in_pairs(
                 works.append(dist.irecv(data, group=group.handle, tag=_TAG, group_src=peer))
     return works
 
+
+BACKENDS = {"cuda": "nccl", "xpu": "xccl", "cpu": "gloo"}
+"""torch's. ROCm builds call their GPUs `cuda`, and RCCL `nccl`."""
 
 POSTING = {"cpu": post_as_batch, "cuda": post_as_batch, "xpu": post_in_pairs}
 """How an exchange is handed to the back end, by the kind of device that holds its bytes."""

@@ -77,7 +77,7 @@ def explain(corruptions: Sequence[Corruption], group: Group) -> str:
     """One line, with the way out."""
     return (
         f"The link between the workers corrupts data: {'; '.join(map(str, corruptions))}. "
-        + _WAYS_OUT["cpu" if group.staged else group.device.type]
+        + _WAYS_OUT["cpu" if group.staged or group.shared else group.device.type]
     )
 
 

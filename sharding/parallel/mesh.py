@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -23,11 +23,9 @@ from ..layout import Degrees
 from ..layout.shares import Shares, group_shares
 from ..protocol.messages import Rendezvous
 from . import link_check
-from .group import Group, Subgroup
+from .group import BACKENDS, Group, Subgroup
+from .shared import joining
 from .stopwatch import Stopwatch
-
-BACKENDS = {"cuda": "nccl", "xpu": "xccl", "cpu": "gloo"}
-"""ROCm builds of torch call their GPUs `cuda`, and RCCL `nccl`."""
 
 _TIMEOUT = timedelta(hours=24)
 """A worker may wait in a collective for all of another's slow step. The default of NCCL's
@@ -77,14 +75,19 @@ class Mesh:
                     "workers cannot reach each other. Install a build that has it, or name one "
                     "device in the layout."
                 )
+            self._store = _join_store(rendezvous, rank, workers)  # its file goes when it does
             dist.init_process_group(
                 backend="gloo" if self.staged else backend,
-                store=_join_store(rendezvous, rank, workers),
+                store=self._store,
                 rank=rank,
                 world_size=workers,
                 timeout=_TIMEOUT,
             )
         self._store_file = rendezvous.file
+        self.is_on_one_machine = bool(rendezvous.file)
+        self.may_pin = False
+        """Whether shared memory may be pinned."""
+        self._shared_spans: Collection[int] = ()
         self.rank = rank
         self.workers = workers
         self.device = device
@@ -110,6 +113,21 @@ class Mesh:
         across = self._group("rows", degrees.replicas, stride=degrees.tokens)
         return Subgroup(across, sorted(replicas)) if across.rank in replicas else None
 
+    def try_shared_memory(self) -> Group | None:
+        """A second group of all workers, on that back end. None where they cannot have it."""
+        if self.workers == 1 or not self.is_on_one_machine:
+            return None
+        everyone = self.shard_group(self.workers)
+        twin = Group(everyone.handle, self.device, self.staged)
+        twin.shared = joining.join(everyone, self.may_pin)
+        return _connected(twin) if twin.shared else None
+
+    def use_shared_memory(self, twin: Group, spans: Collection[int]) -> None:
+        """For the groups that are formed from now on within so many neighbouring workers."""
+        self._shared_spans = spans
+        if self.workers in spans:
+            self.shard_group(self.workers).shared = twin.shared
+
     def sent(self, *purposes: str) -> int:
         """The bytes that this worker has sent in groups of these purposes, since it started."""
         return sum(group.sent for key, group in self._groups.items() if key[0] in purposes)
@@ -120,7 +138,13 @@ class Mesh:
         if key not in self._groups:
             handle = self._form(size, stride) if size > 1 else None
             timed = self.weights_time if purpose == "shard" else self.exchange_time
-            self._groups[key] = _connected(Group(handle, self.device, self.staged, timed))
+            group = Group(handle, self.device, self.staged, timed)
+            if handle and size * stride in self._shared_spans:
+                # By way of all workers, or NCCL would take memory for a group that it never serves.
+                members = dist.get_process_group_ranks(handle)
+                everyone = self.shard_group(self.workers)
+                group.shared = joining.join(Subgroup(everyone, members), self.may_pin)
+            self._groups[key] = _connected(group)
         return self._groups[key]
 
     def _form(self, size: int, stride: int) -> dist.ProcessGroup:

@@ -128,13 +128,8 @@ class BrokerApi(ABC):
         """The GPUs of the cluster that the broker has joined."""
 
     @abstractmethod
-    def start(
-        self,
-        devices: tuple[str, ...],
-        environment: Mapping[str, str | None],
-        socket_paths: Sequence[str],
-    ) -> None:
-        """Starts an actor for each device. With `socket_paths`, each also listens on its own."""
+    def start(self, devices: tuple[str, ...], environment: Mapping[str, str | None]) -> None:
+        """Starts an actor for each device."""
 
     @abstractmethod
     def actors_answer(self) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, NewType, TypeVar
 
 from ..planner.inputs import Link, Machine
 from ..planner.schedule import Schedule
+from .loopback import Address
 
 if TYPE_CHECKING:
     import torch
@@ -21,6 +22,9 @@ OUTSIDE = ""
 
 HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
 """The variable that makes torch ask for huge pages. CPU workers start with it set."""
+
+BACKEND_SETTING = "SHARDWEAVE_BACKEND"
+"""The variable by which a user overrides the workers' choice of a back end."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Site:
-    """Where a worker runs. On the embedded pool, only `pid` is set."""
+    """Where a worker runs. On the embedded pool, only `pid` and `address` are set."""
 
     pid: int
     host: str = ""
@@ -53,6 +57,8 @@ class Site:
     port: int = 0
     """Where the first worker waits for the others."""
     software: dict[str, str] = field(default_factory=dict)
+    address: Address | None = None
+    """Where it takes requests from ComfyUI's process."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,18 @@ from .install import install
 from .setup import children, workbench
 
 _INSIDE = "SHARDWEAVE_IN_WORKBENCH"
-_PARTS = ("job", "speed", "memory", "weights", "overhead", "vae", "decode", "text", "patches")
+_PARTS = (
+    "job",
+    "speed",
+    "memory",
+    "weights",
+    "overhead",
+    "vae",
+    "decode",
+    "text",
+    "patches",
+    "exchange",
+)
 _BENCH_PACKAGES = ("diffusers==0.43.0", "matplotlib>=3.7")
 
 

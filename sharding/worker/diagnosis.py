@@ -15,9 +15,9 @@ from torch import Tensor
 
 from ..checkpoint.dtypes import NARROW, dtype_name
 from ..parallel import collectives, link_check
-from ..parallel.fsdp.pinned import PinnedRam
-from ..parallel.mesh import BACKENDS, Mesh
+from ..parallel.mesh import Mesh
 from ..parallel.sequence.kernels import partial_kernel
+from ..tensors.pinned import PinnedRam
 from ..tensors.views import as_bytes, empty_bytes, from_bytes
 from .profiling import best_of
 
@@ -45,7 +45,7 @@ def machine(worker: Worker) -> dict[str, Any]:
     return {
         "kind": {name: getattr(properties, name) for name in _MARKS if hasattr(properties, name)},
         "peers": peers,
-        "backend": "gloo, staged through RAM" if worker.mesh.staged else BACKENDS[device.type],
+        "backend": worker.mesh.shard_group(worker.mesh.workers).backend,
         "turned_off": [name for name in _SWITCHES if os.environ.get(name, "0") != "0"],
         "fast_formats": worker.fast_formats(),
         "ring": [

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import time
 from collections.abc import Callable
 
 import torch
 
+from ..errors import SetupError
 from ..layout import divisors
-from ..parallel.fsdp.pinned import PinnedRam
 from ..parallel.group import Group
 from ..parallel.mesh import Mesh
 from ..parallel.stopwatch import Stopwatch
 from ..planner.inputs import Link
-from ..protocol.messages import CallCost
+from ..protocol.messages import BACKEND_SETTING, CallCost
+from ..tensors.pinned import PinnedRam
 
+_BACKEND_CHOICES = ("auto", "shared_memory", "torch")
+_TYPICAL_BYTES = 1 << 24
+"""The message by which back ends are compared: a chunk of heads, for an image."""
 _FIRST_BYTES = 1 << 18
 _MOST_BYTES = 1 << 25
 _ENOUGH_SECONDS = 0.02
@@ -72,28 +78,51 @@ def ram_speed(device: torch.device, pin_limit: float) -> float:
     return _MOST_BYTES / best_of(3, lambda: place.copy_(source, non_blocking=True), device)
 
 
-def links(mesh: Mesh) -> dict[int, Link]:
-    """All workers must call this. Messages grow until they take long enough to be timed."""
-    everyone = mesh.shard_group(mesh.workers)
+def choose_links(mesh: Mesh) -> dict[int, Link]:
+    """Times each back end in groups of each size, and has the mesh take the faster. All workers
+    must call this, before they form any other group."""
+    wanted = os.environ.get(BACKEND_SETTING, "").strip().lower() or "auto"
+    if wanted not in _BACKEND_CHOICES:
+        raise SetupError(f"{BACKEND_SETTING}={wanted} must be one of {_BACKEND_CHOICES}, or unset.")
+    plain = mesh.shard_group(mesh.workers)
+    chosen = {size: _link(plain, size) for size in divisors(mesh.workers)[1:]}
+    twin = None if wanted == "torch" else mesh.try_shared_memory()
+    if twin is None:
+        return chosen
+    faster = {}
+    for size, link in chosen.items():
+        shared = _link(twin, size)
+        times = plain.numbers([round(1e9 * _seconds(each)) for each in (link, shared)])
+        slowest_plain, slowest_shared = map(max, zip(*times, strict=True))
+        if wanted == "shared_memory" or slowest_shared < slowest_plain:
+            faster[size] = shared
+    mesh.use_shared_memory(twin, faster.keys())
+    return chosen | faster
 
-    def time_exchange(neighbours: list[int], size: int) -> float:
-        # A tensor for each, as in Ulysses: staging would copy a shared one off the device once.
-        buffers = torch.zeros(2, len(neighbours), size, dtype=torch.uint8, device=mesh.device)
-        sends, receives = (dict(zip(neighbours, rows, strict=True)) for rows in buffers)
-        return best_of(3, lambda: everyone.exchange(sends, receives).wait(), mesh.device, everyone)
 
-    found = {}
-    for workers in divisors(mesh.workers)[1:]:
-        neighbours = [rank for rank in everyone.others if rank // workers == mesh.rank // workers]
-        latency = time_exchange(neighbours, 1)
-        size = _FIRST_BYTES
-        while True:
-            took = time_exchange(neighbours, size // len(neighbours))
-            if everyone.any(took > _ENOUGH_SECONDS) or size >= _MOST_BYTES:
-                break
-            size *= 4
-        found[workers] = Link(speed=size / took, latency=latency)
-    return found
+def time_exchange(everyone: Group, neighbours: list[int], size: int, rounds: int = 3) -> float:
+    """The seconds in which `size` bytes go to each neighbour, and come from each."""
+    # A tensor for each, as in Ulysses: a shared one would be copied off the device only once.
+    buffers = torch.zeros(2, len(neighbours), size, dtype=torch.uint8, device=everyone.device)
+    sends, receives = (dict(zip(neighbours, rows, strict=True)) for rows in buffers)
+    exchange = functools.partial(everyone.exchange, sends, receives)
+    return best_of(rounds, lambda: exchange().wait(), everyone.device, line_up=everyone)
+
+
+def _link(everyone: Group, workers: int) -> Link:
+    """Within groups of that many. Messages grow until they take long enough to be timed."""
+    neighbours = [rank for rank in everyone.others if rank // workers == everyone.rank // workers]
+    latency = time_exchange(everyone, neighbours, 1)
+    size = _FIRST_BYTES
+    while True:
+        took = time_exchange(everyone, neighbours, size // len(neighbours))
+        if everyone.any(took > _ENOUGH_SECONDS) or size >= _MOST_BYTES:
+            return Link(speed=size / took, latency=latency, backend=everyone.backend)
+        size *= 4
+
+
+def _seconds(link: Link) -> float:
+    return link.latency + _TYPICAL_BYTES / link.speed
 
 
 def best_of(

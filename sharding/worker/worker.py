@@ -17,7 +17,6 @@ from ..model import serialize
 from ..model.merge import WeightPatches
 from ..model.overrides import overridden
 from ..model.torch_state import apply_flags
-from ..parallel.fsdp.pinned import PinnedRam
 from ..parallel.mesh import Mesh
 from ..planner.placement import BlockPlacement
 from ..protocol.api import WorkerApi
@@ -37,6 +36,7 @@ from ..protocol.request import Request, Result
 from ..split import xfuser
 from ..split.attention import try_kernels
 from ..tensors import heap
+from ..tensors.pinned import PinnedRam
 from . import profiling
 
 _FAST_FORMATS = {name: f"supports_{name}_compute" for name in ("fp8", "nvfp4", "mxfp8")}
@@ -81,7 +81,8 @@ class Worker(WorkerApi):
     def profile(self) -> DeviceProfile:
         speed = profiling.speed(self.device)  # first, since an idle card slows its PCIe link too
         ram_speed = profiling.ram_speed(self.device, comfy.model_management.MAX_PINNED_MEMORY)
-        links = profiling.links(self.mesh)
+        self.mesh.may_pin = comfy.model_management.MAX_PINNED_MEMORY > 0
+        links = profiling.choose_links(self.mesh)
         name = "CPU"
         if self.device.type != "cpu":
             name = torch.get_device_module(self.device).get_device_name(self.device)

@@ -30,7 +30,7 @@ def noise(*shape, seed):
 def back_end_alone(worker):
     """A pool of one forms no group. This one does, so that a single card runs real NCCL."""
     device = worker.device
-    backend = part("parallel.mesh").BACKENDS[device.type]
+    backend = part("parallel.group").BACKENDS[device.type]
     if worker.mesh.staged:
         yield f"This torch has no {backend}, so there is none to test.", True
         return
@@ -110,7 +110,7 @@ def streams(worker):
     group = worker.mesh.shard_group(worker.mesh.workers)
     matrix = noise(side, side, seed=2).to(device)
     # Only a copy from pinned RAM runs beside the kernels, and so could race with them.
-    ram = part("parallel.fsdp.pinned").PinnedRam(device, limit=math.inf)
+    ram = part("tensors.pinned").PinnedRam(device, limit=math.inf)
     for offloaded in (True, False) if group.size > 1 else (True,):
         blocks = []
         for number in range(1, 7):
@@ -139,10 +139,11 @@ def streams(worker):
         yield f"Blocks from {source} are whole from their first kernel to their last.", right
 
 
-def stage():
+def stage(backend):
     """The next workers are staged through RAM, and may share a card, which users' may not."""
     pool().close()
     os.environ["SHARDWEAVE_STAGE_THROUGH_CPU"] = "1"
+    os.environ["SHARDWEAVE_BACKEND"] = backend
     part("host.machine").parse_devices = lambda text, *_: tuple(text.split(","))
 
 
@@ -156,7 +157,7 @@ def on_workers(probe):
 
 
 QUESTIONS = {
-    "stage": stage,
+    **{f"stage_{name}": functools.partial(stage, name) for name in ("shared_memory", "torch")},
     **{
         probe.__name__: functools.partial(on_workers, probe)
         for probe in (back_end_alone, ring_kernels, split_attention, streams)

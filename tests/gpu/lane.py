@@ -1,4 +1,4 @@
-"""The checks for real GPUs: the doctor's, and those of `gpu_probes`, on up to three pools."""
+"""The checks for real GPUs: the doctor's, and those of `gpu_probes`, on up to four pools."""
 
 import functools
 from dataclasses import replace
@@ -55,7 +55,11 @@ def examine(session):
 
     # NCCL refuses two workers on one card. Staged, they share it, and that is Windows' path too.
     pair = replace(session, devices=(devices * 2)[:2])
-    on_pool(pair, "Two staged workers", together | collectives, start=start_staged)
+    on_pool(
+        pair, "Two workers on shared memory", together, staged("shared_memory", "shared memory")
+    )
+    transfers = {name: together[name] for name in ("links", "streams", "split attention")}
+    on_pool(pair, "Two staged workers", transfers | collectives, staged("torch", "gloo, staged"))
 
 
 def on_pool(session, name, checks, start=workers.describe):
@@ -64,11 +68,14 @@ def on_pool(session, name, checks, start=workers.describe):
             session.check(f"{name}: {title}", body)
 
 
-def start_staged(session):
-    session.ask("stage", node="GpuProbe")
-    workers.describe(session)
-    if not all("staged" in found["backend"] for found in session.ask("machine")):
-        session.report.fail("The workers are not staged.")
+def staged(setting, backend):
+    def start(session):
+        session.ask(f"stage_{setting}", node="GpuProbe")
+        workers.describe(session)
+        if not all(backend in found["backend"] for found in session.ask("machine")):
+            session.report.fail(f"The workers do not use {backend}.")
+
+    return start
 
 
 def probe(name):

@@ -34,6 +34,7 @@ def test_it_works_and_leaves_nothing(library, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(AMD_AND_CUDA_MALLOC)
     variables |= {
         "PYTHONPATH": str(tmp_path),
+        "SHARDWEAVE_BACKEND": "shared_memory",
         "ROCR_VISIBLE_DEVICES": "2,3",
         "PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync,max_split_size_mb:64",
     }
@@ -41,6 +42,7 @@ def test_it_works_and_leaves_nothing(library, tmp_path):
     with Comfy("0.30", tmp_path / "base", library, variables, comfyui) as comfy:
         for layout in (ULYSSES, RING):
             assert comfy.compare(WAN.but(latent=(1, 16, 1, 6, 10)), layout).error <= BOUND
+        assert comfy.probe("backends") == [["shared memory"]] * 2
         assert comfy.request("/started") == {
             "comfyui": [True, "backend:cudaMallocAsync", variables["PYTORCH_ALLOC_CONF"], None],
             "workers": [[False, None, "max_split_size_mb:64", None]] * 2,

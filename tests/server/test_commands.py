@@ -30,7 +30,7 @@ STAGES = {
     "importing": lambda command: command.descendants(),
     "server_starts": lambda command: count(command, "--base-directory"),
     "ray_starts": lambda command: count(command, "gcs_server"),
-    "workers_run": lambda command: count(command, "ray::Actor") == 2,
+    "workers_run": lambda command: count(command, "ray::LocalActor") == 2,
 }
 
 

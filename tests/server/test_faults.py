@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from shardweave.sharding.cluster.processes import end, logs_of, running
+from shardweave.sharding.cluster.processes import logs_of, running
 from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus, wait_until
@@ -167,7 +167,7 @@ def test_a_job_that_needs_other_workers_runs_though_ray_is_frozen(comfy, name):
 
 
 @pytest.mark.workers(1.45)
-@pytest.mark.parametrize("part", ["", pytest.param("workers/store", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("part", ["", pytest.param("store", marks=pytest.mark.thorough)])
 def test_the_next_job_runs_after_a_cleaner_has_taken_the_pools_files(comfy, part):
     comfy.ours(SCENE, ULYSSES)
     old = comfy.pids()
@@ -236,17 +236,7 @@ def test_old_workers_are_gone_before_those_of_another_layout_load(comfy):
 @pytest.mark.workers(8.5)
 def test_nothing_is_left_of_a_comfyui_that_is_killed_though_a_fork_of_it_lives(comfy):
     comfy.begin(SCENE, cpus(len(comfy.pids()) or 1))
-    forks = []
-
-    def fork_and_kill():
-        forks.append(psutil.Process(comfy.request("/fork", {"exits": False})))
-        comfy.process.kill()
-
-    try:
-        comfy.leaves_nothing_after(fork_and_kill)
-        assert running(forks[0])
-    finally:
-        end(forks)
+    comfy.leaves_nothing_though_a_fork_lives()
 
 
 def test_if_one_worker_lacks_fp8_matmul_none_uses_it(comfy):

@@ -112,7 +112,7 @@ def test_the_workers_hold_the_weights_and_comfyui_none(comfy):
     comfy.ours(WAN, ULYSSES)
     workers = comfy.status()["workers"]
     assert [(w["rank"], w["device"]) for w in workers] == [(0, "cpu"), (1, "cpu")]
-    assert all(psutil.Process(w["pid"]).name().startswith("ray::Actor") for w in workers)
+    assert all(psutil.Process(w["pid"]).name().startswith("ray::LocalActor") for w in workers)
     gathered = comfy.status()["last_call"]["gathered_bytes"]  # each sent its half of the blocks
     assert all(w["weight_bytes"] == pytest.approx(whole - gathered / 2, rel=0.01) for w in workers)
     host = comfy.request("/host")

@@ -21,16 +21,13 @@ SCENE = WAN.but(latent=(1, 16, 1, 6, 10), loras=1)
 
 
 def test_the_main_job_a_cancel_a_crash_and_the_end_without_posix(library, tmp_path):
-    with Comfy("0.30", tmp_path / "base", library, windows.environment(tmp_path)) as comfy:
+    variables = {**windows.environment(tmp_path), "SHARDWEAVE_BACKEND": "shared_memory"}
+    with Comfy("0.30", tmp_path / "base", library, variables) as comfy:
         for scene, layout in ((FLUX2.but(loras=1), ULYSSES), (SCENE, RING)):
             result = comfy.compare(scene, layout)
             assert result.error <= BOUND
             assert result.call["attention_bytes"] > 0 < result.call["gathered_bytes"]
-        folder = comfy.processes()[0].cwd()
-        lines = (
-            line for pid in comfy.pids() for line in psutil.Process(pid).net_connections("unix")
-        )
-        assert not [line for line in lines if line.laddr.startswith(f"{folder}/workers")]
+        assert comfy.probe("backends") == [["shared memory"]] * 2
 
         job = comfy.begin(SCENE, RING)
         pids = comfy.pids()

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ _GUARD_SLOTS = {"cuda": 1, "xpu": 12, "meta": 14}
 
 
 def install(gpu):
-    """For this thread, and for processes forked from it."""
+    """For this thread, the copiers' threads, and processes forked from it."""
     kind = gpu.card.kind
     module = getattr(torch, kind)
     functions = _Functions(gpu)
@@ -34,7 +35,21 @@ def install(gpu):
     torch.Tensor.record_stream = lambda tensor, stream: functions._record(tensor, stream)
     _disarm_device_guard(kind)
     torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor` would copy behind our back
-    Kernels(gpu).__enter__()
+    kernels = Kernels(gpu)
+    kernels.__enter__()
+    _follow_copiers(kernels)
+
+
+def _follow_copiers(kernels):
+    """A mode belongs to one thread. The shared-memory back end copies on others."""
+    run = threading.Thread.run
+
+    def run_with_kernels(thread):
+        if thread.name.startswith("shardweave-copier"):
+            torch._C._push_on_torch_dispatch_stack(kernels)
+        run(thread)
+
+    threading.Thread.run = run_with_kernels
 
 
 def _disarm_device_guard(kind):

@@ -10,6 +10,7 @@ be in use by that stream's earlier kernels, and other streams must be done with 
 
 import functools
 import mmap
+import threading
 
 import torch
 from torch._C import DispatchKey
@@ -57,7 +58,7 @@ class Gpu:
         self.host = Stream("the host")
         self.streams = []
         self.default_stream = self.new_stream("the compute stream")
-        self.stream = self.default_stream
+        self._of_thread = threading.local()
         self.allocated = 0
         self.peak = 0
         self.registered = {}
@@ -67,6 +68,15 @@ class Gpu:
         self._on_cards = on_cards
         self._process = process
         self._freed = []
+
+    @property
+    def stream(self):
+        """The current one, which each thread has for itself."""
+        return getattr(self._of_thread, "stream", self.default_stream)
+
+    @stream.setter
+    def stream(self, stream):
+        self._of_thread.stream = stream
 
     @property
     def card(self):

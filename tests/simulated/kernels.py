@@ -9,6 +9,7 @@ describes itself there.
 import ctypes
 import functools
 import math
+import threading
 from dataclasses import dataclass
 
 import torch
@@ -83,6 +84,7 @@ class Kernels(TorchDispatchMode):
     def __init__(self, gpu):
         super().__init__()
         self._gpu = gpu
+        self._one_at_a_time = threading.RLock()
         self._inferred = {}
         """Results by their arguments' shapes. torch infers them slowly, and blocks repeat."""
 
@@ -91,6 +93,10 @@ class Kernels(TorchDispatchMode):
         return False  # nothing is compiled here, and the guard against it is slow
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        with self._one_at_a_time:
+            return self._dispatch(func, types, args, kwargs)
+
+    def _dispatch(self, func, types, args, kwargs):
         if types and not {Tensor, torch.nn.Parameter}.issuperset(types):
             return NotImplemented  # a QuantizedTensor comes back with its plain tensors
         kwargs = kwargs or {}

@@ -25,6 +25,8 @@ class Machine:
     """Gigabytes a second, as the planner is told."""
     backends: tuple[str, ...] = ("nccl", "xccl", "gloo")
     """Those that torch was built with. Windows has only gloo."""
+    shares_memory: bool = False
+    """Whether the workers take that back end. Their own timings could not choose here."""
     plant: Callable[[int], None] | None = None
     """Changes a worker's code before it starts. It is given the rank."""
     holds_to_reservations: bool = True

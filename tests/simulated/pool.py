@@ -224,7 +224,8 @@ def _work(gpu, machine, on_cards, rank, mailboxes, pipe, hosts_ends):
     network.install()
     if machine.plant:
         machine.plant(rank)
-    actor = Actor(rank, environment={}, socket_path="")
+    backend = "shared_memory" if machine.shares_memory else "torch"
+    actor = Actor(rank, environment={"SHARDWEAVE_BACKEND": backend})
     warnings = []
     logging.root.handlers = [_Warnings(warnings)]
     with contextlib.suppress(EOFError):

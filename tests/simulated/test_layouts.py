@@ -80,6 +80,26 @@ def test_a_layout_runs_as_it_was_given(simulate, machine, model, degrees, weight
     assert [usage.held for usage in second] == [usage.held for usage in first]  # nothing leaks
 
 
+@pytest.mark.parametrize(
+    ("machine", "layout"),
+    [
+        ("windows", {"ulysses": 2, "shard": 2}),
+        pytest.param("windows", {"ring": 2, "offload": "cpu"}, marks=pytest.mark.thorough),
+        pytest.param("3090", {"ring": 2, "ulysses": 2, "shard": 2}, marks=pytest.mark.thorough),
+        pytest.param("b60", {"ulysses": 2, "shard": 2}, marks=pytest.mark.thorough),
+    ],
+)
+def test_over_shared_memory_torchs_back_end_carries_nothing_of_a_job(simulate, machine, layout):
+    cards = MACHINES[machine](layout.get("ring", 1) * layout.get("ulysses", 1))
+    job = SHORT_FLUX2.but(steps=2, lora=True).on(**layout)
+    report = simulate(replace(cards, shares_memory=True), job)
+    assert (report.result, report.warnings) == (job.latent, [])
+    assert not any(usage.sent for name in ("store", "forward") for usage in report.of(name)[-1])
+    first, second = report.of("forward")
+    assert [usage.held for usage in second] == [usage.held for usage in first]
+    assert all(usage.pinned for usage in second) == (machine != "b60")
+
+
 def with_other_packs_patches(job, host):
     from shardweave.sharding.tools.bench.patch_nodes import PopularPatches
 
@@ -240,7 +260,7 @@ PEAKS = {
     "FLUX.2, 1 MP": SHORT_FLUX2,
     "FLUX.2, 4 MP": FLUX2_4MP,
 }
-SPLITS = [Degrees(1, *split) for split in ((1, 1), (1, 2), (2, 1), (2, 2), (1, 8), (8, 1))]
+SPLITS = [Degrees(1, *split) for split in ((1, 1), (1, 2), (2, 1), (1, 4), (2, 2), (1, 8), (8, 1))]
 
 
 def reservation(simulate, model, degrees):
@@ -251,6 +271,14 @@ def reservation(simulate, model, degrees):
 def test_eight_workers_on_ring_get_their_peak_and_less_than_twice_it(simulate):
     peak, reserved = reservation(simulate, "Wan, 720p", Degrees(1, 8, 1))
     assert peak <= reserved < 2 * peak
+
+
+@pytest.mark.thorough
+def test_a_long_videos_activations_fall_with_every_card(simulate):
+    alone, _ = reservation(simulate, "Wan, 720p", Degrees(1, 1, 1))
+    most = {(1, 2): 0.60, (1, 4): 0.33, (1, 8): 0.20, (2, 1): 0.75}
+    for split, share in most.items():
+        assert reservation(simulate, "Wan, 720p", Degrees(1, *split))[0] <= share * alone
 
 
 @pytest.mark.thorough

@@ -9,6 +9,7 @@ from shardweave.sharding.parallel.fsdp.prefetch import Prefetcher
 from shardweave.sharding.parallel.fsdp.shard import Shard
 from shardweave.sharding.parallel.group import Pending
 from shardweave.sharding.parallel.sequence.partition import Partition
+from shardweave.sharding.parallel.shared import backend
 from simulated import faults
 from simulated.cards import ARC_B60, RTX_3060, RTX_3090
 from simulated.jobs import FLUX2_DEV, SHORT_FLUX2, SHORT_WAN
@@ -46,6 +47,10 @@ def the_copy_stream_waits_for_nothing(rank):
         return stream
 
     torch.cuda.Stream = impatient
+
+
+def copiers_wait_for_no_kernel(rank):
+    backend._after_present_kernels = lambda device: torch.cuda.Event()
 
 
 def one_worker_gathers_after_attention(rank):
@@ -136,6 +141,12 @@ def test_a_missing_wait_for_a_collective_is_found(simulate):
 def test_a_missing_wait_between_streams_is_found(simulate):
     with pytest.raises(faults.Race, match=r"copy_ on side stream \d+ writes bytes"):
         simulate(with_plant(the_copy_stream_waits_for_nothing), OFFLOADED)
+
+
+def test_a_copy_into_shared_memory_that_overtakes_a_kernel_is_found(simulate):
+    machine = Machine((RTX_3090,) * 2, shares_memory=True, plant=copiers_wait_for_no_kernel)
+    with pytest.raises(faults.Race, match=r"copy_ on side stream \d+ .* on the compute stream"):
+        simulate(machine, SHARDED)
 
 
 def test_a_swapped_pair_of_collectives_in_one_group_is_found(simulate):

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from shardweave.sharding.cluster.processes import running
+from shardweave.sharding.cluster.processes import end, running
 from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import Job, Server, relative_error
 from shardweave.sharding.tools.setup import workbench
@@ -182,6 +182,20 @@ class Comfy(Server):
         folder = self.pools_folder()
         ending()
         wait_until(lambda: not any(map(running, processes)) and not folder.exists(), 10)
+
+    def leaves_nothing_though_a_fork_lives(self):
+        """Kills ComfyUI."""
+        forks = []
+
+        def fork_and_kill():
+            forks.append(psutil.Process(self.request("/fork", {"exits": False})))
+            self.process.kill()
+
+        try:
+            self.leaves_nothing_after(fork_and_kill)
+            assert running(forks[0])
+        finally:
+            end(forks)
 
     def probe(self, name, **arguments):
         """Runs a function of `custom_nodes/probes.py` on each worker."""

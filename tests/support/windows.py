@@ -5,7 +5,10 @@ own code assumes, and nothing of what Ray, torch or ComfyUI do on Windows.
 """
 
 import builtins
+import contextlib
 import errno
+import glob
+import mmap
 import os
 import shutil
 import sys
@@ -13,13 +16,36 @@ import types
 
 _ABSENT = {
     "mmap": "MADV_ MAP_ PROT_",
-    "os": "fork register_at_fork killpg getpg setsid getuid geteuid sched_ sysconf pread posix_",
+    "os": "fork register_at_fork killpg getpg setsid getuid geteuid sched_ sysconf pread posix_ "
+    "memfd_",
     "select": "poll epoll",
     "signal": "SIGKILL SIGHUP SIGSTOP SIGALRM SIGUSR alarm pthread_",
     "socket": "AF_UNIX",
 }
 """By the beginnings of their names."""
+
+
+class _Mapping(mmap.mmap):
+    """Windows' memory with a `tagname`, which any process can open until the last has ended."""
+
+    def __new__(cls, descriptor, size, tagname=None, **options):
+        if tagname:
+            descriptor = _open_tagged(tagname, size)
+        return super().__new__(cls, descriptor, size, **options)
+
+
+def _open_tagged(name, size):
+    for link in glob.glob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            if os.readlink(link).startswith(f"/memfd:{name}"):
+                return os.open(link, os.O_RDWR)
+    descriptor = os.memfd_create(name)
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
 _REPLACED = {
+    "mmap": {"mmap": _Mapping},
     "multiprocessing": {"get_all_start_methods": lambda: ["spawn"]},
     "os": {"name": "nt"},
     "sys": {"platform": "win32"},

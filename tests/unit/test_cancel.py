@@ -67,8 +67,9 @@ def cancel_at_random_moments(mesh):
     return stopped > 10
 
 
-def test_workers_stop_in_step_wherever_a_cancel_finds_them():
-    assert run_on_workers(cancel_at_random_moments, 4) == [True] * 4
+@pytest.mark.parametrize("shares_memory", [False, True], ids=["gloo", "shared_memory"])
+def test_workers_stop_in_step_wherever_a_cancel_finds_them(shares_memory):
+    assert run_on_workers(cancel_at_random_moments, 4, shares_memory=shares_memory) == [True] * 4
 
 
 def test_a_worker_that_never_joins_is_named(tmp_path, monkeypatch):

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from shardweave.sharding.errors import SetupError, WorkerError
 from shardweave.sharding.layout import Degrees
 from shardweave.sharding.parallel import collectives, group, link_check
-from shardweave.sharding.parallel.fsdp.pinned import PinnedRam
 from shardweave.sharding.parallel.mesh import Mesh
 from shardweave.sharding.protocol.messages import Rendezvous
+from shardweave.sharding.tensors.pinned import PinnedRam
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 from shardweave.sharding.worker import profiling
 

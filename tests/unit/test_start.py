@@ -26,12 +26,13 @@ GPUS = ("cuda:0", "cuda:1")
 LAUNCH = Launch(comfyui="", flags=b"")
 NO_PEERS = {"NCCL_P2P_DISABLE": "1"}
 SOCKETS = {**NO_PEERS, "NCCL_SHM_DISABLE": "1"}
+STAGED = {"SHARDWEAVE_STAGE_THROUGH_CPU": "1"}
 ERROR_217 = (
     "NCCL error in: ProcessGroupNCCL.cpp:3699, unhandled cuda error\nLast error:\n"
     "Cuda failure 217 'peer access is not supported between these two devices'"
 )
 CORRUPTED = link_check.explain(
-    [], SimpleNamespace(staged=False, device=SimpleNamespace(type="cuda"))
+    [], SimpleNamespace(staged=False, shared=None, device=SimpleNamespace(type="cuda"))
 )
 
 
@@ -122,18 +123,23 @@ class TestPeerAccess:
         pool.ensure(GPUS, LAUNCH)
         assert pool.launches == [{}, NO_PEERS, SOCKETS, SOCKETS]
 
-    def test_with_no_transport_left_the_error_gives_the_cause_and_the_way_out(self, monkeypatch):
+    def test_with_no_transport_left_the_workers_do_without_nccl(self, monkeypatch):
         monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
-        pool = Gpus(ERROR_217, working=None)
-        with pytest.raises(WorkerError, match=r"(?s)SHARDWEAVE_STAGE_THROUGH_CPU=1.*failure 217"):
-            pool.ensure(GPUS, LAUNCH)
-        assert pool.launches == [{}, {"NCCL_SHM_DISABLE": "1"}]
+        no_nccl = {"NCCL_SHM_DISABLE": "1", **STAGED}
+        pool = Gpus(ERROR_217, working=no_nccl)
+        pool.ensure(GPUS, LAUNCH)
+        assert pool.launches == [{}, {"NCCL_SHM_DISABLE": "1"}, no_nccl]
 
-    def test_a_hang_on_intel_offers_the_route_through_the_cpu(self):
-        pool = Gpus(None, working=NO_PEERS)
-        with pytest.raises(WorkerError, match=r"oneCCL\. Set SHARDWEAVE_STAGE_THROUGH_CPU=1"):
-            pool.ensure(("xpu:0", "xpu:1"), LAUNCH)
-        assert pool.launches == [{}]
+    def test_if_that_fails_too_the_error_gives_the_cause(self):
+        pool = Gpus(ERROR_217, working=None)
+        with pytest.raises(WorkerError, match="failure 217"):
+            pool.ensure(GPUS, LAUNCH)
+        assert pool.launches == [{}, NO_PEERS, SOCKETS, SOCKETS | STAGED]
+
+    def test_a_hang_on_intel_is_tried_through_ram(self):
+        pool = Gpus(None, working=STAGED)
+        pool.ensure(("xpu:0", "xpu:1"), LAUNCH)
+        assert pool.launches == [{}, STAGED]
 
     @pytest.mark.parametrize(
         ("words", "devices", "staged"),

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import socket
-
 from ..sites import cluster_address
 from .base import Transport
-from .brokered import ClusterTransport, EmbeddedTransport
+from .brokered import ClusterTransport
 from .direct import DirectTransport
 
 
 def connect() -> Transport:
-    """Starts the fastest transport that this set-up allows."""
-    if address := cluster_address():
-        return ClusterTransport(address)
-    return DirectTransport() if hasattr(socket, "AF_UNIX") else EmbeddedTransport()
+    address = cluster_address()
+    return ClusterTransport(address) if address else DirectTransport()

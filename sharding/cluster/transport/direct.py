@@ -1,38 +1,49 @@
-"""The transport with a Unix socket from ComfyUI's process to each worker of the embedded pool.
+"""The embedded pool's transport, with a socket from ComfyUI's process to each worker.
 
 Through the broker, every tensor would cross two process boundaries, and every step would wait for
-Ray twice. So requests and replies take a socket in the pool's private folder, and the broker is
-asked to supervise a request only once that takes long or goes wrong.
+Ray twice. So requests and replies take the sockets, and the broker is asked to supervise a request
+only once that takes long or goes wrong.
 """
 
 from __future__ import annotations
 
 import contextlib
-import select
-import socket
+import selectors
 import time
 from collections.abc import Callable, Sequence
 
+import psutil
+
+from ...protocol import loopback
 from ...protocol.messages import Launch, Rendezvous, Site, TimeLimits
 from ...protocol.request import Fault, Frames, Reply, read, write
 from .. import processes
-from .brokered import EmbeddedTransport
+from ..privacy import RAY_FOLDER
+from .brokered import BrokeredTransport
 
 _UNSUPERVISED_SECONDS = 0.2
 
 
-class DirectTransport(EmbeddedTransport):
+class DirectTransport(BrokeredTransport):
+    """Workers on this machine, on a private Ray that the broker starts."""
+
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(address="")
+        self._processes: list[psutil.Process] = []
         self._sockets: _Sockets | None = None
         """They are connected once the workers have said where they run."""
+        self._store = self._broker.folder / "store"
+        self._ray_folder = self._broker.folder / RAY_FOLDER
+        self._earlier_memory_kills = 0
 
     def attach(
         self, sites: Sequence[Site], devices: tuple[str, ...], launch: Launch
     ) -> tuple[tuple[str, ...], Rendezvous]:
-        attached = super().attach(sites, devices, launch)
-        self._sockets = _Sockets(self._socket_paths(len(sites)))
-        return attached
+        self._broker.note_processes()
+        self._processes = [psutil.Process(site.pid) for site in sites]
+        self._sockets = _Sockets([site.address for site in sites if site.address])
+        self._store.write_bytes(b"")
+        return devices, Rendezvous(file=str(self._store))
 
     def deliver(
         self, request: Frames, limits: TimeLimits, cancelled: Callable[[], bool]
@@ -56,22 +67,41 @@ class DirectTransport(EmbeddedTransport):
         frozen = Reply(fault=Fault.SILENT, details="it finished, but sent no reply")
         return {**replies, **{rank: frozen for rank in supervised if rank not in replies}}
 
-    def _socket_paths(self, workers: int) -> list[str]:
-        return [str(self._folder / f"socket-{rank}") for rank in range(workers)]
+    def stop(self) -> None:
+        super().stop()
+        self._end_workers()
+
+    def close(self) -> None:
+        super().close()
+        self._end_workers()
+
+    def workers_are_alive(self) -> bool:
+        return not self.is_broken() and self._store.exists() and not self.dead_pids()
+
+    def dead_pids(self) -> list[int]:
+        return [process.pid for process in self._processes if not processes.running(process)]
+
+    def explain_death(self, pid: int) -> str:
+        cause = processes.cause_of_death(pid, self._ray_folder, self._earlier_memory_kills)
+        return f"died: {cause}"
 
     def _end_workers(self) -> None:
-        super()._end_workers()
+        ending = self._processes
         sockets = self._sockets
+        self._processes = []
         self._sockets = None
+        processes.end(ending)
         if sockets:
             sockets.close()
+        for process in ending:  # or a server that runs for months would gather them
+            with contextlib.suppress(OSError):
+                for log in processes.logs_of(process.pid, self._ray_folder):
+                    log.unlink()
 
 
 class _Sockets:
-    def __init__(self, paths: Sequence[str]) -> None:
-        self._sockets = [socket.socket(socket.AF_UNIX) for _ in paths]
-        for connection, path in zip(self._sockets, paths, strict=True):
-            connection.connect(path)
+    def __init__(self, addresses: Sequence[loopback.Address]) -> None:
+        self._sockets = [loopback.connect(address) for address in addresses]
         self._pipes = [connection.makefile("rwb") for connection in self._sockets]
         self._replies: dict[int, Reply] = {}
 
@@ -105,17 +135,13 @@ class _Sockets:
 
     def _next_readable(self, seconds: float) -> int | None:
         """The rank of a worker whose reply has begun to arrive."""
-        waiting = {
-            connection.fileno(): rank
-            for rank, connection in enumerate(self._sockets)
-            if rank not in self._replies
-        }
-        if not waiting:
+        if len(self._replies) == len(self._sockets):
             return None
-        poll = select.poll()  # `select` itself fails in a process with over 1,024 open files
-        for descriptor in waiting:
-            poll.register(descriptor, select.POLLIN)
-        return min((waiting[ready] for ready, _ in poll.poll(1000 * seconds)), default=None)
+        with selectors.DefaultSelector() as selector:
+            for rank, connection in enumerate(self._sockets):
+                if rank not in self._replies:
+                    selector.register(connection, selectors.EVENT_READ, rank)
+            return min((key.data for key, _ in selector.select(seconds)), default=None)
 
 
 def _broken(error: Exception) -> Reply:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ...layout.shares import Shares, divide
+from ...tensors.pinned import PinnedRam
 from ...tensors.views import ALIGNMENT, aligned, empty_bytes, from_bytes
 from ...tensors.weights import Recipe, Slot, Weight
 from ..group import Group, Pending
-from .pinned import PinnedRam
 
 
 class _Span(NamedTuple):

@@ -17,7 +17,7 @@ import torch
 from ...layout import parse_devices
 from ..harness import synthetic
 from ..harness.server import Server, relative_error
-from . import memory, overhead, own_model, rivals, weights, whole_job
+from . import exchange, memory, overhead, own_model, rivals, weights, whole_job
 from .figures import Figures
 from .speed import Case, Decoding, Rig, Settings, Timed
 
@@ -107,6 +107,8 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
     elif not own:
         figures.say("Models this small cannot keep a GPU busy. Try `bench --checkpoint FILE`.")
 
+    if "exchange" in parts and not own:
+        exchange.run(options.rounds, figures)
     within_bounds = True
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         models = Path(scratch, "models")
@@ -127,7 +129,7 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
             )
 
         ours = start("cpu" if on_cpu else "", "the workers")
-        if own or set(parts) - {"memory", "weights"}:
+        if own or set(parts) - {"memory", "weights", "exchange"}:
             stock = start(devices[0], "the stock loader")
             others = [start(device, "the ceiling") for device in devices[1:]]
             rig = Rig(ours, stock, others, devices)

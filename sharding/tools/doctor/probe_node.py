@@ -6,6 +6,7 @@ The pack may load after it, so it imports the pack only when it runs.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import pickle
@@ -45,7 +46,7 @@ def _start(devices: list[str]) -> dict[str, Any]:
     return {
         "speeds": measured.speeds,
         "ram_speed": measured.ram_speed,
-        "links": {size: [link.speed, link.latency] for size, link in measured.links.items()},
+        "links": {size: dataclasses.astuple(link) for size, link in measured.links.items()},
     }
 
 

@@ -30,9 +30,10 @@ def describe(session: Session) -> None:
         off = "".join(f", with {name}=1" for name in findings[0]["turned_off"])
         say(f"They talk over {findings[0]['backend']}{off}.")
     say(f"The planner counts on {measured['ram_speed'] / 1e9:.2f} GB/s from RAM.")
-    for size, (speed, latency) in measured["links"].items():
-        say(f"In groups of {size}: {speed / 1e9:.2f} GB/s, {latency * 1e6:.0f} us of latency")
-    if not session.on_cpu and any(speed < _SLOW_LINK for speed, _ in measured["links"].values()):
+    for size, (speed, latency, backend) in measured["links"].items():
+        rates = f"{speed / 1e9:.2f} GB/s, {latency * 1e6:.0f} us of latency"
+        say(f"In groups of {size}: {rates}, over {backend}")
+    if not session.on_cpu and any(speed < _SLOW_LINK for speed, *_ in measured["links"].values()):
         say("That is slow. Check the PCIe slots, and leave the degrees to the planner.")
 
 

@@ -27,6 +27,7 @@ import torch
 
 from ...cluster import privacy, processes
 from ...errors import WorkerError
+from ...layout import divisors
 from ...parallel.mesh import Mesh
 from ...protocol.messages import Rendezvous
 from ..setup.workbench import ROOT
@@ -50,9 +51,11 @@ _Started = Iterator[tuple[int, Callable[[], int | None]]]
 
 
 def run_on_workers(
-    function: Callable[[Mesh], Any], workers: int, staged: bool = False
+    function: Callable[[Mesh], Any], workers: int, staged: bool = False, shares_memory: bool = False
 ) -> list[Any]:
-    """Returns each worker's result."""
+    """Returns each worker's result. With `shares_memory`, groups take that back end."""
+    if shares_memory:
+        function = functools.partial(_on_shared_memory, function)
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         work = functools.partial(_work, function, Path(scratch), workers, staged)
         can_fork = "fork" in multiprocessing.get_all_start_methods()
@@ -72,6 +75,12 @@ def run_on_workers(
                 raise WorkerError(f"The workers have not finished after {_SECONDS} s.")
             time.sleep(0.02)
         return [pickle.loads(file.read_bytes()) for file in files]
+
+
+def _on_shared_memory(function: Callable[[Mesh], Any], mesh: Mesh) -> Any:
+    if twin := mesh.try_shared_memory():
+        mesh.use_shared_memory(twin, divisors(mesh.workers))
+    return function(mesh)
 
 
 def _work(

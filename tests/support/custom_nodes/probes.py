@@ -70,14 +70,16 @@ def guard(worker):
     handle = worker.handle
     originals = {name: getattr(dist, name) for name in _COLLECTIVES if hasattr(dist, name)}
 
-    def bytes_only(name):
+    shared = importlib.import_module("shardweave.sharding.parallel.shared.backend").SharedMemory
+
+    def bytes_only(name, original):
         def collective(*args, **kwargs):
             for leaf in tree_leaves((args, kwargs)):
                 tensor = leaf.tensor if isinstance(leaf, dist.P2POp) else leaf
                 if isinstance(tensor, torch.Tensor) and tensor.dtype != torch.uint8:
                     raise RuntimeError(f"{name} refuses {tensor.dtype}")
             counts["collectives"] += 1
-            return originals[name](*args, **kwargs)
+            return original(*args, **kwargs)
 
         return collective
 
@@ -85,9 +87,10 @@ def guard(worker):
         with NoNarrowCopies(counts):
             return handle(*arguments)
 
-    vars(dist).update({name: bytes_only(name) for name in originals})
+    vars(dist).update({name: bytes_only(name, call) for name, call in originals.items()})
+    worker.guard = (counts, originals, shared, shared.post)
+    shared.post = bytes_only("shared memory", shared.post)
     worker.handle = guarded
-    worker.guard = (counts, originals)
 
 
 def trip_guard(worker):
@@ -107,7 +110,8 @@ def trip_guard(worker):
 
 
 def unguard(worker):
-    counts, originals = worker.guard
+    counts, originals, shared, post = worker.guard
+    shared.post = post
     vars(dist).update(originals)
     del worker.handle, worker.guard
     return dict(counts)
@@ -118,6 +122,10 @@ def corrupt_one_shard(worker):
     if worker.mesh.rank == 1:
         data = worker.models[max(worker.models)].shards["blocks.1"].data
         data[len(data) // 2 :][:4096] ^= 0x80
+
+
+def backends(worker):
+    return sorted({group.backend for group in worker.mesh._groups.values() if group.size > 1})
 
 
 def print_a_lot(worker):

@@ -1,4 +1,4 @@
-"""RAM for offloaded blocks. While it is pinned, a GPU can copy from it as it computes."""
+"""Pinned RAM, to and from which a GPU can copy as it computes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 class PinnedRam:
-    """One worker's pinned RAM. Beyond `limit` it gives ordinary RAM, which streams more slowly."""
+    """For one worker's offloaded blocks. Beyond `limit` it gives ordinary RAM, which is slower."""
 
     def __init__(self, device: torch.device, limit: float = 0) -> None:
         self.limit = limit
@@ -30,10 +30,7 @@ class PinnedRam:
             # torch's own pinned allocator rounds up to a power of two, and never gives memory
             # back. So these are pages of our own, registered with the driver.
             data = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
-            if int(torch.cuda.cudart().cudaHostRegister(data.data_ptr(), size, 0)) != 0:
-                with contextlib.suppress(RuntimeError):  # the next kernel reports the failure again
-                    torch.ones(1, device=self._device).add_(1).item()
-                _say_not_pinned()
+            if not pin(data, self._device):
                 return data
         self.pinned += size
         weakref.finalize(data, self._release, data.untyped_storage()).atexit = False
@@ -46,6 +43,16 @@ class PinnedRam:
             torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
 
 
+def pin(data: Tensor, device: torch.device) -> bool:
+    """Registers bytes with CUDA's or ROCm's driver. Returns whether it took them."""
+    if int(torch.cuda.cudart().cudaHostRegister(data.data_ptr(), len(data), 0)) == 0:
+        return True
+    with contextlib.suppress(RuntimeError):  # the next kernel reports the failure again
+        torch.ones(1, device=device).add_(1).item()
+    _say_not_pinned()
+    return False
+
+
 @functools.cache
 def _say_not_pinned() -> None:
-    logging.warning("the driver refuses to pin more RAM, so offloaded blocks stream in slowly.")
+    logging.warning("the driver refuses to pin more RAM, so copies to and from it are slow.")

@@ -1,0 +1,233 @@
+"""The shared-memory back end, on real workers, and the choice between it and torch's."""
+
+import functools
+import os
+import random
+import socket
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from shardweave.sharding.errors import WorkerError
+from shardweave.sharding.layout import Degrees
+from shardweave.sharding.parallel import link_check
+from shardweave.sharding.parallel.shared import backend, segment
+from shardweave.sharding.protocol import loopback
+from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
+from shardweave.sharding.worker import profiling
+
+SLOT = 96
+
+
+def message(turn, sender, receiver, size):
+    seed = torch.Generator().manual_seed(turn * 100 + sender * 10 + receiver)
+    return torch.randint(256, [size], dtype=torch.uint8, generator=seed)
+
+
+def post_at_random(group, turn):
+    """Returns the transfer, and each place with what must arrive there."""
+    rng = random.Random(turn)
+    sizes = [0, 1, SLOT - 1, SLOT, SLOT + 1, backend.SLOTS * SLOT, 11 * SLOT + 5]
+    sent = {}
+    for sender in range(group.size):
+        receivers = [rank for rank in range(group.size) if rank != sender and rng.random() < 0.8]
+        to_all = message(turn, sender, sender, rng.choice(sizes))
+        is_one_message = rng.random() < 0.4
+        for rank in receivers:
+            own = message(turn, sender, rank, rng.choice(sizes))
+            sent[sender, rank] = to_all if is_one_message or rng.random() < 0.2 else own
+    outgoing = {to: data for (sender, to), data in sent.items() if sender == group.rank}
+    expected = {sender: data for (sender, to), data in sent.items() if to == group.rank}
+    places = {sender: torch.zeros_like(data) for sender, data in expected.items()}
+    return group.exchange(outgoing, places), [(places[s], data) for s, data in expected.items()]
+
+
+def exchange_at_random(mesh):
+    backend.SLOT_BYTES["cpu"] = SLOT
+    link_check.bytes_at_start = lambda _: 2000
+    own = random.Random(mesh.rank)
+    split = mesh.token_groups(Degrees(1, mesh.workers, 1))
+    groups = [split.tokens, split.ring]
+    checked = 0
+    for turn in range(0, 120, 4):
+        in_flight = [post_at_random(groups[(turn + n) % 3 % 2], turn + n) for n in range(4)]
+        time.sleep(own.random() * 0.003)
+        for pending, pairs in own.sample(in_flight, 4):
+            pending.wait()
+            assert all(torch.equal(*pair) for pair in pairs)
+            checked += len(pairs)
+    return checked, [group.backend for group in groups]
+
+
+@pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.quick), 5])
+def test_any_exchanges_arrive_though_many_are_in_flight_and_outboxes_fill(workers):
+    for checked, backends in run_on_workers(exchange_at_random, workers, shares_memory=True):
+        assert checked > 60
+        assert backends == ["shared memory"] * 2
+
+
+def count_slots_of_a_gather(mesh):
+    group = mesh.shard_group(mesh.workers)
+    before = next(group.shared._slots)
+    gathered = torch.zeros(3, 8, dtype=torch.uint8)
+    group.all_gather(gathered, torch.full([8], mesh.rank, dtype=torch.uint8)).wait()
+    return (next(group.shared._slots) - before - 1) % backend.SLOTS, gathered[:, 0].tolist()
+
+
+def test_what_goes_to_all_workers_leaves_the_device_once():
+    assert run_on_workers(count_slots_of_a_gather, 3, shares_memory=True) == [(1, [0, 1, 2])] * 3
+
+
+def move_while_the_caller_is_busy(mesh):
+    group = mesh.shard_group(2)
+    data = torch.full([3 * backend.SLOTS * backend.SLOT_BYTES["cpu"]], 7, dtype=torch.uint8)
+    place = torch.zeros_like(data)
+    pending = group.exchange({1 - mesh.rank: data}, {1 - mesh.rank: place})
+    deadline = time.monotonic() + 60
+    while not place[-1] and time.monotonic() < deadline:
+        time.sleep(0.01)
+    has_arrived = torch.equal(place, data)
+    pending.wait()
+    return has_arrived
+
+
+def test_a_message_larger_than_the_outbox_travels_with_nobody_waiting_for_it():
+    assert run_on_workers(move_while_the_caller_is_busy, 2, shares_memory=True) == [True, True]
+
+
+def disagree_on_a_size(mesh):
+    data = torch.zeros(10 + mesh.rank, dtype=torch.uint8)
+    mesh.shard_group(2).exchange({1 - mesh.rank: data}, {1 - mesh.rank: data.clone()}).wait()
+
+
+def test_workers_that_are_out_of_step_get_an_error_and_no_wrong_bytes():
+    with pytest.raises(WorkerError, match=r"out of step: .* sent 1\d bytes, where 1\d were"):
+        run_on_workers(disagree_on_a_size, 2, shares_memory=True)
+
+
+def lose_a_peer(mesh):
+    if mesh.rank == 1:
+        os._exit(0)
+    mesh.shard_group(2).any(False)
+
+
+def test_the_end_of_a_peer_ends_the_wait_for_it():
+    with pytest.raises(WorkerError, match="socket was closed by peer"):
+        run_on_workers(lose_a_peer, 2, shares_memory=True)
+
+
+def fail_to_copy(mesh):
+    place = torch.zeros(8, dtype=torch.uint8)
+    unreadable = torch.zeros(8, dtype=torch.uint8, device="meta")
+    mesh.shard_group(2).exchange({1 - mesh.rank: unreadable}, {1 - mesh.rank: place}).wait()
+
+
+def test_a_copy_that_fails_is_raised_by_the_wait():
+    with pytest.raises(WorkerError, match="meta tensor"):
+        run_on_workers(fail_to_copy, 2, shares_memory=True)
+
+
+def names_of_outboxes(mesh):
+    with open("/proc/self/maps") as maps:
+        return {line.split(None, 5)[5].strip() for line in maps if " rw-s " in line}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_outboxes_are_in_no_file_system():
+    before = names_of_outboxes(None)
+    for names in run_on_workers(names_of_outboxes, 2, shares_memory=True):
+        assert names - before
+        assert all(name.startswith("/memfd:shardweave") for name in names - before)
+
+
+def choose_with(change, mesh):
+    change(mesh)
+    links = profiling.choose_links(mesh)
+    formed = {size: mesh.shard_group(size) for size in links}
+    assert all(group.numbers([group.size]) == [[size]] * size for size, group in formed.items())
+    assert [link.backend for link in links.values()] == [group.backend for group in formed.values()]
+    return [link.backend for link in links.values()]
+
+
+def as_if_timed(seconds):
+    """`seconds` takes the group and its number of neighbours."""
+
+    def change(mesh):
+        profiling.time_exchange = lambda group, neighbours, _: seconds(group, len(neighbours))
+
+    return change
+
+
+def with_setting(value):
+    def change(mesh):
+        as_if_timed(lambda group, _: 0.1 if bool(group.shared) == ("torch" in value) else 1)(mesh)
+        os.environ["SHARDWEAVE_BACKEND"] = value
+
+    return change
+
+
+def without(name):
+    def refuse(*_):
+        raise PermissionError("denied")
+
+    def change(mesh):
+        as_if_timed(lambda group, _: 0.1 if group.shared else 1)(mesh)
+        if mesh.rank == 1:
+            setattr(segment, name, refuse)
+
+    return change
+
+
+def on_two_machines(mesh):
+    as_if_timed(lambda group, _: 0.1 if group.shared else 1)(mesh)
+    mesh.is_on_one_machine = False
+
+
+SHARED = "shared memory"
+CHOICES = {
+    "faster": (as_if_timed(lambda group, _: 0.1 if group.shared else 1), [SHARED]),
+    "slower_on_one": (
+        as_if_timed(lambda group, _: (0.1, 2)[group.rank] if group.shared else 1),
+        ["gloo"],
+    ),
+    "bridged_pairs": (
+        as_if_timed(lambda group, others: 0.5 if group.shared else 0.3 * others),
+        ["gloo", SHARED],
+    ),
+    "only_in_pairs": (
+        as_if_timed(lambda group, others: 0.3 * others if group.shared else 0.5),
+        [SHARED, "gloo"],
+    ),
+    "asked_for": (with_setting(" Shared_Memory "), [SHARED]),
+    "turned_off": (with_setting("torch"), ["gloo"]),
+    "one_cannot_create": (without("create"), ["gloo"]),
+    "one_cannot_attach": (without("attach"), ["gloo"]),
+    "cluster": (on_two_machines, ["gloo"]),
+}
+
+
+@pytest.mark.parametrize("case", CHOICES)
+def test_each_size_of_group_takes_the_faster_back_end_that_all_workers_have(case):
+    change, expected = CHOICES[case]
+    workers = 2 * len(expected)
+    assert run_on_workers(functools.partial(choose_with, change), workers) == [expected] * workers
+
+
+def test_an_unknown_back_end_is_named():
+    with pytest.raises(WorkerError, match=r"SHARDWEAVE_BACKEND=mpi must be one of .*shared_memory"):
+        run_on_workers(functools.partial(choose_with, with_setting("mpi")), 2)
+
+
+def test_a_listener_passes_over_a_caller_without_its_secret():
+    listener = loopback.Listener()
+    with ThreadPoolExecutor(1) as background:
+        accepting = background.submit(listener.accept)
+        socket.create_connection(("127.0.0.1", listener.address.port)).close()
+        with loopback.connect(listener.address._replace(secret=bytes(32))) as stranger:
+            assert stranger.recv(1) == b""
+        with loopback.connect(listener.address) as caller, accepting.result(30) as accepted:
+            caller.sendall(b"hello")
+            assert loopback.receive(accepted, 5) == b"hello"
