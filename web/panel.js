@@ -4,9 +4,10 @@ import { noticeText } from "./notices.js";
 import { ask } from "./routes.js";
 
 const REFRESH_MILLISECONDS = 1500;
+/** Each button's label, route and tooltip, and the states of the pool in which it can be pressed. */
 const ACTIONS = [
-  ["Free", "free", "Ends the workers, and frees all their memory. The next job starts new ones."],
-  ["Restart", "restart", "Starts new workers. The next job loads its model again."],
+  ["Free", "free", "Ends the workers, and frees all their memory. The next job starts new ones.", ["starting", "running"]],
+  ["Restart", "restart", "Starts new workers. The next job loads its model again.", ["running"]],
 ];
 
 const KINDS = { diffusion: "diffusion", text_encoder: "text encoder", vae: "VAE" };
@@ -37,7 +38,7 @@ export const panel = {
       const status = await ask("/shardweave/status").catch(() => null);
       if (known && status && (await hasPassed(known, status)) && failure === known) failure = null;
       if (message.textContent !== (failure?.message ?? "")) message.textContent = failure?.message ?? "";
-      for (const button of buttons) button.disabled = busy || status?.pool.state !== "running";
+      ACTIONS.forEach(([, , , states], at) => (buttons[at].disabled = busy || !states.includes(status?.pool.state)));
       if (latest === JSON.stringify(status)) return; // or text could not be selected
       latest = JSON.stringify(status);
       body.replaceChildren(...(status ? sections(status) : ["ComfyUI does not answer."]));

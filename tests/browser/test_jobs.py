@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed
 from shardweave.sharding.tools.setup.workbench import ROOT
 from support import encoders
-from support.comfy import ULYSSES, cpus
+from support.comfy import ULYSSES, cpus, wait_until
 from support.examples import shrunk
 from support.scene import WAN
 
@@ -280,3 +281,19 @@ def test_the_panel_shows_the_pools_present_state_and_frees_it(front, comfy, pane
     comfy.leaves_nothing_after(panel.get_by_role("button", name="Free").click)
     expect(panel).to_contain_text("No workers are running")
     expect(panel.locator(".shardweave-reason")).to_have_count(0)
+
+
+@pytest.mark.thorough
+def test_free_ends_workers_that_are_starting_for_a_cancelled_job(front, comfy, panel):
+    comfy.request("/shardweave/free", {})
+    with ThreadPoolExecutor(1) as background:
+        job = background.submit(comfy.ours, WAN, ULYSSES)
+        wait_until(comfy.pids, 120)
+        comfy.request("/interrupt", {})
+        with pytest.raises(JobFailed, match="interrupted"):
+            job.result()
+    wait_until(lambda: not comfy.request("/queue")["queue_running"], 30)
+    expect(panel.get_by_role("button", name="Free")).to_be_enabled()
+    expect(panel.get_by_role("button", name="Restart")).to_be_disabled()
+    comfy.leaves_nothing_after(panel.get_by_role("button", name="Free").click)
+    expect(panel).to_contain_text("No workers are running")
