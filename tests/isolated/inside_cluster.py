@@ -19,7 +19,7 @@ SCENE = WAN.but(latent=(1, 16, 1, 6, 10), loras=1)
 
 @pytest.fixture(scope="module")
 def cluster():
-    with two_machines() as machines:
+    with two_machines(gpus=2) as machines:
         yield machines
 
 
@@ -65,7 +65,7 @@ def test_a_second_comfyui_with_ray_address_set_disturbs_nothing(cluster, joined,
 def test_the_doctor_counts_the_gpus_of_all_machines(cluster, monkeypatch):
     for name, value in {**cluster.token, "SHARDWEAVE_RAY_ADDRESS": cluster.address}.items():
         monkeypatch.setenv(name, value)
-    assert system.choose_cluster_devices("auto") == ("cuda:0", "cuda:1", "cuda:2")
+    assert system.choose_cluster_devices() == ("cuda:0", "cuda:1", "cuda:2", "cuda:3")
 
 
 def test_a_job_runs_after_a_worker_on_another_machine_has_died_while_idle(joined):

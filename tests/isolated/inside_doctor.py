@@ -9,7 +9,7 @@ from support.cluster import THERE, two_machines
 
 
 def test_it_checks_this_machine_and_then_the_cluster(tmp_path):
-    options = ["--comfyui", workbench.comfyui(), "--python", sys.executable, "--devices", "cpu,cpu"]
+    options = ["--comfyui", workbench.comfyui(), "--python", sys.executable, "--devices", "auto"]
     with two_machines() as cluster:
         variables = {**os.environ, **cluster.token, "SHARDWEAVE_RAY_ADDRESS": cluster.address}
         command = [sys.executable, workbench.ROOT, "doctor", *options]

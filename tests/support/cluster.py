@@ -23,9 +23,9 @@ THERE = "10.77.0.2"
 # A head from `ray start` reports home even with statistics off. One from `ray.init` does not.
 HEAD = f"""
 import json, sys, ray
-context = ray.init(address="local", num_cpus=1, num_gpus=1, include_dashboard=False,
-                   _temp_dir=sys.argv[1], object_store_memory=100 << 20, _node_ip_address="{HERE}",
-                   log_to_driver=False)
+context = ray.init(address="local", num_cpus=1, num_gpus=int(sys.argv[2]),
+                   include_dashboard=False, _temp_dir=sys.argv[1], object_store_memory=100 << 20,
+                   _node_ip_address="{HERE}", log_to_driver=False)
 print(context.address_info["gcs_address"], flush=True)
 for _ in sys.stdin:
     counts = ray.cluster_resources(), ray.available_resources()
@@ -45,7 +45,7 @@ def sh(command):
 
 
 class Cluster:
-    def __init__(self, stack):
+    def __init__(self, stack, gpus):
         folder = privacy.make_folder()
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         self._stack = stack
@@ -66,10 +66,10 @@ class Cluster:
         # The other machine does not have the pack.
         sh(f"{self.there} mount -t tmpfs none '{workbench.ROOT}'")
 
-        self._head = self._start(sys.executable, "-c", HEAD, folder / privacy.RAY_FOLDER)
+        self._head = self._start(sys.executable, "-c", HEAD, folder / privacy.RAY_FOLDER, str(gpus))
         self.address = self._head.stdout.readline().strip()
         options = f"--block --object-store-memory={100 << 20} --node-ip-address={THERE}"
-        options += " --num-cpus=1 --num-gpus=2"  # the GPUs are only counted
+        options += f" --num-cpus=1 --num-gpus={gpus}"
         ray = [sys.executable, "-c", NODE]
         self._start(*self.there.split(), *ray, "start", "--address", self.address, *options.split())
         wait_until(lambda: self.cpus() == [2, 2], 120)
@@ -87,11 +87,11 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def two_machines():
-    """This namespace, with Ray's head, and another."""
+def two_machines(gpus=0):
+    """This namespace, with Ray's head, and another. Ray is told that each has so many `gpus`."""
     assert not subprocess.check_output(["ip", "route"]).strip()
     with contextlib.ExitStack() as stack:
-        yield Cluster(stack)
+        yield Cluster(stack, gpus)
 
 
 def joined_to(cluster, library, base, **variables):

@@ -78,7 +78,7 @@ def test_a_report_holds_nothing_of_this_user_or_machine(report, path, capsys):
 
 
 def test_a_failed_check_still_leaves_a_report_with_versions_and_no_secret(path, monkeypatch):
-    monkeypatch.setenv("SHARDWEAVE_RAY_ADDRESS", "head.example.org:6379")
+    monkeypatch.setenv("SHARDWEAVE_RAY_ADDRESS", "127.77.0.9:1")
     monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
     assert doctor.run(workbench.comfyui(), "cuda:99", path) == 1
     text = path.read_text(encoding="utf-8")
@@ -88,7 +88,14 @@ def test_a_failed_check_still_leaves_a_report_with_versions_and_no_secret(path, 
         *("FAILED: devices names 'cuda:99'", "\nFAILED: System."),
     ):
         assert part in text
-    assert "example.org" not in text
+    assert "127.77.0.9" not in text
+    assert "## Cluster" not in text
+
+
+def test_the_name_of_a_clusters_head_is_left_out(monkeypatch, tmp_path):
+    monkeypatch.setenv("SHARDWEAVE_RAY_ADDRESS", "head.example.org:6379")
+    redact = Redactor.for_this_machine(tmp_path)
+    assert redact("Connecting to head.example.org:6379...") == "Connecting to <head>:6379..."
 
 
 def test_an_interrupted_report_says_where_it_stopped(path):

@@ -17,19 +17,19 @@ DEFAULT_REPORT = Path("shardweave-doctor.md")
 
 
 def run(comfyui: Path, wanted: str, report: Path | None = None) -> int:
-    """Returns 1 if any check fails. `wanted` is as the layout's `devices`, and so names a
-    cluster's where there is one. All of this machine's own are then checked first."""
+    """Returns 1 if any check fails. `wanted` is as the layout's `devices`, on this machine.
+    With `auto`, a cluster's are checked after them."""
     with Report(report or DEFAULT_REPORT, title="Shardweave doctor", comfyui=comfyui) as written:
         devices: tuple[str, ...] = ()
         with written.check("System"):
             system.describe(written, comfyui)
-            devices = system.choose_devices(comfyui, "auto" if cluster_address() else wanted)
+            devices = system.choose_devices(comfyui, wanted)
         if devices:
             with start_session(written, comfyui, devices) as session:
                 if session:
                     _examine(session)
-            if cluster_address():
-                _examine_cluster(written, comfyui, wanted)
+            if cluster_address() and wanted.strip().lower() in ("", "auto"):
+                _examine_cluster(written, comfyui)
     return 0 if written.passed else 1
 
 
@@ -43,12 +43,12 @@ def _examine(session: Session) -> None:
     session.check("Collectives", workers.check_collectives)
 
 
-def _examine_cluster(report: Report, comfyui: Path, wanted: str) -> None:
+def _examine_cluster(report: Report, comfyui: Path) -> None:
     """Nothing is sampled, since the other machines lack the random models."""
     devices: tuple[str, ...] = ()
     with report.check("Cluster"):
-        devices = system.choose_cluster_devices(wanted)
-        report.say(f"devices={wanted} takes {len(devices)} of its devices.")
+        devices = system.choose_cluster_devices()
+        report.say(f"devices=auto takes {len(devices)} of its devices.")
     if devices:
         with start_session(report, comfyui, devices, on_cluster=True) as session:
             if session and session.check("Cluster: workers", workers.describe):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import getpass
 import ipaddress
+import os
 import re
 import socket
 import sys
@@ -12,6 +13,7 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from ...cluster import sites
 from ..setup.workbench import ROOT
 
 _SLASH = r"[\\/]+"
@@ -54,13 +56,14 @@ class Redactor:
         with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
             users.append(getpass.getuser())
         host = socket.gethostname()
+        head = re.sub(r":\d+$", "", os.environ.get(sites.SETTING, "").strip())
         return cls(
             folders={
                 str(spelling): label
                 for label, folder in folders.items()
                 for spelling in (folder, folder.resolve())
             },
-            names={"<user>": users, "<host>": [host, host.partition(".")[0]]},
+            names={"<user>": users, "<host>": [host, host.partition(".")[0]], "<head>": [head]},
         )
 
     def __call__(self, text: str) -> str:

@@ -62,13 +62,13 @@ def choose_devices(comfyui: Path, wanted: str) -> tuple[str, ...]:
     return parse_devices(wanted, gpus, cpu_mode=not gpus)
 
 
-def choose_cluster_devices(wanted: str) -> tuple[str, ...]:
-    """Call it after `choose_devices`."""
+def choose_cluster_devices() -> tuple[str, ...]:
+    """Those that `auto` takes. Call it after `choose_devices`."""
     from ...host import machine
 
     with contextlib.closing(Pool(transport.connect)) as pool:
         gpus = machine.cluster_gpus(pool)
-    return parse_devices(wanted, gpus, cpu_mode=not gpus)
+    return parse_devices("auto", gpus, cpu_mode=not gpus)
 
 
 def _own_version() -> str | None:
