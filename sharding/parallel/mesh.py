@@ -120,6 +120,7 @@ class Mesh:
         everyone = self.shard_group(self.workers)
         twin = Group(everyone.handle, self.device, self.staged)
         twin.shared = joining.join(everyone, self.may_pin)
+        self._groups["trial", self.workers, 1] = twin  # for good, even if it is never used
         return _connected(twin) if twin.shared else None
 
     def use_shared_memory(self, twin: Group, spans: Collection[int]) -> None:

@@ -1,6 +1,7 @@
 """The shared-memory back end, on real workers, and the choice between it and torch's."""
 
 import functools
+import gc
 import os
 import random
 import socket
@@ -81,6 +82,18 @@ def test_what_goes_to_all_workers_leaves_the_device_once():
     assert run_on_workers(count_slots_of_a_gather, 3, shares_memory=True) == [(1, [0, 1, 2])] * 3
 
 
+def send_two_small_messages_to_five(mesh):
+    group = mesh.shard_group(6)
+    two = [torch.full([4], 2 * mesh.rank + parity, dtype=torch.uint8) for parity in (0, 1)]
+    places = {rank: torch.zeros(4, dtype=torch.uint8) for rank in group.others}
+    group.exchange({rank: two[rank % 2] for rank in group.others}, places).wait()
+    return all(place[0] == 2 * rank + mesh.rank % 2 for rank, place in places.items())
+
+
+def test_more_small_messages_than_slots_arrive():
+    assert run_on_workers(send_two_small_messages_to_five, 6, shares_memory=True) == [True] * 6
+
+
 def move_while_the_caller_is_busy(mesh):
     group = mesh.shard_group(2)
     data = torch.full([3 * backend.SLOTS * backend.SLOT_BYTES["cpu"]], 7, dtype=torch.uint8)
@@ -141,6 +154,18 @@ def test_outboxes_are_in_no_file_system():
     for names in run_on_workers(names_of_outboxes, 2, shares_memory=True):
         assert names - before
         assert all(name.startswith("/memfd:shardweave") for name in names - before)
+
+
+def outboxes_after_a_trial(mesh):
+    mesh.try_shared_memory()
+    gc.collect()
+    return names_of_outboxes(mesh)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_outboxes_that_were_only_tried_stay_mapped_since_they_may_be_pinned():
+    before = names_of_outboxes(None)
+    assert all(names - before for names in run_on_workers(outboxes_after_a_trial, 2))
 
 
 def choose_with(change, mesh):

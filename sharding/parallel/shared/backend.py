@@ -94,7 +94,7 @@ class SharedMemory:
     def _is_small(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> bool:
         """Whether the caller's own thread is the quicker, and can send all before it receives."""
         most = min(_SMALL_BYTES, len(self._outbox[0]))
-        fits = len(set(map(id, sends.values()))) <= len(self._outbox)
+        fits = _is_one_message(sends) or len(sends) <= len(self._outbox)
         return fits and all(len(data) <= most for data in (*sends.values(), *receives.values()))
 
     def _run(
@@ -119,7 +119,7 @@ class SharedMemory:
     def _send(self, messages: Mapping[int, Tensor]) -> None:
         ranks = sorted(messages, key=lambda rank: (rank - self._rank) % self._size)
         by_readers: dict[tuple[int, ...], Tensor] = {(rank,): messages[rank] for rank in ranks}
-        if len(set(map(id, messages.values()))) == 1:
+        if _is_one_message(messages):
             by_readers = {tuple(ranks): messages[ranks[0]]}
         for readers, chunk, total in self._chunks(by_readers):
             slot = next(self._slots)
@@ -179,6 +179,11 @@ class _Copier:
         ready.synchronize()
         with self._module.stream(self._stream):
             yield
+
+
+def _is_one_message(sends: Mapping[int, Tensor]) -> bool:
+    """Then one slot serves all of its readers."""
+    return len(set(map(id, sends.values()))) == 1
 
 
 def _after_present_kernels(device: torch.device) -> Any:

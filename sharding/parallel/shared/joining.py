@@ -27,7 +27,10 @@ class _Offer(NamedTuple):
 
 
 def join(group: Group, may_pin: bool) -> SharedMemory | None:
-    """All members must call this. All get None if any of them cannot have it."""
+    """All members must call this. All get None if any of them cannot have it.
+
+    Keep the result until the process ends: the driver must not see pinned pages unmapped.
+    """
     size = SLOTS * SLOT_BYTES[group.device.type]
     listeners = {rank: loopback.Listener() for rank in group.others}
     outboxes: dict[int, mmap.mmap] = {}

@@ -125,7 +125,8 @@ def corrupt_one_shard(worker):
 
 
 def backends(worker):
-    return sorted({group.backend for group in worker.mesh._groups.values() if group.size > 1})
+    groups = (group for key, group in worker.mesh._groups.items() if key[0] != "trial")
+    return sorted({group.backend for group in groups if group.size > 1})
 
 
 def print_a_lot(worker):
