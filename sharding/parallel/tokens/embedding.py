@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import ownership
+from . import operations, ownership
 from .call import SplitCall
 from .tensor import Source, SplitTensor, dense_strides, whole
 
@@ -24,7 +24,6 @@ Embed = Callable[[range], Tensor]
 """Gives those frames of the grid, as [batch, width, frames, rows, columns]."""
 
 _FRAMES = 2
-_MADE_OF_OTHERS = torch._C.DispatchKey.CompositeImplicitAutograd
 _TO_TAKE_APART = {aten.to, aten.flatten, aten.reshape}
 
 
@@ -48,7 +47,7 @@ class _Embedding(Source):
         tensor = args[0]
         if getattr(tensor, "source", None) is self and not tensor.steps and self._value is None:
             if func.overloadpacket in _TO_TAKE_APART:
-                return func._op_dk(_MADE_OF_OTHERS, *args, **kwargs)
+                return operations.by_its_parts(func, args, kwargs)
             if func is aten._to_copy.default and not kwargs.get("memory_format"):
                 embed = self._embed
                 like = func(self.local, **kwargs)

@@ -56,6 +56,11 @@ def on_all_tokens(func: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
     return func(*whole(args, name), **{key: whole(value, name) for key, value in kwargs.items()})
 
 
+def by_its_parts(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Runs an operation that torch makes of others. Each of those is dispatched by itself."""
+    return func._op_dk(_MADE_OF_OTHERS, *args, **kwargs)
+
+
 def _apart(value: Any) -> Any:
     """A small view, such as a prompt's tokens among an image's, is gathered without the rest."""
     is_small = is_split(value) and 2 * value.numel() <= math.prod(value.source.shape)
@@ -70,7 +75,7 @@ def _handler(func: Any) -> Handler:
     if func is aten.scaled_dot_product_attention.default:
         return lambda _, args, kwargs: attention.scaled_dot_product(*args, **kwargs)
     if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _MADE_OF_OTHERS):
-        return lambda _, args, kwargs: func._op_dk(_MADE_OF_OTHERS, *args, **kwargs)
+        return by_its_parts
     if torch.Tag.inplace_view in func.tags:
         return _in_place_view
     if func.namespace == "aten" and name.startswith("new_"):
