@@ -22,15 +22,16 @@ from typing import IO, Any, NoReturn
 import ray
 
 from ..errors import ShardweaveError
-from ..protocol.api import CANCEL, HEARTBEAT, BrokerApi
+from ..protocol.api import CANCEL, HEARTBEAT, BrokerApi, Deaths
 from ..protocol.messages import TimeLimits
 from ..protocol.request import Frames, Reply, Request, read, write
 from . import joined, leftovers, privacy, processes
 from .actor import LocalActor
 from .sites import cluster_address
-from .supervisor import CONTROL, Supervisor, all_answer
+from .supervisor import CONTROL, DeathWatch, Supervisor, all_answer
 
 _OBJECT_STORE_BYTES = 1 << 30
+_WATCH_SECONDS = 1.0
 _SWEEP = """
 import os, shutil, sys, time
 for _ in range(100):
@@ -51,6 +52,8 @@ class Broker(BrokerApi):
         self._leaving = threading.Lock()
         self._actors: list[Any] = []
         self._reservation: Any = None
+        self._watch: DeathWatch | None = None
+        """On a cluster, whose processes ComfyUI cannot see."""
         threading.Thread(target=self._listen, args=[requests], daemon=True).start()
         trim = functools.partial(leftovers.keep_trimming_logs, Path(folder))
         threading.Thread(target=trim, daemon=True).start()
@@ -60,7 +63,7 @@ class Broker(BrokerApi):
             leftovers.sweep(Path(self._folder).parent)
             self._connect()
             while True:
-                request = self._requests.get()
+                request = self._next_request()
                 try:
                     write(self._replies, request.run(self))
                 except ShardweaveError as error:
@@ -83,6 +86,8 @@ class Broker(BrokerApi):
             remote.options(**options[rank]).remote(rank, environment)
             for rank in range(len(devices))
         ]
+        if cluster_address():
+            self._watch = DeathWatch(self._actors)
 
     def actors_answer(self) -> bool:
         return all_answer(self._actors)
@@ -94,6 +99,8 @@ class Broker(BrokerApi):
             ray.util.remove_placement_group(self._reservation)
         self._actors = []
         self._reservation = None
+        self._watch = None
+        write(self._replies, Deaths(()))
         ray.nodes()  # type: ignore[no-untyped-call]  # by way of the GCS
         ray.put(None)  # by way of the raylet
 
@@ -102,6 +109,14 @@ class Broker(BrokerApi):
     ) -> dict[int, Reply]:
         beat = functools.partial(write, self._replies, HEARTBEAT)
         return Supervisor(self._actors, number, request).replies(limits, self._cancel, beat)
+
+    def _next_request(self) -> Request[BrokerApi, Any]:
+        while self._watch:
+            try:
+                return self._requests.get(timeout=_WATCH_SECONDS)
+            except queue.Empty:
+                write(self._replies, Deaths(self._watch.dead_ranks()))
+        return self._requests.get()
 
     def _connect(self) -> None:
         if address := cluster_address():

@@ -21,7 +21,7 @@ from typing import Any
 import psutil
 
 from ..errors import SetupError, ShardweaveError, WorkerError
-from ..protocol.api import CANCEL, HEARTBEAT, BrokerApi
+from ..protocol.api import CANCEL, HEARTBEAT, BrokerApi, Deaths
 from ..protocol.cancel import never
 from ..protocol.messages import TimeLimits
 from ..protocol.request import Frames, Reply, Request, Result, read, write
@@ -56,6 +56,8 @@ class BrokerClient:
         """`address` is that of a cluster to join. Without one, the broker starts its own Ray."""
         require_ray()
         self.address = address
+        self.deaths = Deaths(())
+        """The broker's latest word of them."""
         self.folder = privacy.make_folder()
         _provide_pack(self.folder, copy=bool(self.address))
         self._files = set(self.folder.iterdir())
@@ -165,8 +167,14 @@ class BrokerClient:
     def _read(self) -> None:
         with contextlib.suppress(EOFError, OSError), self._process.stdout as pipe:
             while True:
-                self._replies.put(read(pipe))
+                self._receive(read(pipe))
         self.close()  # at once, since a broker that was killed has not cleaned up
+
+    def _receive(self, message: object) -> None:
+        if isinstance(message, Deaths):
+            self.deaths = message
+        else:
+            self._replies.put(message)
 
     def _failure(self, what: str) -> WorkerError:
         self._log.seek(0)

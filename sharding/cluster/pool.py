@@ -32,7 +32,9 @@ log = logging.getLogger("shardweave")
 
 T = TypeVar("T")
 
-_SPAWN_SECONDS = 120
+_STARTING_SILENCE = 120
+"""Longer than `Pool.silence`: Python answers no ping while it loads a library, and torch's are
+gigabytes, which a cold disk or a virus scanner reads slowly."""
 _BOOT_SECONDS = 600
 _PROFILE_SECONDS = 60
 _POLL_SECONDS = 0.05
@@ -92,9 +94,9 @@ class Pool:
     def statuses(self) -> list[WorkerStatus]:
         """The workers in their present states. Any thread may ask, and no worker is asked."""
         transport = self._transport
-        dead = transport.dead_pids() if transport else []
+        dead = transport.dead_ranks() if transport else []
         state = "starting" if self.state == "starting" else "running"
-        return [replace(w, state="dead" if w.pid in dead else state) for w in self.workers]
+        return [replace(w, state="dead" if w.rank in dead else state) for w in self.workers]
 
     def call(
         self,
@@ -265,14 +267,14 @@ class Pool:
         transport = self._connected()
         transport.spawn(devices, variables)
         describe = Request(StartupApi.describe, launch.comfyui)
-        sites = self._deliver(describe, TimeLimits(silence=_SPAWN_SECONDS))
+        sites = self._deliver(describe, TimeLimits(silence=_STARTING_SILENCE))
         devices, rendezvous = transport.attach(sites, devices, launch)
         self.workers = [
             WorkerStatus(rank=rank, pid=site.pid, device=devices[rank], host=site.host)
             for rank, site in enumerate(sites)
         ]
         boot = Request(StartupApi.boot, devices, rendezvous, launch)
-        self._deliver(boot, TimeLimits(self.silence, total=_BOOT_SECONDS))
+        self._deliver(boot, TimeLimits(silence=_STARTING_SILENCE, total=_BOOT_SECONDS))
 
     def _profile_devices(self) -> None:
         # With broken peer access, a first collective hangs while the pings are still answered.

@@ -110,6 +110,25 @@ class Supervisor:
         return {rank: self._replies[rank]}
 
 
+class DeathWatch:
+    """Pings idle workers, and waits for none. One that is frozen has a single ping pending."""
+
+    def __init__(self, actors: Sequence[Any]) -> None:
+        self._actors = actors
+        self._pings = [_control(actor.ping) for actor in actors]
+
+    def dead_ranks(self) -> tuple[int, ...]:
+        dead = []
+        for rank, ping in enumerate(self._pings):
+            if not ray.wait([ping], timeout=0)[0]:
+                continue
+            if _fetch(ping):
+                dead.append(rank)
+            else:
+                self._pings[rank] = _control(self._actors[rank].ping)
+        return tuple(dead)
+
+
 def all_answer(actors: Sequence[Any]) -> bool:
     pings = [_control(actor.ping) for actor in actors]
     answered, silent = ray.wait(pings, num_returns=len(pings), timeout=_ROLL_CALL_SECONDS)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..planner.placement import BlockPlacement
@@ -152,3 +153,10 @@ CANCEL = "cancel"
 
 HEARTBEAT = "heartbeat"
 """Sent by the broker while it supervises, so that a long request is told from a frozen Ray."""
+
+
+@dataclass(frozen=True)
+class Deaths:
+    """Sent by the broker of a cluster between requests: the workers that have died."""
+
+    ranks: tuple[int, ...]

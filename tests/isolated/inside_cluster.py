@@ -71,8 +71,14 @@ def test_the_doctor_counts_the_gpus_of_all_machines(cluster, monkeypatch):
 def test_a_job_runs_after_a_worker_on_another_machine_has_died_while_idle(joined):
     [pid] = (worker["pid"] for worker in joined.status()["workers"] if worker["host"] == THERE)
     processes.end([psutil.Process(pid)])
+
+    def states():
+        return {worker["host"]: worker["state"] for worker in joined.status()["workers"]}
+
+    wait_until(lambda: states() == {HERE: "running", THERE: "dead"}, 10)
     assert joined.compare(SCENE, ULYSSES).error <= BOUND
     assert pid not in joined.pids()
+    assert states() == {HERE: "running", THERE: "running"}
 
 
 def test_a_machine_with_another_checkpoint_is_named(cluster, joined, library):

@@ -98,6 +98,20 @@ def test_a_frozen_worker_is_named_and_the_restart_can_be_cancelled(comfy):
     assert comfy.pids() == starting
 
 
+@pytest.mark.workers(0.8)
+def test_a_worker_that_is_silent_while_it_starts_is_waited_for(comfy):
+    """As one is while a slow disk reads torch's libraries."""
+    comfy.request("/shardweave/free", {})
+    with comfy.setting(SILENCE, 3), ThreadPoolExecutor(1) as background:
+        job = background.submit(comfy.compare, SCENE, cpus(1))
+        wait_until(comfy.pids, 120)
+        worker = psutil.Process(*comfy.pids())
+        worker.suspend()
+        time.sleep(3 + 2)
+        worker.resume()
+        assert job.result(120).identical
+
+
 def test_a_killed_worker_is_named_and_the_next_job_restores_its_loras(comfy):
     before = comfy.ours(SCENE, ULYSSES).latent
     job = comfy.begin(SCENE, ULYSSES)
@@ -203,17 +217,13 @@ def test_a_fork_of_comfyui_that_exits_leaves_the_workers_alone(comfy):
 @pytest.mark.workers(1)
 @pytest.mark.thorough
 def test_the_logs_of_an_idle_pool_do_not_grow_and_long_ones_are_cut(comfy):
-    def sizes():
-        logs = comfy.pools_folder().glob("r/session_2*/logs/**/*.*")
-        return sum(log.stat().st_size for log in logs)
-
     comfy.ours(SCENE, cpus(1))
     time.sleep(15)  # Ray writes its state, and later writes over it
-    before = sizes()
+    before = comfy.log_bytes()
     comfy.probe("print_a_lot")
-    assert sizes() > before + (3 << 20)
+    assert comfy.log_bytes() > before + (3 << 20)
     time.sleep(130)  # it would log its statistics twice
-    assert sizes() < before + 2000
+    assert comfy.log_bytes() < before + 2000
 
 
 @pytest.mark.workers(1.5)

@@ -177,6 +177,11 @@ class Comfy(Server):
         assert folder.name.startswith("shardweave-")
         return folder
 
+    def log_bytes(self):
+        """The size of all of Ray's logs."""
+        logs = self.pools_folder().glob("r/session_2*/logs/**/*.*")
+        return sum(log.stat().st_size for log in logs)
+
     def leaves_nothing_after(self, ending):
         processes = self.processes()
         folder = self.pools_folder()

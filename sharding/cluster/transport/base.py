@@ -14,7 +14,7 @@ UNKNOWN_DEATH = "died, or its machine is cut off"
 class Transport(ABC):
     """Starts worker processes, carries requests to them, and ends them.
 
-    One thread at a time uses it, but `close` and `dead_pids` may come from any.
+    One thread at a time uses it, but `close` and `dead_ranks` may come from any.
     """
 
     @abstractmethod
@@ -54,7 +54,7 @@ class Transport(ABC):
         """Whether they are, and can be used. It is asked before each run."""
         return not self.is_broken()
 
-    def dead_pids(self) -> list[int]:
+    def dead_ranks(self) -> list[int]:
         """Those of the workers that have ended, as far as it shows without asking them."""
         return []
 

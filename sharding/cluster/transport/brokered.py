@@ -71,5 +71,8 @@ class ClusterTransport(BrokeredTransport):
     def workers_are_alive(self) -> bool:
         return not self.is_broken() and bool(self._ask_or_close(Request(BrokerApi.actors_answer)))
 
+    def dead_ranks(self) -> list[int]:
+        return list(self._broker.deaths.ranks)
+
     def gpu_count(self) -> int:
         return self._broker.ask(Request(BrokerApi.gpu_count))

@@ -76,10 +76,12 @@ class DirectTransport(BrokeredTransport):
         self._end_workers()
 
     def workers_are_alive(self) -> bool:
-        return not self.is_broken() and self._store.exists() and not self.dead_pids()
+        return not self.is_broken() and self._store.exists() and not self.dead_ranks()
 
-    def dead_pids(self) -> list[int]:
-        return [process.pid for process in self._processes if not processes.running(process)]
+    def dead_ranks(self) -> list[int]:
+        return [
+            rank for rank, worker in enumerate(self._processes) if not processes.running(worker)
+        ]
 
     def explain_death(self, pid: int) -> str:
         cause = processes.cause_of_death(pid, self._ray_folder, self._earlier_memory_kills)
