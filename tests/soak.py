@@ -1,15 +1,18 @@
 """500 jobs with seeded random faults. It is outside CI: `python tests/run.py tests/soak.py -s`.
 
 Each job either fails with its fault's message or gives stock's latent, and the last one ends with
-ComfyUI killed while a fork of it lives.
+ComfyUI killed while a fork of it lives. The faults of a cluster get further jobs, on two machines.
 """
 
 import random
 import shutil
+import signal
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,8 +20,11 @@ import torch
 
 from shardweave.sharding.cluster.processes import end
 from shardweave.sharding.tools.bench import memory
+from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed
+from support.cluster import stays_among_the_two
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, Comfy, cpus, wait_until
+from support.commands import HERE, STAGES, Command
 from support.scene import WAN, Scene, third_party
 
 JOBS = 500
@@ -143,6 +149,43 @@ def file_changed(how):
     return fault
 
 
+def vae_deleted(turn):
+    library = turn.comfy.library
+    name = f"deleted-{turn.rng.random()}.safetensors"
+    target = shutil.copy(library.path(library.wan_vae(), "vae"), library.path(name, "vae"))
+    graph = Graph()
+    latent = graph.latent((1, 16, 1, 9, 5))
+    stock = graph.add("VAELoader", vae_name=library.wan_vae())
+    ours = graph.add("ShardweaveVAELoader", vae_name=name, layout=graph.layout(cpus(2)))
+    ours = graph.add("ChangeFile", after=ours, how="delete", target=str(target), source="")
+    for vae in (stock, ours):
+        graph.save_image(graph.add("VAEDecode", vae=vae, samples=latent))
+    expected, image = turn.comfy.run(graph).latents
+    assert torch.dist(image, expected) <= BOUND * expected.norm()
+    assert not target.exists()
+    turn.runs()
+
+
+def long_log(turn):
+    turn.comfy.start_workers(2)
+    before = turn.comfy.log_bytes()
+    turn.comfy.probe("print_a_lot")
+    wait_until(lambda: turn.comfy.log_bytes() < before + (1 << 20), 90)
+    turn.runs()
+
+
+def demo_ended(turn):
+    """The demo has a pool of its own, beside the server's."""
+    turn.comfy.start_workers(2)
+    pids = turn.comfy.pids()
+    arguments = ["demo", *HERE, "--only", "memory"]
+    with tempfile.TemporaryDirectory() as folder, Command(arguments, Path(folder)) as demo:
+        demo.wait_for(lambda: STAGES["workers_run"](demo))
+        demo.leaves_nothing_after(signal.SIGTERM)
+    turn.runs()
+    assert turn.comfy.pids() == pids
+
+
 def with_nan(turn):
     def rewire(wires):
         values = torch.full(wires.scene.latent, torch.nan).tolist()
@@ -170,6 +213,9 @@ FAULTS = {
     "free while starting": (freed_while_starting, 3),
     "fork": (forked, 3),
     **{how: (file_changed(how), 2) for how in ("copy over", "truncate")},
+    "delete the VAE": (vae_deleted, 2),
+    "long log": (long_log, 1),
+    "end a demo": (demo_ended, 1),
     "NaN": (with_nan, 3),
     "500 devices": (too_many_devices, 2),
 }
@@ -212,3 +258,7 @@ def test_soak(comfy):
     assert all(now < 1.1 * then for now, then in zip(after[2], before[2], strict=True))
     comfy.leaves_nothing_though_a_fork_lives()
     assert not [folder for folder in folders if folder.exists()]
+
+
+def test_soak_on_a_cluster(tmp_path):
+    assert stays_among_the_two("inside_soak.py", tmp_path)

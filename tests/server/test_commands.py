@@ -1,37 +1,16 @@
 """The demo, the benchmark and the doctor with their real servers, stopped and run to the end."""
 
-import contextlib
 import re
 import signal
-import sys
 
-import psutil
 import pytest
 
-from shardweave.sharding.tools.setup import workbench
 from support import windows
-from support.commands import Command, posix_only
+from support.commands import HERE, STAGES, Command, posix_only
 
 pytestmark = posix_only
 
-HERE = ["--comfyui", workbench.comfyui(), "--python", sys.executable, "--devices", "cpu,cpu"]
 thorough = pytest.mark.thorough
-
-
-def count(command, word):
-    found = 0
-    for process in command.descendants():
-        with contextlib.suppress(psutil.Error):
-            found += word in " ".join(process.cmdline())
-    return found
-
-
-STAGES = {
-    "importing": lambda command: command.descendants(),
-    "server_starts": lambda command: count(command, "--base-directory"),
-    "ray_starts": lambda command: count(command, "gcs_server"),
-    "workers_run": lambda command: count(command, "ray::LocalActor") == 2,
-}
 
 
 @pytest.mark.parametrize(

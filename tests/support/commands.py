@@ -1,5 +1,6 @@
 """`python . COMMAND` as a user runs it, with a temporary folder that a test can look into."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -14,6 +15,24 @@ from shardweave.sharding.tools.setup import workbench
 from .comfy import wait_until
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="It sends POSIX's signals.")
+
+HERE = ["--comfyui", workbench.comfyui(), "--python", sys.executable, "--devices", "cpu,cpu"]
+
+
+def count(command, word):
+    found = 0
+    for process in command.descendants():
+        with contextlib.suppress(psutil.Error):
+            found += word in " ".join(process.cmdline())
+    return found
+
+
+STAGES = {
+    "importing": lambda command: command.descendants(),
+    "server_starts": lambda command: count(command, "--base-directory"),
+    "ray_starts": lambda command: count(command, "gcs_server"),
+    "workers_run": lambda command: count(command, "ray::LocalActor") == 2,
+}
 
 
 class Command:
