@@ -79,10 +79,9 @@ def attention_width_of(shapes: Mapping[str, Sequence[int]]) -> int:
 
 
 class TokenSplit(Enum):
-    """What a call's model and patches allow for its tokens."""
+    """What a call's model allows for its tokens."""
 
     ANY = "any"
-    ULYSSES = "ulysses"  # the attention kernel must see the full sequence
     NONE = "none"
 
 

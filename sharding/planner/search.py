@@ -178,9 +178,6 @@ def _allowed_degrees(machine: Machine, layout: Layout, work: Workload) -> list[D
     if work.split is TokenSplit.NONE:
         return [Degrees(replicas=layout.workers, ring=1, ulysses=1)]
     choices = [choice for choice in layout.choices() if choice.replicas >= len(work.rows)]
-    if work.split is TokenSplit.ULYSSES:
-        without_ring = (choice._replace(ring=1, ulysses=choice.tokens) for choice in choices)
-        return list(dict.fromkeys(without_ring))
     # Ulysses stays on one host where it can, since Ring copes better with a far link.
     return [c for c in choices if machine.workers_per_host % c.ulysses == 0] or choices
 

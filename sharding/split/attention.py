@@ -6,8 +6,7 @@ off the kernel that a file names. So the original function runs beneath the exch
 between the file's kernel and its own as it does on one device.
 
 A patch's override runs above the exchange, on split tensors, and so sees all rows, heads and
-tokens. The kernel that it calls arrives here again, or at `libraries`. Only in compiled blocks,
-which have no split tensors, does it run beneath.
+tokens. The kernel that it calls arrives here again, or at `libraries`.
 """
 
 from __future__ import annotations
@@ -15,8 +14,8 @@ from __future__ import annotations
 import functools
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -27,6 +26,9 @@ from torch import Tensor
 from ..checkpoint.dtypes import dtype_name
 from ..parallel.sequence.kernels import partial_kernel
 from ..parallel.sequence.ring import Partial
+from ..parallel.tokens.attention import attend
+from ..parallel.tokens.call import SplitCall
+from ..parallel.tokens.tensor import SplitTensor, is_split
 from .forms import in_form_of, merge_heads, name_arguments, split_heads
 from .xfuser import XfuserKernel
 
@@ -121,6 +123,28 @@ class AttentionCall:
 
 Route = Callable[[AttentionCall], Any]
 """Computes one call, and gives what ComfyUI's function would."""
+Lift = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+"""Calls an override with those arguments, whose tensors it makes split ones where they are not."""
+
+
+def call_directly(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The `Lift` of a learned plan."""
+    return function(*args, **kwargs)
+
+
+def attend_split(call: AttentionCall, running: Sequence[SplitCall], quantizes: bool) -> Any:
+    """Computes a call whose tensors may be split, by rows or by tokens."""
+    if not any(type(tensor) is SplitTensor for tensor in (*call.peek(), call.mask)):
+        with ExitStack() as stack:
+            for each in running:
+                stack.enter_context(each.computing_alone())
+            return call.as_it_came()
+    q, k, v = call.take()
+    own = q.local if is_split(q) and q.source.call.splits_rows else q
+    tokens = next((each for each in running if not each.splits_rows), None)
+    merges = tokens and (tokens.groups.ring.size > 1 or not is_split(own))
+    partial = call.partial(q, quantizes) if merges else None
+    return call.in_models_form(attend(q, k, v, call.mask, call, partial, call.needs_order))
 
 
 class AttentionInterceptor:
@@ -129,7 +153,7 @@ class AttentionInterceptor:
         self._route: Route | None = None
         self._xfuser: XfuserKernel | None = None
         self._is_attending = False
-        self._lifts_overrides = False
+        self._lift: Lift | None = None
         files = (vars(m) for name, m in list(sys.modules.items()) if name.startswith("comfy."))
         self._places = [
             (namespace, name, value)
@@ -145,30 +169,31 @@ class AttentionInterceptor:
         self,
         route: Route | None,
         xfuser: XfuserKernel | None = None,
-        lifts_overrides: bool = False,
+        lift: Lift | None = None,
     ) -> Iterator[None]:
         """A patch that is unpickled inside, with no `route`, finds the stand-ins in its imports."""
         self._route = route
         self._xfuser = xfuser
-        self._lifts_overrides = lifts_overrides
+        self._lift = lift
         for namespace, name, function in self._places:
             namespace[name] = self._stand_ins[function]
         try:
             yield
         finally:
             self._route = None
+            self._lift = None
             for namespace, name, function in self._places:
                 namespace[name] = function
 
     def _stand_in(self, function: Any) -> Any:
-        def attend(*args: Any, **kwargs: Any) -> Any:
+        def intercept(*args: Any, **kwargs: Any) -> Any:
             if not self._takes(args):
                 return function(*args, **kwargs)
             if _PAST_OVERRIDE in kwargs:
                 return kernel(*args, **kwargs)
-            if self._lifts_overrides and OVERRIDE in (kwargs.get(OPTIONS) or {}):
+            if self._lift and OVERRIDE in (kwargs.get(OPTIONS) or {}):
                 # Given containers, ComfyUI would go round the override, straight to a kernel.
-                return with_override(*map(_taken, args[:3]), *args[3:], **kwargs)
+                return self._lift(with_override, (*map(_taken, args[:3]), *args[3:]), kwargs)
             return self._routed(function, args, kwargs)
 
         @functools.wraps(function.__wrapped__)
@@ -180,7 +205,7 @@ class AttentionInterceptor:
             return self._routed(function, args, {**kwargs, OPTIONS: options})
 
         with_override = comfy.ldm.modules.attention.wrap_attn(kernel)
-        stand_in = torch.compiler.disable(attend)
+        stand_in = torch.compiler.disable(intercept)
         stand_in.__name__ = function.__name__
         stand_in.__wrapped__ = kernel  # by which a patch gets at a kernel, around any override
         return stand_in

@@ -12,25 +12,14 @@ class PatchConstraints:
     on_workers: str = ""
     """The patch's code runs on the workers. It may mix rows, so all replicas run one program, and
     it may keep state, so the call is not run a second time."""
-    in_attention: str = ""
-    """It overrides the attention of compiled blocks, where its kernel must see every token."""
     sees_tokens: str = ""
     """It is handed tokens, of which a written plan would give it only one worker's."""
     inside_blocks: str = ""
     """All that are handed them inside a block, where a gather takes an unsplit one's memory."""
 
-    def add(
-        self,
-        patch: str,
-        *,
-        in_attention: bool = False,
-        between_blocks: bool = False,
-        inside_blocks: bool = False,
-    ) -> None:
+    def add(self, patch: str, *, between_blocks: bool = False, inside_blocks: bool = False) -> None:
         """Notes a patch that runs on the workers, and where it may look at all tokens."""
         self.on_workers = self.on_workers or patch
-        if in_attention:
-            self.in_attention = self.in_attention or patch
         if between_blocks or inside_blocks:
             self.sees_tokens = self.sees_tokens or patch
         if inside_blocks and patch not in self.inside_blocks:

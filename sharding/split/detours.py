@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.model_management
 import comfy.quant_ops
 
+from ..model.overrides import overridden
 from ..parallel.tokens import operations
 from ..parallel.tokens.call import SplitCall
 from ..parallel.tokens.tensor import of_one_call, tensors_in
 
 
+@contextmanager
+def detouring(calls: Sequence[SplitCall]) -> Iterator[None]:
+    with (
+        overridden(comfy.quant_ops.ck, **_direct_kernels()),
+        overridden(comfy.model_management, **_agreed_memory(calls)),
+    ):
+        yield
+
+
 @functools.cache
-def direct_kernels() -> Mapping[str, Callable[..., Any]]:
+def _direct_kernels() -> Mapping[str, Callable[..., Any]]:
     """comfy-kitchen's functions that call a back end around torch's dispatcher, such as the int8
     matmul. Each is tried as one operation."""
 
@@ -38,7 +49,7 @@ def direct_kernels() -> Mapping[str, Callable[..., Any]]:
     }
 
 
-def agreed_memory(calls: Sequence[SplitCall]) -> dict[str, Callable[..., Any]]:
+def _agreed_memory(calls: Sequence[SplitCall]) -> dict[str, Callable[..., Any]]:
     """A model may keep a cache only where there is room. See Note [One program]."""
 
     def least(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..parallel.tokens.call import Code
+from ..parallel.tokens.call import Code, Gather
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,14 @@ class Finding:
         return f"{self.cause} {self.place} needs all {self.what}, which are gathered {times} a call"
 
 
+def findings_of(what: str, gathers: Sequence[Gather]) -> Iterator[Finding]:
+    for patch in dict.fromkeys(gather.patch for gather in gathers):
+        own = [gather for gather in gathers if gather.patch == patch]
+        [(cause, _)] = Counter(gather.cause for gather in own).most_common(1)
+        place = next(gather.place for gather in own if gather.cause == cause)
+        yield Finding(what, cause, place, gathers=len(own), patch=patch)
+
+
 @dataclass(frozen=True)
 class SplitReport:
     was_split: bool = False
@@ -31,15 +41,12 @@ class SplitReport:
     """Whether the split was a written plan's, and not a learned one."""
     findings: tuple[Finding, ...] = ()
     """One for the model, and one for each patch, at most, of tokens and of rows."""
-    without_ring: bool = False
-    """Whether a kernel has needed Ulysses in Ring's place."""
-    kernels_patch: Code | None = None
-    """The patch that has called it."""
+    without_ring: Gather | None = None
+    """The first attention whose kernel has needed Ulysses in Ring's place."""
     uncompiled: str = ""
     """Why the blocks were not compiled, though a node asked for that."""
 
     def __str__(self) -> str:
-        if self.is_written:
-            return "The plan is written, and passed its trial."
+        plan = "written, and passed its trial" if self.is_written else "learned"
         findings = "; ".join(map(str, self.findings))
-        return f"The plan is learned: {findings}." if findings else "The plan is learned."
+        return f"The plan is {plan}: {findings}." if findings else f"The plan is {plan}."

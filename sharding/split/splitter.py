@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -15,20 +14,15 @@ from ..errors import PlanError
 from ..model.skeleton import Skeleton
 from ..parallel.mesh import TokenGroups
 from ..parallel.tokens.call import nobody
-from .attention import AttentionCall, AttentionInterceptor
+from .attention import AttentionCall, AttentionInterceptor, call_directly
 from .constraints import PatchConstraints
 from .culprit import running_patch
-from .report import SplitReport
+from .report import SplitReport, findings_of
 from .scales import share_scales
 from .tracking import SharedRows, TokenTracker
 from .written.hooks import TokenSplitter
+from .written.overrides import Overrides
 from .xfuser import XfuserKernel
-
-FILL = math.nan
-"""Under a written plan, the value of the other workers' tokens between blocks. NaN shows up code
-that starts to mix tokens there, and the call is then run again by the learned plan."""
-FILL_UNDER_PATCHES = 0.0
-"""A call with a patch cannot be run again."""
 
 _FP32_BOUND = 1e-4
 
@@ -134,7 +128,7 @@ class Splitter:
 
     def _learned(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
         culprit = running_patch if forward.constraints.on_workers else nobody
-        with self._attention.routing(self._tracker.attend, forward.xfuser, lifts_overrides=True):
+        with self._attention.routing(self._tracker.attend, forward.xfuser, call_directly):
             return self._tracker.run(
                 lambda: forward.run(False), groups, forward.size, forward.shared_rows, culprit
             )
@@ -143,13 +137,24 @@ class Splitter:
         self, forward: Forward, groups: TokenGroups, compiles: bool
     ) -> tuple[Any, SplitReport]:
         assert self._written
-        fill = FILL_UNDER_PATCHES if forward.constraints.on_workers else FILL
-        with (
-            self._attention.routing(self._written.router.route, forward.xfuser),
-            self._written.splitting(groups, fill) as split,
-        ):
-            output = forward.run(compiles)
-        return output, SplitReport(was_split=split.was_split, is_written=True)
+        tokens = self._tracker.new_call(groups, running_patch)
+        overrides = Overrides(self._written.router, tokens)
+        try:
+            with (
+                self._attention.routing(overrides.route, forward.xfuser, overrides.lift),
+                self._written.splitting(groups) as split,
+            ):
+                output = forward.run(compiles)
+            if forward.constraints.on_workers:
+                tokens.finish()
+        finally:
+            tokens.close()
+        return output, SplitReport(
+            was_split=split.was_split,
+            is_written=True,
+            findings=tuple(findings_of("tokens", [g for g in tokens.gathers if g.patch])),
+            without_ring=tokens.without_ring,
+        )
 
 
 def _compiled_graphs() -> int:

@@ -9,24 +9,21 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import is_
 from typing import Any, NamedTuple
 
-import comfy.model_management
-import comfy.quant_ops
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..model.overrides import overridden
 from ..model.structure import enclose_other_entries, linear_classes, quantizes_input
 from ..parallel.group import Subgroup
 from ..parallel.mesh import TokenGroups
-from ..parallel.tokens import attention, trials
-from ..parallel.tokens.call import Culprit, Gather, SplitCall
+from ..parallel.tokens import trials
+from ..parallel.tokens.call import Culprit, SplitCall
 from ..parallel.tokens.rows import RowCall
 from ..parallel.tokens.tensor import (
     Source,
@@ -37,10 +34,10 @@ from ..parallel.tokens.tensor import (
     whole,
 )
 from ..plans.vocabulary import Stage, Tokens
-from .attention import AttentionCall
-from .detours import agreed_memory, direct_kernels
+from .attention import AttentionCall, attend_split
+from .detours import detouring
 from .embedders import Embedders
-from .report import Finding, SplitReport
+from .report import SplitReport, findings_of
 from .scales import needs_common_scale, with_common_scale
 
 _BALANCED = 1.03
@@ -106,7 +103,7 @@ class TokenTracker:
         frames holds for later ones of the same `size`."""
         workers = groups.tokens.size
         frame = self._frames.get((workers, size), 0)
-        call = SplitCall(groups, self._rules[workers], frame, culprit)
+        call = self.new_call(groups, culprit, frame)
         rows = None
         if shared:
             rules = self._rules[workers, shared.group.members]
@@ -146,23 +143,16 @@ class TokenTracker:
         of_rows = rows.gathers[:row_gathers] if rows else []
         return output, SplitReport(
             was_split=workers > 1 and (bool(call.streams) or not call.place),  # or a cache skipped
-            findings=(*_findings("tokens", costly), *_findings("rows", of_rows)),
-            without_ring=call.without_ring is not None,
-            kernels_patch=call.without_ring.patch if call.without_ring else None,
+            findings=(*findings_of("tokens", costly), *findings_of("rows", of_rows)),
+            without_ring=call.without_ring,
         )
 
     def attend(self, call: AttentionCall) -> Any:
-        if not any(type(tensor) is SplitTensor for tensor in (*call.peek(), call.mask)):
-            with ExitStack() as stack:
-                for each in self._calls:
-                    stack.enter_context(each.computing_alone())
-                return call.as_it_came()
-        q, k, v = call.take()
-        own = q.local if is_split(q) and q.source.call.splits_rows else q
-        merges = self._call and (self._call.groups.ring.size > 1 or not is_split(own))
-        partial = call.partial(q, self._quantizes) if merges else None
-        output = attention.attend(q, k, v, call.mask, call, partial, call.needs_order)
-        return call.in_models_form(output)
+        return attend_split(call, self._calls, self._quantizes)
+
+    def new_call(self, groups: TokenGroups, culprit: Culprit, frame: int = 0) -> SplitCall:
+        """It knows what the trials of earlier calls in that group have found."""
+        return SplitCall(groups, self._rules[groups.tokens.size], frame, culprit)
 
     @property
     def _calls(self) -> list[SplitCall]:
@@ -278,8 +268,7 @@ class TokenTracker:
             for kind in self._linears:
                 stack.callback(setattr, kind, "forward", vars(kind)["forward"])
                 kind.forward = functools.partialmethod(_linear, self, vars(kind)["forward"])
-            stack.enter_context(overridden(comfy.quant_ops.ck, **direct_kernels()))
-            stack.enter_context(overridden(comfy.model_management, **agreed_memory(calls)))
+            stack.enter_context(detouring(calls))
             yield
 
     def _linear(self, layer: Any, forward: Callable[..., Any], tokens: Any) -> Any:
@@ -337,14 +326,6 @@ def _swapped(value: Any, splits: Mapping[int, SplitTensor]) -> Any:
 def _own_rows(tensor: Any) -> Any:
     """Those of a tensor that is split among replicas. Any other is given back."""
     return tensor.local if is_split(tensor) and tensor.source.call.splits_rows else tensor
-
-
-def _findings(what: str, gathers: Sequence[Gather]) -> Iterator[Finding]:
-    for patch in dict.fromkeys(gather.patch for gather in gathers):
-        own = [gather for gather in gathers if gather.patch == patch]
-        [(cause, _)] = Counter(gather.cause for gather in own).most_common(1)
-        place = next(gather.place for gather in own if gather.cause == cause)
-        yield Finding(what, cause, place, gathers=len(own), patch=patch)
 
 
 def _streams(

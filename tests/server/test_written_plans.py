@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support import releases
-from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
+from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus
 from support.families import AURA, PLANNED, PLANNED_VARIANTS
 from support.scene import FLUX2, WAN, other_packs, third_party
 from support.variants import VARIANTS
@@ -15,6 +15,7 @@ from support.variants import VARIANTS
 WRITTEN = "written, and passed its trial."
 SCENES = {"FLUX.2": FLUX2, "Wan": WAN, **PLANNED, **PLANNED_VARIANTS, **VARIANTS}
 del SCENES["Qwen-Image patch ControlNet"]  # it is handed the tokens
+MASKED = ["FLUX.2 attention mask", "LTX-2 with a guide"]
 
 
 @pytest.fixture(autouse=True)
@@ -103,8 +104,55 @@ def test_a_patch_that_is_handed_the_tokens_keeps_the_learned_plan(comfy):
     assert "not compiled" in notice["slowdown"]
 
 
-def test_an_attention_override_runs_under_the_written_plan(comfy):
-    assert compare_compiled(comfy, WAN.but(rewire=third_party("sage"))).plan == WRITTEN
+@pytest.mark.parametrize("patch", [third_party("sage"), other_packs("kernel_of_a_library")])
+def test_an_override_that_swaps_the_kernel_keeps_the_written_plan_and_ring(comfy, patch):
+    for degree, layout in (("ulysses", ULYSSES), ("ring", RING)):
+        result = compare_compiled(comfy, WAN.but(rewire=patch), layout)
+        assert (result.plan, result.degrees) == (WRITTEN, {degree: 2})
+        assert comfy.status()["notices"] == []
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "kernel_across_heads",
+        "kernel_across_queries",
+        ("override_mixes_later", {"dim": 1}),
+        ("override_mixes_later", {"dim": 2}),
+        "counting_kernel",
+    ],
+    ids=str,
+)
+def test_an_override_sees_all_heads_and_tokens_under_the_written_plan(comfy, patch):
+    comfy.forget()
+    result = compare_compiled(comfy, WAN.but(steps=3, rewire=other_packs(patch)))
+    assert result.plan.startswith(WRITTEN[:-1])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *MASKED,
+        *(pytest.param(n, marks=pytest.mark.thorough) for n in SCENES if n not in MASKED),
+    ],
+)
+def test_an_override_by_position_is_stocks_under_every_written_plan(comfy, name):
+    scene = SCENES[name]
+
+    def rewire(wires):
+        third_party("attention_by_position")(wires)
+        return scene.rewire and scene.rewire(wires)
+
+    result = compare_compiled(comfy, scene.but(cfg=1.0, steps=2, rewire=rewire))
+    assert result.plan.startswith(WRITTEN[:-1])
+
+
+def test_mixing_between_blocks_shows_as_nan_and_the_call_runs_again_with_its_state(comfy):
+    """Under a patch, no trial has compared the two plans' results."""
+    with comfy.edited(releases.MIXING_BETWEEN_BLOCKS):
+        result = compare_compiled(comfy, WAN.but(steps=3, rewire=other_packs("counting_kernel")))
+    assert result.plan.startswith("learned")
+    assert "the result holds NaN" in result.job.log
 
 
 def test_a_plan_that_fails_under_a_patch_leaves_the_patchs_state_as_it_was(comfy):

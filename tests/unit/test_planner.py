@@ -219,11 +219,9 @@ def test_a_given_shard_shards_every_block():
     assert (placement.shard, len(placement.sharded), placement.shares) == (2, 40, ())
 
 
-def test_a_patch_can_forbid_the_token_split_or_ring():
+def test_a_model_can_forbid_the_token_split():
     work = Workload((1,), VIDEO, split=TokenSplit.NONE)
     assert decide(FOUR, WAN, work, ulysses=4).schedule.degrees.tokens == 1
-    work = replace(work, split=TokenSplit.ULYSSES)
-    assert decide(FOUR, WAN, work, ring=4).schedule.degrees == Degrees(1, 1, 4)
 
 
 def test_weights_move_only_when_it_pays_and_never_grow_during_a_run():

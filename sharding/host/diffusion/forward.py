@@ -166,7 +166,7 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         first = schedule.members(min(schedule.busy_replicas))[0]
         split = results[first].outputs.split
         mismatch = max(result.outputs.mismatch for result in results)
-        is_suspect = split.is_written and not constraints.on_workers and _has_nan(outputs)
+        is_suspect = split.is_written and _has_nan(outputs)
         if not mismatch and is_suspect and not _has_nan([call.arguments for call in calls]):
             mismatch = _NOT_A_NUMBER
         if mismatch:

@@ -38,7 +38,7 @@ def constraints_of(call: ModelCall, skeleton: Skeleton, authors: Authors) -> Pat
     for _, patch in _patches(options.get("patches_replace", {})):
         constraints.add(name(patch), between_blocks=True)
     if override := options.get(OVERRIDE):
-        constraints.add(name(override), in_attention=call.compile is not None)
+        constraints.add(name(override))
     for key, value in options.items():
         # Workers that had other rows would hold other contents, once they came to share the tokens.
         for _, cache in opaque_objects(value, key) if "cache" in key else ():

@@ -99,10 +99,9 @@ class Slowdowns:
             remedy = "Remove the compile node, or use a layout with ulysses=1 and ring=1."
             yield self.constraints.sees_tokens or file, slowdown, remedy
         degrees = self.decision.schedule.degrees
-        is_replanned = self.constraints.in_attention and degrees not in self.layout.choices()
-        if self.layout.ring > 1 and (split.without_ring or is_replanned):
-            patch = split.kernels_patch
-            cause = self.authors.of_code(patch) if patch else self.constraints.in_attention or file
+        if self.layout.ring > 1 and split.without_ring:
+            patch = split.without_ring.patch
+            cause = self.authors.of_code(patch) if patch else file
             slowdown = (
                 "Its attention kernel needs the whole sequence, so it ran with "
                 f"ulysses={degrees.tokens} in place of ring={self.layout.ring}."

@@ -27,13 +27,12 @@ def workload_of(
 ) -> Workload:
     rows = tuple(1 if keeps_rows_together(c, constraints) else _most_parts(c) for c in calls)
     pairs = list(zip(calls, rows, strict=True))
-    split = TokenSplit.ULYSSES if constraints.in_attention else TokenSplit.ANY
     shares_rows = bool(constraints.on_workers) and max(rows) > 1
     return Workload(
         rows=rows,
         tokens=max(_tokens(skeleton, call) for call in calls),
         batch=max(_batch_size(call) // parts for call, parts in pairs),
-        split=split if skeleton.splits_tokens else TokenSplit.NONE,
+        split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
         row_bytes=max(_activation_bytes(skeleton, call) / parts for call, parts in pairs),
         may_gather=may_gather,
         keeps_full_length=shares_rows or any(call.compile is not None for call in calls),

@@ -65,6 +65,7 @@ def _run_in_role(
 class SplitAttention:
     """Stands in for attention during one block."""
 
+    path: str
     partition: Partition
     groups: TokenGroups
     mask: Any
@@ -73,6 +74,8 @@ class SplitAttention:
     quantizes: bool
     """Whether the model rounds activations to a narrow format."""
     self_attention_calls: int = 0
+    cross_attention_calls: int = 0
+    """Those that an override has taken."""
 
     def attend(self, call: AttentionCall, role: str) -> Any:
         if not role and not call.needs_order:
@@ -82,7 +85,7 @@ class SplitAttention:
         if role:
             output = self._across_workers(call, role, q, k, v)
         elif q.shape[2] == self.partition.count(worker):
-            # An override may treat cross-attention's queries by position, as regional prompts do.
+            # The kernel may treat cross-attention's queries by position, as a window does.
             output = call(self.partition.spread(q, worker, 0.0, 2), k, v, call.mask)
             output = self.partition.take(output, worker, 2)
         else:
@@ -92,13 +95,10 @@ class SplitAttention:
     def _across_workers(
         self, call: AttentionCall, role: str, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
-        self._check(role, q, k, v, call.mask)
-        if isinstance(self.mask, list):
-            call.options["low_precision_attention"] = False  # as stock has it for such masks
+        self.admit(call, role, q, k, v)
         if role == SPLIT_KEYS:
             partial = call.partial(q, self.quantizes)
             return attention_to_split_keys(q, k, v, self.partition, self.groups, call, partial)
-        self.self_attention_calls += 1
         if k.shape[1] == q.shape[1]:
             k = k[:, :: self.repeats]
             v = v[:, :: self.repeats]
@@ -115,7 +115,9 @@ class SplitAttention:
             in_order=call.needs_order,
         )
 
-    def _check(self, role: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+    def admit(self, call: AttentionCall, role: str, q: Tensor, k: Tensor, v: Tensor) -> None:
+        """Holds a call that spans the tokens to the plan, and counts it."""
+        mask = call.mask
         own = self.partition.count(self.groups.tokens.rank)
         is_self = role == SELF_ATTENTION
         if k.shape != v.shape or k.shape[2] != own or (is_self and q.shape[2] != own):
@@ -125,3 +127,7 @@ class SplitAttention:
             )
         if mask is not None and (not is_self or mask.shape[-1] != self.partition.total):
             raise PlanError(f"attention got a mask {tuple(mask.shape)} for which there is no rule")
+        if is_self:
+            self.self_attention_calls += 1
+        if isinstance(self.mask, list):
+            call.options["low_precision_attention"] = False  # as stock has it for such masks

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,14 +32,16 @@ from ..attention import OPTIONS
 from ..embedders import FEWEST_EMBEDDED
 from .attention import SELF_ATTENTION, SPLIT_KEYS, AttentionRouter, SplitAttention
 
+_FOREIGN = math.nan
+"""The value of the other workers' tokens between blocks. NaN shows up code that starts to mix
+tokens there, and the call is then run again by the learned plan."""
+
 
 @dataclass
 class SplitForward:
     """The state of one forward."""
 
     groups: TokenGroups
-    fill: float
-    """The value of the other workers' tokens between blocks."""
     streams: Streams | None = None
     """The token streams, while tensors hold only this worker's tokens."""
     embedding: Partition | None = None
@@ -78,9 +81,9 @@ class TokenSplitter:
             embedder.register_forward_hook(self._after_embedder)
 
     @contextmanager
-    def splitting(self, groups: TokenGroups, fill: float) -> Iterator[SplitForward]:
+    def splitting(self, groups: TokenGroups) -> Iterator[SplitForward]:
         """Encloses one forward, whose attention must be routed to `router`."""
-        forward = SplitForward(groups, fill)
+        forward = SplitForward(groups)
         self._forward = forward
         try:
             yield forward
@@ -148,6 +151,7 @@ class TokenSplitter:
         forward.was_split = True
         if stage.attention is not None:
             split = SplitAttention(
+                path=hooked.path,
                 partition=streams.partition(stage.sequence),
                 groups=forward.groups,
                 mask=streams.mask(stage.arguments, values),
@@ -186,7 +190,7 @@ class TokenSplitter:
             local = flattened(rule, local)
             if hooked.gathers:
                 return streams.shaped(rule, partition.gather(local, group, rule.dim))
-            return streams.shaped(rule, partition.spread(local, group.rank, forward.fill, rule.dim))
+            return streams.shaped(rule, partition.spread(local, group.rank, _FOREIGN, rule.dim))
 
         pairs = zip(hooked.stage.returns, tensors, strict=True)
         full = [lengthened(name, tensor) if name else tensor for name, tensor in pairs]
@@ -217,7 +221,7 @@ class TokenSplitter:
         split = self.router.split
         if self._forward is None or split is None:
             return None
-        full = split.partition.spread(args[0], split.groups.tokens.rank, self._forward.fill)
+        full = split.partition.spread(args[0], split.groups.tokens.rank, _FOREIGN)
         return full, *args[1:]
 
     def _shorten(self, _: Any, __: Any, output: Any) -> Any:

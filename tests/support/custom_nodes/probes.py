@@ -27,11 +27,6 @@ _COLLECTIVES = (
 _MOVES = ("copy", "clone", "fill", "zero", "cat", "stack", "split", "chunk")
 
 
-def poison_foreign_tokens(worker):
-    splitter = importlib.import_module("shardweave.sharding.split.splitter")
-    splitter.FILL_UNDER_PATCHES = float("nan")
-
-
 def is_narrow(value):
     plain = type(value) in (torch.Tensor, torch.nn.Parameter)
     return plain and value.is_floating_point() and value.element_size() == 1
@@ -296,25 +291,24 @@ async def names(request):
     return web.json_response(None)
 
 
-def poison_every_pool(prompt):
-    """In all tests, a written plan leaves NaN in the other workers' tokens, and workers know the
-    small models. The planner is told of an idle machine, since a busy one's figures are noise."""
+def prepare_every_pool(prompt):
+    """In all tests, workers know the small models. The planner is told of an idle machine, since a
+    busy one's figures are noise."""
     if "ensure" not in vars(pool()):
         gc.freeze()  # ComfyUI collects after every job, which takes longer than most of ours
         ensure = pool().ensure
-        poisoned = set()
+        prepared = set()
 
-        def ensure_poisoned(*arguments):
+        def ensure_prepared(*arguments):
             ensure(*arguments)
-            if pool().generation not in poisoned:
-                on_workers(poison_foreign_tokens)
+            if pool().generation not in prepared:
                 on_workers(know_small_models)
                 small_parts = next(m for n, m in sys.modules.items() if n.endswith("small_parts"))
                 pool().run_function(small_parts.pickled())
                 describe_machine(pool())
-                poisoned.add(pool().generation)
+                prepared.add(pool().generation)
 
-        pool().ensure = ensure_poisoned
+        pool().ensure = ensure_prepared
     return prompt
 
 
@@ -420,5 +414,5 @@ async def host(_):
 
 
 know_small_models()
-PromptServer.instance.add_on_prompt_handler(poison_every_pool)
+PromptServer.instance.add_on_prompt_handler(prepare_every_pool)
 NODE_CLASS_MAPPINGS = {}
