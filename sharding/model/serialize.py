@@ -174,7 +174,7 @@ def modules_named(written: Iterable[Any]) -> list[str]:
     for obj in written:
         if isinstance(obj, ModuleType):
             names.add(obj.__name__)
-        elif isinstance(obj, FunctionType | BuiltinFunctionType):
+        elif isinstance(obj, FunctionType | BuiltinFunctionType | type):
             names.add(obj.__module__)
         elif isinstance(obj, CodeType):
             names.update(i.argval for i in dis.get_instructions(obj) if i.opname == "IMPORT_NAME")

@@ -7,9 +7,10 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable
+from importlib.machinery import ExtensionFileLoader
 from itertools import accumulate
 from pathlib import Path
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import comfy.model_management
@@ -25,6 +26,7 @@ _COMPILED_BY_TORCH = "torch.nn.attention.flex_attention"
 
 def guard(modules: Iterable[str]) -> None:
     """Call it before a patch's code is unpickled, with the modules that it names."""
+    packages = set()
     for module in modules:
         package = module.partition(".")[0]
         if module == _COMPILED_BY_TORCH:
@@ -32,6 +34,9 @@ def guard(modules: Iterable[str]) -> None:
         elif _is_a_library(package):
             for name in accumulate(module.split("."), "{}.{}".format):
                 _guard(name)
+            packages.add(package)
+    for package in packages:
+        _guard_compiled_code(package)
 
 
 @functools.cache
@@ -53,6 +58,20 @@ def _guard(module: str, only: str = "") -> None:
             is_function = isinstance(value, FunctionType | BuiltinFunctionType)
             is_its_own = is_function and str(value.__module__).partition(".")[0] == package
             if is_its_own and not name.startswith("__") and only in ("", name):
+                namespace[name] = _stand_in(value)
+
+
+def _guard_compiled_code(package: str) -> None:
+    """A class of the library reaches that by ways that no patch names: in an inner module, or in
+    an extension with a name of its own."""
+    loaded = {name: m for name, m in sys.modules.copy().items() if type(m) is ModuleType}
+    own = [module for name, module in loaded.items() if name.partition(".")[0] == package]
+    imported = (v for module in own for v in vars(module).values() if type(v) is ModuleType)
+    extensions = [m for m in imported if isinstance(m.__loader__, ExtensionFileLoader)]
+    for namespace in map(vars, (*own, *extensions)):
+        for name, value in list(namespace.items()):
+            home = value.__module__ if issubclass(type(value), BuiltinFunctionType) else None
+            if home and _is_a_library(home.partition(".")[0]):
                 namespace[name] = _stand_in(value)
 
 

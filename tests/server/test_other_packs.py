@@ -28,6 +28,7 @@ MIXING = [
     "kernel_across_heads",
     "kernel_across_queries",
     "library_in_a_block",
+    "class_of_a_library",
     "statistics_of_frames",
     "mixes_later",
     "mixes_in_every_block",

@@ -159,6 +159,31 @@ def test_a_large_tensor_stays_on_the_worker_until_the_run_ends_and_old_ones_are_
     assert torch.equal(state["residual"], held[-1])
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda mask: mask.mul_(2),
+        lambda mask: mask[5].fill_(-1),
+        lambda mask: mask[-1].fill_(-1),
+        lambda mask: mask[:8].copy_(mask[:8].flip(0)),
+    ],
+    ids=["all", "one_value", "the_last", "a_move"],
+)
+@torch.inference_mode()
+def test_a_write_here_to_a_large_tensor_reaches_the_worker(write):
+    mask = torch.arange(3.0 * LARGE)[1:]
+    pair = Pair()
+
+    def read():
+        return mask.clone()
+
+    pair.call(read)
+    write(mask)
+    assert torch.equal(pair.call(read), mask)
+    pair.call(read)
+    assert pair.sent == 0
+
+
 def test_nothing_is_sent_while_nothing_changes():
     weights = torch.rand(LARGE)
 

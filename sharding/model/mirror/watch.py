@@ -169,8 +169,8 @@ class Globals(Attributes):
 
 
 class _Values(Watch):
-    """A tensor that may be written in place. torch counts no writes to an inference tensor, so a
-    large one of those counts as unchanged."""
+    """A tensor that may be written in place. torch counts no writes to an inference tensor, as all
+    that nodes make are, so a large one of those is compared by a checksum."""
 
     def reset(self) -> None:
         self._seen = self._mark()
@@ -188,8 +188,23 @@ class _Values(Watch):
         if type(tensor) is not Tensor:
             return None
         if tensor.nbytes <= SMALL_BYTES:
-            return as_bytes(tensor.detach()).cpu().numpy().tobytes()
-        return None if tensor.is_inference() else tensor._version
+            return _contents(tensor)
+        return _checksum(tensor) if tensor.is_inference() else tensor._version
+
+
+def _contents(tensor: Tensor) -> bytes:
+    return as_bytes(tensor.detach()).cpu().numpy().tobytes()
+
+
+def _checksum(tensor: Tensor) -> list[bytes]:
+    """Lays its bytes out as a table of integers, and adds up each row and each column. That runs
+    on its device at the speed of memory, and shows values that have only moved as well."""
+    data = as_bytes(tensor)
+    if data.storage_offset() % torch.int64.itemsize:
+        data = data.clone()
+    end = len(data) - len(data) % SMALL_BYTES
+    table = data[:end].view(torch.int64).view(end // SMALL_BYTES, -1)
+    return [_contents(part) for part in (table.sum(0), table.sum(1), data[end:])]
 
 
 def watch_of(obj: Any, is_copied_code: bool) -> Watch:

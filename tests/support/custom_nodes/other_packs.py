@@ -10,6 +10,7 @@ import comfy.ldm.wan.model
 import comfy.model_management
 import comfy.patcher_extension
 import pointer_kernels
+import pointer_layers
 import torch
 from comfy.ldm.modules.attention import optimized_attention
 
@@ -176,6 +177,11 @@ def kernel_across_queries(model):
 @patch
 def library_in_a_block(model, block=1):
     after_block(model, block, pointer_kernels.smooth)
+
+
+@patch
+def class_of_a_library(model):
+    after_block(model, 1, pointer_layers.Smoothing().apply)
 
 
 @patch
