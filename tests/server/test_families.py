@@ -121,7 +121,18 @@ def test_repeated_heads_of_keys_and_values_are_sent_once(comfy):
     assert comfy.status()["last_call"]["attention_bytes"] == tokens * heads * 48 * 4 // 2
 
 
-@pytest.mark.parametrize("name", ["SD1.5", "SVD"])
+@pytest.mark.every_release(thorough=True)
+def test_a_lora_on_a_model_with_no_written_plan_is_stocks_on_tokens_and_on_rows(comfy):
+    scene = families.SD3.but(loras=1)
+    for cfg, layout, degree in ((1.0, ULYSSES, "ulysses"), (3.0, UNSPLIT, "replicas")):
+        result = comfy.compare(scene.but(cfg=cfg), layout)
+        assert result.error <= BOUND
+        assert result.degrees == {degree: 2}
+        assert result.call["gathered_bytes"] > 0
+
+
+@pytest.mark.every_release(thorough=True)
+@pytest.mark.parametrize("name", ["SD1.5", "SDXL", "SVD"])
 def test_a_unet_shards_its_weights_and_splits_its_rows(comfy, name):
     scene = CONVOLVING[name].but(loras=1)
     comfy.forget()

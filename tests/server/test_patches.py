@@ -18,6 +18,7 @@ from support.scene import FLUX2, WAN, third_party
         ("attention_by_position", FLUX2, "roll in double_blocks.0"),
         ("weight_function", WAN.but(form="bf16"), ""),
         ("between_blocks", WAN, "roll after blocks.1"),
+        ("between_blocks", FLUX2, "roll after double_blocks.1"),
         ("text_on_the_host", WAN.but(loras=1), ""),
         ("block_twice", WAN, ""),
         ("noise_and_state", WAN, ""),

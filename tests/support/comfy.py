@@ -27,11 +27,11 @@ LIBRARIES = Path(__file__).with_name("libraries")
 _BACKGROUND = ThreadPoolExecutor(2)
 
 
-def wait_until(condition, seconds):
+def wait_until(condition, seconds, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"It did not happen within {seconds} s."
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def cpus(count, **degrees):

@@ -71,7 +71,8 @@ class Command:
         return found
 
     def wait_for(self, condition):
-        wait_until(lambda: self.process.poll() is not None or condition(), 300)
+        # A look at all processes is costly, and takes its time from the command.
+        wait_until(lambda: self.process.poll() is not None or condition(), 300, pause=0.1)
         assert self.process.poll() is None, self.output()
 
     def wait_for_output(self, text):
