@@ -82,7 +82,7 @@ def _errors(mesh: Mesh, plan: Plan, model: torch.nn.Module, inputs: Inputs) -> d
             try:
                 with (
                     attention.routing(splitter.router.route),
-                    splitter.splitting(groups, math.nan) as split,
+                    splitter.splitting(groups) as split,
                 ):
                     error = float((forward(arguments) - wanted).norm() / wanted.norm())
                 errors[case] = error if split.was_split else "no tokens were split"
