@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 from pathlib import Path
 
-from shardweave.sharding.tools.doctor import sampling, system, workers
+from shardweave.sharding.tools.doctor import other_kinds, sampling, system, workers
 from shardweave.sharding.tools.doctor.report import Report
 from shardweave.sharding.tools.doctor.session import start_session
 
@@ -41,6 +41,7 @@ def examine(session):
         "streams": probe("streams"),
         "split attention": probe("split_attention"),
         **main_job,
+        "text encoder and VAE": other_kinds.compare_with_stock,
     }
     speed = {"speed": sampling.time_against_stock}
     collectives = {"collectives": workers.check_collectives}  # last, as they may spoil the group

@@ -47,6 +47,7 @@ def test_the_doctor_passes_this_machine(tmp_path):
     assert re.search(r"float8_e4m3fn +no / yes", text)
     for part in (
         *("ComfyUI 0.30", "GB/s", "arrive intact", "ring=2: ", "offload=cpu: "),
+        *("encodes a prompt: ", "Wan's VAE encodes: ", "FLUX.2's VAE decodes: "),
         *("stock on one device: ", "the planner's choice: ", "All checks passed"),
     ):
         assert part in text

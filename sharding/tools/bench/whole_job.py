@@ -30,7 +30,7 @@ _AUTOENCODER: dict[str, Any] = {
 }  # fmt: skip
 
 
-def _load(graph: Graph, kind: str, layout: Settings | None, **inputs: Any) -> Output:
+def load(graph: Graph, kind: str, layout: Settings | None, **inputs: Any) -> Output:
     """A `layout` of None takes the stock loader."""
     if layout is None:
         return graph.add(kind, **inputs)
@@ -44,12 +44,12 @@ class WholeJob:
     def graph(self, layout: Settings | None, steps: int = 2) -> Graph:
         graph = Graph()
         model = graph.stock(_FLUX2) if layout is None else graph.sharded(_FLUX2, layout)
-        clip = _load(graph, "CLIPLoader", layout, **_T5)
+        clip = load(graph, "CLIPLoader", layout, **_T5)
         prompt = graph.add("CLIPTextEncode", clip=clip, text=graph.value(_PROMPT))
         latent = graph.latent((1, 128, 40, 40))
         inputs = {"positive": prompt, "negative": prompt, "latent_image": latent}
         samples = graph.sample(model=model, steps=steps * steps, **inputs)
-        vae = _load(graph, "VAELoader", layout, vae_name=_FLUX2_VAE)
+        vae = load(graph, "VAELoader", layout, vae_name=_FLUX2_VAE)
         return graph.save_image(graph.add("VAEDecode", samples=samples, vae=vae))
 
 
@@ -62,7 +62,7 @@ class Untiled:
 
     def graph(self, layout: Settings | None, steps: int = 2) -> Graph:
         graph = Graph()
-        vae = _load(graph, "VAELoader", layout, vae_name=self.vae)
+        vae = load(graph, "VAELoader", layout, vae_name=self.vae)
         shape = (max(steps - 1, 1) * self.shape[0], *self.shape[1:])
         if shape[-1] == 3:
             return graph.save(graph.add("VAEEncode", pixels=graph.value({"rand": shape}), vae=vae))
@@ -86,18 +86,18 @@ def write_models(models: Path, parts: list[str], width: int, blocks: int) -> Non
     if "job" in parts:
         flux2 = synthetic.flux2(width, blocks // 2, blocks // 2, context_in_dim=768)
         synthetic.write_checkpoint(models / "diffusion_models" / _FLUX2, flux2, "mixed")
-        narrow = _autoencoder(z_channels=32, batch_norm_latent=True, decoder_width=32)
+        narrow = autoencoder(z_channels=32, batch_norm_latent=True, decoder_width=32)
         synthetic.write_checkpoint(models / "vae" / _FLUX2_VAE, narrow, "fp32")
     if "vae" in parts:
         synthetic.write_checkpoint(models / "vae" / UNTILED[0].vae, synthetic.wan_vae(48), "fp32")
-        flux1 = {k: v for k, v in _autoencoder(z_channels=16).items() if "quant_conv" not in k}
+        flux1 = {k: v for k, v in autoencoder(z_channels=16).items() if "quant_conv" not in k}
         synthetic.write_checkpoint(models / "vae" / UNTILED[2].vae, flux1, "fp32")
     if "text" in parts:  # in float32, which a CPU need not widen for each token
         qwen = synthetic.shapes_of("comfy.text_encoders.llama.Qwen3_06B", config_dict={})
         synthetic.write_checkpoint(models / "text_encoders" / _QWEN["clip_name"], qwen, "fp32")
 
 
-def _autoencoder(decoder_width: int = 128, **changes: Any) -> synthetic.Shapes:
+def autoencoder(decoder_width: int = 128, **changes: Any) -> synthetic.Shapes:
     config = {**_AUTOENCODER, **changes}
     network = importlib.import_module("comfy.ldm.models.autoencoder").AutoencoderKL(
         ddconfig=config,
@@ -132,14 +132,14 @@ def _growth(server: Server, case: Untiled, layout: Settings | None) -> list[int]
 def text(rig: Rig, models: Path, rounds: int, figures: Figures) -> None:
     def encoding(layout: Settings | None) -> Graph:
         graph = Graph()
-        clip = _load(graph, "CLIPLoader", layout, **_T5)
+        clip = load(graph, "CLIPLoader", layout, **_T5)
         prompt = graph.add("CLIPTextEncode", clip=clip, text=graph.value(_PROMPT * 2))
         graph.add("PreviewAny", source=prompt)
         return graph
 
     def generating(layout: Settings | None, tokens: int = _TOKENS) -> Graph:
         graph = Graph()
-        clip = _load(graph, "CLIPLoader", layout, **_QWEN)
+        clip = load(graph, "CLIPLoader", layout, **_QWEN)
         inputs = {"prompt": graph.value("a boat"), "max_length": tokens, "sampling_mode": "off"}
         graph.add("PreviewAny", source=graph.add("TextGenerate", clip=clip, **inputs))
         return graph

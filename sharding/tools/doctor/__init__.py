@@ -9,7 +9,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from ...cluster.sites import cluster_address
-from . import sampling, system, workers
+from . import other_kinds, sampling, system, workers
 from .report import Report
 from .session import Session, start_session
 
@@ -38,6 +38,7 @@ def _examine(session: Session) -> None:
         return
     session.check("Links", workers.check_links)
     session.check("Sampling", sampling.compare_with_stock)
+    session.check("Text encoder and VAE", other_kinds.compare_with_stock)
     session.check("Speed", sampling.time_against_stock)
     # Last, since a collective that the back end refuses may spoil the workers' group.
     session.check("Collectives", workers.check_collectives)

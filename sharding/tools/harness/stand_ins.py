@@ -105,6 +105,19 @@ class ImageAsLatent:
         return ({"samples": image},)
 
 
+class PromptAsLatent:
+    RETURN_TYPES = ("LATENT",)
+    FUNCTION = "wrap"
+    CATEGORY = "shardweave/stand-ins"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"prompt": ("CONDITIONING", {})}}
+
+    def wrap(self, prompt: Any) -> tuple[Any]:
+        return ({"samples": prompt[0][0]},)
+
+
 class PackedLatent:
     """Joins a video and its sound in one tensor, which SaveLatent can write."""
 
@@ -128,5 +141,6 @@ async def trim_heap(_: web.Request) -> web.Response:
 
 
 NODE_CLASS_MAPPINGS = {
-    kind.__name__: kind for kind in (RandomValue, LoadOnly, Allocated, ImageAsLatent, PackedLatent)
+    kind.__name__: kind
+    for kind in (RandomValue, LoadOnly, Allocated, ImageAsLatent, PromptAsLatent, PackedLatent)
 }
