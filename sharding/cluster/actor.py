@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ..protocol import loopback
 from ..protocol.api import StartupApi
 from ..protocol.cancel import CancelBarrier, Cancelled, Progress
-from ..protocol.messages import Launch, Rendezvous, Site
+from ..protocol.messages import Launch, Rendezvous, Site, Steps
 from ..protocol.request import Fault, Frames, Reply, Request, Result, pack, read, unpack, write
 from . import variables
 
@@ -73,8 +73,8 @@ class Actor(StartupApi):
     def answer(self, request: Request[Any, Result]) -> Result:
         return self._worker.handle(request) if self._worker else request.run(self)
 
-    def ping(self) -> None:
-        pass
+    def ping(self) -> Steps | None:
+        return self._worker.steps if self._worker else None
 
     def hold(self, number: int) -> Progress:
         return self._barrier.hold(number)

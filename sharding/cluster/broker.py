@@ -22,7 +22,7 @@ from typing import IO, Any, NoReturn
 import ray
 
 from ..errors import ShardweaveError
-from ..protocol.api import CANCEL, HEARTBEAT, BrokerApi, Deaths
+from ..protocol.api import CANCEL, BrokerApi, Deaths
 from ..protocol.messages import TimeLimits
 from ..protocol.request import Frames, Reply, Request, read, write
 from . import joined, leftovers, privacy, processes
@@ -107,7 +107,7 @@ class Broker(BrokerApi):
     def supervise(
         self, number: int, request: Frames | None, limits: TimeLimits
     ) -> dict[int, Reply]:
-        beat = functools.partial(write, self._replies, HEARTBEAT)
+        beat = functools.partial(write, self._replies)
         return Supervisor(self._actors, number, request).replies(limits, self._cancel, beat)
 
     def _next_request(self) -> Request[BrokerApi, Any]:

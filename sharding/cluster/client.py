@@ -14,16 +14,14 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from ..errors import SetupError, ShardweaveError, WorkerError
-from ..protocol.api import CANCEL, HEARTBEAT, BrokerApi, Deaths
-from ..protocol.cancel import never
-from ..protocol.messages import TimeLimits
+from ..protocol.api import CANCEL, BrokerApi, Deaths, Heartbeat
+from ..protocol.messages import Onlooker, TimeLimits
 from ..protocol.request import Frames, Reply, Request, Result, read, write
 from . import privacy, processes, variables
 from .sites import SETTING
@@ -95,14 +93,14 @@ class BrokerClient:
         return not all(map(Path.exists, self._files))
 
     def ask(self, request: Request[BrokerApi, Result], seconds: float = _START_SECONDS) -> Result:
-        return self._ask(request, seconds, cancelled=never)
+        return self._ask(request, seconds, Onlooker())
 
     def supervise(
-        self, number: int, request: Frames | None, limits: TimeLimits, cancelled: Callable[[], bool]
+        self, number: int, request: Frames | None, limits: TimeLimits, onlooker: Onlooker
     ) -> dict[int, Reply]:
-        """The broker keeps the workers' time limits. Once `cancelled`, it is told, and replies."""
+        """The broker keeps the workers' time limits. After a cancel it is told, and replies."""
         supervising = Request(BrokerApi.supervise, number, request, limits)
-        return self._ask(supervising, limits.silence, cancelled)
+        return self._ask(supervising, limits.silence, onlooker)
 
     def note_processes(self) -> None:
         """Records the processes below the broker, so that they can be ended should it die first."""
@@ -129,7 +127,7 @@ class BrokerClient:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def _ask(
-        self, request: Request[BrokerApi, Result], silence: float, cancelled: Callable[[], bool]
+        self, request: Request[BrokerApi, Result], silence: float, onlooker: Onlooker
     ) -> Result:
         """Raises after `silence` seconds with neither a reply nor a heartbeat."""
         polls = itertools.count(1)
@@ -139,20 +137,24 @@ class BrokerClient:
         while True:
             began = time.monotonic()
             try:
-                reply: Result | ShardweaveError = self._replies.get(timeout=_POLL_SECONDS)
+                reply: Result | Heartbeat | ShardweaveError = self._replies.get(
+                    timeout=_POLL_SECONDS
+                )
             except queue.Empty:
                 silent_for += min(time.monotonic() - began, 1.0)  # a machine's sleep does not count
             else:
                 if isinstance(reply, ShardweaveError):
                     raise reply
-                if reply != HEARTBEAT:
+                if not isinstance(reply, Heartbeat):
                     return reply
+                if reply.steps and onlooker.show:
+                    onlooker.show(reply.steps)
                 silent_for = 0.0
             if next(polls) % _POLLS_PER_CHECK == 0 and (name := self.ended_process()):
                 raise self._failure(f"Ray's {name} process ended")
             if silent_for > silence:
                 raise self._failure(f"Ray has not answered for {silence:g} s")
-            if not has_sent_cancel and cancelled():
+            if not has_sent_cancel and onlooker.has_cancelled():
                 has_sent_cancel = True
                 silence = min(silence, _CANCELLED_SECONDS)
                 self._outgoing.put(CANCEL)

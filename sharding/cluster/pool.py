@@ -23,7 +23,7 @@ from ..errors import (
 from ..planner.inputs import Link, Machine
 from ..protocol.api import StartupApi, WorkerApi
 from ..protocol.cancel import Cancelled, never
-from ..protocol.messages import DeviceProfile, Launch, MemoryReport, TimeLimits
+from ..protocol.messages import DeviceProfile, Launch, MemoryReport, Onlooker, TimeLimits
 from ..protocol.request import Fault, Reply, Request, Result, pack, unpack
 from .fallbacks import next_fallback
 from .transport.base import UNKNOWN_DEATH, Transport
@@ -38,6 +38,7 @@ gigabytes, which a cold disk or a virus scanner reads slowly."""
 _BOOT_SECONDS = 600
 _PROFILE_SECONDS = 60
 _POLL_SECONDS = 0.05
+_NOBODY = Onlooker()
 
 _ERRORS = {
     Fault.OUT_OF_MEMORY: WorkerMemoryError,
@@ -101,12 +102,12 @@ class Pool:
     def call(
         self,
         request: Request[WorkerApi, Result],
-        cancelled: Callable[[], bool] = never,
+        onlooker: Onlooker = _NOBODY,
         limit: float = math.inf,
     ) -> list[Result]:
         """Runs a request on every worker, and returns the results by rank. Raises `Cancelled` once
         the workers have stopped for a cancel, and a `WorkerError` after `limit` seconds."""
-        return self._deliver(request, TimeLimits(self.silence, total=limit), cancelled)
+        return self._deliver(request, TimeLimits(self.silence, total=limit), onlooker)
 
     def run_function(self, pickled: bytes, limit: float = math.inf) -> list[Any]:
         """Calls a function with each worker, for the nodes of the doctor, benchmark and tests."""
@@ -189,7 +190,7 @@ class Pool:
         self,
         request: Request[Any, Result],
         limits: TimeLimits,
-        cancelled: Callable[[], bool] = never,
+        onlooker: Onlooker = _NOBODY,
     ) -> list[Result]:
         with self.lock:
             transport = self._transport
@@ -197,7 +198,7 @@ class Pool:
             if transport:
                 frames = pack(request)
                 with self._closing_on_error():
-                    replies = transport.deliver(frames, limits, cancelled)
+                    replies = transport.deliver(frames, limits, onlooker)
             if not transport or not replies:
                 raise WorkerError(
                     "Shardweave's workers have stopped. The next job starts new ones."
@@ -209,7 +210,7 @@ class Pool:
                     raise _ERRORS.get(reply.fault, WorkerError)(message)
         for warning in dict.fromkeys(w for reply in replies.values() for w in reply.warnings):
             log.warning("Shardweave worker: %s", warning)
-        if cancelled() or not all(reply.result for reply in replies.values()):
+        if onlooker.has_cancelled() or not all(reply.result for reply in replies.values()):
             raise Cancelled
         return [unpack(replies[rank].result) for rank in sorted(replies)]
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import ray
 
-from ..protocol.messages import TimeLimits
+from ..protocol.api import Heartbeat
+from ..protocol.messages import Steps, TimeLimits
 from ..protocol.request import Fault, Frames, Reply
 
 CONTROL = "control"
@@ -42,9 +43,11 @@ class Supervisor:
         self._clock = 0.0
         self._pings: dict[int, tuple[Any, float]] = {}
         self._holds: list[Any] | None = None
+        self._steps: Steps | None = None
+        """The first worker's answer to its latest ping."""
 
     def replies(
-        self, limits: TimeLimits, cancel: threading.Event, beat: Callable[[], None]
+        self, limits: TimeLimits, cancel: threading.Event, beat: Callable[[Heartbeat], None]
     ) -> dict[int, Reply]:
         """Every worker's reply by rank, or one fault alone: the others may be waiting for that
         worker in a collective. `beat` is called for as long as Ray's own calls return."""
@@ -57,7 +60,7 @@ class Supervisor:
             self._ping(limits.silence)
             if self._clock - last_beat > _BEAT_SECONDS:
                 last_beat = self._clock
-                beat()
+                beat(Heartbeat(self._steps))
             if cancel.is_set():
                 limit = min(limit, self._clock + _CANCEL_SECONDS)
                 self._cancel()
@@ -84,10 +87,14 @@ class Supervisor:
                 if self._clock - sent > silence:
                     details = f"it has not answered for {silence:g} s"
                     self._replies[rank] = Reply(fault=Fault.SILENT, details=details)
-            elif ping is not None and (death := _fetch(ping)):
-                self._replies[rank] = death
-            else:
-                self._pings[rank] = (_control(actor.ping), self._clock)
+                continue
+            answer = None if ping is None else _fetch(ping)
+            if isinstance(answer, Reply):
+                self._replies[rank] = answer
+                continue
+            if rank == 0:
+                self._steps = answer
+            self._pings[rank] = (_control(actor.ping), self._clock)
 
     def _cancel(self) -> None:
         """See Note [Two-phase cancel]."""
@@ -122,7 +129,7 @@ class DeathWatch:
         for rank, ping in enumerate(self._pings):
             if not ray.wait([ping], timeout=0)[0]:
                 continue
-            if _fetch(ping):
+            if _has_died(ping):
                 dead.append(rank)
             else:
                 self._pings[rank] = _control(self._actors[rank].ping)
@@ -132,11 +139,15 @@ class DeathWatch:
 def all_answer(actors: Sequence[Any]) -> bool:
     pings = [_control(actor.ping) for actor in actors]
     answered, silent = ray.wait(pings, num_returns=len(pings), timeout=_ROLL_CALL_SECONDS)
-    return not silent and not any(map(_fetch, answered))
+    return not silent and not any(map(_has_died, answered))
 
 
 def _control(method: Any, *arguments: Any) -> Any:
     return method.options(concurrency_group=CONTROL).remote(*arguments)
+
+
+def _has_died(ping: Any) -> bool:
+    return isinstance(_fetch(ping), Reply)
 
 
 def _fetch(reference: Any) -> Any:

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import comfy.model_management
+import comfy.utils
 from comfy_execution.utils import get_executing_context
 
+from ..protocol.messages import Steps
 from .job import prompt_server
 
 
@@ -17,6 +20,14 @@ def doing(what: str) -> Iterator[None]:
         yield
     finally:
         _show("")
+
+
+def show_steps(steps: Steps) -> None:
+    try:
+        comfy.utils.ProgressBar(steps.total).update_absolute(steps.done)
+    except comfy.model_management.InterruptProcessingException:
+        # The bar has taken the cancel, and the workers have yet to hear of it.
+        comfy.model_management.interrupt_current_processing(True)
 
 
 def _show(text: str) -> None:

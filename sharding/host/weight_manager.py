@@ -28,15 +28,15 @@ from ..planner.inputs import Room, Workload
 from ..planner.placement import BlockPlacement, Placement
 from ..planner.schedule import Schedule
 from ..protocol.api import WorkerApi
-from ..protocol.cancel import Cancelled, never
-from ..protocol.messages import OUTSIDE, CallResult, ComponentCall, MemoryReport
+from ..protocol.cancel import Cancelled
+from ..protocol.messages import OUTSIDE, CallResult, ComponentCall, MemoryReport, Onlooker
 from ..protocol.request import Request, Result
 from . import agreement
 from .accounts import spare_ram
 from .eviction import Eviction
 from .job import Notice
 from .layers import HostLayers
-from .progress import doing
+from .progress import doing, show_steps
 from .runtime import Runtime
 from .status import ComponentStatus
 
@@ -462,10 +462,10 @@ class WeightManager(Generic[Inputs, Outputs]):
         """Calls the pool on ComfyUI's terms: with its cancel button and its out-of-memory error.
         Only a request with a `stage`, which computes, can be cancelled."""
         memory = comfy.model_management
-        cancelled = memory.processing_interrupted if stage else never
+        onlooker = Onlooker(memory.processing_interrupted, show_steps) if stage else Onlooker()
         try:
             with self._runtime.job.timing(stage or "placing weights"):
-                return self._pool.call(request, cancelled)
+                return self._pool.call(request, onlooker)
         except WorkerMemoryError as error:
             advice = self.component.memory_advice(self.layout)
             raise OutOfMemory(f"A worker ran out of memory. {advice}\n\n{error}") from None

@@ -24,6 +24,7 @@ from .messages import (
     Rendezvous,
     Serialized,
     Site,
+    Steps,
     StoreResult,
     TimeLimits,
 )
@@ -151,8 +152,12 @@ class BrokerApi(ABC):
 CANCEL = "cancel"
 """Sent to the broker while it supervises. All other messages are requests, each with one reply."""
 
-HEARTBEAT = "heartbeat"
-"""Sent by the broker while it supervises, so that a long request is told from a frozen Ray."""
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """Sent by the broker while it supervises, so that a long request is told from a frozen Ray."""
+
+    steps: Steps | None
 
 
 @dataclass(frozen=True)

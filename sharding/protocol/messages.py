@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NewType, TypeVar
 
 from ..planner.inputs import Link, Machine
 from ..planner.schedule import Schedule
+from .cancel import never
 from .loopback import Address
 
 if TYPE_CHECKING:
@@ -90,6 +92,22 @@ class TimeLimits:
     """Seconds without an answer to a ping, after which a worker counts as frozen."""
     total: float = math.inf
     """Seconds after which a worker that still answers pings counts as stuck."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    """What the progress bar of ComfyUI's code on a worker shows, as while it generates text."""
+
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Onlooker:
+    """Whoever waits for a request."""
+
+    has_cancelled: Callable[[], bool] = never
+    show: Callable[[Steps], None] | None = None
 
 
 # Loading

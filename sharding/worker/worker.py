@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import gc
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.model_management
+import comfy.utils
 import torch
 
 from ..checkpoint.header import digest
@@ -30,6 +32,7 @@ from ..protocol.messages import (
     MemoryReport,
     MergeGroup,
     Serialized,
+    Steps,
     StoreResult,
 )
 from ..protocol.request import Request, Result
@@ -49,6 +52,8 @@ class Worker(WorkerApi):
         self.device = mesh.device
         self.models: dict[ComponentId, ShardedModel] = {}
         self._runners: dict[ComponentId, Runner[Any, Any]] = {}
+        self.steps: Steps | None = None
+        """Of the running call. Any thread may read it."""
         self._barrier = barrier
         self._ram = PinnedRam(self.device)
         try_kernels(self.device)
@@ -74,7 +79,7 @@ class Worker(WorkerApi):
             rows=self.mesh.row_group(degrees, busy) if shares_rows else None,
         )
         meter = profiling.CallMeter(self.mesh)
-        with meter.stopwatch, model.running(call, assignment.replica):
+        with meter.stopwatch, self._noting_steps(), model.running(call, assignment.replica):
             outputs = self._runners[call.component].run(call.inputs, assignment)
         return CallResult(outputs, model.unexpected_order(call.block_order), meter.cost())
 
@@ -178,6 +183,17 @@ class Worker(WorkerApi):
     def _sharing(self) -> int:
         """How many workers share this one's memory."""
         return self.mesh.workers if self.device.type == "cpu" else 1
+
+    @contextmanager
+    def _noting_steps(self) -> Iterator[None]:
+        def note(done: int, total: int, *_: object, **__: object) -> None:
+            self.steps = Steps(done, total)
+
+        try:
+            with overridden(comfy.utils, PROGRESS_BAR_HOOK=note):
+                yield
+        finally:
+            self.steps = None
 
     def _return_free_memory(self) -> None:
         comfy.model_management.soft_empty_cache()

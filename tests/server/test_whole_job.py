@@ -253,15 +253,24 @@ def test_a_missing_truncated_or_wrong_file_is_named(comfy, library, folder):
         path.unlink(missing_ok=True)
 
 
-def long_encode(library):
+def long_encode(library, tokens=2000):
     def workflow(graph, loaders):
         clip = loaders.load(
             "CLIPLoader", clip_name=encoders.write(library, "gemma3"), type="lumina2"
         )
-        inputs = {"prompt": graph.value("a fox"), "max_length": 2000, "sampling_mode": "off"}
+        clip = graph.add("SpellingTokens", clip=clip)
+        inputs = {"prompt": graph.value("a fox"), "max_length": tokens, "sampling_mode": "off"}
         graph.save(graph.add("TextAsLatent", text=graph.add("TextGenerate", clip=clip, **inputs)))
 
     return workflow
+
+
+def test_generating_text_moves_the_nodes_progress_bar(comfy, library):
+    job = twins.ours(comfy, long_encode(library, tokens=100), cpus(2))
+    bars = [event["data"] for event in job.events if event["type"] == "progress"]
+    done = [bar["value"] for bar in bars if bar["max"] == 100]
+    assert done == sorted(done)
+    assert 0 < done[0] < 100
 
 
 def long_decode(library):

@@ -134,7 +134,7 @@ class SimulatedTransport(Transport):
     def attach(self, sites, devices, launch):
         return devices, self._rendezvous
 
-    def deliver(self, request, limits, cancelled):
+    def deliver(self, request, limits, onlooker):
         name = unpack(request).name
         name = self._call_name if name == "call" else name
         replies = self._replies(name, request)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from ...protocol.messages import Launch, Rendezvous, Site, TimeLimits
+from ...protocol.messages import Launch, Onlooker, Rendezvous, Site, TimeLimits
 from ...protocol.request import Frames, Reply
 
 UNKNOWN_DEATH = "died, or its machine is cut off"
@@ -29,9 +29,7 @@ class Transport(ABC):
         as its own machine names it, and where they are to find each other."""
 
     @abstractmethod
-    def deliver(
-        self, request: Frames, limits: TimeLimits, cancelled: Callable[[], bool]
-    ) -> dict[int, Reply]:
+    def deliver(self, request: Frames, limits: TimeLimits, onlooker: Onlooker) -> dict[int, Reply]:
         """Returns every worker's reply by rank, or fewer if one of them is a fault."""
 
     @abstractmethod

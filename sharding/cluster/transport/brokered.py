@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ...errors import WorkerError
 from ...protocol.api import BrokerApi
-from ...protocol.messages import Launch, Rendezvous, Site, TimeLimits
+from ...protocol.messages import Launch, Onlooker, Rendezvous, Site, TimeLimits
 from ...protocol.request import Frames, Reply, Request, Result
 from ..client import BrokerClient
 from ..sites import check_alike
@@ -30,10 +30,8 @@ class BrokeredTransport(Transport):
         self._broker.ask(Request(BrokerApi.start, devices, environment))
         self._broker.note_processes()
 
-    def deliver(
-        self, request: Frames, limits: TimeLimits, cancelled: Callable[[], bool]
-    ) -> dict[int, Reply]:
-        return self._broker.supervise(next(self._numbers), request, limits, cancelled)
+    def deliver(self, request: Frames, limits: TimeLimits, onlooker: Onlooker) -> dict[int, Reply]:
+        return self._broker.supervise(next(self._numbers), request, limits, onlooker)
 
     def stop(self) -> None:
         if not self.is_broken():

@@ -10,12 +10,12 @@ from __future__ import annotations
 import contextlib
 import selectors
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import psutil
 
 from ...protocol import loopback
-from ...protocol.messages import Launch, Rendezvous, Site, TimeLimits
+from ...protocol.messages import Launch, Onlooker, Rendezvous, Site, TimeLimits
 from ...protocol.request import Fault, Frames, Reply, read, write
 from .. import processes
 from ..privacy import RAY_FOLDER
@@ -45,12 +45,10 @@ class DirectTransport(BrokeredTransport):
         self._store.write_bytes(b"")
         return devices, Rendezvous(file=str(self._store))
 
-    def deliver(
-        self, request: Frames, limits: TimeLimits, cancelled: Callable[[], bool]
-    ) -> dict[int, Reply]:
+    def deliver(self, request: Frames, limits: TimeLimits, onlooker: Onlooker) -> dict[int, Reply]:
         sockets = self._sockets
         if sockets is None:
-            return super().deliver(request, limits, cancelled)
+            return super().deliver(request, limits, onlooker)
         self._earlier_memory_kills = processes.memory_kills()
         number = next(self._numbers)
         sockets.send(number, request, limits.silence)
@@ -60,7 +58,7 @@ class DirectTransport(BrokeredTransport):
         if has_finished or faults & {Fault.DIED, Fault.SILENT}:
             return replies
 
-        supervised = self._broker.supervise(number, None, limits, cancelled)
+        supervised = self._broker.supervise(number, None, limits, onlooker)
         if any(reply.fault for reply in supervised.values()):
             return supervised
         replies = sockets.collect(limits.silence)
