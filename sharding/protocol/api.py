@@ -150,7 +150,7 @@ class BrokerApi(ABC):
 
 
 CANCEL = "cancel"
-"""Sent to the broker while it supervises. All other messages are requests, each with one reply."""
+"""Sent to the broker while it supervises. All other messages to it are requests, with one reply."""
 
 
 @dataclass(frozen=True)

@@ -129,6 +129,13 @@ def test_an_override_sees_all_heads_and_tokens_under_the_written_plan(comfy, pat
     assert result.plan.startswith(WRITTEN[:-1])
 
 
+def test_torch_compiles_the_blocks_around_an_override_that_mixes_heads(comfy):
+    comfy.probe("compile_quickly", how="by tracing")
+    comfy.forget()
+    result = compare_compiled(comfy, WAN.but(steps=3, rewire=other_packs("kernel_across_heads")))
+    assert result.plan.startswith(WRITTEN[:-1])
+
+
 @pytest.mark.parametrize(
     "name",
     [
