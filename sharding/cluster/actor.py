@@ -16,7 +16,7 @@ from ..protocol.api import StartupApi
 from ..protocol.cancel import CancelBarrier, Cancelled, Progress
 from ..protocol.messages import Launch, Rendezvous, Site, Steps
 from ..protocol.request import Fault, Frames, Reply, Request, Result, pack, read, unpack, write
-from . import variables
+from . import shared_pipe, variables
 
 if TYPE_CHECKING:
     from ..worker.worker import Worker
@@ -103,8 +103,9 @@ class LocalActor(Actor):
 
     def describe(self, comfyui: str) -> Site:
         listener = loopback.Listener()
-        threading.Thread(target=self._serve, args=[listener], daemon=True).start()
-        return Site(os.getpid(), address=listener.address)
+        offer = shared_pipe.Offer()
+        threading.Thread(target=self._serve, args=[listener, offer], daemon=True).start()
+        return Site(os.getpid(), address=listener.address, ring=offer.name)
 
     def wait_for(self, number: int) -> Reply:
         """Tells the broker how a request that came by the socket has ended, without its result."""
@@ -112,9 +113,9 @@ class LocalActor(Actor):
             self._finished.wait_for(lambda: self._last_number >= number)
             return self._last_reply
 
-    def _serve(self, listener: loopback.Listener) -> None:
+    def _serve(self, listener: loopback.Listener, offer: shared_pipe.Offer) -> None:
         try:
-            pipe = listener.accept().makefile("rwb")
+            pipe = offer.pipe(listener.accept())
             while True:
                 number, frames = read(pipe)
                 reply = self.run(number, frames)

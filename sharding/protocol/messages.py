@@ -51,7 +51,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Site:
-    """Where a worker runs. On the embedded pool, only `pid` and `address` are set."""
+    """Where a worker runs. On the embedded pool, only `pid`, `address` and `ring` are set."""
 
     pid: int
     host: str = ""
@@ -61,6 +61,8 @@ class Site:
     software: dict[str, str] = field(default_factory=dict)
     address: Address | None = None
     """Where it takes requests from ComfyUI's process."""
+    ring: str = ""
+    """The name of the shared memory for their large frames."""
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,23 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import IO, Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import IO, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 Target = TypeVar("Target")
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
 Frames = list[bytes]
-Pipe = IO[bytes] | io.BufferedIOBase
 
 _LENGTH = struct.Struct("<Q")
+
+
+class Pipe(Protocol):
+    def write(self, data: bytes, /) -> object: ...
+
+    def read(self, size: int, /) -> bytes: ...
+
+    def flush(self) -> None: ...
 
 
 class Request(Generic[Target, Result]):

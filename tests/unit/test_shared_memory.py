@@ -15,8 +15,8 @@ import torch
 from shardweave.sharding.errors import WorkerError
 from shardweave.sharding.layout import Degrees
 from shardweave.sharding.parallel import link_check
-from shardweave.sharding.parallel.shared import backend, segment
-from shardweave.sharding.protocol import loopback
+from shardweave.sharding.parallel.shared import backend
+from shardweave.sharding.protocol import loopback, segment
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 from shardweave.sharding.worker import profiling
 

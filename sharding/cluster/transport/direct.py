@@ -17,7 +17,7 @@ import psutil
 from ...protocol import loopback
 from ...protocol.messages import Launch, Onlooker, Rendezvous, Site, TimeLimits
 from ...protocol.request import Fault, Frames, Reply, read, write
-from .. import processes
+from .. import processes, shared_pipe
 from ..privacy import RAY_FOLDER
 from .brokered import BrokeredTransport
 
@@ -41,7 +41,7 @@ class DirectTransport(BrokeredTransport):
     ) -> tuple[tuple[str, ...], Rendezvous]:
         self._broker.note_processes()
         self._processes = [psutil.Process(site.pid) for site in sites]
-        self._sockets = _Sockets([site.address for site in sites if site.address])
+        self._sockets = _Sockets(sites)
         self._store.write_bytes(b"")
         return devices, Rendezvous(file=str(self._store))
 
@@ -100,9 +100,10 @@ class DirectTransport(BrokeredTransport):
 
 
 class _Sockets:
-    def __init__(self, addresses: Sequence[loopback.Address]) -> None:
-        self._sockets = [loopback.connect(address) for address in addresses]
-        self._pipes = [connection.makefile("rwb") for connection in self._sockets]
+    def __init__(self, sites: Sequence[Site]) -> None:
+        self._sockets = [loopback.connect(site.address) for site in sites if site.address]
+        pairs = zip(self._sockets, sites, strict=True)
+        self._pipes = [shared_pipe.accept(connection, site.ring) for connection, site in pairs]
         self._replies: dict[int, Reply] = {}
 
     def send(self, number: int, request: Frames, silence: float) -> None:

@@ -11,11 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...protocol import loopback
+from ...protocol import loopback, segment
 from ...tensors.pinned import pin
 from .. import collectives
 from ..group import Group
-from . import segment
 from .backend import SLOT_BYTES, SLOTS, Peer, SharedMemory
 
 
