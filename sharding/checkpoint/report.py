@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..planner.inputs import ModelSizes, aside_parameters_of, attention_width_of, width_of
+from ..planner.inputs import ModelSizes, aside_parameters_of, width_of
 from ..planner.placement import Placement
+from ..planner.projections import attention_width_of, projections_of
 from .containers import read_header
 from .dtypes import NARROW
 from .families import Family, family_of, model_prefix
@@ -196,6 +197,7 @@ def sizes_of(header: Header) -> ModelSizes:
         if key.startswith(prefix) and key.endswith(".weight") and len(entry.shape) == 2
         if _BLOCK.match(key[:500])
     }
+    norms = {key: entry.shape for key, entry in header.tensors.items() if len(entry.shape) == 1}
     shapes = by_key.values()
     attention_width = attention_width_of(by_key)
     width = width_of(shapes)
@@ -209,6 +211,7 @@ def sizes_of(header: Header) -> ModelSizes:
         largest_layer=max((rows * columns for rows, columns in shapes), default=0),
         aside_parameters=aside_parameters_of(by_key),
         attention_width=attention_width,
+        projections=projections_of({**norms, **by_key}),
     )
 
 

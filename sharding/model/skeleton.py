@@ -16,7 +16,8 @@ import torch
 
 from ..checkpoint.dtypes import is_narrow, stored_dtype
 from ..layout import XFUSER_KERNELS, Layout
-from ..planner.inputs import ModelSizes, aside_parameters_of, attention_width_of, width_of
+from ..planner.inputs import ModelSizes, aside_parameters_of, width_of
+from ..planner.projections import attention_width_of, projections_of
 from ..plans.vocabulary import Blocks, Plan, reach
 from ..protocol.messages import OUTSIDE, Dtypes
 from ..tensors import ggml
@@ -186,11 +187,15 @@ class Skeleton:
             for weight in self.weights.values()
         )
 
+    def block_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of the blocks' weights, by key."""
+        return {k: self.weights[k].recipe.shape for path in self.blocks for k in self.units[path]}
+
     def sizes(self, layout: Layout) -> ModelSizes:
         """The model in the planner's terms."""
         itemsize = self.dtypes.compute.itemsize
         rounds_coarsely = itemsize < 4 or any(map(quantizes_input, self.network.modules()))
-        by_key = {k: self.weights[k].recipe.shape for path in self.blocks for k in self.units[path]}
+        by_key = self.block_shapes()
         shapes = by_key.values()
         return ModelSizes(
             blocks=tuple(map(self.unit_bytes, self.blocks)),
@@ -204,6 +209,7 @@ class Skeleton:
             largest_layer=max(math.prod(weight.recipe.shape) for weight in self.weights.values()),
             aside_parameters=aside_parameters_of(by_key),
             attention_width=attention_width_of(by_key),
+            projections=projections_of(by_key),
         )
 
     def _follow_dynamic_vram(self) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..layout.shares import divide, head_chunk_count, head_shares, ulysses_group_shares
 from .inputs import Link, Machine, ModelSizes, Workload
 from .placement import BlockPlacement, Placement
-from .schedule import Schedule
+from .schedule import WIDENING_TOKENS, ExchangeCost, Schedule
 
 _HOST_RAM_SPEED = 25e9
 """Bytes a second that a desktop's RAM gives to all devices together: half of dual-channel DDR4."""
@@ -16,12 +16,12 @@ _FILE_SPEED = 2e9
 """Bytes a second from a model file that was read before, merging included."""
 _MERGE_OPERATIONS = 5000
 """Merging a LoRA into one byte of a weight takes about as long as this many in a matmul."""
-_UNSPLIT_TOKENS = 128
-"""Reading and widening a block's weights costs each worker about as much as this many tokens."""
 _RING_MERGING = 0.05
 """What Ring's merging, and its shorter kernels, add to attention."""
 _CONTENTION = 0.05
 """The part of a hidden transfer that still takes time from the compute beside it."""
+_SHARING_MARGIN = 2
+"""Sharing a layer must save so many times what its exchange takes, since that is not hidden."""
 
 
 def seconds(
@@ -59,6 +59,14 @@ def merging_together_pays(machine: Machine, workers: int) -> bool:
     """Whether a weight that another worker has merged arrives sooner than one can merge it."""
     merging = _MERGE_OPERATIONS / min(machine.speeds) + 1 / machine.ram_speed
     return workers > 1 and 1 / machine.links[workers].speed < merging
+
+
+def exchange_cost(machine: Machine, workers: int) -> ExchangeCost:
+    if workers == 1:
+        return ExchangeCost()
+    link = machine.links[workers]
+    speed = _SHARING_MARGIN * max(machine.speeds)
+    return ExchangeCost(each=link.latency * speed, per_byte=speed / link.speed)
 
 
 def is_slower_than_file(link: Link) -> bool:
@@ -108,12 +116,20 @@ def _slowest(
         group_tokens = by_group[index // ulysses] / sum(shares)
         own_heads = heads[index % ulysses] / sizes.heads
         attending = attention_operations * group_tokens * own_heads / speed
-        total = operations_per_token * (rows * work.tokens * own_tokens + _UNSPLIT_TOKENS) / speed
+        total = operations_per_token * (rows * work.tokens * own_tokens + WIDENING_TOKENS) / speed
         total += attending
         on_link = 0.0
         if ulysses > 1:
             link = machine.links[ulysses]
             all_to_all = 4 * blocks * sequence_bytes * own_tokens * (1 - own_heads) / link.speed
+            if schedule.layers.sends_hidden_state:
+                by_heads = sizes.projections.blocks / blocks
+                all_to_all *= 1 - 3 / 4 * by_heads
+                state_bytes = rows * work.tokens * sizes.width * sizes.compute_itemsize
+                gather = by_heads * blocks * state_bytes * (1 - own_tokens) / link.speed
+                leading = 2 * sizes.projections.leading_parameters * own_heads / speed
+                total += max(gather - leading * rows * work.tokens * own_tokens, 0)
+                on_link += gather
             total += all_to_all - overlap * min(all_to_all, attending) + 2 * blocks * link.latency
             on_link += all_to_all
         if ring > 1:

@@ -33,7 +33,8 @@ def _degrees(decision: Decision, machine: Machine, layout: Layout, work: Workloa
     else:
         cause = "since rows need no attention traffic"
     shares = [schedule.shares[worker] for worker in schedule.members(schedule.busy_replicas[0])]
-    return f"{degrees}, {cause}{_in_parts('tokens', shares)}"
+    sent = ", sending the hidden state" if schedule.layers.sends_hidden_state else ""
+    return f"{degrees}, {cause}{_in_parts('tokens', shares)}{sent}"
 
 
 def _why_unused(decision: Decision, machine: Machine, work: Workload) -> str:

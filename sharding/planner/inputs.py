@@ -9,11 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+from .projections import Projections
+
 _ASIDE = re.compile(
     r"[._](mod|modulation|adaln|txt|add|context)[._]|(cross_attn|attn2)\.(to_)?[kv][._]", re.I
 )
 """Modulation, which runs once for a row, and the prompt's layers. Only predictions use it."""
-_AFTER_ATTENTION = re.compile(r"(attn|attention)1?\.(o|wo|out|out_proj|proj|to_out\.0)\.weight$")
+_NO_PROJECTIONS = Projections()
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class ModelSizes:
     """Those of the `parameters` that the picture's tokens do not pass through."""
     attention_width: int = 0
     """That of all heads together, where it is known."""
+    projections: Projections = _NO_PROJECTIONS
+    """The layers that a worker can compute by heads."""
 
 
 def width_of(shapes: Iterable[Sequence[int]]) -> int:
@@ -70,12 +74,6 @@ def width_of(shapes: Iterable[Sequence[int]]) -> int:
 def aside_parameters_of(shapes: Mapping[str, Sequence[int]]) -> int:
     """By the keys of the blocks' weights. In Qwen-Image these are two thirds."""
     return sum(math.prod(shape) for key, shape in shapes.items() if _ASIDE.search(key))
-
-
-def attention_width_of(shapes: Mapping[str, Sequence[int]]) -> int:
-    """What attention's last layer takes. In MiniMax H3 it is a third more than the width."""
-    widths = Counter(shape[-1] for key, shape in shapes.items() if _AFTER_ATTENTION.search(key))
-    return max(widths, key=widths.__getitem__, default=0)
 
 
 class TokenSplit(Enum):
@@ -105,6 +103,8 @@ class Workload:
     """Whether more than a block's input has all tokens, or all rows, while the block runs."""
     counts_tokens: bool = True
     """False where `tokens` may be far too many, as for an unknown model that works on pixels."""
+    may_split_heads: bool = False
+    """Whether tensors can be split by heads, as they cannot be if compiled or split by rows."""
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,41 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..layout import Degrees
 from ..layout.shares import Shares
 from .inputs import Workload
 from .placement import Placement
+
+WIDENING_TOKENS = 128
+"""Reading and widening a weight costs a worker about as much as this many tokens."""
+
+
+class ExchangeCost(NamedTuple):
+    """Among a replica's workers, counted in the operations that one could do meanwhile."""
+
+    each: float = math.inf
+    per_byte: float = math.inf
+
+    def is_below_sharing(self, tokens: int, weight: Sequence[int], itemsize: int) -> bool:
+        """Whether a layer that all workers would repeat is faster in shares, which are gathered."""
+        operations = 2 * math.prod(weight) * (tokens + WIDENING_TOKENS)
+        exchange = 2 * self.each + tokens * weight[0] * itemsize * self.per_byte
+        return operations > exchange
+
+
+class LayerSplit(NamedTuple):
+    """Which linear layers are split by their output features, and not by tokens."""
+
+    sends_hidden_state: bool = False
+    """Whether Ulysses does, so that each worker projects its own heads of all tokens."""
+    exchange: ExchangeCost = ExchangeCost()
+
+
+_BY_TOKENS = LayerSplit()
 
 
 @dataclass(frozen=True)
@@ -20,6 +49,7 @@ class Schedule:
     """The index of the replica that takes each part. The other replicas are idle."""
     shares: Shares
     """Each worker's share of its replica's tokens."""
+    layers: LayerSplit = _BY_TOKENS
 
     def members(self, replica: int) -> range:
         """The ranks of a replica's workers."""

@@ -12,7 +12,7 @@ from ..layout import Degrees, Layout, divisors
 from . import activations, costs
 from .inputs import Link, Machine, ModelSizes, Room, TokenSplit, Workload
 from .placement import Placement
-from .schedule import Schedule
+from .schedule import LayerSplit, Schedule
 
 _TIE = 1.03
 """Predictions this close are a tie, which goes to the plainer layout."""
@@ -96,7 +96,7 @@ def choose(
 
     shared_placement = functools.cache(functools.partial(_shared_placement, machine, sizes, layout))
     options = []
-    for schedule in _schedules(machine, layout, work):
+    for schedule in _with_layer_splits(machine, sizes, layout, work):
         rooms = room.beside(activations.peak_bytes(sizes, work, schedule))
         leaving = zip(rooms, room.beside([room.others_peak] * len(rooms)), strict=True)
         spare = tuple(_SPARE * (min(pair) - room.wanted) for pair in leaving)
@@ -172,6 +172,21 @@ def _schedules(machine: Machine, layout: Layout, work: Workload) -> Iterator[Sch
         if size == calls == 1 and (sum(parts) == 1 or not layout.replicas):
             for replica in fastest_first:
                 yield Schedule(degrees, parts=(1,), busy_replicas=(replica,), shares=shares)
+
+
+def _with_layer_splits(
+    machine: Machine, sizes: ModelSizes, layout: Layout, work: Workload
+) -> Iterator[Schedule]:
+    """Where the hidden state is fewer bytes than Q, K and V, a schedule comes once with each."""
+    for schedule in _schedules(machine, layout, work):
+        degrees = schedule.degrees
+        exchange = costs.exchange_cost(machine, degrees.tokens)
+        yield replace(schedule, layers=LayerSplit(exchange=exchange))
+        hidden_bytes = sizes.width * sizes.compute_itemsize * degrees.ulysses
+        is_fewer = hidden_bytes < 3 * sizes.attention_width * sizes.wire_itemsize
+        is_ulysses = degrees.ring == 1 < degrees.ulysses
+        if is_fewer and is_ulysses and sizes.projections.blocks and work.may_split_heads:
+            yield replace(schedule, layers=LayerSplit(sends_hidden_state=True, exchange=exchange))
 
 
 def _allowed_degrees(machine: Machine, layout: Layout, work: Workload) -> list[Degrees]:
@@ -266,7 +281,8 @@ def _awkwardness(schedule: Schedule, sizes: ModelSizes, work: Workload) -> tuple
     idle_replicas = degrees.replicas - len(schedule.busy_replicas)
     uneven_rows = any(rows % parts for rows, parts in zip(work.rows, schedule.parts, strict=True))
     uneven_heads = sizes.heads % degrees.ulysses > 0
-    return idle_replicas, uneven_rows, -degrees.replicas, uneven_heads, degrees.ring
+    by_heads = schedule.layers.sends_hidden_state
+    return idle_replicas, uneven_rows, -degrees.replicas, uneven_heads, degrees.ring, by_heads
 
 
 def _one_device_seconds(machine: Machine, sizes: ModelSizes, work: Workload, room: Room) -> float:

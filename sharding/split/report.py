@@ -43,10 +43,13 @@ class SplitReport:
     """One for the model, and one for each patch, at most, of tokens and of rows."""
     without_ring: Gather | None = None
     """The first attention whose kernel has needed Ulysses in Ring's place."""
+    mixes_heads: bool = False
+    """Whether something has needed all heads, so that the hidden state was sent no further."""
     uncompiled: str = ""
     """Why the blocks were not compiled, though a node asked for that."""
 
     def __str__(self) -> str:
         plan = "written, and passed its trial" if self.is_written else "learned"
         findings = "; ".join(map(str, self.findings))
-        return f"The plan is {plan}: {findings}." if findings else f"The plan is {plan}."
+        heads = "Something mixes heads, so Q, K and V are sent. " if self.mixes_heads else ""
+        return f"{heads}The plan is {plan}{': ' if findings else ''}{findings}."

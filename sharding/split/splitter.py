@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import torch
@@ -14,9 +14,11 @@ from ..errors import PlanError
 from ..model.skeleton import Skeleton
 from ..parallel.mesh import TokenGroups
 from ..parallel.tokens.call import nobody
+from ..planner.schedule import LayerSplit
 from .attention import AttentionCall, AttentionInterceptor, call_directly
 from .constraints import PatchConstraints
 from .culprit import running_patch
+from .features import HeadProjections
 from .report import SplitReport, findings_of
 from .scales import share_scales
 from .tracking import SharedRows, TokenTracker
@@ -34,6 +36,7 @@ class Forward:
     size: Hashable
     """The shapes of its inputs."""
     constraints: PatchConstraints
+    layers: LayerSplit
     asks_to_compile: bool
     trusts_plan: bool
     xfuser: XfuserKernel | None
@@ -47,7 +50,10 @@ class Splitter:
         self._dtype = skeleton.dtypes.compute
         self._attention = AttentionInterceptor()
         blocks = {p: kind for p, kind in skeleton.blocks.items() if kind.arguments or not plan}
-        self._tracker = TokenTracker(network, blocks, plan.embedders if plan else ())
+        projections = HeadProjections(network, skeleton.block_shapes())
+        self._tracker = TokenTracker(network, blocks, projections, plan.embedders if plan else ())
+        self._mixing_heads: set[Hashable] = set()
+        """The groups and patches with which a call has had to gather heads."""
         self._written = TokenSplitter(network, plan) if plan else None
         if self._written:
             share_scales(network, device, self._written.sharing_tokens)
@@ -128,10 +134,22 @@ class Splitter:
 
     def _learned(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
         culprit = running_patch if forward.constraints.on_workers else nobody
+        kind = (groups.tokens.size, astuple(forward.constraints))
+        layers = forward.layers
+        if kind in self._mixing_heads:
+            layers = layers._replace(sends_hidden_state=False)
         with self._attention.routing(self._tracker.attend, forward.xfuser, call_directly):
-            return self._tracker.run(
-                lambda: forward.run(False), groups, forward.size, forward.shared_rows, culprit
+            output, report = self._tracker.run(
+                forward=lambda: forward.run(False),
+                groups=groups,
+                size=forward.size,
+                shared=forward.shared_rows,
+                layers=layers,
+                culprit=culprit,
             )
+        if report.mixes_heads:
+            self._mixing_heads.add(kind)
+        return output, replace(report, mixes_heads=report.mixes_heads or layers != forward.layers)
 
     def _by_plan(
         self, forward: Forward, groups: TokenGroups, compiles: bool

@@ -24,6 +24,7 @@ from ..parallel.group import Subgroup
 from ..parallel.mesh import TokenGroups
 from ..parallel.tokens import trials
 from ..parallel.tokens.call import Culprit, SplitCall
+from ..parallel.tokens.heads import HeadCall
 from ..parallel.tokens.rows import RowCall
 from ..parallel.tokens.tensor import (
     Source,
@@ -33,10 +34,12 @@ from ..parallel.tokens.tensor import (
     tensors_in,
     whole,
 )
+from ..planner.schedule import ExchangeCost, LayerSplit
 from ..plans.vocabulary import Stage, Tokens
 from .attention import AttentionCall, attend_split
 from .detours import detouring
 from .embedders import Embedders
+from .features import HeadProjections, shared_among_workers
 from .report import SplitReport, findings_of
 from .scales import needs_common_scale, with_common_scale
 
@@ -66,6 +69,7 @@ class TokenTracker:
         self,
         network: torch.nn.Module,
         blocks: Mapping[str, Stage],
+        projections: HeadProjections,
         embedders: Sequence[str] = (),
     ) -> None:
         """`blocks` are the modules to split, by path, with what a written plan says of each.
@@ -74,6 +78,11 @@ class TokenTracker:
         self._linears = linear_classes(network)
         self._call: SplitCall | None = None
         self._rows: RowCall | None = None
+        self._heads: HeadCall | None = None
+        self._projections = projections
+        self._sends_hidden_state = False
+        """Whether the present block does."""
+        self._exchange = ExchangeCost()
         self._entered: list[list[Source]] = []
         """For each block that is running, the inputs that were split at its entry."""
         self._returned: list[weakref.ref[Tensor]] = []
@@ -97,6 +106,7 @@ class TokenTracker:
         groups: TokenGroups,
         size: Hashable,
         shared: SharedRows | None,
+        layers: LayerSplit,
         culprit: Culprit,
     ) -> tuple[Any, SplitReport]:
         """Runs one forward, whose attention must be routed to `attend`. What a call learns of the
@@ -110,6 +120,9 @@ class TokenTracker:
             rows = RowCall(shared.group, rules, shared.rows, culprit)
         self._call = call if workers > 1 else None
         self._rows = rows
+        heads = HeadCall(call) if layers.sends_hidden_state and not rows else None
+        self._heads = heads
+        self._exchange = layers.exchange
         self._entered = []
         self._returned = []
         self._settled = (0, 0, 0)
@@ -117,9 +130,9 @@ class TokenTracker:
         self._embedders.call = self._call
         # Rows are split at the first block, and only then can their tokens be.
         self._embedders.splits_video = not rows and (workers, size) not in self._gathers_embedding
-        calls = self._calls
+        calls = [*self._calls, *filter(None, [heads])]
         try:
-            with self._following(calls):
+            with self._following(self._calls):
                 output = tree_map_only(SplitTensor, lambda t: whole(t, "the output"), forward())
             for each in calls:
                 each.finish()
@@ -128,6 +141,7 @@ class TokenTracker:
                 each.close()
             self._call = None
             self._rows = None
+            self._heads = None
             self._embedders.call = None
 
         gathers, frames, row_gathers = self._settled
@@ -145,6 +159,7 @@ class TokenTracker:
             was_split=workers > 1 and (bool(call.streams) or not call.place),  # or a cache skipped
             findings=(*findings_of("tokens", costly), *findings_of("rows", of_rows)),
             without_ring=call.without_ring,
+            mixes_heads=bool(heads and heads.gathers),
         )
 
     def attend(self, call: AttentionCall) -> Any:
@@ -187,6 +202,7 @@ class TokenTracker:
         sources: list[Source] = []
         if not self._entered:
             self._settle(f"in {block.path}")
+            self._sends_hidden_state = bool(self._heads and not self._heads.gathers)
             inputs = tensors_in(args, kwargs)
             if self._rows:
                 cut = {id(tensor): self._rows.split_if_batch(tensor) for tensor in inputs}
@@ -228,6 +244,8 @@ class TokenTracker:
             return
         for source in self._entered.pop():
             source.leave_original()
+        if self._heads:
+            self._heads.forget_hidden_state()
         if not self._entered:
             self._returned = list(map(weakref.ref, tensors_in([output], {})))
             self._settle(self._calls[0].place.replace("in ", "after ", 1))
@@ -286,8 +304,17 @@ class TokenTracker:
             return forward(whole(tokens, "a linear layer"))
         if self._entered and not is_split(tokens) and isinstance(tokens, Tensor):
             tokens = self._split_again(call, whole(tokens, ""))
+        if is_split(tokens) and tokens.source.call.splits_heads:
+            tokens = whole(tokens, "a linear layer")
         if not is_split(tokens) or tokens.axis == tokens.ndim - 1:
-            return forward(whole(tokens, "a linear layer"))
+            tokens = whole(tokens, "a linear layer")
+            if self._entered:
+                return shared_among_workers(call, layer, forward, tokens, self._exchange)
+            return forward(tokens)
+        if self._heads and self._sends_hidden_state:
+            output = self._projections.project(self._heads, layer, forward, tokens)
+            if output is not NotImplemented:
+                return output
         with call.computing_alone():
             own = tokens.local
             if own.shape[tokens.axis] or needs_common_scale(layer, own.device):

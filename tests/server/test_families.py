@@ -10,7 +10,7 @@ from shardweave.sharding.tools.harness.graph import randn
 from shardweave.sharding.tools.harness.server import relative_error
 from support import families
 from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
-from support.families import CONVOLVING, FAMILIES, IN_PART, PLANNED, PLANNED_VARIANTS, QWEN
+from support.families import CONVOLVING, FAMILIES, IN_PART, PLANNED, PLANNED_VARIANTS, QWEN, require
 from support.models import SHAPES
 from support.scene import FLUX2, WAN
 from support.small_models import MODELS
@@ -21,14 +21,6 @@ VARIANTS = {**PLANNED_VARIANTS, **families.LEARNED_VARIANTS}
 def on(workers, name, rare=False):
     marks = [pytest.mark.workers(workers), *[pytest.mark.thorough] * rare]
     return pytest.param(workers, name, marks=marks)
-
-
-def require(comfy, scene):
-    """Skips a family that this ComfyUI does not have."""
-    family = scene.model in MODELS and MODELS[scene.model].family
-    family = {"h3": "MiniMaxH3", "krea2": "Krea2"}.get(scene.model, family)
-    if family and family not in comfy.request("/families"):
-        pytest.skip(f"This ComfyUI has no {family}.")
 
 
 def compare_split(comfy, scene, workers):

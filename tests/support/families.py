@@ -1,8 +1,11 @@
 """A scene for each of ComfyUI's diffusion families, and what becomes of its tokens."""
 
+import pytest
+
 from shardweave.sharding.tools.harness.graph import randn
 
 from .scene import FLUX2, WAN, Scene, rand
+from .small_models import MODELS
 from .variants import VARIANTS
 
 
@@ -255,6 +258,14 @@ UNTESTED = {
     "Trellis2": "It needs a sparse latent, and sizes that are fixed in its source",
 }
 """By their classes in `supported_models`, which are from 0.33."""
+
+
+def require(comfy, scene):
+    """Skips a family that this ComfyUI does not have."""
+    family = scene.model in MODELS and MODELS[scene.model].family
+    family = {"h3": "MiniMaxH3", "krea2": "Krea2"}.get(scene.model, family)
+    if family and family not in comfy.request("/families"):
+        pytest.skip(f"This ComfyUI has no {family}.")
 
 
 def family_table():

@@ -33,6 +33,7 @@ SHAPES = {
         256, 1, 1, **_FLUX1, kind="comfy.ldm.flux.controlnet.ControlNetFlux"
     ),
     "h3": lambda: synthetic.minimax_h3(256, 2, text_dim=64),
+    "h3_4_heads": lambda: synthetic.minimax_h3(256, 2, text_dim=64, num_attention_heads=4),
     "krea2": lambda: synthetic.krea2(512, 2, txtdim=160),
     "wan": lambda: wan(256, 4),
     "wan_12_blocks": lambda: wan(256, 12),

@@ -12,6 +12,7 @@ from shardweave.sharding.layout import Degrees, Layout
 from shardweave.sharding.planner import costs
 from shardweave.sharding.planner.explain import explain
 from shardweave.sharding.planner.inputs import Link, Machine, ModelSizes, Room, TokenSplit, Workload
+from shardweave.sharding.planner.projections import Projections, find_projections
 from shardweave.sharding.planner.search import choose
 from shardweave.sharding.planner.what_if import HypotheticalMachine
 from shardweave.sharding.protocol.messages import DeviceProfile
@@ -264,3 +265,57 @@ def test_the_docs_hold_its_predictions():
         rows.append("| {} | `{}` | {} | {:.1f}x |".format(*cells))
     table = "\n".join(rows)
     assert table in (ROOT / "docs/layouts.md").read_text(encoding="utf-8"), f"Put in:\n{table}"
+
+
+def attention_shapes(names, width=512, keys=512, norm=128):
+    """Those of one block, whose `names` are of its projections, its norm and its last layer."""
+    *projections, query_norm, last = (f"blocks.0.{name}" for name in names.split())
+    rows = [3 * width] if len(projections) == 1 else [width, keys, keys]
+    shapes = {f"{name}.weight": (n, width) for name, n in zip(projections, rows, strict=True)}
+    return {**shapes, query_norm: (norm,), f"{last}.weight": (width, width)}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("shapes", "parts"),
+    [
+        (attention_shapes("attn.qkv_proj attn.q_norm.weight attn.out_proj"), [3]),
+        (attention_shapes("img_attn.qkv img_attn.norm.query_norm.scale img_attn.proj"), [3]),
+        (attention_shapes("attn.to_q attn.to_k attn.to_v attn.norm_q.weight attn.out"), [1, 1, 1]),
+        (attention_shapes("attn.q attn.k attn.v attn.norm_q.weight attn.o", norm=512), []),
+        (attention_shapes("attn.wq attn.wk attn.wv attn.q_norm.weight attn.wo", keys=128), []),
+        (attention_shapes("cross_attn.qkv cross_attn.norm_q.weight cross_attn.o"), []),
+    ],
+    ids=["fused", "flux", "apart", "norm_spans_heads", "fewer_keys", "cross_attention"],
+)
+def test_which_layers_can_be_computed_by_heads(shapes, parts):
+    assert [each.parts for each in find_projections(shapes).values()] == parts
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("machine", "wire_itemsize", "is_sent"),
+    [
+        (HypotheticalMachine((32, 32), link=6), 2, True),
+        (HypotheticalMachine((32, 32), link=6), 1, False),
+        (HypotheticalMachine((32, 32), link=350), 2, False),
+        (HypotheticalMachine((32,) * 4, link=6), 2, False),
+    ],
+    ids=["slow_link", "fp8_wire", "fast_link", "four_cards"],
+)
+def test_the_hidden_state_is_sent_where_it_is_fewer_bytes_and_saves_time(
+    machine, wire_itemsize, is_sent
+):
+    h3 = ModelSizes((385_000_000,) * 50, 0, 19_250_000_000, 5376, 56, wire_itemsize)
+    h3 = replace(h3, attention_width=7168, projections=Projections(50, 50 * 3 * 7168 * 5376))
+    work = Workload(rows=(1,), tokens=15_000, may_split_heads=True)
+    decision = decide(machine, h3, work, ulysses=len(machine.gibibytes))
+    assert decision.schedule.layers.sends_hidden_state == is_sent
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("teraflops", "link", "is_shared"), [(25, 12, True), (165, 6, False)])
+def test_wans_prompt_is_projected_in_shares_only_where_that_saves_time(teraflops, link, is_shared):
+    machine = HypotheticalMachine((24, 24), (teraflops,), link)
+    exchange = machine.predict(WAN, VIDEO, 1)[0].schedule.layers.exchange
+    assert exchange.is_below_sharing(tokens=512, weight=(5120, 5120), itemsize=2) == is_shared

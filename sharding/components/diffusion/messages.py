@@ -7,6 +7,7 @@ from typing import Any
 
 from ...model.attributes import Hook
 from ...model.mirror.ends import Update
+from ...planner.schedule import LayerSplit
 from ...protocol.messages import Serialized
 from ...split.constraints import PatchConstraints
 from ...split.report import SplitReport
@@ -68,6 +69,7 @@ class ForwardInputs:
     stale_ranks: frozenset[int]
     """The workers that have missed a change to the patches' state, and so take no more updates."""
     constraints: PatchConstraints
+    layers: LayerSplit
     attention: str
     """The layout's choice of kernel."""
     trusts_plan: bool

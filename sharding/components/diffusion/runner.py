@@ -75,6 +75,7 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
             run=run,
             size=size,
             constraints=inputs.constraints,
+            layers=inputs.layers,
             asks_to_compile=unused[0].compile is not None,
             trusts_plan=inputs.trusts_plan,
             xfuser=kernel,

@@ -233,6 +233,7 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
                 cache_update=cache_update,
                 stale_ranks=state.stale_ranks,
                 constraints=constraints,
+                layers=schedule.layers,
                 attention=self.layout.attention,
                 trusts_plan=self._run.trusts_plan,
             )

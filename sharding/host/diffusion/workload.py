@@ -28,6 +28,7 @@ def workload_of(
     rows = tuple(1 if keeps_rows_together(c, constraints) else _most_parts(c) for c in calls)
     pairs = list(zip(calls, rows, strict=True))
     shares_rows = bool(constraints.on_workers) and max(rows) > 1
+    is_compiled = any(call.compile is not None for call in calls)
     return Workload(
         rows=rows,
         tokens=max(_tokens(skeleton, call) for call in calls),
@@ -35,8 +36,9 @@ def workload_of(
         split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
         row_bytes=max(_activation_bytes(skeleton, call) / parts for call, parts in pairs),
         may_gather=may_gather,
-        keeps_full_length=shares_rows or any(call.compile is not None for call in calls),
+        keeps_full_length=shares_rows or is_compiled,
         counts_tokens=skeleton.plan is not None,
+        may_split_heads=not (shares_rows or is_compiled),
     )
 
 

@@ -19,7 +19,7 @@ from ...plans.vocabulary import Band
 from ..mesh import TokenGroups
 from .partition import Partition
 from .ring import Partial, gather_keys, merge_partials, ring_attention
-from .ulysses import HeadChunk, Ulysses, by_head, by_token, head_ranges, ulysses_groups
+from .ulysses import HeadChunk, Heads, Ulysses, by_head, by_token, head_ranges, ulysses_groups
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """It takes (q, k, v, mask), and gives the output. Tensors are [batch, heads, tokens, width]."""
@@ -62,11 +62,8 @@ def split_attention(
         return _attend_to_all_keys(chunk, partition, keys, groups, kernel, bands)
 
     batch, heads, tokens, width = q.shape
-    chunk_count = 1
-    if groups.ulysses.size > 1 or gathers_keys:
-        fewest_heads = min(map(len, head_ranges(heads, partition, groups)))
-        head_bytes = partition.total / groups.ring.size * batch * width * q.element_size()
-        chunk_count = head_chunk_count(fewest_heads, head_bytes)
+    is_sent = groups.ulysses.size > 1 or gathers_keys
+    chunk_count = _chunk_count(q, heads, partition, groups) if is_sent else 1
     ulysses = Ulysses(
         partition, keys, groups, heads, repeats=heads // k.shape[1], chunks=chunk_count
     )
@@ -76,6 +73,34 @@ def split_attention(
     if gathers_keys:
         chunks = gather_keys(chunks, keys, groups)
     ulysses.heads_to_tokens(map(attend, chunks), result.transpose(0, 1))
+    return result.transpose(1, 2)
+
+
+def attention_on_own_heads(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    partition: Partition,
+    groups: TokenGroups,
+    kernel: Kernel,
+    mask: Tensor | None,
+) -> Tensor:
+    """Ulysses' second half. It takes this worker's share of all `heads`, with all tokens in the
+    model's order, and gives all heads of its own tokens."""
+    chunk_count = _chunk_count(q, heads, partition, groups)
+    ulysses = Ulysses(partition, partition, groups, heads, repeats=1, chunks=chunk_count)
+    first = ulysses.own_chunks[0].queries.start
+
+    def attend(chunk: Heads) -> Tensor:
+        own = slice(chunk.queries.start - first, chunk.queries.stop - first)
+        output = by_token(kernel(q[:, own], k[:, own], v[:, own], _own_heads(mask, chunk.queries)))
+        if _is_in_models_order(partition):
+            return output
+        return torch.cat([output[run.start : run.stop] for run in _by_worker(partition)])
+
+    result = q.new_empty((len(q), partition.count(groups.tokens.rank), heads, v.shape[3]))
+    ulysses.heads_to_tokens(map(attend, ulysses.own_chunks), result.transpose(0, 1))
     return result.transpose(1, 2)
 
 
@@ -98,6 +123,12 @@ def attention_to_split_keys(
     parts = own.new_empty((group.size, *own.shape))
     group.all_gather(parts, own).wait()
     return merge_partials((part[..., :-1], part[..., -1]) for part in parts).to(q.dtype)
+
+
+def _chunk_count(q: Tensor, heads: int, partition: Partition, groups: TokenGroups) -> int:
+    fewest_heads = min(map(len, head_ranges(heads, partition, groups)))
+    head_bytes = partition.total / groups.ring.size * len(q) * q.shape[3] * q.element_size()
+    return head_chunk_count(fewest_heads, head_bytes)
 
 
 def _attend_to_all_keys(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...layout.shares import Shares, divide
-from ..group import Group
+from ..group import Group, Pending
 
 
 class Partition:
@@ -78,20 +78,29 @@ class Partition:
     def spread(self, local: Tensor, worker: int, fill: float, dim: int = 1) -> Tensor:
         """The full shape, with `fill` in the other workers' tokens."""
         full = local.new_full(_resized(local, dim, self.total), fill)
-        self._put(full, local, worker, dim)
+        self.put(full, local, worker, dim)
         return full
 
     def gather(self, local: Tensor, group: Group, dim: int = 1) -> Tensor:
         """Every worker's tokens, in their places."""
-        local = local.contiguous()
-        pieces = {r: local.new_empty(_resized(local, dim, self.count(r))) for r in group.others}
-        group.exchange(dict.fromkeys(group.others, local), pieces).wait()
+        pieces, pending = self.start_gather(local, group, dim)
+        pending.wait()
         full = local.new_empty(_resized(local, dim, self.total))
-        for worker, piece in {**pieces, group.rank: local}.items():
-            self._put(full, piece, worker, dim)
+        for worker, piece in pieces.items():
+            self.put(full, piece, worker, dim)
         return full
 
-    def _put(self, full: Tensor, local: Tensor, worker: int, dim: int) -> None:
+    def start_gather(
+        self, local: Tensor, group: Group, dim: int
+    ) -> tuple[dict[int, Tensor], Pending]:
+        """Each worker's tokens, this one's first. The others are there once it has ended."""
+        local = local.contiguous()
+        pieces = {r: local.new_empty(_resized(local, dim, self.count(r))) for r in group.others}
+        pending = group.exchange(dict.fromkeys(group.others, local), pieces)
+        return {group.rank: local, **pieces}, pending
+
+    def put(self, full: Tensor, local: Tensor, worker: int, dim: int) -> None:
+        """Copies a worker's tokens to their places."""
         at = 0
         for r in self.ranges(worker):
             full.narrow(dim, r.start, len(r)).copy_(local.narrow(dim, at, len(r)))

@@ -4,12 +4,15 @@ Before it, a worker has all heads of its own tokens. After it, the worker has it
 its Ulysses group's tokens. The heads go in chunks, so that one travels while another is attended
 to. Tensors here are [tokens, batch, heads, width], so that what arrives from several workers is
 already joined.
+
+Among few workers, the hidden state is fewer bytes than the queries, keys and values that are made
+of it. It can then be gathered in place of the first all-to-all.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ...layout.shares import divide, divide_evenly, head_shares
-from ..group import Pending
+from ..group import Group, Pending
 from ..mesh import TokenGroups
 from .exchange import exchange
 from .partition import Partition
@@ -84,6 +87,10 @@ class Ulysses:
         self._chunks = list(zip(*by_worker, strict=True))
         """For each chunk, every worker's heads."""
 
+    @property
+    def own_chunks(self) -> list[Heads]:
+        return [chunk[self._group.rank] for chunk in self._chunks]
+
     def tokens_to_heads(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[HeadChunk]:
         """Sends all chunks, and yields each one once it has arrived."""
         in_flight = deque(self._send_chunk(q, k, v, chunk) for chunk in self._chunks)
@@ -146,6 +153,32 @@ class Ulysses:
         )
         places[group.rank].copy_(pieces[group.rank])
         return pending
+
+
+class HiddenState:
+    """All workers' tokens of one tensor, which start to travel at once."""
+
+    def __init__(self, own: Tensor, partition: Partition, group: Group, dim: int) -> None:
+        self._partition = partition
+        self._dim = dim
+        self._rank = group.rank
+        self._own = own
+        # A copy, since `fp8_e4m3fn_fast` clamps a layer's input in place.
+        self._pieces, self._pending = partition.start_gather(own.clone(), group, dim)
+        del self._pieces[group.rank]
+
+    def through(self, layer: Callable[[Tensor], Tensor]) -> Tensor:
+        """A layer's output for all tokens. It takes this worker's while the others' arrive."""
+        partition = self._partition
+        dim = self._dim
+        own = layer(self._own)
+        output = own.new_empty((*own.shape[:dim], partition.total, *own.shape[dim + 1 :]))
+        partition.put(output, own, self._rank, dim)
+        del own
+        self._pending.wait()
+        for worker, piece in self._pieces.items():
+            partition.put(output, layer(piece), worker, dim)
+        return output
 
 
 def ulysses_groups(groups: TokenGroups) -> list[range]:

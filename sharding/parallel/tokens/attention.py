@@ -41,6 +41,12 @@ def attend(
         )
         return _on_own_rows(q, k, v, mask, inner)
     mask = whole(mask, _CAUSE)
+    lead: Any = next(filter(_is_by_heads, (q, k, v)), None)
+    if lead is not None:
+        output: Tensor = lead.source.call.attend(q, k, v, mask, kernel)
+        if output is not NotImplemented:
+            return output
+        q, k, v = (whole(t, _CAUSE) if _is_by_heads(t) else t for t in (q, k, v))
     if mask is None and not in_order and is_split(q) and _goes_by_rows(q, k, v):
         q_own, k_own, v_own = (own_part(tensor, _ROWS, q) for tensor in (q, k, v))
         with q.source.call.computing_alone():
@@ -107,6 +113,10 @@ def _on_own_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernel: K
     with call.computing_alone():
         output = kernel(own(q), own(k), own(v), own(mask))
     return call.wrap(output, _ROWS, lead.partition, _BY_TOKEN)
+
+
+def _is_by_heads(tensor: Any) -> bool:
+    return is_split(tensor) and tensor.source.call.splits_heads
 
 
 def _are_split_alike(axis: int, *tensors: Any) -> bool:

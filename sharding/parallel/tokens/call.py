@@ -54,6 +54,7 @@ class Gather(NamedTuple):
 
 class SplitCall:
     splits_rows = False
+    splits_heads = False
 
     def __init__(
         self, groups: TokenGroups, rules: trials.Rules, frame: int = 0, culprit: Culprit = nobody
@@ -138,6 +139,9 @@ class SplitCall:
 
     def note_stream(self, partition: Partition) -> None:
         self.streams[partition.total] = partition
+
+    def note_join(self, lengths: Sequence[int]) -> None:
+        """Tensors of those lengths were joined, along another dimension than the split one."""
 
     def note_frame(self, tokens: int) -> None:
         self.frames.append(tokens)

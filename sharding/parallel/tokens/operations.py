@@ -130,7 +130,7 @@ def _elementwise(func: Any, args: Args, kwargs: Kwargs) -> Any:
         **{name: _broadcast_part(value, lead) for name, value in kwargs.items()},
     )
     if written:
-        lead.source.was_written = True
+        lead.source.writes += 1
         lead.source.copies = None
         return lead
     if not isinstance(local, Tensor):
@@ -197,6 +197,7 @@ def _cat(tensors: list[Tensor], dim: int = 0) -> Any:
         if _gather_unlike(tensors, lead, "cat"):
             return torch.cat(tensors, dim)
         local = torch.cat([_broadcast_part(tensor, lead) for tensor in tensors], dim)
+        call.note_join([tensor.shape[dim] for tensor in tensors])
         return call.wrap(local, lead.axis, lead.partition)
 
     if across := [tensor for tensor in tensors if is_split(tensor) and tensor.axis != dim]:

@@ -47,6 +47,16 @@ def joined(parts: tuple[Partition, ...]) -> Partition:
 
 
 @_cached
+def widened(partition: Partition, width: int) -> Partition:
+    """Each entry becomes so many."""
+    ranges = (
+        [range(r.start * width, r.stop * width) for r in own]
+        for own in map(partition.ranges, range(partition.workers))
+    )
+    return _partition(partition.total * width, partition.shares, ranges)
+
+
+@_cached
 def reshaped(
     partition: Partition, inner: int, shape: tuple[int, ...]
 ) -> tuple[int, Partition] | None:

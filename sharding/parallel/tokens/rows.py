@@ -21,7 +21,6 @@ from .tensor import SplitTensor, at_least_one, is_split, tensors_in, whole
 _ROW_BY_ROW = ("convolution", "upsample", "pool", "reflection_pad", "replication_pad", "group_norm")
 """Parts of the names of torch's layers for pictures, whose first argument is a batch."""
 _ROWS_IN_TRIAL = 7
-_TOKENS_IN_TRIAL = 13
 
 
 class RowCall(SplitCall):
@@ -70,9 +69,7 @@ class RowCall(SplitCall):
         return outputs[0] if isinstance(result, Tensor) else tuple(outputs)
 
 
-class _RowTrial(trials.Trial):
-    """A whole row may take gigabytes, so the made-up ones have few tokens."""
-
+class _RowTrial(trials.ShortTrial):
     fewest_tokens = _ROWS_IN_TRIAL
 
     def guesses(self) -> Iterator[trials.Guess]:
@@ -81,9 +78,3 @@ class _RowTrial(trials.Trial):
             tensor.axis if is_split(tensor) else 0 if tensor.shape[:1] == (self.total,) else None
             for tensor in self.tensors
         )
-
-    def shape_of(self, tensor: Tensor) -> Sequence[int]:
-        lead = next(filter(is_split, self.tensors))
-        inner = (size for dim, size in enumerate(lead.shape[:-1]) if dim != lead.axis)
-        longest = max(inner, default=0)
-        return [min(size, _TOKENS_IN_TRIAL) if size == longest else size for size in tensor.shape]

@@ -49,7 +49,7 @@ class Source:
         self.whole: Tensor | None = None
         self.original: Tensor | None = None
         """The tensor that it was cut from, for as long as a write must reach that one too."""
-        self.was_written = False
+        self.writes = 0
         self.copies: tuple[int, int] | None = None
         """The stride and the size of a dimension along which all values are the same."""
 
@@ -61,12 +61,12 @@ class Source:
         if self.whole is None:
             original = self.original
             is_in_place = original is not None and original.stride() == self.strides
-            if is_in_place and not self.was_written:
+            if is_in_place and not self.writes:
                 self.whole = original
             else:
                 self.call.note_gather(cause, self.partition.total)
                 gathered = self._exchange()
-                if original is not None and self.was_written:
+                if original is not None and self.writes:
                     original.copy_(gathered)
                 self.whole = original if is_in_place else gathered
             self.local = None
@@ -76,7 +76,7 @@ class Source:
 
     def leave_original(self) -> None:
         """Gives the tensor that it was cut from all that has been written since."""
-        if self.original is not None and self.was_written:
+        if self.original is not None and self.writes:
             self.original.copy_(self._exchange())
         self.original = None
 
@@ -164,13 +164,17 @@ def is_split(value: Any) -> TypeGuard[SplitTensor]:
 
 
 def of_one_call(tensors: Sequence[Any]) -> list[SplitTensor]:
-    """Those that are split. Where some are split by rows, any that are split by tokens alone are
-    gathered first, so that a rule meets only one kind."""
+    """Those that are split, of which a rule is to meet only one kind. So the others are gathered
+    first: tokens for the sake of rows, and heads for the sake of tokens."""
     split = [tensor for tensor in tensors if is_split(tensor)]
+    if all(tensor.source.call is split[0].source.call for tensor in split):
+        return split
     by_rows = [tensor for tensor in split if tensor.source.call.splits_rows]
-    if by_rows and len(by_rows) < len(split):
+    if by_rows:
         whole([tensor for tensor in split if not tensor.source.call.splits_rows], "a join of rows")
-    return by_rows or split
+        return by_rows
+    whole([tensor for tensor in split if tensor.source.call.splits_heads], "a join of tokens")
+    return [tensor for tensor in split if is_split(tensor)]
 
 
 def whole(value: Any, cause: str) -> Any:

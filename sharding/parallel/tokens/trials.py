@@ -40,6 +40,7 @@ Guess = tuple[int | None, ...]
 
 _MOST_GUESSES = 16
 _LOUDER = 8.0
+_FEW_TOKENS = 13
 _NOISE = torch.randn(4093, generator=torch.Generator().manual_seed(0))
 """Made-up values repeat these. Their number is prime, so that no two tokens are alike."""
 
@@ -84,7 +85,7 @@ def run(
     with call.computing_alone():
         result = call_with(func, args, kwargs, parts)
     for tensor in filter(is_split, written):
-        tensor.source.was_written = True
+        tensor.source.writes += 1
         tensor.source.copies = None
     originals = {id(part): tensor for part, tensor in zip(parts, tensors, strict=True)}
     forms = iter(rule.results)
@@ -182,6 +183,16 @@ class Trial:
             given.append(in_order(values.to(tensor.dtype), order_of(tensor)))
         returned = tensors_in([call_with(self._func, self._args, self._kwargs, given)], {})
         return [*returned, *(given[at] for at in self._written)], len(returned)
+
+
+class ShortTrial(Trial):
+    """For a split of rows or heads. One may take gigabytes, so the made-up ones have few tokens."""
+
+    def shape_of(self, tensor: Tensor) -> Sequence[int]:
+        lead = next(filter(is_split, self.tensors))
+        inner = (size for dim, size in enumerate(lead.shape[:-1]) if dim != lead.axis)
+        longest = max(inner, default=0)
+        return [min(size, _FEW_TOKENS) if size == longest else size for size in tensor.shape]
 
 
 def unless_it_raises(attempt: Callable[[], T]) -> T | None:

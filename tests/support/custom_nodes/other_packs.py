@@ -70,8 +70,12 @@ def after_block(model, index, change):
 
 
 def with_heads_apart(kernel):
-    def override(_, q, k, v, heads, **__):
-        return kernel(*(t.view(*t.shape[:2], heads, -1) for t in (q, k, v))).flatten(2)
+    def apart(tensor, heads):
+        has_heads = tensor.ndim == 4
+        return tensor.transpose(1, 2) if has_heads else tensor.view(*tensor.shape[:2], heads, -1)
+
+    def override(_, q, k, v, heads, mask=None, **__):
+        return kernel(*(apart(tensor, heads) for tensor in (q, k, v))).flatten(2)
 
     return override
 
