@@ -147,6 +147,12 @@ def stage(backend):
     part("host.machine").parse_devices = lambda text, *_: tuple(text.split(","))
 
 
+def split_layers():
+    """From now on the planner sends the fewest bytes, and shares every layer that it can."""
+    vars(part("planner.costs")).update(_CONTENTION=1e6, _SHARING_MARGIN=0)
+    part("planner.search")._TIE = 1
+
+
 def on_workers(probe):
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     try:
@@ -157,6 +163,7 @@ def on_workers(probe):
 
 
 QUESTIONS = {
+    "split_layers": split_layers,
     **{f"stage_{name}": functools.partial(stage, name) for name in ("shared_memory", "torch")},
     **{
         probe.__name__: functools.partial(on_workers, probe)

@@ -56,9 +56,9 @@ def examine(session):
 
     # NCCL refuses two workers on one card. Staged, they share it, and that is Windows' path too.
     pair = replace(session, devices=(devices * 2)[:2])
-    on_pool(
-        pair, "Two workers on shared memory", together, staged("shared_memory", "shared memory")
-    )
+    last = {"split layers": functools.partial(split_layers, oracles=oracles)}
+    shared_memory = staged("shared_memory", "shared memory")
+    on_pool(pair, "Two workers on shared memory", together | last, shared_memory)
     transfers = {name: together[name] for name in ("links", "streams", "split attention")}
     on_pool(pair, "Two staged workers", transfers | collectives, staged("torch", "gloo, staged"))
 
@@ -93,6 +93,18 @@ def probe(name):
                     session.report.say(claim)
 
     return check
+
+
+def split_layers(session, oracles):
+    """No job may follow, since this changes the planner."""
+    session.ask("split_layers", node="GpuProbe")
+    for oracle in oracles:
+        job = sampling.sample(session, oracle.case, {"ulysses": 2, "shard": 2})
+        sampling.judge(session.report, oracle.case.title, job.latent, oracle)
+        reason = session.server.status()["last_call"]["reason"]
+        is_sent = "sending the hidden state" in reason and "mixes heads" not in reason
+        if is_sent != (oracle.case is sampling.FLUX2):
+            session.report.fail(f"Only FLUX.2 must send the hidden state, but: {reason}")
 
 
 def fp8_matmul(session):

@@ -12,9 +12,10 @@ import torch
 
 from shardweave.sharding.layout import Degrees, Layout
 from shardweave.sharding.planner import activations
+from simulated import files
 from simulated.cards import ARC_B60, GIB, RTX_3060, RTX_3090, RTX_4090
 from simulated.faults import OverReservation
-from simulated.jobs import SHORT_FLUX2, SHORT_WAN, WAN_720P
+from simulated.jobs import H3, SHORT_FLUX2, SHORT_WAN, WAN_720P
 from simulated.machine import Machine
 
 FLUX2_4MP = SHORT_FLUX2.but(latent=(1, 128, 128, 128))
@@ -98,6 +99,31 @@ def test_over_shared_memory_torchs_back_end_carries_nothing_of_a_job(simulate, m
     first, second = report.of("forward")
     assert [usage.held for usage in second] == [usage.held for usage in first]
     assert all(usage.pinned for usage in second) == (machine != "b60")
+
+
+@pytest.mark.parametrize(
+    ("machine", "shares_memory"),
+    [
+        ("4090", False),
+        pytest.param("windows", True, marks=pytest.mark.thorough),
+        pytest.param("b60", False, marks=pytest.mark.thorough),
+    ],
+)
+def test_on_a_slow_link_h3_sends_its_hidden_state_and_37_percent_fewer_bytes(
+    simulate, machine, shares_memory
+):
+    job = H3.but(shapes=partial(files.minimax_h3, blocks=3), latent=(1, 24, 7, 48, 84), steps=2)
+    cards = replace(MACHINES[machine](2), link=4, shares_memory=shares_memory)
+    report = simulate(cards, job.on(ulysses=2, shard=1))
+    assert (report.result, report.warnings) == (job.latent, [])
+    assert report.decisions[-1].schedule.layers.sends_hidden_state
+    *_, first, second = report.of("forward")
+    assert [usage.held for usage in second] == [usage.held for usage in first]
+    if not shares_memory:
+        tokens = 7 * 24 * 42 + 256 + 2 * 207
+        with_q_k_and_v = 3 * tokens * 7168 * 2
+        written_back = tokens * 5376  # the first block writes to its input, which is whole
+        assert (second[0].sent - written_back) / with_q_k_and_v == pytest.approx(0.63, abs=0.01)
 
 
 def with_other_packs_patches(job, host):
