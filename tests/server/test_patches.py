@@ -18,7 +18,8 @@ from support.scene import FLUX2, WAN, third_party
         ("attention_by_position", FLUX2, "roll in double_blocks.0"),
         ("weight_function", WAN.but(form="bf16"), ""),
         ("between_blocks", WAN, "roll after blocks.1"),
-        ("between_blocks", FLUX2, "roll after double_blocks.1"),
+        # Only a gather of half of the tokens is reported, and the prompt is padded to 512.
+        ("between_blocks", FLUX2.but(latent=(1, 128, 25, 21)), "roll after double_blocks.1"),
         ("text_on_the_host", WAN.but(loras=1), ""),
         ("block_twice", WAN, ""),
         ("noise_and_state", WAN, ""),
