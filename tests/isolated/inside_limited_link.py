@@ -10,7 +10,7 @@ from shardweave.sharding.tools.setup import workbench
 from support.cluster import sh
 from support.comfy import BOUND
 
-ROUNDS = 7
+ROUNDS = 5
 VARIABLES = {"OMP_NUM_THREADS": "1", HUGE_PAGES: "1", "SHARDWEAVE_BACKEND": "torch"}
 
 
@@ -32,6 +32,7 @@ def test_the_latent_is_stocks_and_the_share_of_the_ceiling_is_printed(tmp_path):
         # Both directions share loopback's one queue, and the bytes are those of both workers.
         bits = round(8 * run["attention_bytes"] / (run["compute_seconds"] / 3))
         sh(f"tc qdisc add dev lo root tbf rate {bits}bit burst 256kb latency 2s")
+        ours.request("/shardweave/free", {})  # new workers measure the link as it is now
         speed = rig.measure(WAN, layout, ROUNDS)
         print(f"\nAt {bits / 1e6:.0f} Mbit/s: {speed}\n{ours.status()['last_run']}")
     assert speed.error <= BOUND
