@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import SUPPORTED_NODES, tree_map_only
 
 from ..protocol.cancel import Cancelled
 from ..tensors.views import empty_bytes
@@ -87,7 +87,7 @@ class Held(Tensor):
 
 def shared(value: Any) -> Any:
     """`value` with plain tensors. All workers must call this together."""
-    return tree_map_only(Held, Held.shared, value)
+    return _mapped(Held, Held.shared, value)
 
 
 class Pipeline:
@@ -113,14 +113,15 @@ class Pipeline:
         group = self._group
         if group.size == 1:
             return self._compute(block, args, kwargs)
-        for leaf in tree_leaves((args, kwargs)):
-            if isinstance(leaf, Held) and leaf.holder != holder:
-                leaf.shared()
+
+        def bring(held: Held) -> Tensor | None:
+            return held.value if held.holder == holder else held.shared()
+
+        args, kwargs = _mapped(Held, bring, (args, kwargs))
         if holder == group.rank:
-            args, kwargs = tree_map_only(Held, lambda held: held.value, (args, kwargs))
             result = self._compute(block, args, kwargs)
-            self._unsent.append(tree_map_only(Tensor, _outline, result))
-            return tree_map_only(Tensor, lambda t: Held(self, holder, t, t.device), result)
+            self._unsent.append(_mapped(Tensor, _outline, result))
+            return _mapped(Tensor, lambda t: Held(self, holder, t, t.device), result)
 
         def stand_in(outline: _Outline) -> Held:
             device = torch.device("cpu") if outline.is_in_ram else group.device
@@ -129,7 +130,7 @@ class Pipeline:
         if not self._received:
             self._send_outlines()
             self._receive_outlines(holder)
-        return tree_map_only(_Outline, stand_in, self._received.popleft())
+        return _mapped(_Outline, stand_in, self._received.popleft())
 
     def broadcast(self, held: Held, holder: int) -> Tensor:
         self._send_outlines()
@@ -171,6 +172,20 @@ class Pipeline:
         if end > len(message):
             message += receive(end - len(message))
         self._received.extend(pickle.loads(message[_LENGTH_BYTES:end]))
+
+
+def _mapped(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
+    """`tree_map_only`, with a short way for plain containers. It runs for each block of each
+    generated token, while the other workers wait."""
+    if isinstance(value, kind):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)([_mapped(kind, function, inner) for inner in value])
+    if type(value) is dict:
+        return {key: _mapped(kind, function, inner) for key, inner in value.items()}
+    if isinstance(value, tuple) or type(value) in SUPPORTED_NODES:
+        return tree_map_only(kind, function, value)
+    return value
 
 
 def _outline(tensor: Tensor) -> _Outline:
