@@ -117,7 +117,19 @@ class Strips(TorchFunctionMode):
 
         top, bottom, wait = self._exchange_halo(strip, above, below)
         try:
-            output: Tensor = func(*args, **kwargs)
+            if func is F.conv3d and strip.is_cpu:
+                output = _conv3d_as_for(
+                    self._scaled_rows(strip.shape[-2])[-1].stop,
+                    strip,
+                    given["weight"],
+                    given.get("bias"),
+                    stride=by_dimension("stride", 1),
+                    padding=padding,
+                    dilation=by_dimension("dilation", 1),
+                    groups=given.get("groups", 1),
+                )
+            else:
+                output = func(*args, **kwargs)
         finally:
             wait()
         if top is not None:
@@ -209,6 +221,19 @@ class Strips(TorchFunctionMode):
 
     def _announce(self, *exchange: object) -> None:
         self.state(1 + zlib.crc32(repr(exchange).encode()))
+
+
+def _conv3d_as_for(
+    rows: int, strip: Tensor, weight: Tensor, bias: Tensor | None, **settings: Any
+) -> Tensor:
+    """Takes the CPU kernel that a picture of so many rows would get. torch chooses by the input's
+    size, and its kernel for small ones takes twice the time, and a copy for each tap."""
+    whole = strip[..., :1, :].expand(*strip.shape[:-2], rows, -1)
+    backend = torch._C._select_conv_backend(
+        whole, weight, bias, transposed=False, output_padding=[0] * 3, **settings
+    )
+    convolve = torch.mkldnn_convolution if backend.name == "Mkldnn" else F.conv3d
+    return convolve(strip, weight, bias, **settings)
 
 
 def _sums_and_squares(input: Tensor) -> Tensor:
