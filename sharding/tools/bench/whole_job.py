@@ -108,6 +108,9 @@ def autoencoder(decoder_width: int = 128, **changes: Any) -> synthetic.Shapes:
 
 
 def vae_peaks(rig: Rig, figures: Figures) -> None:
+    """Gives stock the workers' allocator settings, which spare memory and cost time. So no timing
+    may follow."""
+    rig.stock.request("/keep_tensors_apart", {})
     titles = ("Job", "Stock", "The larger worker's", "Of stock's")
     figures.table("Private memory that a warm, untiled job adds at its peak.", *titles)
     for case in UNTILED:

@@ -140,6 +140,13 @@ async def trim_heap(_: web.Request) -> web.Response:
     return web.json_response(None)
 
 
+@PromptServer.instance.routes.post("/keep_tensors_apart")  # type: ignore[untyped-decorator]
+async def keep_tensors_apart(_: web.Request) -> web.Response:
+    """From then on, this process allocates as a CPU worker does."""
+    import_module("shardweave.sharding.tensors.heap").keep_tensors_apart()
+    return web.json_response(None)
+
+
 NODE_CLASS_MAPPINGS = {
     kind.__name__: kind
     for kind in (RandomValue, LoadOnly, Allocated, ImageAsLatent, PromptAsLatent, PackedLatent)
