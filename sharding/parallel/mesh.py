@@ -45,6 +45,8 @@ class TokenGroups:
     shares: Shares
     fp8: bool = False
     """Whether Ulysses and Ring round what they send."""
+    staggers: bool = False
+    """Whether Ulysses staggers its first and last chunk."""
 
     def without_ring(self) -> TokenGroups:
         """The same workers as one Ulysses group, in which a kernel sees the whole sequence."""
@@ -99,13 +101,16 @@ class Mesh:
         """FSDP's group. With fewer than all workers, this is HSDP."""
         return self._group("shard", size, stride=1)
 
-    def token_groups(self, degrees: Degrees, shares: Shares = (), fp8: bool = False) -> TokenGroups:
+    def token_groups(
+        self, degrees: Degrees, shares: Shares = (), fp8: bool = False, staggers: bool = False
+    ) -> TokenGroups:
         return TokenGroups(
             tokens=self._group("tokens", degrees.tokens, stride=1),
             ring=self._group("ring", degrees.ring, stride=degrees.ulysses),
             ulysses=self._group("ulysses", degrees.ulysses, stride=1),
             shares=group_shares(shares, self.rank, degrees.tokens),
             fp8=fp8,
+            staggers=staggers and degrees.ring == 1,
         )
 
     def row_group(self, degrees: Degrees, replicas: Sequence[int]) -> Subgroup | None:

@@ -50,6 +50,8 @@ class Schedule:
     shares: Shares
     """Each worker's share of its replica's tokens."""
     layers: LayerSplit = _BY_TOKENS
+    staggers: bool = False
+    """Whether Ulysses hides more of its exchange, for the price of two more kernels."""
 
     def members(self, replica: int) -> range:
         """The ranks of a replica's workers."""

@@ -181,12 +181,16 @@ def _with_layer_splits(
     for schedule in _schedules(machine, layout, work):
         degrees = schedule.degrees
         exchange = costs.exchange_cost(machine, degrees.tokens)
-        yield replace(schedule, layers=LayerSplit(exchange=exchange))
+        splits = [LayerSplit(exchange=exchange)]
         hidden_bytes = sizes.width * sizes.compute_itemsize * degrees.ulysses
         is_fewer = hidden_bytes < 3 * sizes.attention_width * sizes.wire_itemsize
         is_ulysses = degrees.ring == 1 < degrees.ulysses
         if is_fewer and is_ulysses and sizes.projections.blocks and work.may_split_heads:
-            yield replace(schedule, layers=LayerSplit(sends_hidden_state=True, exchange=exchange))
+            splits.append(LayerSplit(sends_hidden_state=True, exchange=exchange))
+        for layers in splits:
+            option = replace(schedule, layers=layers)
+            staggers = is_ulysses and costs.staggering_pays(machine, sizes, work, option)
+            yield replace(option, staggers=staggers)
 
 
 def _allowed_degrees(machine: Machine, layout: Layout, work: Workload) -> list[Degrees]:

@@ -24,6 +24,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoint.dtypes import dtype_name
+from ..parallel.sequence.attention import Kernel, Plain
 from ..parallel.sequence.kernels import partial_kernel
 from ..parallel.sequence.ring import Partial
 from ..parallel.tokens.attention import attend
@@ -101,6 +102,11 @@ class AttentionCall:
         output: Tensor = self._function(*tensors, heads, mask=mask, **options)
         return output if options.get("skip_output_reshape") else split_heads([output], heads, {})[0]
 
+    @property
+    def kernel(self) -> Kernel:
+        is_plain = self._function.__name__ in _PLAIN_KERNELS
+        return Plain(self) if is_plain and not (self.needs_order or self._xfuser) else self
+
     def in_models_form(self, output: Tensor) -> Tensor:
         return in_form_of(output, self.options)
 
@@ -144,7 +150,7 @@ def attend_split(call: AttentionCall, running: Sequence[SplitCall], quantizes: b
     tokens = next((each for each in running if not each.splits_rows), None)
     merges = tokens and (tokens.groups.ring.size > 1 or not is_split(own))
     partial = call.partial(q, quantizes) if merges else None
-    return call.in_models_form(attend(q, k, v, call.mask, call, partial, call.needs_order))
+    return call.in_models_form(attend(q, k, v, call.mask, call.kernel, partial, call.needs_order))
 
 
 class AttentionInterceptor:

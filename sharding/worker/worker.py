@@ -75,7 +75,9 @@ class Worker(WorkerApi):
         assignment = Assignment(
             replica=self.mesh.rank // degrees.tokens,
             # Before the first gather is launched: see Note [Collective order].
-            groups=self.mesh.token_groups(degrees, call.schedule.shares, call.fp8_wire),
+            groups=self.mesh.token_groups(
+                degrees, call.schedule.shares, call.fp8_wire, call.schedule.staggers
+            ),
             rows=self.mesh.row_group(degrees, busy) if shares_rows else None,
         )
         meter = profiling.CallMeter(self.mesh)

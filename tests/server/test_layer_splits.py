@@ -45,6 +45,13 @@ def test_the_hidden_state_is_sent_in_place_of_q_k_and_v(comfy, costly_link, work
     assert result.call["attention_bytes"] == pytest.approx(2 * 4 * (hidden + outputs), rel=0.01)
 
 
+@pytest.mark.parametrize("scene", [WAN, FLUX2], ids=["one_stream", "two_streams_by_heads"])
+@pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.workers(3))])
+def test_staggered_attention_is_stocks(comfy, costly_link, scene, workers):
+    with comfy.setting("shardweave.sharding.planner.costs:_KERNEL_TAIL", -1e-3):
+        assert comfy.compare(scene, cpus(workers, ulysses=workers)).error <= BOUND
+
+
 @pytest.mark.parametrize(
     "name",
     [

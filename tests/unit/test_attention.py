@@ -10,7 +10,11 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 from shardweave.sharding.layout import Degrees, Layout, divisors
 from shardweave.sharding.layout import shares as shares_module
 from shardweave.sharding.parallel.sequence import kernels
-from shardweave.sharding.parallel.sequence.attention import attention_to_split_keys, split_attention
+from shardweave.sharding.parallel.sequence.attention import (
+    Plain,
+    attention_to_split_keys,
+    split_attention,
+)
 from shardweave.sharding.parallel.sequence.exchange import from_fp8, to_fp8
 from shardweave.sharding.parallel.sequence.partition import Partition
 from shardweave.sharding.plans import Band
@@ -40,7 +44,7 @@ def random_cases(mesh):
         torch.manual_seed(seed)
         degrees = choices[seed % len(choices)]
         shares = tuple(rng.randint(1, 3) if seed % 3 == 0 else 1 for _ in range(mesh.workers))
-        groups = mesh.token_groups(degrees, shares)
+        groups = mesh.token_groups(degrees, shares, staggers=seed % 5 < 3)
         lengths = tuple(rng.randint(sum(shares), 30) for _ in range(rng.randint(1, 3)))
         partition = Partition(lengths, groups.shares)
         worker = groups.tokens.rank
@@ -62,7 +66,7 @@ def random_cases(mesh):
         partial = rng.choice([None, lambda q, k, v, kernel=kernel: kernel(q, k, v, None)])
 
         got = split_attention(
-            *(q, k[:, ::repeats], v[:, ::repeats], partition, groups, attend),
+            *(q, k[:, ::repeats], v[:, ::repeats], partition, groups, Plain(attend)),
             partial=partial,
             mask=given,
             in_order=rng.random() < 0.2,
@@ -133,22 +137,57 @@ def test_attention_runs_while_the_next_part_travels(degrees, name, merges, expec
     assert found == [expected] * 3
 
 
+def staggered_events(mesh, heads, wrap):
+    """Each worker has 4 tokens. An event is the queries that a kernel gets, or the heads sent."""
+    groups = mesh.token_groups(Degrees(1, 1, 3), staggers=True)
+    events = []
+    shares_module._CHUNK_BYTES = 1
+    exchange = groups.ulysses.exchange
+
+    def traced(outgoing, incoming):
+        name = f"{next(iter(outgoing.values())).shape[2]}"
+        events.append(f"send{name}")
+        pending = exchange(outgoing, incoming)
+        wait = pending.wait
+        pending.wait = lambda: (events.append(f"wait{name}"), wait())
+        return pending
+
+    def kernel(q, *others):
+        events.append(f"attend{q.shape[2]}")
+        return attend(q, *others)
+
+    groups.ulysses.exchange = traced
+    qkv = torch.randn(3, 1, heads, 4, 8)
+    split_attention(*qkv, Partition((12,), groups.shares), groups, wrap(kernel))
+    return " ".join(events)
+
+
+def test_staggering_hides_the_first_queries_and_the_last_outputs_of_a_plain_kernel():
+    cases = [(9, Plain), (3, Plain), (3, lambda kernel: kernel)]
+    found = run_on_workers(lambda mesh: [staggered_events(mesh, *case) for case in cases], 3)
+    first = "send2 send1 send3 send3 wait2 attend4 wait1 attend8 send1"
+    rest = "wait3 attend12 send1 wait3 attend8 send1 attend4 wait1 wait1 wait1"
+    one_chunk = "send3 wait3 attend8 send1 attend4 wait1"
+    assert found == [[f"{first} {rest}", one_chunk, "send3 wait3 attend12 send1 wait1"]] * 3
+
+
 def identical_in_16_bits(mesh):
     shares_module._CHUNK_BYTES = 1
-    qkv = torch.randn(3, 2, 6, 150, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+    qkv = torch.randn(3, 2, 9, 150, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
     found = []
     for degrees in (Degrees(1, 1, 4), Degrees(1, 4, 1), Degrees(1, 2, 2)):
-        groups = mesh.token_groups(degrees)
+        groups = mesh.token_groups(degrees, staggers=True)
         partition = Partition((23, 127), groups.shares)
-        own = (partition.take(tensor, mesh.rank, 2) for tensor in qkv)
-        got = split_attention(*own, partition, groups, attend)
-        found.append(torch.equal(got, partition.take(attend(*qkv), mesh.rank, 2)))
+        wanted = partition.take(attend(*qkv), mesh.rank, 2)
+        own = [partition.take(tensor, mesh.rank, 2) for tensor in qkv]
+        for kernel in (attend, Plain(attend)):
+            found.append(torch.equal(split_attention(*own, partition, groups, kernel), wanted))
     return found
 
 
 @pytest.mark.quick
 def test_joined_streams_are_added_up_in_the_models_order():
-    assert run_on_workers(identical_in_16_bits, 4) == [[True] * 3] * 4
+    assert run_on_workers(identical_in_16_bits, 4) == [[True] * 6] * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

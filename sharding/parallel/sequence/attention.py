@@ -8,7 +8,9 @@ kernel gets the keys in the model's order, and Ring merges parts only where its 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
@@ -19,10 +21,30 @@ from ...plans.vocabulary import Band
 from ..mesh import TokenGroups
 from .partition import Partition
 from .ring import Partial, gather_keys, merge_partials, ring_attention
-from .ulysses import HeadChunk, Heads, Ulysses, by_head, by_token, head_ranges, ulysses_groups
+from .ulysses import (
+    HeadChunk,
+    Heads,
+    Ulysses,
+    by_head,
+    by_token,
+    head_ranges,
+    joined,
+    ulysses_groups,
+)
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """It takes (q, k, v, mask), and gives the output. Tensors are [batch, heads, tokens, width]."""
+
+
+@dataclass(frozen=True)
+class Plain:
+    """A kernel that gives a query the same output, whichever others it gets with it. One that
+    quantizes blocks of queries does not."""
+
+    kernel: Kernel
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        return self.kernel(q, k, v, mask)
 
 
 def split_attention(
@@ -54,25 +76,33 @@ def split_attention(
         partial = None
     gathers_keys = groups.ring.size > 1 and partial is None
 
-    def attend(chunk: HeadChunk) -> Tensor:
+    batch, heads, tokens, width = q.shape
+    is_sent = groups.ulysses.size > 1 or gathers_keys
+    ulysses = Ulysses(
+        partition,
+        keys,
+        groups,
+        heads,
+        repeats=heads // k.shape[1],
+        chunks=_chunk_count(q, heads, partition, groups) if is_sent else 1,
+        staggers=not bands and _staggers(kernel, partition, groups),
+    )
+
+    def attend(chunk: HeadChunk, members: Sequence[int]) -> Tensor:
+        chunk = chunk._replace(q=ulysses.queries_of(members, chunk))
         if not chunk.heads.queries:  # with more workers than heads, some rings have none
             return chunk.q
         if partial:
             return ring_attention(chunk, keys, groups, partial)
         return _attend_to_all_keys(chunk, partition, keys, groups, kernel, bands)
 
-    batch, heads, tokens, width = q.shape
-    is_sent = groups.ulysses.size > 1 or gathers_keys
-    chunk_count = _chunk_count(q, heads, partition, groups) if is_sent else 1
-    ulysses = Ulysses(
-        partition, keys, groups, heads, repeats=heads // k.shape[1], chunks=chunk_count
-    )
     result = q.new_empty((batch, tokens, heads, width))
 
     chunks = ulysses.tokens_to_heads(by_token(q), by_token(k), by_token(v))
     if gathers_keys:
         chunks = gather_keys(chunks, keys, groups)
-    ulysses.heads_to_tokens(map(attend, chunks), result.transpose(0, 1))
+    by_chunk = (functools.partial(attend, chunk) for chunk in chunks)
+    ulysses.heads_to_tokens(by_chunk, result.transpose(0, 1))
     return result.transpose(1, 2)
 
 
@@ -88,19 +118,31 @@ def attention_on_own_heads(
 ) -> Tensor:
     """Ulysses' second half. It takes this worker's share of all `heads`, with all tokens in the
     model's order, and gives all heads of its own tokens."""
-    chunk_count = _chunk_count(q, heads, partition, groups)
-    ulysses = Ulysses(partition, partition, groups, heads, repeats=1, chunks=chunk_count)
+    ulysses = Ulysses(
+        partition,
+        partition,
+        groups,
+        heads,
+        repeats=1,
+        chunks=_chunk_count(q, heads, partition, groups),
+        staggers=mask is None and _staggers(kernel, partition, groups),
+    )
     first = ulysses.own_chunks[0].queries.start
 
-    def attend(chunk: Heads) -> Tensor:
+    def attend(chunk: Heads, members: Sequence[int]) -> Tensor:
         own = slice(chunk.queries.start - first, chunk.queries.stop - first)
+        runs = [run for member in members for run in partition.ranges(member)]
+        if len(members) < partition.workers:
+            queries = joined([q[:, own, run.start : run.stop] for run in runs], 2)
+            return by_token(kernel(queries, k[:, own], v[:, own], None))
         output = by_token(kernel(q[:, own], k[:, own], v[:, own], _own_heads(mask, chunk.queries)))
         if _is_in_models_order(partition):
             return output
-        return torch.cat([output[run.start : run.stop] for run in _by_worker(partition)])
+        return torch.cat([output[run.start : run.stop] for run in runs])
 
     result = q.new_empty((len(q), partition.count(groups.tokens.rank), heads, v.shape[3]))
-    ulysses.heads_to_tokens(map(attend, ulysses.own_chunks), result.transpose(0, 1))
+    by_chunk = (functools.partial(attend, chunk) for chunk in ulysses.own_chunks)
+    ulysses.heads_to_tokens(by_chunk, result.transpose(0, 1))
     return result.transpose(1, 2)
 
 
@@ -123,6 +165,10 @@ def attention_to_split_keys(
     parts = own.new_empty((group.size, *own.shape))
     group.all_gather(parts, own).wait()
     return merge_partials((part[..., :-1], part[..., -1]) for part in parts).to(q.dtype)
+
+
+def _staggers(kernel: Kernel, partition: Partition, groups: TokenGroups) -> bool:
+    return groups.staggers and isinstance(kernel, Plain) and partition.reaches_everyone
 
 
 def _chunk_count(q: Tensor, heads: int, partition: Partition, groups: TokenGroups) -> int:

@@ -109,7 +109,7 @@ class SplitAttention:
             v,
             partition=self.partition,
             groups=groups,
-            kernel=call,
+            kernel=call.kernel,
             partial=call.partial(q, self.quantizes) if groups.ring.size > 1 else None,
             mask=call.mask if self.mask is None else self.mask,
             in_order=call.needs_order,
