@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -9,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import comfy.memory_management
+import comfy.model_base
 import comfy.model_management
 import comfy.model_patcher
 import comfy.utils
@@ -21,7 +23,7 @@ from ..planner.projections import attention_width_of, projections_of
 from ..plans.vocabulary import Blocks, Plan, reach
 from ..protocol.messages import OUTSIDE, Dtypes
 from ..tensors import ggml
-from ..tensors.deferred import Deferred, DeferredAllocations, gguf_formats, plain
+from ..tensors.deferred import Deferred, DeferredAllocations, gguf_formats, plain, undeferred
 from ..tensors.encoded import ZEROS, Encoded, Encoding
 from ..tensors.weights import Part, Weight, slots_of, take_apart
 from . import dynamic_vram
@@ -44,6 +46,8 @@ LOADER_ERRORS = (
 @contextmanager
 def loading_without_weights(*files: MappedFile) -> Iterator[None]:
     """Inside, one of ComfyUI's loaders builds a model from these files in no memory."""
+    # A noise schedule is no weight. Stable Cascade's is filled one by one: 10,000 notes to replay.
+    schedule = functools.partial(undeferred, comfy.model_base.model_sampling)
     with (
         torch.inference_mode(False),
         torch.no_grad(),
@@ -56,6 +60,7 @@ def loading_without_weights(*files: MappedFile) -> Iterator[None]:
             load_models_gpu=lambda *_, **__: None,
             unet_inital_load_device=lambda *_: torch.device("cpu"),
         ),
+        overridden(comfy.model_base, model_sampling=schedule),
         DeferredAllocations(),
     ):
         yield

@@ -9,7 +9,7 @@ its range is. The file's read-only mapping is only ever the source of a copy: no
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -169,6 +169,12 @@ class DeferredAllocations(TorchFunctionMode):
             if place.numel():
                 return Deferred(place, _Storage())
         return func(*args, **kwargs)
+
+
+def undeferred(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls a function that makes no weights, out of the sight of `DeferredAllocations`."""
+    with torch._C.DisableTorchFunction():
+        return function(*args, **kwargs)
 
 
 def plain(tensor: Tensor) -> Tensor:

@@ -97,6 +97,17 @@ def test_building_a_model_allocates_nothing_for_its_weights(tmp_path, form):
     assert 0 < allocated < 0.02 * path.stat().st_size
 
 
+def test_a_noise_schedule_is_not_deferred():
+    import comfy.model_base
+
+    from shardweave.sharding.model.skeleton import loading_without_weights
+
+    with loading_without_weights():
+        schedule = comfy.model_base.model_sampling(None, comfy.model_base.ModelType.STABLE_CASCADE)
+        assert type(torch.empty(4)) is not torch.Tensor
+    assert type(schedule.sigmas) is torch.Tensor
+
+
 def test_a_worker_keeps_fp8_or_widens_it_as_comfyuis_own_card_does(tmp_path, monkeypatch):
     import comfy.model_management
 
