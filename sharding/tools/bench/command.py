@@ -147,10 +147,10 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
             )
             if "speed" in parts and not own:
                 within_bounds = compare_in_bf16(rig, figures)
+            if "vae" in parts and on_cpu and not own:
+                whole_job.vae_peaks(rig, start("cpu", "stock's peaks"), figures)
             if "text" in parts and not own:
                 whole_job.text(rig, models, options.rounds, figures)
-            if "vae" in parts and on_cpu and not own:
-                whole_job.vae_peaks(rig, figures)
         if "memory" in parts and not own:
             _memory(ours, memory.write_large(models, 22), devices, figures)
         if "weights" in parts and not own:

@@ -107,14 +107,14 @@ def autoencoder(decoder_width: int = 128, **changes: Any) -> synthetic.Shapes:
     return {key: tuple(value.shape) for key, value in network.state_dict().items()}
 
 
-def vae_peaks(rig: Rig, figures: Figures) -> None:
-    """Gives stock the workers' allocator settings, which spare memory and cost time. So no timing
-    may follow."""
-    rig.stock.request("/keep_tensors_apart", {})
+def vae_peaks(rig: Rig, fresh: Server, figures: Figures) -> None:
+    """Stock runs in the `fresh` server, with the workers' allocator settings from the start.
+    Otherwise the holes in its heap would count as the split's gain."""
+    fresh.request("/keep_tensors_apart", {})
     titles = ("Job", "Stock", "The larger worker's", "Of stock's")
     figures.table("Private memory that a warm, untiled job adds at its peak.", *titles)
     for case in UNTILED:
-        [stock] = _growth(rig.stock, case, None)
+        [stock] = _growth(fresh, case, None)
         worker = max(_growth(rig.ours, case, rig.layout())[1:])
         sizes = (f"{size / _MIB:,.0f} MiB" for size in (stock, worker))
         figures.row(case.title, *sizes, f"{worker / stock:.2f}")
