@@ -23,6 +23,17 @@ def divide_evenly(total: int, parts: int) -> list[range]:
     return divide(total, [1] * parts)
 
 
+def divide_heads(heads: int, shares: Sequence[int]) -> list[range]:
+    """As `divide`, but the slowest worker ends soonest. A head is too much work to round off: of
+    40 on eight cards, a sixth one costs a fifth."""
+    if len(set(shares)) == 1:
+        return divide(heads, shares)
+    counts = [heads * share // sum(shares) for share in shares]
+    while sum(counts) < heads:
+        counts[min(range(len(shares)), key=lambda w: (counts[w] + 1) / shares[w])] += 1
+    return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
+
+
 def group_shares(shares: Shares, worker: int, size: int) -> Shares:
     """The shares of the worker's group of `size` neighbours. No shares at all means equal ones."""
     first = worker - worker % size

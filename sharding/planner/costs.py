@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..layout.shares import divide, head_chunk_count, head_shares, ulysses_group_shares
+from ..layout.shares import divide_heads, head_chunk_count, head_shares, ulysses_group_shares
 from .inputs import Link, Machine, ModelSizes, Workload
 from .placement import BlockPlacement, Placement
 from .schedule import WIDENING_TOKENS, ExchangeCost, Schedule
@@ -116,7 +116,7 @@ def _slowest(
     rows = schedule.most_rows(work) * work.batch
     shares = tuple(schedule.shares[worker] for worker in schedule.members(replica))
     by_group = ulysses_group_shares(shares, ulysses)
-    heads = [len(some) for some in divide(sizes.heads, head_shares(shares, ulysses))]
+    heads = [len(some) for some in divide_heads(sizes.heads, head_shares(shares, ulysses))]
     width = sizes.attention_width or sizes.width
     sequence_bytes = rows * work.tokens * width * sizes.wire_itemsize
     chunks = head_chunk_count(min(heads), sequence_bytes / ring / sizes.heads)

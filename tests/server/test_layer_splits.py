@@ -45,6 +45,18 @@ def test_the_hidden_state_is_sent_in_place_of_q_k_and_v(comfy, costly_link, work
     assert result.call["attention_bytes"] == pytest.approx(2 * 4 * (hidden + outputs), rel=0.01)
 
 
+def test_cards_that_differ_a_little_project_equally_many_heads(comfy, costly_link):
+    comfy.start_workers(2)
+    comfy.request("/speeds", [15e9, 16e9])
+    try:
+        result = comfy.compare(QWEN, ULYSSES)
+    finally:
+        comfy.request("/speeds", [3e10] * 2)
+    assert result.error <= BOUND
+    assert f"tokens in parts of 15:16, {SENT}" in result.call["reason"]
+    assert MIXES not in result.call["reason"]
+
+
 @pytest.mark.parametrize("scene", [WAN, FLUX2], ids=["one_stream", "two_streams_by_heads"])
 @pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.workers(3))])
 def test_staggered_attention_is_stocks(comfy, costly_link, scene, workers):

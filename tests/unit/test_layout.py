@@ -1,9 +1,14 @@
 """Devices and degrees are read as people write them."""
 
+import random
+from itertools import product
+from operator import truediv
+
 import pytest
 
 from shardweave.sharding.errors import LayoutError
 from shardweave.sharding.layout import Layout, parse_devices
+from shardweave.sharding.layout.shares import divide_heads
 
 pytestmark = pytest.mark.quick
 
@@ -51,3 +56,16 @@ def test_bad_devices_get_a_list_of_the_real_ones(text, cause):
 def test_an_impossible_layout_lists_those_that_work(degrees, message):
     with pytest.raises(LayoutError, match=message):
         layout(4, **degrees)
+
+
+def test_no_other_division_of_the_heads_ends_sooner():
+    assert list(map(len, divide_heads(40, (15, *[16] * 7)))) == [5] * 8
+    rng = random.Random(0)
+    for _ in range(200):
+        heads = rng.randint(1, 12)
+        shares = [rng.randint(1, 16) for _ in range(rng.randint(1, 3))]
+        ranges = divide_heads(heads, shares)
+        assert [head for own in ranges for head in own] == list(range(heads))
+        others = (c for c in product(range(heads + 1), repeat=len(shares)) if sum(c) == heads)
+        best = min(max(map(truediv, counts, shares)) for counts in others)
+        assert max(map(truediv, map(len, ranges), shares)) == best

@@ -23,7 +23,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...layout.shares import divide, divide_evenly, head_shares
+from ...layout.shares import divide_evenly, divide_heads, head_shares
 from ..group import Group, Pending
 from ..mesh import TokenGroups
 from .exchange import exchange
@@ -226,7 +226,7 @@ def ulysses_groups(groups: TokenGroups) -> list[range]:
 
 def head_ranges(heads: int, partition: Partition, groups: TokenGroups) -> list[range]:
     """The heads that each member of a Ulysses group attends to."""
-    return divide(heads, head_shares(partition.shares, groups.ulysses.size))
+    return divide_heads(heads, head_shares(partition.shares, groups.ulysses.size))
 
 
 def by_token(tensor: Tensor) -> Tensor:

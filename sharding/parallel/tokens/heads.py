@@ -44,7 +44,7 @@ class HeadCall(SplitCall):
 
     def features(self, heads: int, head_width: int, parts: int) -> Partition:
         """Those of a layer that has so many `parts`, each with all heads."""
-        by_head = ownership.divided(heads, self.groups.shares)
+        by_head = ownership.of_heads(heads, self.groups.shares)
         return ownership.joined((ownership.widened(by_head, head_width),) * parts)
 
     def project(
@@ -60,7 +60,7 @@ class HeadCall(SplitCall):
         """Gives an output that is split by tokens again, or NotImplemented."""
         self.forget_hidden_state()
         partition = self._owners.get(q.shape[_TOKENS])
-        heads = ownership.divided(q.shape[_HEADS], self.groups.shares)
+        heads = ownership.of_heads(q.shape[_HEADS], self.groups.shares)
         if partition is None or not all(
             is_split(tensor) and tensor.axis == _HEADS and tensor.partition == heads
             for tensor in (q, k, v)

@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Iterable
 
-from ...layout.shares import Shares
+from ...layout.shares import Shares, divide_heads
 from ..sequence.partition import Partition
 
 _cached = functools.lru_cache(maxsize=4096)
@@ -24,6 +24,12 @@ def divided(length: int, shares: Shares, frame: int = 0) -> Partition:
     frames = length // frame if 0 < frame < length <= frame * _MOST_RANGES else 0
     plain = Partition((*[frame] * frames, length - frames * frame), shares)
     return _partition(length, shares, map(plain.ranges, range(len(shares))))
+
+
+@_cached
+def of_heads(heads: int, shares: Shares) -> Partition:
+    """Each worker gets the heads that it attends to under Ulysses."""
+    return _partition(heads, shares, ([own] for own in divide_heads(heads, shares)))
 
 
 @_cached
