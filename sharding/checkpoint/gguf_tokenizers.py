@@ -51,7 +51,7 @@ def tekken(fields: Fields) -> bytes:
     special = fields["tokenizer.ggml.token_type"].index(TokenType.NORMAL)
     ordinary = (base64.b64encode(bytes(map(byte_of.__getitem__, t))) for t in tokens[special:])
     model = {
-        "config": {"default_vocab_size": len(tokens)},
+        "config": {"default_vocab_size": len(tokens), "default_num_special_tokens": special},
         "special_tokens": [{"rank": n, "token_str": t} for n, t in enumerate(tokens[:special])],
         "vocab": [{"rank": n, "token_bytes": t.decode()} for n, t in enumerate(ordinary)],
     }

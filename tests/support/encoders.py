@@ -129,7 +129,10 @@ def tekken():
     special += [f"<SPECIAL_{number}>" for number in range(len(special), 12)]
     tokens = [*(bytes([byte]) for byte in range(256)), b"re", b"red", b" f", b"ox", b" fox"]
     return {
-        "config": {"default_vocab_size": len(special) + len(tokens)},
+        "config": {
+            "default_vocab_size": len(special) + len(tokens),
+            "default_num_special_tokens": len(special),
+        },
         "special_tokens": [{"rank": n, "token_str": token} for n, token in enumerate(special)],
         "vocab": [
             {"rank": n, "token_bytes": base64.b64encode(token).decode()}
