@@ -154,6 +154,58 @@ def test_out_of_memory_falls_back_to_tiles_and_keeps_the_workers(comfy, library)
     assert comfy.pids() == pids
 
 
+def test_a_release_that_sizes_its_fallback_by_the_estimate_gets_stocks_tiles(comfy, library):
+    failing = "if x.shape[-2] in (35, 36, 71): raise torch.OutOfMemoryError\n        "
+    tiles = "tile = 256 // self.spacial_compression_decode()"
+    fits = "self.memory_used_decode((1, 16, 1, 64, 5), self.vae_dtype) >= memory_used"
+    edits = [
+        ["comfy.ldm.wan.vae", "Decoder3d", "out_chunks = []", f"{failing}out_chunks = []"],
+        ["comfy.sd", "VAE", tiles, f"{tiles} * (4 if {fits} else 1)"],
+    ]
+    with comfy.edited(edits):
+        job = twins.compare(comfy, decoding(library, "wan21", (1, 16, 1, 71, 5)), cpus(2), bound=0)
+    assert job.log.count("retrying with tiled") == 2
+
+
+def h3_with(decode):
+    """The network's `decode` then has that body, in which `old` is what it was."""
+    source = f"""
+old = MiniMaxH3VideoVAE.decode
+
+def decode(self, z, old=old, **options):
+    import comfy.model_management
+    {decode}
+
+MiniMaxH3VideoVAE.decode = decode
+undo = lambda old=old: setattr(MiniMaxH3VideoVAE, "decode", old)
+"""
+    return [["comfy.ldm.minimax.vae", None, None, source]]
+
+
+def test_own_tiles_may_be_written_to_a_buffer_and_batched_by_the_free_memory(comfy, library):
+    skip_if_lacking(comfy, "h3")
+    body = """free = comfy.model_management.get_free_memory
+    before = free(z.device)
+    ballast = torch.ones(1 << 26)
+    if "_decode_pixels" in vars(self):  # on a worker
+        assert free(z.device) == before
+    pixels = old(self, z, **options).cpu()
+    return torch.empty(pixels.shape).copy_(pixels.to("cpu").to(z.device))"""
+    with comfy.edited(h3_with(body)):
+        twins.compare(comfy, decoding(library, "h3", (1, 24, 2, 7, 5)), cpus(2))
+        assert comfy.status()["notices"] == []
+
+
+def test_a_decoder_that_has_given_up_its_own_tiles_gets_a_notice(comfy, library):
+    skip_if_lacking(comfy, "h3")
+    body = """pixels = self.decoder(self.post_quant_conv(z))[:, :, :1]
+    return options["output_buffer"].copy_(pixels) if options else pixels"""
+    with comfy.edited(h3_with(body)):
+        twins.compare(comfy, decoding(library, "h3", (1, 24, 1, 7, 5)), cpus(2))
+        [notice] = comfy.status()["notices"]
+    assert "One worker does the decode, since it takes all of its input" in notice["slowdown"]
+
+
 def test_a_latent_of_three_rows_is_decoded_whole(comfy, library):
     twins.compare(comfy, decoding(library, "flux1", (1, 16, 3, 9)), cpus(2), bound=0)
 

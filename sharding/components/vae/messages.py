@@ -44,5 +44,5 @@ class VAEResult:
     pieces: Serialized[list[Any]] | None = None
     generators: dict[str, bytes] = field(default_factory=dict)
     obstacle: str = ""
-    """Why strips would not give stock's result."""
+    """Why the work cannot be shared. With `pieces`, one worker has done it all."""
     ran_out_of_memory: bool = False

@@ -39,6 +39,7 @@ class VAERunner(Runner[VAECall, VAEResult]):
             piece = piece if "device" in kwargs else piece.to(device)
             return getattr(self._network, inputs.method)(piece, *args, **kwargs)
 
+        obstacle = ""
         if inputs.generators:
             apply_generators(inputs.generators, device)
         # Strips gain no time by it, and its holes would add a third to their peak.
@@ -48,18 +49,21 @@ class VAERunner(Runner[VAECall, VAEResult]):
                 if inputs.way is Way.STRIPS:
                     outputs = [self._strips.run(inputs, compute, pieces[0], workers)]
                 elif inputs.way is Way.OWN_TILES:
-                    outputs = own_tiles.run(self._model, inputs.method, compute, pieces[0], workers)
+                    outputs, has_tiles = own_tiles.run(
+                        self._model, inputs.method, compute, pieces[0], workers
+                    )
+                    obstacle = "" if has_tiles else "it takes all of its input at once"
                 else:
                     outputs = self._apart(compute, pieces)
-            except NoStrips as obstacle:
-                return VAEResult(obstacle=str(obstacle))
+            except NoStrips as error:
+                return VAEResult(obstacle=str(error))
             except Exception as error:
                 # Only there have all workers stopped in step, or need not.
                 if inputs.way is Way.OWN_TILES or not comfy.model_management.is_oom(error):
                     raise
                 return VAEResult(ran_out_of_memory=True)
         generators = read_generators(device) if inputs.generators else {}
-        return VAEResult(serialize.dumps(outputs, serialize.NO_DEVICE), generators)
+        return VAEResult(serialize.dumps(outputs, serialize.NO_DEVICE), generators, obstacle)
 
     def _apart(self, compute: Callable[[Tensor], Any], pieces: list[Tensor]) -> list[Any]:
         """With no exchange, any layer can stop for a cancel."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from ...cluster.sites import cluster_address
 from ...components.vae.component import Autoencoder
 from ...layout import Layout
 from ...model.mapped import ModelFile
+from ...model.overrides import overridden
 from ..job import Notice
 from ..patcher import WorkerPatcher
 from ..runtime import Runtime
@@ -70,13 +72,25 @@ class WorkerVAE(comfy.sd.VAE):  # type: ignore[misc]
     encode_tiled_ = _spreading("encode", "encode_tiled_")
     encode_tiled_3d = _spreading("encode", "encode_tiled_3d")
 
+    def decode(self, *args: Any, **kwargs: Any) -> Any:
+        """Stock gets a true estimate for its fallback to tiles, but makes no room by it."""
+        vae = copy.copy(self)
+        vae.memory_used_decode = self.patcher.remote.estimate_for_fallback()
+        load = comfy.model_management.load_models_gpu
+
+        def load_without_room(models: Any, memory_required: float = 0, **options: Any) -> Any:
+            return load(models, **options)
+
+        with overridden(comfy.model_management, load_models_gpu=load_without_room):
+            return comfy.sd.VAE.decode(vae, *args, **kwargs)
+
     def get_sd(self) -> Any:
         return self.patcher.stock_twin().model.state_dict()
 
     def __copy__(self) -> Any:
-        copy: Any = object.__new__(WorkerVAE)
-        vars(copy).update(vars(self))
-        return copy
+        twin: Any = object.__new__(WorkerVAE)
+        vars(twin).update(vars(self))
+        return twin
 
     def __reduce__(self) -> Any:
         """A patch that holds the VAE runs on the workers, where it gets stock's."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import comfy.model_management
 import torch
 from torch import Tensor
 
@@ -32,7 +34,7 @@ _SHARE_STEPS = 16
 
 
 class _NoStrips(Exception):
-    """Its text says why strips would not give stock's result."""
+    """Strips would not give stock's result."""
 
 
 class RemoteVAE(Remote[VAECall, VAEResult]):
@@ -53,12 +55,15 @@ class RemoteVAE(Remote[VAECall, VAEResult]):
         self._estimates = {"decode": vae.memory_used_decode, "encode": vae.memory_used_encode}
         self._pixels_per_row = vae.spacial_compression_encode()
         self._obstacles: dict[str, str] = {}
-        """For each method that cannot run in strips, the reason."""
+        """For each method that the workers cannot share, the reason."""
+        network = skeleton.network
         if vae.latent_dim < 2 or vae.extra_1d_channel or vae.output_channels < 3:
             self._obstacles = dict.fromkeys(self._estimates, "it does not work on pictures")
         elif getattr(vae, "handles_tiling", False):  # a trial is too small to see that
-            self._obstacles = dict.fromkeys(self._estimates, "it has a tiling of its own")
-        network = skeleton.network
+            unknown = (method for method in self._estimates if not has_own_tiles(network, method))
+            self._obstacles = dict.fromkeys(unknown, "it has a tiling of its own")
+        # Stock would compare its estimate with one device's memory, and go straight to tiles.
+        network.comfy_decode_estimate_is_reliable = False
         network.decode = functools.partial(weakly(self._compute), "decode")
         network.encode = functools.partial(weakly(self._compute), "encode")
         self._snapshot = Snapshot(network, "first_stage_model")
@@ -74,6 +79,14 @@ class RemoteVAE(Remote[VAECall, VAEResult]):
         """The bytes that one worker needs to compute the piece."""
         one = float(self._estimates[method](piece.shape, self.skeleton.dtypes.compute))
         return _MARGIN * one * len(piece)
+
+    def estimate_for_fallback(self) -> Callable[[Sequence[int], torch.dtype], float]:
+        """Stock's estimate of a decode, by which it sizes its tiles once memory has run out. It
+        holds that against the CPU's memory here, so it is scaled from the smallest worker's."""
+        self._runtime.start_workers(self.layout.devices)
+        ram = comfy.model_management.get_total_memory(torch.device("cpu"))
+        scale = ram / min(worker.total_bytes for worker in self._runtime.pool.workers)
+        return lambda shape, dtype: scale * self._estimates["decode"](shape, dtype)
 
     def call(
         self,
@@ -102,7 +115,9 @@ class RemoteVAE(Remote[VAECall, VAEResult]):
             advice = self.component.memory_advice(self.layout)
             raise OutOfMemory(f"A worker ran out of memory. {advice}")
         if obstacle := max(result.obstacle for result in results):
-            raise _NoStrips(obstacle)
+            self._obstacles[method] = obstacle
+            if results[0].pieces is None:
+                raise _NoStrips
         apply_generators(results[0].generators, self.device)
         return [serialize.loads(r.pieces, serialize.NO_DEVICE) for r in results if r.pieces]
 
@@ -120,22 +135,27 @@ class RemoteVAE(Remote[VAECall, VAEResult]):
         return output if buffer is None else buffer.copy_(output)
 
     def _the_fastest_way(self, method: str, whole: Tensor, arguments: Any) -> Any:
+        output = None
+        if self.layout.workers > 1:
+            if method not in self._obstacles:
+                is_tiled = has_own_tiles(self.skeleton.network, method)
+                way = self._in_own_tiles if is_tiled else self._in_strips
+                with contextlib.suppress(_NoStrips):
+                    output = way(method, whole, arguments)
+            if method in self._obstacles:
+                slowdown = f"One worker does the {method}, since {self._obstacles[method]}."
+                self._notify(slowdown, "For pictures, the tiled nodes use all workers.")
+        return self._on_one_worker(method, whole, arguments) if output is None else output
+
+    def _in_own_tiles(self, method: str, whole: Tensor, arguments: Any) -> Any:
+        work = Workload(rows=(1,), tokens=1, row_bytes=self.estimate(method, whole))
+        with self.running(work) as schedule:
+            pieces = [[whole]] * self.layout.workers
+            return self.call(schedule, method, Way.OWN_TILES, pieces, arguments)[0][0]
+
+    def _on_one_worker(self, method: str, whole: Tensor, arguments: Any) -> Any:
         workers = self.layout.workers
         estimate = self.estimate(method, whole)
-        if workers > 1 and has_own_tiles(self.skeleton.network, method):
-            with self.running(Workload(rows=(1,), tokens=1, row_bytes=estimate)) as schedule:
-                return self.call(schedule, method, Way.OWN_TILES, [[whole]] * workers, arguments)[
-                    0
-                ][0]
-        if workers > 1 and method not in self._obstacles:
-            try:
-                if (output := self._in_strips(method, whole, arguments)) is not None:
-                    return output
-            except _NoStrips as obstacle:
-                self._obstacles[method] = str(obstacle)
-        if workers > 1 and method in self._obstacles:
-            slowdown = f"One worker does the {method}, since {self._obstacles[method]}."
-            self._notify(slowdown, "For pictures, the tiled nodes use all workers.")
         work = Workload(rows=(1,), tokens=1, split=TokenSplit.NONE, row_bytes=estimate)
         with self.running(work) as schedule:
             pieces = [[whole] if worker == 0 else [] for worker in range(workers)]
