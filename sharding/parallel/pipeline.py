@@ -6,6 +6,10 @@ of each tensor. The holder goes on with a `Held` too. So all workers reach the f
 tensor at the same line, and only there is it broadcast. A hidden state thus crosses a link where
 the holder changes, and a key cache, which only its own block reads, never does. A holder sends its
 outlines together, before it next waits for anything.
+
+A key cache may also be an object that blocks write to, as Gemma 4's is. Each worker keeps its own
+such *state*, and takes the numbers that a block has set in it. Its tensors are right only on the
+worker whose block had it last, and are broadcast before another worker's block gets it.
 """
 
 from __future__ import annotations
@@ -14,12 +18,12 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, is_dataclass
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import SUPPORTED_NODES, tree_map_only
+from torch.utils._pytree import SUPPORTED_NODES, tree_map
 
 from ..protocol.cancel import Cancelled
 from ..tensors.views import empty_bytes
@@ -39,6 +43,13 @@ class _Outline:
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_in_ram: bool
+
+
+@dataclass(frozen=True)
+class _Given:
+    """Stands for one of a block's states, where the block returns that."""
+
+    index: int
 
 
 class Held(Tensor):
@@ -87,7 +98,7 @@ class Held(Tensor):
 
 def shared(value: Any) -> Any:
     """`value` with plain tensors. All workers must call this together."""
-    return _mapped(Held, Held.shared, value)
+    return _mapped(lambda leaf: leaf.shared() if isinstance(leaf, Held) else leaf, value)
 
 
 class Pipeline:
@@ -97,6 +108,8 @@ class Pipeline:
         self._group = group
         self._unsent: list[Any] = []
         self._received: deque[Any] = deque()
+        self._last_users: dict[int, tuple[object, int]] = {}
+        """By its id, each state and the worker whose block had it last."""
         self.is_in_block = False
 
     @contextmanager
@@ -114,23 +127,20 @@ class Pipeline:
         if group.size == 1:
             return self._compute(block, args, kwargs)
 
-        def bring(held: Held) -> Tensor | None:
-            return held.value if held.holder == holder else held.shared()
+        states: list[Any] = []
 
-        args, kwargs = _mapped(Held, bring, (args, kwargs))
+        def bring(value: Any) -> Any:
+            if isinstance(value, Held):
+                return value.value if value.holder == holder else value.shared()
+            if _is_state(value):
+                self._hand_over(value, holder)
+                states.append(value)
+            return value
+
+        args, kwargs = _mapped(bring, (args, kwargs))
         if holder == group.rank:
-            result = self._compute(block, args, kwargs)
-            self._unsent.append(_mapped(Tensor, _outline, result))
-            return _mapped(Tensor, lambda t: Held(self, holder, t, t.device), result)
-
-        def stand_in(outline: _Outline) -> Held:
-            device = torch.device("cpu") if outline.is_in_ram else group.device
-            return Held(self, holder, outline, device)
-
-        if not self._received:
-            self._send_outlines()
-            self._receive_outlines(holder)
-        return _mapped(_Outline, stand_in, self._received.popleft())
+            return self._announced(self._compute(block, args, kwargs), states)
+        return self._awaited(holder, states)
 
     def broadcast(self, held: Held, holder: int) -> Tensor:
         self._send_outlines()
@@ -141,6 +151,53 @@ class Pipeline:
         value = torch.empty(held.shape, dtype=held.dtype, device=group.device)
         group.broadcast(value, holder).wait()
         return value.to(held.device)
+
+    def _announced(self, result: Any, states: list[Any]) -> Any:
+        """The holder's side of a block's end."""
+        given = {id(state): _Given(index) for index, state in enumerate(states)}
+
+        def outline(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return _Outline(tuple(value.shape), value.dtype, is_in_ram=value.is_cpu)
+            return given.get(id(value), value)
+
+        def held(value: Any) -> Any:
+            is_tensor = isinstance(value, Tensor)
+            return Held(self, self._group.rank, value, value.device) if is_tensor else value
+
+        numbers = [_fields(state, (int, float)) for state in states]
+        self._unsent.append((_mapped(outline, result), numbers))
+        return _mapped(held, result)
+
+    def _awaited(self, holder: int, states: list[Any]) -> Any:
+        """The other workers' side."""
+
+        def stand_in(value: Any) -> Any:
+            if isinstance(value, _Outline):
+                device = torch.device("cpu") if value.is_in_ram else self._group.device
+                return Held(self, holder, value, device)
+            return states[value.index] if isinstance(value, _Given) else value
+
+        if not self._received:
+            self._send_outlines()
+            self._receive_outlines(holder)
+        outlines, numbers = self._received.popleft()
+        for state, fields in zip(states, numbers, strict=True):
+            vars(state).update(fields)
+        return _mapped(stand_in, outlines)
+
+    def _hand_over(self, state: object, holder: int) -> None:
+        _, last = self._last_users.get(id(state), (state, holder))
+        self._last_users[id(state)] = (state, holder)
+        if last == holder:
+            return
+        fields = shared(self.run_on(last, lambda: _fields(state, (Tensor, list, tuple, dict))))
+        for name, value in fields.items():
+            own = vars(state).get(name)
+            if not _are_alike(own, value):
+                vars(state)[name] = value
+            elif own is not value:
+                own.copy_(value)  # other states may share it
 
     def _compute(self, block: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.is_in_block = True
@@ -174,19 +231,29 @@ class Pipeline:
         self._received.extend(pickle.loads(message[_LENGTH_BYTES:end]))
 
 
-def _mapped(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
-    """`tree_map_only`, with a short way for plain containers. It runs for each block of each
-    generated token, while the other workers wait."""
-    if isinstance(value, kind):
-        return function(value)
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """`tree_map`, with a short way for plain containers. It runs for each block of each generated
+    token, while the other workers wait."""
     if type(value) in (tuple, list):
-        return type(value)([_mapped(kind, function, inner) for inner in value])
+        return type(value)([_mapped(function, inner) for inner in value])
     if type(value) is dict:
-        return {key: _mapped(kind, function, inner) for key, inner in value.items()}
+        return {key: _mapped(function, inner) for key, inner in value.items()}
     if isinstance(value, tuple) or type(value) in SUPPORTED_NODES:
-        return tree_map_only(kind, function, value)
-    return value
+        return tree_map(function, value)
+    return function(value)
 
 
-def _outline(tensor: Tensor) -> _Outline:
-    return _Outline(tuple(tensor.shape), tensor.dtype, is_in_ram=tensor.device.type == "cpu")
+def _is_state(value: Any) -> bool:
+    """A dataclass counts before it holds a tensor, so that all workers agree."""
+    if isinstance(value, Tensor) or callable(value) or not hasattr(value, "__dict__"):
+        return False
+    return is_dataclass(value) or bool(_fields(value, (Tensor,)))
+
+
+def _are_alike(one: Any, other: Any) -> TypeGuard[Tensor]:
+    are_tensors = isinstance(one, Tensor) and isinstance(other, Tensor)
+    return are_tensors and (one.shape, one.dtype) == (other.shape, other.dtype)
+
+
+def _fields(state: object, kinds: tuple[type, ...]) -> dict[str, Any]:
+    return {name: value for name, value in vars(state).items() if isinstance(value, kinds)}

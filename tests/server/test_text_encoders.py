@@ -93,8 +93,13 @@ def test_published_t5_base_is_stocks_and_each_worker_holds_its_share(comfy, libr
 @pytest.mark.parametrize("workers", POOLS)
 @pytest.mark.parametrize(
     ("name", "mode", "has_image"),
-    [("qwen3", DRAWN, False), ("qwen3_vl", GREEDY, True), ("gemma3_vision", GREEDY, True)],
-    ids=["qwen3", "qwen3_vl", "gemma3"],
+    [
+        pytest.param("qwen3", DRAWN, False, id="qwen3"),
+        pytest.param("qwen3_vl", GREEDY, True, id="qwen3_vl"),
+        pytest.param("qwen35", DRAWN, False, id="qwen35"),
+        pytest.param("gemma3_vision", GREEDY, True, id="gemma3"),
+        pytest.param("gemma4", DRAWN, False, id="gemma4"),
+    ],
 )
 def test_generated_text_is_stocks(comfy, library, name, mode, has_image, workers):
     def workflow(graph, loaders):

@@ -9,6 +9,7 @@ import random
 from dataclasses import dataclass
 
 import sentencepiece
+import tokenizers
 import torch
 
 from shardweave.sharding.tools.harness import synthetic
@@ -43,6 +44,8 @@ ALL = {
     "qwen3_vl_32b": Encoder("QWEN3VL_32B", "minimax"),
     "llama": Encoder("LLAMA3_8", "hidream"),
     "gemma3_12b": Encoder("GEMMA_3_12B", "ltxv", "bpe"),
+    "gemma4": Encoder("GEMMA_4_E2B", "stable_diffusion", "json"),
+    "qwen35": Encoder("QWEN35_2B", "stable_diffusion"),
 }
 """With those that only write text, or encode only together with another file."""
 _ROUTING_KEYS = {
@@ -80,6 +83,10 @@ def extras(name):
         tensors[key] = torch.zeros(1)
     if encoder.tokenizer == "tekken":
         tensors["tekken_model"] = _as_tensor(json.dumps(tekken()).encode())
+    elif encoder.tokenizer == "json":
+        tokenizer = tokenizers.ByteLevelBPETokenizer()
+        tokenizer.train_from_iterator([WORDS], vocab_size=300, show_progress=False)
+        tensors["tokenizer_json"] = _as_tensor(tokenizer.to_str().encode())
     elif encoder.tokenizer:
         tensors["spiece_model"] = _as_tensor(spiece(encoder.tokenizer))
     return tensors

@@ -18,8 +18,10 @@ WIDTH = 64
 def narrow(_=None):
     import comfy.clip_model
     import comfy.sd
+    import comfy.text_encoders.gemma4 as gemma4
     import comfy.text_encoders.llama as llama
     import comfy.text_encoders.lt as lt
+    import comfy.text_encoders.qwen35 as qwen35
     import comfy.text_encoders.t5 as t5
 
     if hasattr(comfy.sd, "is_narrowed"):
@@ -56,6 +58,14 @@ def narrow(_=None):
     change("comfy.text_encoders.qwen_vl.Qwen2VLVisionTransformer", **vision, num_layers=9)
     deep = {**vision, "depth": 4, "deepstack_visual_indexes": [0, 2]}
     change("comfy.text_encoders.qwen3vl.Qwen3VLVisionModel", config=lambda c: {**c, **deep})
+    # Its last five layers read the key caches of earlier ones.
+    sharing = {"num_hidden_layers": 10, "num_kv_shared_layers": 5, "hidden_size_per_layer_input": 8}
+    change(gemma4.Gemma4_E2B_Config, **small, **sharing, vocab_size=512)
+    gemma4.GEMMA4_VISION_CONFIG.update(small, num_hidden_layers=2, position_embedding_size=64)
+    gemma4.GEMMA4_AUDIO_CONFIG.update(small, num_hidden_layers=2, output_proj_dims=WIDTH)
+    linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    change(qwen35.Qwen35Config, **small, **linear, num_hidden_layers=8)
+    qwen35.QWEN35_VISION_DEFAULTS.update(vision, depth=2)
 
     for side in ("Encoder", "Decoder"):
         change(f"comfy.ldm.modules.diffusionmodules.model.{side}", ch=32, num_res_blocks=1)
