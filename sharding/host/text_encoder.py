@@ -76,6 +76,8 @@ class RemoteEncoder(Remote[Serialized[EncoderCall], Serialized[Any] | None]):
 
     def _compute(self, method: str, tokens: Any, *args: Any, **kwargs: Any) -> Any:
         self._check_vision(tokens)
+        if kwargs.get("mtp") and not self._may_draft():
+            kwargs["mtp"] = False
         patcher = self.loaded_patcher()
         stage = _STAGES[method]
         with self.running(self._workload(method, tokens)) as schedule, doing(stage.capitalize()):
@@ -105,6 +107,18 @@ class RemoteEncoder(Remote[Serialized[EncoderCall], Serialized[Any] | None]):
                 "beside it, whose name holds the model's and 'mmproj'."
             )
             refuse(skeleton.mapped.path, "has no vision tower to read an image with", remedy)
+
+    def _may_draft(self) -> bool:
+        """Multi-token prediction reads the head's weight on every worker, and shapes its drafts by
+        its own timings, which would take the workers out of step."""
+        has_head = any(path.split(".")[-1] == "mtp" for path in self.skeleton.modules)
+        if has_head and self.layout.workers > 1:
+            slowdown = (
+                "Multi-token prediction is off, so a seed may draw another text than stock's."
+            )
+            self.notify(slowdown, "Use the stock loader, or a layout with one device.")
+            return False
+        return True
 
     def _workload(self, method: str, tokens: Any) -> Workload:
         sizes = self._sizes

@@ -111,6 +111,23 @@ def test_generated_text_is_stocks(comfy, library, name, mode, has_image, workers
     assert len(bytes(job.latent.int().tolist()).split()) == 7
 
 
+def test_multi_token_prediction_is_turned_off_with_a_notice(comfy, library):
+    def workflow(graph, loaders):
+        generate(graph, graph.add("SpellingTokens", clip=load(loaders, library, "qwen3")))
+
+    model = ["comfy.sd1_clip", "SD1ClipModel"]
+    in_comfyui = "'server' in __import__('sys').modules"
+    edits = [
+        ["comfy.sd", "CLIP", "=presence_penalty)", "=presence_penalty, mtp=True)"],
+        [*model, "self.dtypes = set()", "self.dtypes = set(); self.mtp = torch.nn.Identity()"],
+        [*model, "penalty=0.0):", f"penalty=0.0, mtp=True):\n        assert mtp == ({in_comfyui})"],
+    ]
+    with comfy.edited(edits):
+        twins.compare(comfy, workflow, cpus(2), bound=0)
+        [notice] = comfy.status()["notices"]
+    assert "Multi-token prediction is off" in notice["slowdown"]
+
+
 def test_a_key_cache_stays_with_its_layer(comfy, library):
     def sent_for(words):
         def workflow(graph, loaders):
