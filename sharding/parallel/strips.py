@@ -197,6 +197,8 @@ class Strips(TorchFunctionMode):
         outgoing = {}
         incoming = {}
         rows = strip.shape[-2]
+        # Some networks cut a large layer's rows themselves. The edges of those are no strip's.
+        height = self._scaled_rows(rows)[-1].stop
         for neighbour, wanted, given in (
             (self._above, above, strip.narrow(-2, 0, below)),
             (self._below, below, strip.narrow(-2, rows - above, above)),
@@ -207,7 +209,7 @@ class Strips(TorchFunctionMode):
                     incoming[neighbour] = strip.new_empty(
                         *strip.shape[:-2], wanted, strip.shape[-1]
                     )
-        self._announce("halo", strip.shape[:-2], strip.shape[-1], above, below)
+        self._announce("halo", strip.shape[:-2], height, strip.shape[-1], above, below)
         pending = self._group.exchange(outgoing, incoming)
         rank = self._group.rank
         return incoming.get(rank - 1), incoming.get(rank + 1), pending.wait
@@ -216,7 +218,7 @@ class Strips(TorchFunctionMode):
         """Each worker's rows at a layer where this one has that many."""
         scale, rest = divmod(own, len(self._rows[self._group.rank]))
         if rest:
-            raise ValueError(f"a layer has {own} rows, which is no multiple of the strip's")
+            raise ValueError(f"a layer takes only some of the strip's rows, or adds to them: {own}")
         return [range(rows.start * scale, rows.stop * scale) for rows in self._rows]
 
     def _announce(self, *exchange: object) -> None:

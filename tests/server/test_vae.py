@@ -141,6 +141,16 @@ def test_a_release_that_reads_across_rows_keeps_the_picture(comfy, library, line
     assert comfy.pids() == pids
 
 
+def test_a_release_that_cuts_large_layers_into_rows_itself_leaves_no_seam(comfy, library):
+    """The trial's input is too small to be cut."""
+    halves = "[self.resample(x[..., :4, :])[..., :6, :], self.resample(x[..., 2:, :])[..., 2:, :]]"
+    cutting = f"x = torch.cat({halves}, -2) if x.shape[-1] == 13 else self.resample(x)"
+    with comfy.edited([["comfy.ldm.wan.vae", "Resample", "x = self.resample(x)", cutting]]):
+        twins.compare(comfy, decoding(library, "wan21", (1, 16, 1, 14, 13)), cpus(2))
+        [notice] = comfy.status()["notices"]
+    assert "only some of the strip's rows" in notice["slowdown"]
+
+
 def test_out_of_memory_falls_back_to_tiles_and_keeps_the_workers(comfy, library):
     # Only the worker with the larger strip fails, and stock.
     failing = "if x.shape[-2] == 19 or x.shape[-2] == 37: raise torch.OutOfMemoryError\n        "

@@ -42,7 +42,7 @@ class VAERunner(Runner[VAECall, VAEResult]):
         obstacle = ""
         if inputs.generators:
             apply_generators(inputs.generators, device)
-        # Strips gain no time by it, and its holes would add a third to their peak.
+        # Strips would gain a few percent by it, but its holes can double their peak.
         reusing = contextlib.nullcontext() if inputs.way is Way.STRIPS else heap.reusing(device)
         with reusing, assigned(self._network, attributes):
             try:
