@@ -46,7 +46,7 @@ class ShardweaveLoader(io.ComfyNode):  # type: ignore[misc]
     ) -> io.NodeOutput:
         machine.check_versions()
         require_ray()
-        from ..sharding.host.diffusion.patcher import load_model
+        from ..sharding.models.diffusion.patcher import load_model
 
         path = files.model_path(unet_name)
         return io.NodeOutput(load_model(RUNTIME, path, weight_dtype, chosen(layout)))

@@ -35,7 +35,7 @@ class ShardweaveSampler(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def execute(cls, **lists: list[Any]) -> io.NodeOutput:
         machine.check_versions()
-        from ..sharding.host.diffusion.sampler import sample
+        from ..sharding.models.diffusion.sampler import sample
 
         if empty := [name for name, values in lists.items() if not values]:
             raise ShardweaveError(f"There is nothing to sample: {empty[0]} is an empty list.")

@@ -70,7 +70,7 @@ def _twin_of(name: str) -> type[io.ComfyNode]:
         def execute(cls, layout: Any = None, **inputs: Any) -> io.NodeOutput:
             machine.check_versions()
             require_ray()
-            from ..sharding.host import loaders
+            from ..sharding.loading import loaders
 
             def run_stock() -> Any:
                 outputs = getattr(stock(), stock.FUNCTION)(**inputs)

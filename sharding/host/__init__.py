@@ -1,1 +1,1 @@
-"""What runs in ComfyUI's process: the weight manager, and the callers of each kind of component."""
+"""What ComfyUI's process knows of the workers: what they hold, where, and for which run."""

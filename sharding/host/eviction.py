@@ -12,12 +12,12 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from ..cluster.pool import Pool
-from ..components.base import Precedence
 from ..errors import WorkerError
 from ..planner.search import Decision
 from ..protocol.api import WorkerApi
 from ..protocol.messages import ComponentId
 from ..protocol.request import Request
+from ..worker.component import Precedence
 from .accounts import MemoryAccounts
 from .status import ComponentStatus
 

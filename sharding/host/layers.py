@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 
 from ..errors import AbsentWeightError, PatchError
-from ..model.merge import WeightPatches, merged
-from ..model.skeleton import Skeleton
-from ..model.structure import enclose_other_entries
 from ..protocol.messages import OUTSIDE
 from ..tensors.views import as_bytes
 from ..tensors.weights import take_apart
+from ..weights.merge import WeightPatches, merged
+from ..weights.skeleton import Skeleton
+from ..weights.structure import enclose_other_entries
 from .job import Notice
 
 

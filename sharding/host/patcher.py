@@ -11,7 +11,7 @@ import torch
 from comfy.patcher_extension import CallbacksMP
 
 from ..errors import PatchError
-from ..model.merge import WeightPatches, stock_merges
+from ..weights.merge import WeightPatches, stock_merges
 from .remote import Remote
 
 

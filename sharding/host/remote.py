@@ -11,13 +11,13 @@ from typing import Any, Generic
 import comfy.model_management
 import torch
 
-from ..components.base import Component, Inputs, Outputs
+from ..changes.serialize import describe, opaque_objects
 from ..errors import PatchError, ShardweaveError
 from ..layout import Layout
-from ..model.serialize import describe, opaque_objects
-from ..model.skeleton import Skeleton
 from ..planner.inputs import Workload
 from ..planner.schedule import Schedule
+from ..weights.skeleton import Skeleton
+from ..worker.component import Component, Inputs, Outputs
 from .job import Notice
 from .runtime import Runtime
 from .weight_manager import WeightManager

@@ -11,7 +11,7 @@ import torch
 from comfy_execution.utils import get_executing_context
 
 from ..cluster.pool import Pool
-from ..model.mapped import ModelFile
+from ..weights.mapped import ModelFile
 from . import machine
 from .accounts import MemoryAccounts
 from .eviction import Residents

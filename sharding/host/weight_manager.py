@@ -13,15 +13,11 @@ import comfy.model_management
 import comfy.utils
 import torch
 
+from ..changes import serialize
+from ..changes.ambient import read_flags
 from ..cluster.sites import cluster_address
-from ..components.base import Component, Inputs, Outputs
 from ..errors import WorkerError, WorkerMemoryError
 from ..layout import Degrees, Layout
-from ..model import serialize
-from ..model.mapped import ModelFile
-from ..model.merge import WeightPatches, needs_merge
-from ..model.skeleton import Skeleton
-from ..model.torch_state import read_flags
 from ..planner import costs, search
 from ..planner.explain import explain
 from ..planner.inputs import Room, Workload
@@ -31,6 +27,10 @@ from ..protocol.api import WorkerApi
 from ..protocol.cancel import Cancelled
 from ..protocol.messages import OUTSIDE, CallResult, ComponentCall, MemoryReport, Onlooker
 from ..protocol.request import Request, Result
+from ..weights.mapped import ModelFile
+from ..weights.merge import WeightPatches, needs_merge
+from ..weights.skeleton import Skeleton
+from ..worker.component import Component, Inputs, Outputs
 from . import agreement
 from .accounts import spare_ram
 from .eviction import Eviction

@@ -33,8 +33,8 @@ from .request import Frames, Reply
 if TYPE_CHECKING:
     import torch
 
-    from ..components.base import Component
-    from ..model.merge import WeightPatches
+    from ..weights.merge import WeightPatches
+    from ..worker.component import Component
 
 
 class WorkerApi(ABC):

@@ -10,7 +10,7 @@ from typing import Any
 import comfy.model_management
 import comfy.quant_ops
 
-from ..model.overrides import overridden
+from ..monkeypatch import overridden
 from ..parallel.tokens import operations
 from ..parallel.tokens.call import SplitCall
 from ..parallel.tokens.tensor import of_one_call, tensors_in

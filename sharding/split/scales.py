@@ -15,8 +15,8 @@ import torch
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
 
-from ..model.structure import quantizes_input
 from ..parallel.group import Group
+from ..weights.structure import quantizes_input
 
 
 def with_common_scale(

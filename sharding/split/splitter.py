@@ -11,10 +11,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ..errors import PlanError
-from ..model.skeleton import Skeleton
 from ..parallel.mesh import TokenGroups
 from ..parallel.tokens.call import nobody
 from ..planner.schedule import LayerSplit
+from ..weights.skeleton import Skeleton
 from .attention import AttentionCall, AttentionInterceptor, call_directly
 from .constraints import PatchConstraints
 from .culprit import running_patch

@@ -19,7 +19,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..model.structure import enclose_other_entries, linear_classes, quantizes_input
 from ..parallel.group import Subgroup
 from ..parallel.mesh import TokenGroups
 from ..parallel.tokens import trials
@@ -36,6 +35,7 @@ from ..parallel.tokens.tensor import (
 )
 from ..planner.schedule import ExchangeCost, LayerSplit
 from ..plans.vocabulary import Stage, Tokens
+from ..weights.structure import enclose_other_entries, linear_classes, quantizes_input
 from .attention import AttentionCall, attend_split
 from .detours import detouring
 from .embedders import Embedders

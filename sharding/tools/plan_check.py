@@ -44,7 +44,9 @@ def small_model(class_path: str, **config: Any) -> torch.nn.Module:
 def check_plan(plan: Plan, model: torch.nn.Module, inputs: Inputs) -> float:
     """Runs Ulysses and Ring on two and three workers, with NaN in the other workers' tokens.
     `inputs(height, width, words)` gives the arguments of a forward. Returns the largest error."""
-    from ..model.structure import plan_mismatch  # it imports ComfyUI, whose folder is known by now
+    from ..weights.structure import (
+        plan_mismatch,  # it imports ComfyUI, whose folder is known by now
+    )
 
     if cause := plan_mismatch(plan, model):
         raise PlanError(f"The plan {plan.family} does not fit the model: {cause}.")
@@ -59,9 +61,9 @@ def check_plan(plan: Plan, model: torch.nn.Module, inputs: Inputs) -> float:
 
 
 def _errors(mesh: Mesh, plan: Plan, model: torch.nn.Module, inputs: Inputs) -> dict[str, Any]:
-    from ..model.structure import entry_of
     from ..split.attention import AttentionInterceptor
     from ..split.written.hooks import TokenSplitter
+    from ..weights.structure import entry_of
 
     attention = AttentionInterceptor()
     splitter = TokenSplitter(model, plan)

@@ -12,13 +12,10 @@ import comfy.model_management
 import comfy.utils
 import torch
 
+from ..changes import serialize
+from ..changes.ambient import apply_flags
 from ..checkpoint.header import digest
-from ..components.base import Assignment, Component, Runner
-from ..components.sharded import ShardedModel
-from ..model import serialize
-from ..model.merge import WeightPatches
-from ..model.overrides import overridden
-from ..model.torch_state import apply_flags
+from ..monkeypatch import overridden
 from ..parallel.mesh import Mesh
 from ..planner.placement import BlockPlacement
 from ..protocol.api import WorkerApi
@@ -40,7 +37,10 @@ from ..split import xfuser
 from ..split.attention import try_kernels
 from ..tensors import heap
 from ..tensors.pinned import PinnedRam
+from ..weights.merge import WeightPatches
 from . import profiling
+from .component import Assignment, Component, Runner
+from .sharded import ShardedModel
 
 _FAST_FORMATS = {name: f"supports_{name}_compute" for name in ("fp8", "nvfp4", "mxfp8")}
 """For each format, the function by which ComfyUI decides whether to multiply in it."""

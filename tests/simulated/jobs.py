@@ -54,8 +54,8 @@ class Job:
         return tuple((self.decode(host, latent) if self.decoder else latent["samples"]).shape)
 
     def load(self, host):
-        from shardweave.sharding.host.diffusion.patcher import load_model
         from shardweave.sharding.layout import Layout
+        from shardweave.sharding.models.diffusion.patcher import load_model
 
         shapes = _without_lazy_layers(self.shapes)
         if self.form == "gguf":
@@ -93,7 +93,7 @@ class Job:
         import folder_paths
         import nodes
 
-        from shardweave.sharding.host.vae.stock_vae import decode
+        from shardweave.sharding.models.vae.stock_vae import decode
 
         shapes = _without_lazy_layers(self.vae)
         path = files.write_model(host.folder / "vae.safetensors", shapes, "bf16")
@@ -121,8 +121,8 @@ def load_clip(host, shapes, kind):
 def _load(host, loader, shapes, stock):
     import folder_paths
 
-    from shardweave.sharding.host import loaders
     from shardweave.sharding.layout import Layout
+    from shardweave.sharding.loading import loaders
 
     name = f"{loader}.safetensors"
     files.write_model(host.folder / name, _without_lazy_layers(shapes), "bf16")

@@ -22,8 +22,8 @@ _RAM_BYTES = 128 * GIB
 _PRELOADED = (
     "torch._dynamo",  # torch would import it in each process, to infer the first result's shape
     "nodes",
-    "shardweave.sharding.host.loaders",
-    "shardweave.sharding.host.vae.stock_vae",
+    "shardweave.sharding.loading.loaders",
+    "shardweave.sharding.models.vae.stock_vae",
     "shardweave.sharding.worker.boot",
     "shardweave.sharding.worker.worker",
 )

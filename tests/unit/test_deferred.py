@@ -17,8 +17,8 @@ pytestmark = pytest.mark.quick
 
 
 def skeleton_of(path, hosts_dtype=None):
-    from shardweave.sharding.components.diffusion.component import DiffusionModel
-    from shardweave.sharding.model.mapped import ModelFile
+    from shardweave.sharding.models.diffusion.component import DiffusionModel
+    from shardweave.sharding.weights.mapped import ModelFile
 
     return DiffusionModel(ModelFile.as_it_is_now(str(path)), hosts_dtype=hosts_dtype).build()
 
@@ -109,7 +109,7 @@ def test_building_a_model_allocates_nothing_for_its_weights(tmp_path, form):
 def test_a_noise_schedule_is_not_deferred():
     import comfy.model_base
 
-    from shardweave.sharding.model.skeleton import loading_without_weights
+    from shardweave.sharding.weights.skeleton import loading_without_weights
 
     with loading_without_weights():
         schedule = comfy.model_base.model_sampling(None, comfy.model_base.ModelType.STABLE_CASCADE)

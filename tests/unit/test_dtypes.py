@@ -18,7 +18,7 @@ pytestmark = pytest.mark.quick
 
 @pytest.mark.parametrize("name", [*sorted(NARROW), "int8", "uint8", "bool"])
 def test_nothing_but_a_standard_float_is_cast(name):
-    from shardweave.sharding.model.skeleton import _as_stored
+    from shardweave.sharding.weights.skeleton import _as_stored
 
     dtype = getattr(torch, name)
     assert stored_dtype(dtype, torch.bfloat16) == dtype
@@ -33,8 +33,8 @@ def test_a_standard_float_takes_the_models_dtype(name):
 
 
 def test_a_narrow_first_parameter_does_not_set_the_models_dtype(tmp_path):
-    from shardweave.sharding.components.diffusion.component import DiffusionModel
-    from shardweave.sharding.model.mapped import ModelFile
+    from shardweave.sharding.models.diffusion.component import DiffusionModel
+    from shardweave.sharding.weights.mapped import ModelFile
 
     shapes = synthetic.wan(128, 1)
     tensors = {key: torch.ones(shape).bfloat16() for key, shape in shapes.items()}

@@ -53,8 +53,8 @@ def test_decoding_by_a_table_or_by_the_package_can_be_compiled(name):
 
 
 def encoder(path, architecture, **tensors):
-    from shardweave.sharding.model.gguf_encoder import EncoderFile
-    from shardweave.sharding.model.mapped import ModelFile
+    from shardweave.sharding.weights.gguf_encoder import EncoderFile
+    from shardweave.sharding.weights.mapped import ModelFile
 
     tensors["token_embd.weight"] = torch.ones(2, 2)
     gguf_files.write(path, tensors, {}, {"general.architecture": architecture})

@@ -28,7 +28,7 @@ TEXT, LIST, BYTE = (gguf.GGUFValueType[name] for name in ("STRING", "ARRAY", "UI
 
 
 def opened(path):
-    from shardweave.sharding.model.mapped import MappedFile, ModelFile
+    from shardweave.sharding.weights.mapped import MappedFile, ModelFile
 
     return MappedFile(ModelFile(str(path)))
 

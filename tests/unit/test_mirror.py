@@ -9,9 +9,9 @@ import types
 import pytest
 import torch
 
+from shardweave.sharding.changes import serialize
+from shardweave.sharding.changes.mirror.ends import HostEnd, WorkerEnd
 from shardweave.sharding.errors import PatchError
-from shardweave.sharding.model import serialize
-from shardweave.sharding.model.mirror.ends import HostEnd, WorkerEnd
 
 pytestmark = pytest.mark.quick
 

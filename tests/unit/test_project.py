@@ -20,26 +20,29 @@ pytestmark = pytest.mark.quick
 
 _PURE = {"errors", "layout", "planner", "plans"}
 _TORCH = {*_PURE, "protocol", "tensors", "torch"}
-_MODEL = {*_TORCH, "checkpoint", "parallel", "comfy", "cloudpickle"}
-_COMPONENTS = {*_MODEL, "model", "split"}
-_COMFYUI = {"comfy_execution", "comfyui_version", "nodes"}
-_TOOLS = {*_COMPONENTS, "components", "worker", "cluster", "host", "psutil"}
+_WEIGHTS = {*_TORCH, "monkeypatch", "checkpoint", "parallel", "comfy", "numpy"}
+_CHANGES = {*_WEIGHTS, "weights", "split", "cloudpickle"}
+_WORKER = {*_CHANGES, "changes", "psutil"}
+_HOST = {*_WORKER, "worker", "cluster", "comfy_execution", "comfyui_version", "nodes"}
 MAY_IMPORT = {
     "errors": set(),
+    "monkeypatch": {"errors"},
     "plans": set(),
     "layout": {"errors"},
     "planner": {"errors", "layout"},
     "protocol": {"planner"},
     "checkpoint": {"errors", "planner", "gguf", "numpy", "sentencepiece", "transformers"},
-    "tensors": {"errors", "torch", "gguf"},
+    "tensors": {"errors", "protocol", "torch", "gguf"},
     "parallel": _TORCH,
-    "model": {*_MODEL, "folder_paths", "safetensors", "numpy"},
-    "split": {*_MODEL, "model"},
-    "components": _COMPONENTS,
-    "worker": {*_COMPONENTS, "components", "psutil"},
+    "weights": {*_WEIGHTS, "safetensors"},
+    "split": {*_WEIGHTS, "weights"},
+    "changes": {*_CHANGES, "folder_paths"},
+    "worker": _WORKER,
     "cluster": {*_PURE, "protocol", "worker", "ray", "psutil", "filelock"},
-    "host": {*_COMPONENTS, *_COMFYUI, "components", "cluster", "psutil"},
-    "tools": {*_TOOLS, "safetensors", "aiohttp", "server", "gguf", "numpy"},
+    "host": _HOST,
+    "models": {*_HOST, "host"},
+    "loading": {*_HOST, "host", "models"},
+    "tools": {*_HOST, "host", "models", "loading", "safetensors", "aiohttp", "server", "gguf"},
 }
 SOURCES = sorted((ROOT / "sharding").rglob("*.py"))
 
@@ -82,25 +85,9 @@ def test_imports_point_one_way():
         ("cluster/pool.py", r"cluster\.(client|broker|actor|transport\.(?!base))"),
         ("parallel/fsdp/*.py", r"parallel\.sequence"),
         ("parallel/sequence/*.py", r"parallel\.fsdp"),
-        *(
-            (files, r"(components|host)\.(diffusion|text_encoder|vae)")
-            for files in (
-                "cluster/**/*.py",
-                "protocol/*.py",
-                "worker/*.py",
-                "components/base.py",
-                "components/sharded.py",
-                "host/weight_manager.py",
-                "components/pipelined.py",
-                "host/eviction.py",
-                "host/patcher.py",
-                "host/remote.py",
-                "host/runtime.py",
-            )
-        ),
     ],
 )
-def test_shared_code_knows_no_kind_of_component_or_transport(files, unknown):
+def test_the_pool_knows_no_transport_and_fsdp_no_split(files, unknown):
     paths = list((ROOT / "sharding").glob(files))
     assert paths
     for path in paths:
@@ -162,7 +149,7 @@ def test_a_plan_names_classes_that_comfyui_has(plan):
 def test_the_loaders_weight_dtypes_are_stocks():
     import nodes
 
-    from shardweave.sharding.components.diffusion.component import WEIGHT_DTYPES
+    from shardweave.sharding.models.diffusion.component import WEIGHT_DTYPES
 
     assert list(WEIGHT_DTYPES) == nodes.UNETLoader.INPUT_TYPES()["required"]["weight_dtype"][0]
 

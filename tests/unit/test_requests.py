@@ -16,7 +16,7 @@ from shardweave.sharding.tools.setup.workbench import ROOT
 PROGRAM = """
 from typing import Any
 from shardweave.sharding.cluster.pool import Pool
-from shardweave.sharding.components.vae.messages import VAECall, VAEResult
+from shardweave.sharding.models.vae.messages import VAECall, VAEResult
 from shardweave.sharding.host.weight_manager import WeightManager
 from shardweave.sharding.protocol.api import BrokerApi, WorkerApi
 from shardweave.sharding.protocol.messages import ComponentId

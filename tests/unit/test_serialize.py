@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 
-from shardweave.sharding.model import serialize
+from shardweave.sharding.changes import serialize
 
 pytestmark = pytest.mark.quick
 

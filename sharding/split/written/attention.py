@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ...errors import PlanError
-from ...model.structure import late_bound
 from ...parallel.mesh import TokenGroups
 from ...parallel.sequence.attention import attention_to_split_keys, split_attention
 from ...parallel.sequence.partition import Partition
+from ...weights.structure import late_bound
 from ..attention import AttentionCall
 
 SELF_ATTENTION = "self-attention"

@@ -22,12 +22,12 @@ import torch
 from torch import Tensor
 
 from ...errors import PlanError
-from ...model.structure import quantizes_input
 from ...parallel.group import Group
 from ...parallel.mesh import TokenGroups
 from ...parallel.rules import Streams, flattened
 from ...parallel.sequence.partition import Partition
 from ...plans.vocabulary import Plan, Stage
+from ...weights.structure import quantizes_input
 from ..attention import OPTIONS
 from ..embedders import FEWEST_EMBEDDED
 from .attention import SELF_ATTENTION, SPLIT_KEYS, AttentionRouter, SplitAttention

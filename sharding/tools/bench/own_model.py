@@ -14,8 +14,8 @@ _PROMPT_WIDTHS = ("context_in_dim", "context_dim", "cap_feat_dim", "text_dim")
 def case_for(file: Path, latent: tuple[int, ...] | None, prompt: tuple[int, ...] | None) -> Case:
     """The default is about a megapixel, or 17 frames of a quarter of that, and 512 words."""
     # These import ComfyUI, whose folder is known only now.
-    from ...components.diffusion.component import DiffusionModel
-    from ...model.mapped import ModelFile
+    from ...models.diffusion.component import DiffusionModel
+    from ...weights.mapped import ModelFile
 
     skeleton = DiffusionModel(ModelFile(str(file))).build()
     if skeleton.mapped.container == "gguf":

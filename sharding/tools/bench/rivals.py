@@ -11,7 +11,7 @@ from statistics import median
 
 import torch
 
-from ...model.overrides import overridden
+from ...monkeypatch import overridden
 from ...parallel.fsdp.prefetch import Prefetcher
 from ...parallel.fsdp.shard import Shard
 from ...parallel.mesh import Mesh

@@ -24,11 +24,11 @@ def new_network(metadata):
 @functools.cache
 def text_encoder_kind():
     """In a function, since the pack may load after this file."""
-    from shardweave.sharding.components.base import Component, Runner
-    from shardweave.sharding.model import serialize
-    from shardweave.sharding.model.mapped import MappedFile
-    from shardweave.sharding.model.skeleton import Skeleton, loading_without_weights
+    from shardweave.sharding.changes import serialize
     from shardweave.sharding.protocol.messages import Dtypes
+    from shardweave.sharding.weights.mapped import MappedFile
+    from shardweave.sharding.weights.skeleton import Skeleton, loading_without_weights
+    from shardweave.sharding.worker.component import Component, Runner
 
     class Encoder(Runner):
         def __init__(self, model):
@@ -74,7 +74,7 @@ class ThirdKindLoader:
     def load(self, path, layout):
         from shardweave.nodes.runtime import RUNTIME
         from shardweave.sharding.host.weight_manager import WeightManager
-        from shardweave.sharding.model.mapped import ModelFile
+        from shardweave.sharding.weights.mapped import ModelFile
 
         component = text_encoder_kind()(ModelFile.as_it_is_now(path))
         return (WeightManager(RUNTIME, component, component.build(), layout, CPU),)
@@ -92,9 +92,9 @@ class ThirdKindEncode:
         return {"required": {name: (kind, {}) for name, kind in inputs.items()}}
 
     def encode(self, encoder, strength, endless, nonce):
-        from shardweave.sharding.model import serialize
-        from shardweave.sharding.model.merge import WeightPatches
+        from shardweave.sharding.changes import serialize
         from shardweave.sharding.planner.inputs import TokenSplit, Workload
+        from shardweave.sharding.weights.merge import WeightPatches
 
         prompts = torch.arange(18).view(2, 1, 9)
         patcher = stock_patcher(encoder.component.file.path, strength)

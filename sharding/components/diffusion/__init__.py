@@ -1,1 +1,0 @@
-"""The diffusion model as a component. `host.diffusion` is its caller."""

@@ -1,1 +1,0 @@
-"""The VAE as a component: how it is built, and the ways in which workers share its work."""

@@ -1,1 +1,0 @@
-"""The VAE in ComfyUI's process."""

@@ -1,1 +1,0 @@
-"""ComfyUI's models without their weights, and what ComfyUI's process and the workers do to them."""

@@ -1,0 +1,1 @@
+"""The diffusion model, from stock's sampler to its forward on the workers."""

@@ -1,0 +1,190 @@
+"""What the workers keep during a sampling run: unchanged inputs, and patches with their state.
+
+`CacheSender`, in ComfyUI's process, sends each of them once, and later calls name it by a number.
+`CacheReceiver` is the other end. `model.mirror` keeps the patches' state the same at both.
+"""
+
+from __future__ import annotations
+
+import io
+import itertools
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...changes import serialize
+from ...changes.mirror.ends import Fetch, HostEnd, Update, WorkerEnd
+from ...changes.serialize import describe, node_code_by_value, opaque_objects
+from ...errors import PatchError, ShardweaveError
+from ...protocol.messages import Serialized
+from ...weights.skeleton import Skeleton
+from .messages import CacheUpdate, ModelCall
+
+_SMALLEST_KEPT = 1 << 14
+_IDLE_CALLS = 8
+_IDLE_BYTES = 1 << 28
+"""A kept tensor or patch may go unused for a few calls, as when the prompts take turns."""
+
+
+def shared_objects(skeleton: Skeleton, patcher: Any, entry: Any) -> dict[Hashable, Any]:
+    """What a patch may hold on to that means each process's own, by a name common to all.
+    `entry` is the network's method that the workers compute."""
+    shared: dict[Hashable, Any] = {("module", k): m for k, m in skeleton.modules.items()}
+    shared["patcher"] = patcher
+    shared["forward"] = entry
+    return shared
+
+
+@dataclass
+class _KeptTensor:
+    number: int
+    data: bytes
+    last_use: int
+
+
+@dataclass
+class _Patch:
+    label: str
+    value: Any
+    last_use: int
+
+
+class CacheSender:
+    def __init__(
+        self,
+        device: torch.device,
+        shared: Mapping[Hashable, Any],
+        aliases: Mapping[int, Hashable],
+        fetch: Fetch,
+    ) -> None:
+        """`aliases` name further objects by their `id`, as one of the `shared_objects`."""
+        self._device = device
+        self._numbers = itertools.count()
+        self._uses = 0
+        self._tensors: list[_KeptTensor] = []
+        self._new_tensors: dict[int, bytes] = {}
+        self._patches: dict[int, _Patch] = {}
+        self.mirror = HostEnd(device, shared, fetch)
+        self.mirror.names.update(aliases)
+        self._shared_names = dict(self.mirror.names)
+
+    def pack(self, calls: Sequence[ModelCall]) -> tuple[list[Serialized[ModelCall]], CacheUpdate]:
+        """If this raises, the sender is out of step with the workers: end the run."""
+        self._uses += 1
+        for call in calls:
+            self._patches.update({id(v): _Patch(k, v, self._uses) for k, v in _patches_in(call)})
+        self._patches = {k: p for k, p in self._patches.items() if self._is_in_use(p)}
+        patches = self._write_patches()
+        packed = [self._write_call(call, self.mirror.names) for call in calls]
+        update = CacheUpdate(
+            is_first=self._uses == 1,
+            tensors=self._new_tensors,
+            dropped_tensors=self._drop_idle_tensors(),
+            patches=patches,
+        )
+        self._new_tensors = {}
+        return packed, update
+
+    def close(self, can_fetch: bool) -> None:
+        self._patches.clear()
+        self.mirror.close(can_fetch)
+
+    def keep(self, data: bytes) -> _KeptTensor:
+        # By content, since ComfyUI joins the conditioning into new tensors at every step.
+        kept = next((kept for kept in self._tensors if kept.data == data), None)
+        if kept is None:
+            kept = _KeptTensor(next(self._numbers), data, self._uses)
+            self._tensors.append(kept)
+            self._new_tensors[kept.number] = data
+        kept.last_use = self._uses
+        return kept
+
+    def _write_call(self, call: ModelCall, names: Mapping[int, Hashable]) -> Serialized[ModelCall]:
+        file = io.BytesIO()
+        _CallWriter(self, file, self._device, names).dump(call)
+        return Serialized(file.getvalue())
+
+    def _drop_idle_tensors(self) -> list[int]:
+        idle_bytes = 0
+        dropped = []
+        for kept in sorted(self._tensors, key=lambda kept: -kept.last_use):
+            idle_calls = self._uses - kept.last_use
+            if idle_calls:
+                idle_bytes += len(kept.data)
+            if idle_calls > _IDLE_CALLS or idle_bytes > _IDLE_BYTES:
+                dropped.append(kept.number)
+        self._tensors = [kept for kept in self._tensors if kept.number not in dropped]
+        return dropped
+
+    def _is_in_use(self, patch: _Patch) -> bool:
+        """Code may come again. Data that a patch has replaced will not, and may be large."""
+        return self._uses - patch.last_use <= (_IDLE_CALLS if callable(patch.value) else 0)
+
+    def _write_patches(self) -> Update:
+        try:
+            return self.mirror.write([patch.value for patch in self._patches.values()])
+        except ShardweaveError:
+            raise
+        except Exception as error:  # pickling runs the object's own code, which may raise anything
+            failing = (patch for patch in self._patches.values() if not self._pickles(patch.value))
+            names = (f"{describe(patch.value)} in {patch.label}" for patch in failing)
+            raise PatchError(
+                f"{next(names, 'A patch')} cannot be sent to the workers: {error}. "
+                "Use the stock loader with that node."
+            ) from error
+
+    def _pickles(self, value: Any) -> bool:
+        try:
+            with node_code_by_value():
+                serialize.dumps(value, self._device, self._shared_names)
+        except Exception:
+            return False
+        return True
+
+
+class CacheReceiver:
+    def __init__(self, device: torch.device, shared: Mapping[Hashable, Any]) -> None:
+        self._device = device
+        self._tensors: dict[Hashable, Any] = {}
+        self.mirror = WorkerEnd(device, shared)
+
+    def update(self, update: CacheUpdate) -> None:
+        for number, data in update.tensors.items():
+            self._tensors["tensor", number] = data
+        for number in update.dropped_tensors:
+            del self._tensors["tensor", number]
+        self.mirror.read(update.patches)
+
+    def open(self, call: Serialized[ModelCall]) -> ModelCall:
+        return serialize.loads(call, self._device, ChainMap(self._tensors, self.mirror.objects))
+
+
+class _CallWriter(serialize.Writer):
+    def __init__(
+        self,
+        sender: CacheSender,
+        file: io.BytesIO,
+        device: torch.device,
+        names: Mapping[int, Hashable],
+    ) -> None:
+        super().__init__(file, device, names)
+        self._sender = sender
+
+    def carry(self, data: bytes) -> object:
+        return data if len(data) < _SMALLEST_KEPT else self._sender.keep(data)
+
+    def persistent_id(self, obj: Any) -> Hashable | None:
+        return ("tensor", obj.number) if type(obj) is _KeptTensor else super().persistent_id(obj)
+
+
+def _patches_in(call: ModelCall) -> Iterator[tuple[str, Any]]:
+    for name, value in call.arguments.items():
+        yield from opaque_objects(value, name)
+    yield from call.objects.items()
+    yield from ((f"a hook on {hook.path}", hook.function) for hook in call.hooks)
+    yield from ((".".join(place), value) for place, value in call.code.items())
+    yield from opaque_objects(call.injections, "injections")
+    yield from opaque_objects(call.weight_functions, "weight_wrapper_patches")

@@ -1,0 +1,99 @@
+"""The inputs and outputs of a call of the diffusion model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...changes.attributes import Hook
+from ...changes.mirror.ends import Update
+from ...planner.schedule import LayerSplit
+from ...protocol.messages import Serialized
+from ...split.constraints import PatchConstraints
+from ...split.report import SplitReport
+
+NETWORK = "diffusion_model"
+"""The network's name in ComfyUI's `BaseModel`."""
+PREFIX = f"{NETWORK}."
+
+
+@dataclass
+class ModelCall:
+    """One forward, with everything that must be in place while it runs."""
+
+    arguments: dict[str, Any]
+    """The arguments of the network's entry method, by name and in its order."""
+    objects: dict[str, Any] = field(default_factory=dict)
+    """Object patches and what nodes have set directly, by the path from ComfyUI's `BaseModel`."""
+    hooks: list[Hook] = field(default_factory=list)
+    code: dict[tuple[str, str], Any] = field(default_factory=dict)
+    """What nodes have set on one of the network's `code_owners`, by that and the attribute."""
+    replaces_forward: bool = False
+    """Whether a node has, so that the workers call the network itself and not its entry."""
+    injections: dict[str, list[Any]] = field(default_factory=dict)
+    weight_functions: dict[str, list[Any]] = field(default_factory=dict)
+    force_cast: bool = False
+    compile: dict[str, Any] | None = None
+    """Arguments of `torch.compile`, for the blocks."""
+    generators: dict[str, bytes] | None = None
+    """The random state, where a patch might draw from it."""
+    method: str = ""
+    """Another method of the network than its entry, such as one that prepares a prompt."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What one forward gives."""
+
+    output: Any
+    generators: dict[str, bytes] | None
+    """The random state afterwards, if the call came with one."""
+
+
+@dataclass(frozen=True)
+class CacheUpdate:
+    """Changes to what the workers keep during a sampling run."""
+
+    is_first: bool
+    """Whether they are to forget all that they have."""
+    tensors: dict[int, bytes]
+    dropped_tensors: list[int]
+    patches: Update
+
+
+@dataclass(frozen=True)
+class ForwardInputs:
+    calls: dict[int, Serialized[ModelCall]]
+    """The call for each busy replica. Those that share its rows all get the same one."""
+    cache_update: CacheUpdate
+    stale_ranks: frozenset[int]
+    """The workers that have missed a change to the patches' state, and so take no more updates."""
+    constraints: PatchConstraints
+    layers: LayerSplit
+    attention: str
+    """The layout's choice of kernel."""
+    trusts_plan: bool
+    """False once a call of this run has not behaved as the written plan says."""
+
+    @property
+    def nbytes(self) -> int:
+        calls = {id(call): call.data for call in self.calls.values()}.values()
+        update = self.cache_update
+        return sum(map(len, [*calls, *update.tensors.values(), update.patches.data]))
+
+
+@dataclass(frozen=True)
+class ForwardOutputs:
+    prediction: Serialized[Prediction] | None = None
+    """Only the first of the workers that have shared a call sends it."""
+    state: bytes = b""
+    """What the patches have changed, from the same worker."""
+    state_count: int | None = None
+    """On any worker, its mirror's `count` if they have changed something."""
+    split: SplitReport = field(default_factory=SplitReport)
+    mismatch: str = ""
+    """How the model did not behave as its plan says. There is then no prediction."""
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.state) + (len(self.prediction.data) if self.prediction else 0)

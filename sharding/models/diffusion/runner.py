@@ -1,0 +1,156 @@
+"""Runs ComfyUI's own forward on a worker, with the call's patches in place and its tokens split."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import comfy.model_management
+import comfy.model_patcher
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ...changes import serialize
+from ...changes.ambient import apply_generators, read_generators
+from ...changes.mirror.watch import Edit
+from ...errors import PlanError
+from ...monkeypatch import overridden
+from ...split import libraries, xfuser
+from ...split.attention import OPTIONS
+from ...split.constraints import PatchConstraints
+from ...split.splitter import Forward, Splitter
+from ...split.tracking import SharedRows
+from ...weights.structure import entry_of
+from ...worker.component import Assignment, Runner
+from ...worker.sharded import ShardedModel
+from .cache import CacheReceiver, shared_objects
+from .messages import ForwardInputs, ForwardOutputs, ModelCall, Prediction
+from .patching import Patching
+
+
+class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
+    def __init__(self, model: ShardedModel) -> None:
+        skeleton = model.skeleton
+        self._model = skeleton.model
+        self._network = skeleton.network
+        self._entry = entry_of(self._network)
+        self._device = model.device
+        self._fetching_on_demand = model.fetching_on_demand
+        self._model.device = self._device
+        patcher = comfy.model_patcher.ModelPatcher(
+            self._model, load_device=self._device, offload_device=self._device, size=1
+        )
+        self._shared = shared_objects(skeleton, patcher, getattr(self._network, self._entry))
+        self._cache = CacheReceiver(self._device, self._shared)
+        self._splitter = Splitter(skeleton, self._device)
+        self._patching = Patching(skeleton, patcher)
+        self._sharers: object = None
+        """Stands for the workers that shared this run's latest call."""
+
+    def run(self, inputs: ForwardInputs, assignment: Assignment) -> ForwardOutputs:
+        if assignment.rank not in inputs.stale_ranks:
+            self._update_cache(inputs)
+        groups = assignment.groups
+        sharers = (groups.tokens.size, assignment.rows and assignment.rows.members)
+        if sharers != self._sharers:
+            self._empty_models_caches()  # they may differ among those who now share a call
+            self._sharers = sharers
+        if assignment.replica not in inputs.calls:
+            return ForwardOutputs()
+        serialized = inputs.calls[assignment.replica]
+        unused = [self._cache.open(serialized)]
+        generators = unused[0].generators
+        size = _size_of(unused[0])
+        kernel = xfuser.kernel_named(inputs.attention)
+        kernel_calls = kernel.calls if kernel else 0
+        edits: dict[Hashable, Edit] = {}
+
+        def run(compiles: bool) -> Any:
+            call = unused.pop() if unused else self._cache.open(serialized)
+            return self._forward(call, compiles, inputs.constraints, edits)
+
+        forward = Forward(
+            run=run,
+            size=size,
+            constraints=inputs.constraints,
+            layers=inputs.layers,
+            asks_to_compile=unused[0].compile is not None,
+            trusts_plan=inputs.trusts_plan,
+            xfuser=kernel,
+            shared_rows=SharedRows(assignment.rows, rows=size[0][0]) if assignment.rows else None,
+        )
+        try:
+            output, report = self._splitter.run(forward, groups)
+        except PlanError as error:
+            return ForwardOutputs(mismatch=str(error))
+        if kernel and kernel.calls == kernel_calls:
+            logging.warning(
+                "attention=%s is not used: the model or a patch has its own.", inputs.attention
+            )
+
+        mirror = self._cache.mirror
+        state = mirror.write(edits) if inputs.constraints.on_workers else b""
+        state_count = mirror.count if state else None
+        if groups.tokens.rank > 0 or (assignment.rows and assignment.rows.rank > 0):
+            return ForwardOutputs(split=report, state_count=state_count)
+        prediction = Prediction(output, read_generators(self._device) if generators else None)
+        return ForwardOutputs(
+            prediction=serialize.dumps(prediction, self._device),
+            state=state,
+            state_count=state_count,
+            split=report,
+        )
+
+    def kept(self, numbers: Sequence[int]) -> list[Any]:
+        return self._cache.mirror.kept(numbers)
+
+    def end_run(self) -> None:
+        self._cache = CacheReceiver(self._device, self._shared)
+        self._empty_models_caches()
+
+    def _update_cache(self, inputs: ForwardInputs) -> None:
+        update = inputs.cache_update
+        if update.is_first:
+            self._cache = CacheReceiver(self._device, self._shared)
+        libraries.guard(update.patches.libraries)
+        with ExitStack() as stack:
+            if update.patches.data:
+                stack.enter_context(self._splitter.unpickling())
+            self._cache.update(update)
+
+    def _empty_models_caches(self) -> None:
+        """As stock's patcher does after a run. Qwen-Image 2.1 frees its prefix cache on this."""
+        self._model.current_patcher = None
+
+    def _forward(
+        self,
+        call: ModelCall,
+        compiles: bool,
+        constraints: PatchConstraints,
+        edits: dict[Hashable, Edit],
+    ) -> Any:
+        if call.generators:
+            apply_generators(call.generators, self._device)
+        with ExitStack() as stack:
+            stack.enter_context(self._patching.applied(call, compiles))
+            # A patch's cache would never be unpinned, since its node's clean-up runs in ComfyUI.
+            stack.enter_context(overridden(comfy.model_management, MAX_PINNED_MEMORY=-1))
+            if constraints.on_workers:
+                stack.enter_context(self._patching.taking_edits(edits, self._cache.mirror.can_send))
+            if call.method or constraints.sees_tokens:  # TeaCache runs a block's norm by itself
+                stack.enter_context(self._fetching_on_demand())
+            if call.method:
+                return getattr(self._network, call.method)(**call.arguments)
+            options = call.arguments[OPTIONS]
+            if compiles and "sample_sigmas" in options:  # one for each step
+                torch._dynamo.maybe_mark_dynamic(options["sample_sigmas"], 0)
+            entry = self._network if call.replaces_forward else getattr(self._network, self._entry)
+            (_, x), (_, timestep), *named = call.arguments.items()
+            return entry(x, timestep, **dict(named))
+
+
+def _size_of(call: ModelCall) -> tuple[torch.Size, ...]:
+    inputs = [value for name, value in call.arguments.items() if name != OPTIONS]
+    return tuple(leaf.shape for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor))

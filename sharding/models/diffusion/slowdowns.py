@@ -1,0 +1,109 @@
+"""Says why a call ran in a slower way than its layout allows, and what the user can do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...host.job import Notice
+from ...layout import Layout
+from ...planner.search import Decision, Unused
+from ...split.constraints import PatchConstraints
+from ...split.report import SplitReport
+from ...weights.skeleton import Skeleton
+from .authors import Authors
+
+LAYOUT = "Shardweave Layout"
+
+_WHY_IDLE = {
+    Unused.LINK: (
+        "since the link between them is too slow for a split of this size to pay",
+        "A larger picture pays sooner, and CFG or a batch needs no link.",
+    ),
+    Unused.MEMORY: (
+        "since more of them would run out of memory",
+        "Free the other devices, or use fewer pixels or frames.",
+    ),
+    Unused.NO_GAIN: (
+        "since more of them would be no faster on a call this small",
+        "A batch, or the parallel sampler, would use them.",
+    ),
+}
+_MORE_ROWS = "CFG, a larger batch or the parallel sampler gives them rows."
+
+
+@dataclass(frozen=True)
+class Slowdowns:
+    """Of one call."""
+
+    skeleton: Skeleton
+    layout: Layout
+    decision: Decision
+    constraints: PatchConstraints
+    split: SplitReport
+    authors: Authors
+    rows_together: str
+    """The patch that has kept rows or prompts from other replicas, and how."""
+
+    def notices(self, with_idle: bool) -> Iterator[Notice]:
+        idle = self._idle() if with_idle else ()
+        for cause, slowdown, remedy in (*idle, *self._offloaded(), *self._of_the_split()):
+            yield Notice(cause, slowdown, remedy, self.skeleton.mapped.name)
+
+    def _idle(self) -> Iterator[tuple[str, str, str]]:
+        schedule = self.decision.schedule
+        workers = self.layout.workers
+        file = self.skeleton.mapped.name
+        if schedule.degrees.tokens > 1 and not self.split.was_split:
+            slowdown = f"A call has fewer tokens than its {workers} workers, and runs unsplit."
+            yield file, slowdown, "Use one device for a picture this small."
+        if schedule.busy_workers == workers:
+            return
+        idle = f"{workers - schedule.busy_workers} of {workers} workers idled"
+        if self.rows_together:
+            remedy = "Set replicas=0 on the layout, so that they share the tokens."
+            if not self.skeleton.splits_tokens or not self.layout.replicas:
+                remedy = "Remove that node to use them."
+            yield self.constraints.on_workers, f"{idle}, since {self.rows_together}.", remedy
+        elif self.decision.unused in _WHY_IDLE:
+            reason, remedy = _WHY_IDLE[self.decision.unused]
+            yield file, f"{idle}, {reason}.", remedy
+        elif not self.skeleton.splits_tokens:
+            yield file, f"{idle}: its blocks convolve, so its tokens are not split.", _MORE_ROWS
+        else:
+            rows = len(schedule.busy_replicas)
+            slowdown = f"{idle}, since there is work for only {rows} of its replicas."
+            yield LAYOUT, slowdown, "Leave its degrees at 0, so that they share the tokens."
+
+    def _offloaded(self) -> Iterator[tuple[str, str, str]]:
+        placement = self.decision.placement
+        if placement.offloaded and self.layout.offload != "cpu":
+            blocks = f"{len(placement.offloaded)} of its {len(placement.blocks)} blocks"
+            slowdown = f"{blocks} were streamed from RAM at every step, for lack of room."
+            remedy = "Use more devices, a smaller format, or fewer pixels or frames."
+            yield self.skeleton.mapped.name, slowdown, remedy
+
+    def _of_the_split(self) -> Iterator[tuple[str, str, str]]:
+        split = self.split
+        file = self.skeleton.mapped.name
+        for finding in split.findings:
+            # Fewer cost little beside attention's own traffic.
+            if finding.gathers >= max(len(self.skeleton.blocks) / 2, 2):
+                cause = self.authors.of_code(finding.patch) if finding.patch else file
+                remedy = "Remove that node for full speed." if finding.patch else _MORE_ROWS
+                if finding.what == "rows":
+                    remedy = "Try replicas=1 on the layout, which may be faster."
+                yield cause, f"Its {finding}.", remedy
+        if split.uncompiled:
+            slowdown = f"The blocks are split but not compiled, since {split.uncompiled}."
+            remedy = "Remove the compile node, or use a layout with ulysses=1 and ring=1."
+            yield self.constraints.sees_tokens or file, slowdown, remedy
+        degrees = self.decision.schedule.degrees
+        if self.layout.ring > 1 and split.without_ring:
+            patch = split.without_ring.patch
+            cause = self.authors.of_code(patch) if patch else file
+            slowdown = (
+                "Its attention kernel needs the whole sequence, so it ran with "
+                f"ulysses={degrees.tokens} in place of ring={self.layout.ring}."
+            )
+            yield cause, slowdown, "Set ring=0 on the layout."

@@ -1,0 +1,147 @@
+"""Describes the diffusion model's calls to the planner, and divides their rows as it chooses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from ...changes.serialize import opaque_objects
+from ...layout.shares import divide_evenly
+from ...planner.inputs import TokenSplit, Workload
+from ...split.constraints import PatchConstraints
+from ...weights.skeleton import Skeleton
+from .messages import ModelCall
+
+_OPTIONS = "transformer_options"
+_FOR_EACH_CHUNK = ("cond_or_uncond", "uuids")
+
+
+def workload_of(
+    skeleton: Skeleton, calls: Sequence[ModelCall], constraints: PatchConstraints, may_gather: bool
+) -> Workload:
+    rows = tuple(1 if keeps_rows_together(c, constraints) else _most_parts(c) for c in calls)
+    pairs = list(zip(calls, rows, strict=True))
+    shares_rows = bool(constraints.on_workers) and max(rows) > 1
+    is_compiled = any(call.compile is not None for call in calls)
+    return Workload(
+        rows=rows,
+        tokens=max(_tokens(skeleton, call) for call in calls),
+        batch=max(_batch_size(call) // parts for call, parts in pairs),
+        split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
+        row_bytes=max(_activation_bytes(skeleton, call) / parts for call, parts in pairs),
+        may_gather=may_gather,
+        keeps_full_length=shares_rows or is_compiled,
+        counts_tokens=skeleton.plan is not None,
+        may_split_heads=not (shares_rows or is_compiled),
+    )
+
+
+def keeps_rows_together(call: ModelCall, constraints: PatchConstraints) -> bool:
+    """A patch must see all rows. That takes split tensors, which torch cannot compile."""
+    return bool(constraints.on_workers) and call.compile is not None and _batch_size(call) > 1
+
+
+def batch_of_two(skeleton: Skeleton, stays_together: bool, may_gather: bool) -> Workload:
+    """A prompt and a negative prompt, of some size."""
+    side = 256
+    batch = 2 if stays_together else 1
+    return Workload(
+        rows=(2 // batch,),
+        tokens=side**2 // _patch_area(skeleton),
+        batch=batch,
+        split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
+        row_bytes=float(skeleton.model.memory_required([batch, 1, side, side])),
+        may_gather=may_gather,
+        counts_tokens=skeleton.plan is not None,
+    )
+
+
+def split_rows(call: ModelCall, parts: int) -> list[ModelCall]:
+    if parts == 1:
+        return [call]
+    most_parts = _most_parts(call)
+    size = _batch_size(call) // most_parts
+    ranges = divide_evenly(most_parts, parts)
+    return [_take_rows(call, range(own.start * size, own.stop * size)) for own in ranges]
+
+
+def join_rows(outputs: Sequence[Any]) -> Any:
+    """Joins the outputs of `split_rows`' parts. A model with sound gives several tensors."""
+    return outputs[0] if len(outputs) == 1 else tree_map(lambda *parts: torch.cat(parts), *outputs)
+
+
+def _most_parts(call: ModelCall) -> int:
+    """Into how many parts the batch can be cut: 1 if some argument does not plainly follow or
+    ignore it. Stable Video Diffusion has a row for each frame, and keeps a clip's together."""
+    rows = _batch_size(call)
+    frames = int(call.arguments.get("num_video_frames") or 1)
+    is_plain = all(len(tensor) in (1, rows) for tensor in _tensors(call))
+    if not is_plain or rows % frames or any(opaque_objects(_inputs(call), "")):
+        return 1
+    return rows // frames
+
+
+def _take_rows(call: ModelCall, own: range) -> ModelCall:
+    rows = _batch_size(call)
+
+    def take(tensor: Tensor) -> Tensor:
+        return tensor[own.start : own.stop] if tensor.ndim and len(tensor) == rows else tensor
+
+    options = dict(call.arguments.get(_OPTIONS, {}))
+    for name in _FOR_EACH_CHUNK:
+        if chunks := options.get(name):
+            options[name] = [chunks[row * len(chunks) // rows] for row in own]
+    taken = tree_map_only(Tensor, take, _inputs(call))
+    return replace(call, arguments={**call.arguments, **taken, _OPTIONS: options})
+
+
+def _inputs(call: ModelCall) -> dict[str, Any]:
+    return {name: value for name, value in call.arguments.items() if name != _OPTIONS}
+
+
+def _tensors(call: ModelCall) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(_inputs(call)) if isinstance(leaf, Tensor) and leaf.ndim]
+
+
+def _batch_size(call: ModelCall) -> int:
+    return len(_tensors(call)[0])
+
+
+def _patch_area(skeleton: Skeleton) -> int:
+    """How many of the latent's positions make one token."""
+    network = skeleton.network
+    sizes = (getattr(network, name, None) for name in ("patch_size", "patch_spatial", "patch"))
+    patch = next(filter(None, sizes), 1)
+    return int(patch**2 if isinstance(patch, int) else math.prod(patch))
+
+
+def _shapes(value: Any) -> list[Any]:
+    return [leaf.shape for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _tracks(call: ModelCall) -> list[Any]:
+    """The shape of the latent, and that of its sound."""
+    return _shapes(next(iter(call.arguments.values())))
+
+
+def _tokens(skeleton: Skeleton, call: ModelCall) -> int:
+    """The tokens of the latent, of its references and of the prompt, near enough."""
+    latents = [_tracks(call)[0], *_shapes(call.arguments.get("ref_latents"))]
+    words = sum(shape[-2] for shape in _shapes(call.arguments.get("context")) if len(shape) > 2)
+    return int(sum(math.prod(shape[2:]) for shape in latents) // _patch_area(skeleton) + words)
+
+
+def _activation_bytes(skeleton: Skeleton, call: ModelCall) -> float:
+    """ComfyUI's own estimate, with the inputs that it counts, such as references."""
+    model = skeleton.model
+    shapes = {name: _shapes(call.arguments.get(name)) for name in model.memory_usage_factor_conds}
+    latent, *others = tracks = _tracks(call)
+    if others:  # it is made for a video and its sound as the sampler packs them
+        latent = (latent[0], 1, sum(math.prod(track[1:]) for track in tracks))
+    return float(model.memory_required(latent, shapes))

@@ -1,0 +1,1 @@
+"""A text encoder, whose layers are spread over the workers as a pipeline."""

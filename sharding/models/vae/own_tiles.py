@@ -1,0 +1,101 @@
+"""Spreads the tiles of a VAE that always works in tiles, as MiniMax H3's does.
+
+The network's method runs twice. The first run, on every worker, only notes the tiles. In the
+second, the first worker is handed the computed ones, and blends them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import comfy.model_management
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ...changes.attributes import assigned
+from ...monkeypatch import overridden
+from ...parallel.group import Group
+from ...worker.sharded import ShardedModel
+
+_META = torch.device("meta")
+_TILE_METHODS = {"decode": "_decode_pixels", "encode": "_encode_moments"}
+
+
+def has_own_tiles(network: torch.nn.Module, method: str) -> bool:
+    return hasattr(network, _TILE_METHODS[method])
+
+
+def run(
+    model: ShardedModel,
+    method: str,
+    compute: Callable[[Tensor], Any],
+    whole: Tensor,
+    workers: Group,
+) -> tuple[list[Tensor], bool]:
+    """Only the first worker gets a result. All learn whether there were any tiles."""
+    network = model.skeleton.network
+    path = f"network.{_TILE_METHODS[method]}"
+    compute_tile = getattr(network, _TILE_METHODS[method])
+    tiles: list[Tensor] = []
+    firsts: dict[torch.Size, tuple[int, Tensor]] = {}
+    """The first tile of each shape, and its result. All compute it, to learn the result's shape."""
+
+    def note_tile(tile: Tensor) -> Tensor:
+        if tile.shape not in firsts:
+            model.stop_if_cancelled()
+            firsts[tile.shape] = (len(tiles), compute_tile(tile))
+        tiles.append(tile)
+        return torch.empty_like(firsts[tile.shape][1], device=_META)
+
+    def in_turns(waiting: Sequence[Tensor]) -> Iterator[Tensor]:
+        for start in range(0, len(waiting), workers.size):
+            model.stop_if_cancelled()
+            turn = waiting[start : start + workers.size]
+            if workers.rank == 0:
+                own = compute_tile(turn[0])
+                likes = (firsts[tile.shape][1] for tile in turn[1:])
+                others = {r: like.new_empty(like.shape) for r, like in enumerate(likes, 1)}
+                workers.exchange({}, others).wait()
+                yield from (own, *others.values())
+            elif workers.rank < len(turn):
+                workers.exchange({0: compute_tile(turn[workers.rank])}, {}).wait()
+
+    # It batches tiles by the free memory. Both runs and all workers must cut the same ones.
+    [free] = min(workers.numbers([int(comfy.model_management.get_free_memory(workers.device))]))
+    with overridden(comfy.model_management, get_free_memory=_giving(free)):
+        with assigned(network, {path: note_tile}), _StaysMeta():
+            output = compute(whole)
+        if not tiles:
+            return [output] if workers.rank == 0 else [], False
+        del output
+        known = dict(firsts.values())
+        computed = in_turns([tile for index, tile in enumerate(tiles) if index not in known])
+        if workers.rank > 0:
+            return list(computed), True
+        results = (known[n] if n in known else next(computed) for n in range(len(tiles)))
+        with assigned(network, {path: lambda _: next(results)}):
+            return [compute(whole)], True
+
+
+class _StaysMeta(TorchFunctionMode):
+    """What a meta tensor goes into becomes one too, as where a tile is written to a real buffer."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves((args, kwargs))):
+            if func is Tensor.cpu:
+                return args[0]
+            devices = (torch.device, str) if func is Tensor.to else (torch.device,)
+            args, kwargs = tree_map_only(devices, lambda _: _META, (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(_META), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _giving(free: int) -> Callable[..., Any]:
+    def get_free_memory(dev: Any = None, torch_free_too: bool = False) -> Any:
+        return (free, 0) if torch_free_too else free
+
+    return get_free_memory

@@ -1,0 +1,34 @@
+"""How a worker says that its result may not be stock's.
+
+An exception would leave the other workers waiting in a collective, and so cost a restart. A doubt
+is only noted: the request runs to its end, and ComfyUI's process drops the result.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+Place = tuple[str, str]
+"""A module or a class, as `pkgutil` resolves it, and the name of one of its attributes."""
+
+
+@dataclass(frozen=True)
+class Doubt:
+    reason: str
+    """A sentence for the user, such as "A patch reads the patcher's model_options."."""
+    replaced: Place | None = None
+    """The function that the worker has called, where ComfyUI's process has another one."""
+
+
+_NOTED: dict[Doubt, None] = {}
+
+
+def note(reason: str, replaced: Place | None = None) -> None:
+    _NOTED[Doubt(reason, replaced)] = None
+
+
+def take() -> tuple[Doubt, ...]:
+    """Those of the present request, which are then forgotten."""
+    noted = tuple(_NOTED)
+    _NOTED.clear()
+    return noted

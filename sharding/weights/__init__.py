@@ -1,0 +1,1 @@
+"""A model's weights in its files, and merging LoRAs into them."""

@@ -1,0 +1,206 @@
+"""Opens a checkpoint as tensors that are mapped from the file: none is read until it is used."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import warnings
+import weakref
+import zipfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+import comfy.utils
+import safetensors.torch
+import torch
+from comfy.quant_ops import QUANT_ALGOS
+from comfy.utils import load_torch_file  # the real one, also while ours stands in for it
+from safetensors import SafetensorError
+from torch import Tensor
+
+from ..checkpoint.containers import container_of, read_header
+from ..checkpoint.families import model_prefix
+from ..checkpoint.header import Entry, Header, refuse, stamp
+from ..checkpoint.quantization import missing_scales, quantized_layers
+from ..errors import FormatError
+from ..monkeypatch import overridden
+from ..tensors import ggml
+from ..tensors.deferred import Deferred, gguf_formats
+from ..tensors.encoded import Encoded, Encoding
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: str
+    stamp: tuple[int, int, int] | None = None
+    """What the file must still have when it is opened. With None, any version of it will do."""
+    held_at: str = field(default="", compare=False)
+    """A second path, through the descriptor of a process that has the file open. On Linux it
+    outlasts a deletion, or a rename over the file. Windows allows neither to an open file."""
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @classmethod
+    def as_it_is_now(cls, path: str) -> ModelFile:
+        return cls(path, stamp(path))
+
+    def locate(self) -> str:
+        """A path that leads to this version of the file."""
+        if self.stamp is None:
+            return self.path
+        for path in (self.path, self.held_at):
+            if os.path.exists(path) and stamp(path) == self.stamp:
+                return path
+        _refuse_as_changed(self.path)
+
+
+class MappedFile:
+    """A mapping shows what is written to the file later, and a read past a shortened file's end
+    kills the process. So tensors are read only inside `reading`.
+
+    Stock's loader alone judges the tensors. Our checks of them come after it has failed."""
+
+    def __init__(self, file: ModelFile) -> None:
+        self.path = file.path
+        self.name = file.name
+        self.metadata: dict[str, Any] = {}
+        location = file.locate()
+        self.container = container_of(location)
+        self._header: Header | None = None
+        self._map: mmap.mmap | None = None
+        self._descriptor = os.open(location, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        # Each is compared with its own kind, since Windows may number a file in two ways.
+        self._open_stamp = stamp(self._descriptor)
+        held_at = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        self.file = ModelFile(file.path, file.stamp or stamp(location), held_at)
+        """For other processes on this machine, as long as this object lives."""
+        with self.reading(), torch.inference_mode(False):
+            map_tensors = _map_pickled if self.container == "torch" else self._map_tensors
+            self.tensors = map_tensors(location)
+        self._check(file.locate() == location)  # it was not replaced meanwhile
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A new one for each load, since ComfyUI's loaders change it and write to its tensors."""
+        return {key: Deferred.of(tensor) for key, tensor in self.tensors.items()}
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Raises if the file has been written to, in place of any error that this caused. A file
+        that was deleted, or replaced by a rename, stays as it was for those who have it open."""
+        self._check(stamp(self._descriptor) == self._open_stamp)
+        try:
+            yield
+        finally:
+            self._check(stamp(self._descriptor) == self._open_stamp)
+            if self._map is not None and hasattr(mmap, "MADV_DONTNEED"):
+                # The pages stay in the disk cache, and stop counting as this process's.
+                self._map.madvise(mmap.MADV_DONTNEED)
+
+    def check_path(self) -> None:
+        """Raises unless opening the path again would give this same file."""
+        replace(self.file, held_at="").locate()
+
+    def for_workers(self) -> ModelFile:
+        """Raises unless the workers on this machine can open this same file."""
+        self.file.locate()
+        return self.file
+
+    def check_decodable(self, formats: Collection[str]) -> None:
+        """Raises if one of those GGUF formats is this file's, and has no decoder."""
+        own = {entry.dtype for entry in self._header.tensors.values()} if self._header else set()
+        for name in sorted(own.intersection(formats)):
+            if not ggml.can_decode(name):
+                cause = f"holds {name} tensors, which the gguf package cannot decode"
+                refuse(self.path, cause, "Update that package, or use another variant.")
+
+    def explain_failure(self, error: Exception) -> None:
+        """For when stock's loader has raised that error. Raises another if the header shows why."""
+        if self._header is None:
+            return
+        if isinstance(error, FormatError):
+            self.check_decodable(gguf_formats(self.tensors.values()))
+        prefix = model_prefix(self._header.tensors)
+        with self.reading():
+            listed = quantized_layers(self._header)
+        layers = {key: layer for key, layer in listed.items() if key.startswith(prefix)}
+        if unknown := sorted({layer.format for layer in layers.values()} - set(QUANT_ALGOS)):
+            cause = f"uses the quantization {unknown[0]!r:.80}, which this ComfyUI does not know"
+            refuse(self.path, cause, f"Update ComfyUI, or use one of: {', '.join(QUANT_ALGOS)}.")
+        if missing := missing_scales(self._header, layers):
+            cause = (
+                f"lacks {len(missing)} scale(s) of its quantized layers, such as {missing[0]:.200}"
+            )
+            refuse(self.path, cause, "It was converted wrongly. Use another file.")
+
+    def _check(self, is_unchanged: bool) -> None:
+        if not is_unchanged:
+            _refuse_as_changed(self.path)
+
+    def _map_tensors(self, location: str) -> dict[str, Tensor]:
+        self._header = read_header(location)
+        self.metadata = self._header.metadata
+        # Read-only, unlike the safetensors package's mapping: a writable one counts against the
+        # system's commit limit in every worker, and is refused for a file larger than RAM.
+        self._map = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        tensors = {}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            for name, entry in self._header.tensors.items():
+                try:
+                    tensors[name] = self._view(self._map, entry)
+                except (RuntimeError, LookupError, TypeError, AttributeError, SafetensorError):
+                    cause = f"holds the {entry.dtype} tensor {name!r:.80}, which torch cannot read"
+                    refuse(self.path, cause, "Update torch and safetensors, or use another file.")
+        return tensors
+
+    def _view(self, data: mmap.mmap, entry: Entry) -> Tensor:
+        is_torchs = entry.dtype.islower()
+        flat = torch.empty(0, dtype=torch.uint8)
+        if entry.nbytes:
+            flat = torch.frombuffer(data, dtype=torch.uint8, count=entry.nbytes, offset=entry.start)
+        if self.container == "gguf" and not is_torchs:
+            return Encoded(flat, entry.shape, Encoding(torch.float32, entry.dtype))
+        dtype = getattr(torch, entry.dtype) if is_torchs else _ask_safetensors(entry.dtype)
+        if not entry.nbytes:
+            return torch.empty(entry.shape, dtype=dtype)
+        # The last size is left open, since torch counts FP4 in pairs.
+        shape = (*entry.shape[:-1], -1) if entry.shape else ()
+        return flat.view(dtype).view(shape)
+
+
+def _refuse_as_changed(path: str) -> NoReturn:
+    refuse(path, "changed on disk after it was opened", "Run the workflow again.")
+
+
+def _ask_safetensors(name: str) -> torch.dtype:
+    """What that package makes of a dtype that is newer than this code."""
+    header = json.dumps({"": {"dtype": name, "shape": [0], "data_offsets": [0, 0]}}).encode()
+    return safetensors.torch.load(len(header).to_bytes(8, "little") + header)[""].dtype
+
+
+def _map_pickled(path: str) -> dict[str, Tensor]:
+    try:
+        with overridden(comfy.utils, MMAP_TORCH_FILES=_can_map(path)):
+            loaded = load_torch_file(path)
+    except Exception as error:  # a damaged pickle can raise anything
+        cause = f"cannot be read as a torch file ({str(error).partition(chr(10))[0]:.200})"
+        refuse(path, cause, "Download it again, or convert it to safetensors.")
+    if not isinstance(loaded, dict):
+        refuse(path, "holds no table of weights", "Pick another file.")
+    return {name: value.detach() for name, value in loaded.items() if isinstance(value, Tensor)}
+
+
+def _can_map(path: str) -> bool:
+    """torch's format from before 1.6 is no zip archive. And of an archive that has been packed
+    again, torch would map the compressed bytes. Both are read whole."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return all(each.compress_type == zipfile.ZIP_STORED for each in archive.infolist())
+    except zipfile.BadZipFile:
+        return False

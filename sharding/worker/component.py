@@ -1,0 +1,115 @@
+"""A component is one model on the workers. A subclass of `Component` is all that a new kind needs.
+
+The subclass says how stock builds the model, and its runner says what a call computes. Loading,
+sharding, LoRAs, offloading, eviction, cancelling and faults are the same for all kinds:
+`host.weight_manager` drives them, and `components.sharded` carries them out.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any, ClassVar, Generic, TypeVar
+
+from ..layout import Layout
+from ..parallel.group import Subgroup
+from ..parallel.mesh import TokenGroups
+from ..planner import search
+from ..weights.mapped import ModelFile
+from ..weights.skeleton import Skeleton
+from .sharded import ShardedModel
+
+Inputs = TypeVar("Inputs")
+Outputs = TypeVar("Outputs")
+
+
+class Precedence(IntEnum):
+    """Where room is short, lower kinds give way first. A diffusion model uses its weights at every
+    step, a VAE's are small, and a text encoder streams its own from RAM once for each prompt."""
+
+    TEXT_ENCODER = 0
+    VAE = 1
+    DIFFUSION = 2
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One worker's place in the schedule of a call."""
+
+    replica: int
+    groups: TokenGroups
+    """The workers of that replica."""
+    rows: Subgroup | None = None
+    """This worker and its peers in other replicas, where they share the rows of one program."""
+
+    @property
+    def rank(self) -> int:
+        return self.replica * self.groups.tokens.size + self.groups.tokens.rank
+
+
+class Runner(ABC, Generic[Inputs, Outputs]):
+    """Computes a component's calls on one worker."""
+
+    @abstractmethod
+    def run(self, inputs: Inputs, assignment: Assignment) -> Outputs:
+        """Runs on every worker, in an idle replica too. Each block's weights arrive by themselves
+        when it is called. Tensors in the inputs and outputs belong in a `Serialized`."""
+
+    def kept(self, numbers: Sequence[int]) -> list[Any]:
+        """Tensors that the runner has named to ComfyUI's process in place of sending them."""
+        return []
+
+    def end_run(self) -> None:
+        """Frees what the runner has kept from call to call."""
+
+
+@dataclass(frozen=True)
+class Component(ABC, Generic[Inputs, Outputs]):
+    """Says what to load. It is made in ComfyUI's process, and pickled for the workers."""
+
+    kind: ClassVar[str]
+    """The kind's name in the status route."""
+    precedence: ClassVar[Precedence] = Precedence.DIFFUSION
+    model_class: ClassVar[type[ShardedModel]] = ShardedModel
+    """How a worker holds and runs its blocks."""
+
+    file: ModelFile
+
+    @property
+    def files(self) -> tuple[ModelFile, ...]:
+        return (self.file,)
+
+    def with_files(self, files: Sequence[ModelFile]) -> Component[Inputs, Outputs]:
+        return replace(self, file=files[0])
+
+    @abstractmethod
+    def build(self) -> Skeleton:
+        """Has stock's loader build the model, in ComfyUI's process and again on each worker."""
+
+    @abstractmethod
+    def runner(self, model: ShardedModel) -> Runner[Inputs, Outputs]:
+        """Called once on each worker, before any weights are stored."""
+
+    def for_workers(self, skeleton: Skeleton) -> Component[Inputs, Outputs]:
+        """This component, with any choice that building `skeleton` made and workers must follow."""
+        return self
+
+    def choose(self, problem: search.Problem) -> search.Decision:
+        """Where its blocks rest, and which workers compute."""
+        return search.choose(**vars(problem))
+
+    def memory_advice(self, layout: Layout) -> str:
+        """What the user can change when a worker runs out of memory."""
+        changes = []
+        if layout.offload != "cpu":
+            changes.append("offload=cpu")
+        if layout.workers > 1 and layout.shard != layout.workers:
+            changes.append(f"shard={layout.workers}")
+        if layout.workers > 1 and layout.replicas != 1:
+            changes.append("replicas=1")
+        smaller_job = "Fewer pixels, frames or images at once need less, too."
+        if not changes:
+            return smaller_job
+        return f"Set {' or '.join(changes)} on a Shardweave Layout node. {smaller_job}"

@@ -1,0 +1,204 @@
+"""FSDP for any component, on one worker: its shards, and hooks that gather each block for use."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from ..layout.shares import Shares, group_shares
+from ..parallel.fsdp.prefetch import Prefetcher
+from ..parallel.fsdp.shard import Shard
+from ..parallel.mesh import Mesh
+from ..planner.placement import BlockPlacement
+from ..protocol.cancel import CancelBarrier
+from ..protocol.messages import ComponentCall, MergeGroup
+from ..tensors.pinned import PinnedRam
+from ..tensors.weights import Absent
+from ..weights.merge import WeightPatches, merged_in_group
+from ..weights.skeleton import Skeleton
+from ..weights.structure import enclose_other_entries
+
+
+class ShardedModel:
+    def __init__(
+        self, skeleton: Skeleton, mesh: Mesh, barrier: CancelBarrier, ram: PinnedRam
+    ) -> None:
+        self.skeleton = skeleton
+        self.device = mesh.device
+        self.shards: dict[str, Shard] = {}
+        self._mesh = mesh
+        self._barrier = barrier
+        self._ram = ram
+        self._placements: dict[str, BlockPlacement] = {}
+        self._prefetcher: Prefetcher | None = None
+        self._prepared_for: object = None
+        self._replica = 0
+        self._used: list[str] = []
+        """The blocks that the present call has run."""
+        self._part_hooks: list[RemovableHandle] = []
+        """Those that `fetching_on_demand` has added. They stay for the run."""
+        self._block_started: Any = None
+        """On a GPU, an event at the start of the latest block."""
+        for path in skeleton.blocks:
+            self._hook_block(path)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(len(shard.data) for shard in self.shards.values())
+
+    @property
+    def offloaded_bytes(self) -> int:
+        return sum(len(shard.data) for shard in self.shards.values() if shard.offloaded)
+
+    @property
+    def device_bytes(self) -> int:
+        buffers = self._prefetcher.buffer_bytes if self._prefetcher else 0
+        return self.weight_bytes - self.offloaded_bytes + buffers
+
+    def store(
+        self, unit: str, patches: WeightPatches, placement: BlockPlacement, merge_group: MergeGroup
+    ) -> dict[str, tuple[int, ...]]:
+        """Returns the shapes that the patches changed."""
+        self.release_buffers()
+        if unit in self.shards:
+            self.shards.pop(unit).detach()
+        skeleton = self.skeleton
+        merging = self._mesh.shard_group(merge_group.size)
+        with skeleton.reading():
+            weights = merged_in_group(skeleton, unit, patches, merging, merge_group.merging_ranks)
+            self.shards[unit] = Shard(
+                {skeleton.slots[key]: weight for key, weight in weights.items()},
+                group=self._mesh.shard_group(placement.shard),
+                offloaded=self._rests_in_ram(placement),
+                shares=self._shares(placement),
+                ram=self._ram,
+            )
+        self._placements[unit] = placement
+        return {
+            key: weight.recipe.shape
+            for key, weight in weights.items()
+            if weight.recipe.shape != skeleton.weights[key].recipe.shape
+        }
+
+    def place(self, blocks: Mapping[str, BlockPlacement]) -> None:
+        self.release_buffers()
+        # The moves that free memory go first.
+        for path in sorted(blocks, key=lambda p: (not blocks[p].offloaded, -blocks[p].shard)):
+            placement = blocks[path]
+            if path in self.shards and self._placements[path] != placement:
+                self.shards[path].move(
+                    group=self._mesh.shard_group(placement.shard),
+                    offloaded=self._rests_in_ram(placement),
+                    shares=self._shares(placement),
+                )
+                self._placements[path] = placement
+
+    @contextlib.contextmanager
+    def running(self, call: ComponentCall[Any], replica: int) -> Iterator[None]:
+        """Encloses one call, on a busy worker or an idle one. See Note [Gather passes]."""
+        busy = call.schedule.busy_replicas
+        # Replicas that run one program may wait for each other, and so must stop as one.
+        self._replica = busy[0] if call.is_one_program and replica in busy else replica
+        self._used = []
+        self._prepare(call, is_busy=replica in busy)
+        is_everyone = call.has_lone_worker or call.schedule.busy_workers == self._mesh.workers
+        with contextlib.ExitStack() as stack:
+            if self._prefetcher:
+                in_step = call.is_one_program and is_everyone
+                stack.enter_context(self._prefetcher.running(call.keeps_order, in_step))
+            yield
+
+    @contextlib.contextmanager
+    def fetching_on_demand(self) -> Iterator[None]:
+        """For code that may run a block's layers, or read its weights, without calling it."""
+        if self.skeleton.plan and not self._part_hooks:
+            self._part_hooks = [h for path in self.skeleton.blocks for h in self._hook_parts(path)]
+        Absent.fetch = self._fetch_weight
+        try:
+            yield
+        finally:
+            Absent.fetch = None
+
+    def unexpected_order(self, expected: tuple[str, ...]) -> tuple[str, ...]:
+        """The blocks as the last call ran them, if no plan gives the order and it was another."""
+        used = tuple(dict.fromkeys(self._used))
+        as_expected = used == tuple(path for path in expected if path in used)
+        return () if as_expected or self.skeleton.plan else used
+
+    def stop_if_cancelled(self) -> None:
+        """Each block does this. A replica's workers must all call it equally often."""
+        self._barrier.before_block(self._replica)
+
+    def release_buffers(self) -> None:
+        while self._part_hooks:
+            self._part_hooks.pop().remove()
+        if self._prefetcher:
+            self._prefetcher.close()
+            self._prefetcher = None
+
+    def _hook_block(self, path: str) -> None:
+        # For the full block, not by layer: ComfyUI reads some weights without calling theirs.
+        block = self.skeleton.network.get_submodule(path)
+        block.register_forward_pre_hook(functools.partial(self._before_block, path))
+        if self.skeleton.plan is None:
+            enclose_other_entries(block, functools.partial(self._around_method, path))
+            self._hook_parts(path)
+
+    def _prepare(self, call: ComponentCall[Any], is_busy: bool) -> None:
+        alone = call.has_lone_worker
+        purpose = (call.block_order, alone, alone and is_busy)
+        if purpose != self._prepared_for:
+            self.release_buffers()
+            self._prepared_for = purpose
+        if alone and not is_busy:
+            return
+        fetched = [self.shards[path] for path in call.block_order if self.shards[path].needs_fetch]
+        if alone:
+            for shard in fetched:
+                if not shard.offloaded:
+                    shard.bind_own()
+            fetched = [shard for shard in fetched if shard.offloaded]
+        if fetched and self._prefetcher is None:
+            self._prefetcher = Prefetcher(fetched, self._barrier, alone)
+
+    def _before_block(self, path: str, *_: object) -> None:
+        if self.device.type != "cpu":
+            # Python stays within two blocks of the GPU, or a cancel would wait for a long queue.
+            if self._block_started is not None:
+                self._block_started.synchronize()
+            stream = torch.get_device_module(self.device).current_stream()
+            self._block_started = stream.record_event()
+        self.stop_if_cancelled()
+        self._used.append(path)
+        if self._prefetcher and self.shards[path] in self._prefetcher:
+            self._prefetcher.use(self.shards[path])
+
+    def _hook_parts(self, path: str) -> list[RemovableHandle]:
+        _, *parts = self.skeleton.network.get_submodule(path).modules()
+        hook = functools.partial(self._before_part, path)
+        return [part.register_forward_pre_hook(hook) for part in parts]
+
+    def _fetch_weight(self, key: str) -> torch.Tensor:
+        """A copy, since the next block takes over its buffer."""
+        self._before_block(self.skeleton.unit_of(key))
+        return self.skeleton.slots[key].get().clone()
+
+    def _before_part(self, path: str, *_: object) -> None:
+        """A model with no plan may run a block's parts without calling the block."""
+        if not torch.compiler.is_compiling() and self._used[-1:] != [path]:
+            self._before_block(path)
+
+    def _around_method(self, path: str, method: Any, *args: Any, **kwargs: Any) -> Any:
+        self._before_part(path)
+        return method(*args, **kwargs)
+
+    def _rests_in_ram(self, placement: BlockPlacement) -> bool:
+        return placement.offloaded or self._mesh.rank in placement.evicted
+
+    def _shares(self, placement: BlockPlacement) -> Shares:
+        return group_shares(placement.shares, self._mesh.rank, placement.shard)
