@@ -108,7 +108,7 @@ class ShardweaveLayout(io.ComfyNode):  # type: ignore[misc]
                     "devices",
                     default="auto",
                     tooltip="auto for every GPU, or one entry for each worker: "
-                    "0,1,3 or cuda:1,cuda:0 or xpu:0,xpu:1 or cpu,cpu.",
+                    "0,1,3 or 0-3 or cuda:1,cuda:0 or xpu:0,xpu:1 or cpu,cpu.",
                 ),
                 _degree("ulysses", "Workers that split the tokens and exchange them for heads."),
                 _degree("ring", "Groups that split the tokens and pass keys and values round."),

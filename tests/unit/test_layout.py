@@ -19,15 +19,29 @@ def layout(workers, **degrees):
     return Layout(("cpu",) * workers, **degrees)
 
 
-@pytest.mark.parametrize("text", [" 1, 0 ", "CUDA:1;cuda:0", "1 0", "cuda: 1,0,", "1\n0"])
-def test_spellings_give_the_same_workers_in_order(text):
-    assert parse_devices(text, GPUS, cpu_mode=False) == ("cuda:1", "cuda:0")
+def test_spellings_give_the_same_workers_in_order():
+    plain = [" 1, 0 ", "CUDA:1;cuda:0", "1 0", "cuda: 1,0,", "1\n0", "1+0", "1 and 0", "1-0"]
+    labelled = ["GPU 1,0", "gpu1 gpu0", "GPUs: 1, 0", "GPU #1 & GPU #0", "cuda1,cuda 0", "GPU-1,0"]
+    pasted = ["[1, 0]", "('cuda:1', 'cuda:0')", "\u201c1,0\u201d", "\ufeff1,\xa00\u200b"]
+    wide = ["1\uff0c0", "1\u30010", "\uff11\uff1b\uff10", "cuda\uff1a1\u3000cuda\uff1a0"]
+    for text in (*plain, *labelled, *pasted, *wide, "devices=1,0"):
+        assert parse_devices(text, GPUS, cpu_mode=False) == ("cuda:1", "cuda:0"), text
+
+
+def test_a_range_includes_both_of_its_ends():
+    dashes = ["0-2", "0 - 2", "0\u20132", "0..2", "0\u20262", "0\uff5e2", "0 to 2", "0-1,2"]
+    named = ["cuda:0-2", "cuda:0-cuda:2", "GPU 0-2", "GPU0-GPU2", "All GPUs", "all"]
+    for text in (*dashes, *named):
+        assert parse_devices(text, GPUS, cpu_mode=False) == tuple(GPUS), text
+    assert parse_devices("GPU 0-1", ["xpu:0", "xpu:1"], cpu_mode=False) == ("xpu:0", "xpu:1")
 
 
 def test_devices_past_the_limit_are_refused():
     assert len(parse_devices("cpu," * 64, GPUS, cpu_mode=False)) == 64
     with pytest.raises(LayoutError, match="500 entries, over the limit of 64"):
         parse_devices("cpu," * 500, GPUS, cpu_mode=False)
+    with pytest.raises(LayoutError, match="1000000000 entries, over the limit of 64"):
+        parse_devices("0-999999999", GPUS, cpu_mode=False)
 
 
 def test_auto_is_every_gpu_or_two_cpu_workers():
@@ -37,7 +51,20 @@ def test_auto_is_every_gpu_or_two_cpu_workers():
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("0,7", "'7', which does not exist"), ("0,cuda:0", "cuda:0 twice"), ("0,cpu", "mixes kinds")],
+    [
+        ("0,7", "'7', which does not exist"),
+        ("0-3", "'3', which does not exist"),
+        ("0,-1", "'-1', which does not exist"),
+        ("xpu:0-1", "'xpu:0', which does not exist"),
+        ("0,cuda:0", "cuda:0 twice"),
+        ("0-1,1", "cuda:1 twice"),
+        ("0,cpu", "mixes kinds"),
+        ("auto,0", "'auto' stands for every GPU"),
+        ("2 GPUs", "'gpus' does not say which"),
+        ("2x", "'2x' is a count"),
+        ("cpu*2", "is a count"),
+        *((text, f"'{text}' could be one GPU, a list or a range") for text in ("0:2", "0.1", "01")),
+    ],
 )
 def test_bad_devices_get_a_list_of_the_real_ones(text, cause):
     with pytest.raises(LayoutError, match=f"{cause}.*cuda:0, cuda:1, cuda:2"):
