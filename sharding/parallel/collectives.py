@@ -4,12 +4,11 @@ A tensor travels as one `uint8` message that holds its description, its data and
 arrives bit for bit on every back end. Sizes may differ between workers, and receivers allocate.
 
 Ranks count within `group`. With `async_op`, a call returns once the sizes are agreed, and gives
-a `Transfer`. Descriptions are pickles, as in torch's object collectives: trust the other workers.
+a `Transfer`. No stranger's message is unpickled: see `descriptions`.
 """
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -21,6 +20,7 @@ from torch import Tensor
 
 from ..tensors.views import aligned, as_bytes, empty_bytes, from_bytes
 from ..tensors.weights import take_apart
+from . import descriptions
 from .group import BACKENDS, Group, Pending
 
 _COUNT = 8
@@ -140,7 +140,7 @@ def _pack(tensor: Tensor | None, device: torch.device) -> Tensor:
     if tensor is None:
         return empty_bytes(0, device)
     recipe, parts = take_apart(tensor)
-    text = pickle.dumps((recipe, [(part.dtype, part.shape) for part in parts]))
+    text = descriptions.dumps((recipe, [(part.dtype, part.shape) for part in parts]))
     head = torch.frombuffer(
         bytearray(len(text).to_bytes(_COUNT, "little") + text), dtype=torch.uint8
     )
@@ -156,7 +156,7 @@ def _unpack(message: Tensor) -> Tensor | None:
     if not len(message):
         return None
     end = _COUNT + _numbers(message[:_COUNT])[0]
-    recipe, forms = pickle.loads(bytes(message[_COUNT:end].tolist()))
+    recipe, forms = descriptions.loads(bytes(message[_COUNT:end].tolist()))
     parts = []
     for dtype, shape in forms:
         start = aligned(end)

@@ -22,7 +22,7 @@ from ..errors import SetupError
 from ..layout import Degrees
 from ..layout.shares import Shares, group_shares
 from ..protocol.messages import Rendezvous
-from . import link_check
+from . import descriptions, link_check
 from .group import BACKENDS, Group, Subgroup
 from .shared import joining
 from .stopwatch import Stopwatch
@@ -85,6 +85,7 @@ class Mesh:
                 world_size=workers,
                 timeout=_TIMEOUT,
             )
+            descriptions.use_secret(rendezvous.secret)
         self._store_file = rendezvous.file
         self.is_on_one_machine = bool(rendezvous.file)
         self.may_pin = False

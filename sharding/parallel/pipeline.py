@@ -14,7 +14,6 @@ worker whose block had it last, and are broadcast before another worker's block 
 
 from __future__ import annotations
 
-import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,6 +26,7 @@ from torch.utils._pytree import SUPPORTED_NODES, tree_map
 
 from ..protocol.cancel import Cancelled
 from ..tensors.views import empty_bytes
+from . import descriptions
 from .group import Group
 
 _FIRST_MESSAGE_BYTES = 8192
@@ -210,7 +210,7 @@ class Pipeline:
         if not self._unsent:
             return
         group = self._group
-        data = pickle.dumps(self._unsent)
+        data = descriptions.dumps(self._unsent)
         self._unsent = []
         padded = (len(data).to_bytes(_LENGTH_BYTES, "little") + data).ljust(_FIRST_MESSAGE_BYTES)
         message = torch.frombuffer(bytearray(padded), dtype=torch.uint8).to(group.device)
@@ -228,7 +228,7 @@ class Pipeline:
         end = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES], "little")
         if end > len(message):
             message += receive(end - len(message))
-        self._received.extend(pickle.loads(message[_LENGTH_BYTES:end]))
+        self._received.extend(descriptions.loads(message[_LENGTH_BYTES:end]))
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:

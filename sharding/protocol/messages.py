@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NewType, TypeVar
@@ -74,6 +75,8 @@ class Rendezvous:
     port: int = 0
     listener: int | None = None
     """The first worker's socket. Left to bind its own, torch listens on every interface."""
+    secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
+    """With it the workers sign what they pickle for each other."""
 
 
 @dataclass(frozen=True)

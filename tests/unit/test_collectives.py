@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from shardweave.sharding.checkpoint.dtypes import NARROW
-from shardweave.sharding.parallel import collectives
+from shardweave.sharding.parallel import collectives, descriptions
 from shardweave.sharding.parallel.fsdp.prefetch import Prefetcher
 from shardweave.sharding.parallel.fsdp.shard import Shard
 from shardweave.sharding.tensors.views import as_bytes, from_bytes
@@ -98,6 +98,7 @@ def test_every_collective_is_bit_exact():
 
 
 def transfers_in_flight(mesh):
+    descriptions.use_secret(b"")  # as in another pack's own processes
     tensors = [quantized("nvfp4", 40, seed) for seed in range(4)]
     tensors[0].note = "kept"
     transfers = [collectives.broadcast(t, n % 2, async_op=True) for n, t in enumerate(tensors)]
@@ -134,6 +135,7 @@ def test_any_layout_shards_with_no_code_of_its_own():
 
 
 def documented_example(mesh):
+    descriptions.use_secret(b"")
     page = (Path(collectives.__file__).parents[2] / "docs/collectives.md").read_text()
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "example.py"

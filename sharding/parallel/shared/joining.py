@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import mmap
-import pickle
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from ...protocol import loopback, segment
 from ...tensors.pinned import pin
-from .. import collectives
+from .. import collectives, descriptions
 from ..group import Group
 from .backend import SLOT_BYTES, SLOTS, Peer, SharedMemory
 
@@ -56,8 +55,8 @@ def join(group: Group, may_pin: bool) -> SharedMemory | None:
 
 
 def _everyones(offer: _Offer, group: Group) -> list[_Offer]:
-    own = torch.frombuffer(bytearray(pickle.dumps(offer)), dtype=torch.uint8)
-    return [pickle.loads(bytes(each.tolist())) for each in collectives.all_gather(own, group)]
+    own = torch.frombuffer(bytearray(descriptions.dumps(offer)), dtype=torch.uint8)
+    return [descriptions.loads(bytes(each.tolist())) for each in collectives.all_gather(own, group)]
 
 
 def _slots(outbox: mmap.mmap, device: torch.device, may_pin: bool) -> Sequence[Tensor]:

@@ -57,7 +57,8 @@ def run_on_workers(
     if shares_memory:
         function = functools.partial(_on_shared_memory, function)
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        work = functools.partial(_work, function, Path(scratch), workers, staged)
+        rendezvous = Rendezvous(os.path.join(scratch, "store"))
+        work = functools.partial(_work, function, rendezvous, workers, staged)
         can_fork = "fork" in multiprocessing.get_all_start_methods()
         polls = []
         started = _fork(work, workers) if can_fork else _spawn(work, workers, Path(scratch))
@@ -84,14 +85,14 @@ def _on_shared_memory(function: Callable[[Mesh], Any], mesh: Mesh) -> Any:
 
 
 def _work(
-    function: Callable[[Mesh], Any], scratch: Path, workers: int, staged: bool, rank: int
+    function: Callable[[Mesh], Any], rendezvous: Rendezvous, workers: int, staged: bool, rank: int
 ) -> NoReturn:
     os.environ["GLOO_SOCKET_IFNAME"] = privacy.loopback()
     torch.set_num_threads(1)  # the parent's OpenMP threads do not survive a fork
-    file = scratch / str(rank)
+    file = Path(rendezvous.file).with_name(str(rank))
     code = 0
     try:
-        mesh = Mesh(Rendezvous(str(scratch / "store")), rank, workers, torch.device("cpu"), staged)
+        mesh = Mesh(rendezvous, rank, workers, torch.device("cpu"), staged)
         with torch.inference_mode():
             file.write_bytes(pickle.dumps(function(mesh)))
         mesh.shard_group(workers).any(False)
