@@ -23,7 +23,7 @@ from ..errors import SetupError, ShardweaveError, WorkerError
 from ..protocol.api import CANCEL, BrokerApi, Deaths, Heartbeat
 from ..protocol.messages import Onlooker, TimeLimits
 from ..protocol.request import Frames, Reply, Request, Result, read, write
-from . import privacy, processes, variables
+from . import privacy, processes, temporary, variables
 from .sites import SETTING
 
 _ROOT = Path(__file__).resolve().parents[2]
@@ -60,14 +60,16 @@ class BrokerClient:
         _provide_pack(self.folder, copy=bool(self.address))
         self._files = set(self.folder.iterdir())
         """Those without which no further worker can start."""
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (open while the broker lives)
+        self._log = tempfile.TemporaryFile(dir=self.folder.parent)  # noqa: SIM115 (it stays open)
         if self.address:
             environment = privacy.cluster_environment(_inherited())
         else:
             environment = privacy.environment(self.folder, _inherited())
         flags = ["-s"] if sys.flags.no_user_site else []
+        # On Windows, Ray cannot start its agent by a path that is not ASCII.
+        python = temporary.ascii_name(sys.executable)
         self._process = psutil.Popen(
-            [sys.executable, *flags, "-c", _ENTRY, str(self.folder)],
+            [python, *flags, "-c", _ENTRY, str(self.folder)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -186,7 +188,8 @@ class BrokerClient:
                 f", with {SETTING}={self.address}. Check that the cluster runs, that this machine "
                 "is one of its nodes, and that ComfyUI has its token"
             )
-        return WorkerError(f"Shardweave: {what}. The next job starts anew.\n\n{said}")
+        cause = temporary.full_disk(self.folder.parent) or "The next job starts anew."
+        return WorkerError(f"Shardweave: {what}. {cause}\n\n{said}")
 
 
 def folder_of(process: psutil.Process) -> Path | None:

@@ -299,7 +299,7 @@ class Pool:
         else:
             what = f"failed: {reply.details.strip().splitlines()[-1]}"
         what, _, last_words = what.partition("\n")
-        lead = f"{who} {what}\nThe next job starts new workers."
+        lead = f"{who} {what}\n{transport.full_disk() or 'The next job starts new workers.'}"
         return "\n\n".join(filter(None, (lead, last_words, reply.details)))
 
     @contextmanager

@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from ..errors import SetupError
+from . import temporary
 
 HOME_VARIABLES = ("HOME", "USERPROFILE")
 
@@ -45,11 +46,8 @@ _TUNING = {
 
 def make_folder() -> Path:
     """A new folder that only this user can enter, as the broker's home and for Ray's files."""
-    parent = tempfile.gettempdir()
-    if os.name == "posix" and len(os.fsencode(parent)) + len(f"/{PREFIX}12345678") > (
-        _LONGEST_FOLDER
-    ):
-        parent = "/tmp"
+    parent = temporary.place(longest=_LONGEST_FOLDER - len(f"/{PREFIX}12345678"))
+    temporary.require_space(parent)
     folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
     (folder / _DESCRIPTION).write_text("provider:\n  type: local\n")
     return folder

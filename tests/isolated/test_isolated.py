@@ -47,6 +47,11 @@ def test_the_embedded_pool_uses_no_address_but_loopback(tmp_path):
     assert {"127.0.0.1"} <= found <= LOOPBACK
 
 
+@pytest.mark.thorough
+def test_an_awkward_or_full_temporary_folder(tmp_path):
+    assert addresses_used_by("inside_temporary.py", tmp_path, NAMING_AN_ADDRESS) <= LOOPBACK
+
+
 def test_a_cluster_of_two_machines(tmp_path):
     assert stays_among_the_two("inside_cluster.py", tmp_path)
 

@@ -63,3 +63,7 @@ class Transport(ABC):
     def explain_death(self, pid: int) -> str:
         """Words to follow the name of a worker that died in the latest request."""
         return UNKNOWN_DEATH
+
+    def full_disk(self) -> str:
+        """Sentences that name the disk of the workers' temporary files, if that is full."""
+        return ""

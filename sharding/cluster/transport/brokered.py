@@ -10,6 +10,7 @@ from ...errors import WorkerError
 from ...protocol.api import BrokerApi
 from ...protocol.messages import Launch, Onlooker, Rendezvous, Site, TimeLimits
 from ...protocol.request import Frames, Reply, Request, Result
+from .. import temporary
 from ..client import BrokerClient
 from ..sites import check_alike
 from ..variables import for_workers
@@ -24,6 +25,7 @@ class BrokeredTransport(Transport):
         self._numbers = itertools.count()
 
     def spawn(self, devices: tuple[str, ...], variables: Mapping[str, str]) -> None:
+        temporary.require_space(self._broker.folder.parent)
         on_cluster = bool(self._broker.address)
         inherited = for_workers(os.environ, on_cpu=devices[0] == "cpu", on_cluster=on_cluster)
         environment = {**inherited, **variables}

@@ -17,7 +17,7 @@ import psutil
 from ...protocol import loopback
 from ...protocol.messages import Launch, Onlooker, Rendezvous, Site, TimeLimits
 from ...protocol.request import Fault, Frames, Reply, read, write
-from .. import processes, shared_pipe
+from .. import processes, shared_pipe, temporary
 from ..privacy import RAY_FOLDER
 from .brokered import BrokeredTransport
 
@@ -84,6 +84,9 @@ class DirectTransport(BrokeredTransport):
     def explain_death(self, pid: int) -> str:
         cause = processes.cause_of_death(pid, self._ray_folder, self._earlier_memory_kills)
         return f"died: {cause}"
+
+    def full_disk(self) -> str:
+        return temporary.full_disk(self._broker.folder.parent)
 
     def _end_workers(self) -> None:
         ending = self._processes
