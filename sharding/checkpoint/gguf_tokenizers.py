@@ -10,6 +10,11 @@ from gguf import TokenType
 
 from .gguf_file import Fields
 
+_GEMMAS_CONTROLS = 4
+"""Its vocabulary begins with padding, the end, the start and the unknown piece."""
+_NOT_GEMMAS_OWN = "<image_soft_token>"
+"""The converter adds it to the vocabulary, and ComfyUI finds it in a prompt by itself."""
+
 
 def sentencepiece(fields: Fields) -> bytes:
     """UMT5's and Gemma's."""
@@ -24,12 +29,15 @@ def sentencepiece(fields: Fields) -> bytes:
         fields["tokenizer.ggml.tokens"], fields["tokenizer.ggml.scores"], kinds, strict=True
     )
     unknown = setting("unknown_token_id", None)
+    is_gemmas = setting("model", "") != "t5"
     for index, (piece, score, kind) in enumerate(pieces):  # both number the kinds alike
+        if is_gemmas:
+            piece, kind = _before_conversion(index, piece, kind)
         model.pieces.add(
             piece=piece, score=score, type=TokenType.UNKNOWN if index == unknown else kind
         )
     trainer = model.trainer_spec
-    trainer.model_type = trainer.UNIGRAM if setting("model", "") == "t5" else trainer.BPE
+    trainer.model_type = trainer.BPE if is_gemmas else trainer.UNIGRAM
     trainer.byte_fallback = TokenType.BYTE in kinds
     for ours, theirs in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
         if isinstance(index := setting(f"{theirs}_token_id", None), int):
@@ -39,6 +47,16 @@ def sentencepiece(fields: Fields) -> bytes:
     normalizer.remove_extra_whitespaces = setting("remove_extra_whitespaces", False)
     normalizer.precompiled_charsmap = bytes(fields.get("tokenizer.ggml.precompiled_charsmap", []))
     return bytes(model.SerializeToString())
+
+
+def _before_conversion(index: int, piece: str, kind: int) -> tuple[str, int]:
+    """The converter respells Gemma's user-defined pieces with spaces, and turns some, such as
+    `<start_of_turn>`, into control pieces. sentencepiece would find neither in a prompt."""
+    if kind == TokenType.CONTROL and index >= _GEMMAS_CONTROLS and piece != _NOT_GEMMAS_OWN:
+        kind = TokenType.USER_DEFINED
+    if kind == TokenType.USER_DEFINED:
+        piece = piece.replace(" ", "\N{LOWER ONE EIGHTH BLOCK}")
+    return piece, kind
 
 
 def tekken(fields: Fields) -> bytes:

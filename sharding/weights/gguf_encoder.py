@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..checkpoint import gguf_tokenizers
+from ..checkpoint import gguf_tokenizers, mmproj
 from ..checkpoint.gguf_file import Fields
 from ..checkpoint.header import refuse
+from ..errors import CheckpointError
 from ..tensors.deferred import Deferred, DeferredAllocations
 from ..tensors.encoded import Encoded, Encoding
 from .mapped import MappedFile, ModelFile
@@ -31,6 +33,7 @@ _T5 = {
     "enc.blk.#.ffn_down": "encoder.block.#.layer.1.DenseReluDense.wo",
     "enc.blk.#.ffn_norm": "encoder.block.#.layer.1.layer_norm",
 }
+_UNGATED_T5 = {**_T5, "enc.blk.#.ffn_up": "encoder.block.#.layer.1.DenseReluDense.wi"}
 _LLAMA = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -48,13 +51,29 @@ _GEMMA = {
     "blk.#.ffn_norm": "model.layers.#.pre_feedforward_layernorm",
     "blk.#.post_ffw_norm": "model.layers.#.post_feedforward_layernorm",
 }
+_QWEN_VISION = {
+    **{f"v.blk.#.ln{n}": f"visual.blocks.#.norm{n}" for n in (1, 2)},
+    "v.blk.#.attn_qkv": "visual.blocks.#.attn.qkv",
+    "v.blk.#.attn_out": "visual.blocks.#.attn.proj",
+}
 _QWEN2_VISION = {
+    **_QWEN_VISION,
     "mm.#": "visual.merger.mlp.#",
     "v.post_ln": "visual.merger.ln_q",
     **{f"v.blk.#.ffn_{x}": f"visual.blocks.#.mlp.{x}_proj" for x in ("gate", "up", "down")},
-    **{f"v.blk.#.ln{n}": f"visual.blocks.#.norm{n}" for n in (1, 2)},
-    "v.blk.#.attn_out": "visual.blocks.#.attn.proj",
 }
+_QWEN3_VISION = {
+    **_QWEN_VISION,
+    "mm.0": "visual.merger.linear_fc1",
+    "mm.2": "visual.merger.linear_fc2",
+    "v.post_ln": "visual.merger.norm",
+    "v.position_embd": "visual.pos_embed",
+    "v.blk.#.ffn_up": "visual.blocks.#.mlp.linear_fc1",
+    "v.blk.#.ffn_down": "visual.blocks.#.mlp.linear_fc2",
+    "v.deepstack.#.norm": "visual.deepstack_merger_list.#.norm",
+    **{f"v.deepstack.#.fc{n}": f"visual.deepstack_merger_list.#.linear_fc{n}" for n in (1, 2)},
+}
+_VISION = {"qwen2vl": _QWEN2_VISION, "qwen3vl": _QWEN3_VISION}
 _ARCHITECTURES = {
     **dict.fromkeys(("t5", "t5encoder"), _T5),
     **dict.fromkeys(("llama", "mistral3", "qwen2", "qwen2vl", "qwen3", "qwen3vl"), _LLAMA),
@@ -62,7 +81,11 @@ _ARCHITECTURES = {
 }
 _INTERLEAVING = ("llama", "mistral3")
 """For these, the converter reorders the rows of queries and keys for its own rotary embedding."""
-_QUANTIZATION_SUFFIX = re.compile(r"([-_.]?(ud-)?i?q\d_[\w-]*|[-_.](i?q\d\w*|b?f16|f32))$")
+_MARK_OF_QWEN3_VL = "visual.deepstack_merger_list.0.norm.weight"
+"""Without this weight of the vision tower, ComfyUI takes the model for plain Qwen3."""
+_MARK_OF_32B = "model.layers.49.self_attn.q_proj.weight"
+_GEMMAS_PADDING = 64
+"""The rows of Gemma 3's table that lie beyond its tokenizer's vocabulary."""
 
 
 class EncoderFile(MappedFile):
@@ -91,6 +114,9 @@ class EncoderFile(MappedFile):
     def for_workers(self) -> ModelFile:
         if self._vision:  # they find it by its name
             self._vision.check_path()
+            if (found := mmproj.find(Path(self.path), self.metadata)) != Path(self._vision.path):
+                cause = f"was loaded with {self._vision.name}, but now goes with {found}"
+                refuse(self.path, cause, "Unload the models, and run the workflow again.")
         return super().for_workers()
 
     def check_decodable(self, formats: Collection[str]) -> None:
@@ -100,6 +126,8 @@ class EncoderFile(MappedFile):
 
     def _convert(self, architecture: str, fields: Fields, has_tokenizer: bool) -> None:
         names = _ARCHITECTURES[architecture]
+        if names is _T5 and "enc.blk.0.ffn_gate.weight" not in self.tensors:
+            names = _UNGATED_T5
         tokenizers = {}
         if names is _GEMMA or "enc.blk.1.attn_rel_b.weight" in self.tensors:  # the latter is UMT5
             tokenizers["spiece_model"] = gguf_tokenizers.sentencepiece
@@ -119,30 +147,67 @@ class EncoderFile(MappedFile):
         for key, rebuild in tokenizers.items():
             data = rebuild(fields) if has_tokenizer else b"\0"
             tensors[key] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        if architecture == "qwen2vl" and (path := _vision_file(Path(self.path))):
-            self._vision = MappedFile(ModelFile(str(path)))
-            tensors |= _qwen2_vision(self._vision.tensors)
         # Such as a tokenizer or a vision tower that was added under ComfyUI's names.
         others = {key: t for key, t in self.tensors.items() if not _name_of(key, names)}
+        has_tower = any("visual." in key for key in others)
+        if architecture in _VISION and not has_tower:
+            tensors |= self._vision_tower(_VISION[architecture])
         self.tensors = tensors | others
+        if architecture == "qwen3vl":
+            self._mark_as_qwen3_vl()
+
+    def _vision_tower(self, names: Mapping[str, str]) -> dict[str, Tensor]:
+        if (path := mmproj.find(Path(self.path), self.metadata)) is None:
+            return {}
+        self._vision = MappedFile(ModelFile(str(path)))
+        try:
+            return _qwen_vision(self._vision.tensors, names)
+        except LookupError as error:
+            cause = f"is not the vision tower of {self.name} (it lacks {error!s:.200})"
+            refuse(str(path), cause, "Use the mmproj file that was published with that model.")
+
+    def _mark_as_qwen3_vl(self) -> None:
+        """ComfyUI looks for the tower under `visual` in the 32B model, and else under `model`."""
+        tensors = {re.sub(r"^model\.(?=visual\.)", "", k): t for k, t in self.tensors.items()}
+        if _MARK_OF_QWEN3_VL not in tensors:
+            lack = f"{self._vision.name} is another model's" if self._vision else "there is none"
+            cause = f"is a Qwen3-VL, which needs its mmproj file even for text alone, but {lack}"
+            name = mmproj.expected_name(Path(self.path))
+            refuse(
+                self.path, cause, f"Put the one that was published with it beside it, as {name}."
+            )
+        prefix = "" if _MARK_OF_32B in tensors else "model."
+        self.tensors = {prefix + k if k.startswith("visual.") else k: t for k, t in tensors.items()}
 
 
 def fitting_vocabularies() -> AbstractContextManager[object]:
-    """In models that are built inside, a table of tokens takes the length that a GGUF file gives
-    it. The converter drops the rows that only pad a vocabulary, as Gemma 3's."""
+    """In models that are built inside, a GGUF file's table of tokens may lack the rows that only
+    pad Gemma 3's vocabulary, which the converter drops. Any other length is an error."""
 
-    def prepare(_: Module, name: str, layer: Module | None) -> None:
-        if layer is not None and name in ("embed_tokens", "shared", "lm_head"):
-            layer.register_load_state_dict_pre_hook(_fit_rows)
+    def prepare(parent: Module, name: str, layer: Module | None) -> None:
+        if layer is not None and name in ("embed_tokens", "shared"):
+            kind = getattr(getattr(parent, "config", None), "transformer_type", "")
+            padding = _GEMMAS_PADDING if kind == "gemma3" else 0
+            layer.register_load_state_dict_pre_hook(functools.partial(_fit_rows, padding))
 
     return torch.nn.modules.module.register_module_module_registration_hook(prepare)
 
 
-def _fit_rows(layer: Any, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+def _fit_rows(
+    padding: int, layer: Any, state: Mapping[str, Tensor], prefix: str, *_: object
+) -> None:
     table = state.get(f"{prefix}weight")
-    if isinstance(table, Deferred) and isinstance(table.origin(), Encoded):
-        rows = torch.empty(len(table), layer.weight.shape[1], dtype=layer.weight.dtype)
-        layer.weight = torch.nn.Parameter(rows, requires_grad=False)
+    source = table.origin() if isinstance(table, Deferred) else table
+    if not isinstance(source, Encoded) or len(source) == len(layer.weight):
+        return
+    if not 0 < len(layer.weight) - len(source) <= padding:
+        raise CheckpointError(
+            f"The GGUF file has a vocabulary of {len(source):,} tokens, but the text encoder of "
+            f"this type has {len(layer.weight):,}. Pick another file or type."
+        )
+    rows = torch.empty(len(source), layer.weight.shape[1], dtype=layer.weight.dtype)
+    layer.weight = torch.nn.Parameter(rows, requires_grad=False)
+    layer.num_embeddings = len(source)
 
 
 def _renamed(tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[str, Tensor]:
@@ -159,22 +224,25 @@ def _renamed(tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[st
 def _name_of(key: str, names: Mapping[str, str]) -> str | None:
     layer, _, kind = key.rpartition(".")
     number = next(iter(re.findall(r"(?<=\.)\d+", layer)), "")
-    name = names.get(re.sub(r"(?<=\.)\d+", "#", layer))
+    name = names.get(layer) or names.get(re.sub(r"(?<=\.)\d+", "#", layer))
     return name and f"{name.replace('#', number)}.{kind}"
 
 
-def _vision_file(path: Path) -> Path | None:
-    """The converter puts the vision tower in a second file, with "mmproj" in the model's name."""
-    model = _QUANTIZATION_SUFFIX.sub("", path.stem.lower())
-    others = sorted(other for other in path.parent.iterdir() if other.suffix.lower() == ".gguf")
-    return next((p for p in others if "mmproj" in p.name.lower() and model in p.name.lower()), None)
-
-
-def _qwen2_vision(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The converter has cut the fused projections, and the patch embedding's two frames, apart."""
-    converted = _renamed(tensors, _QWEN2_VISION)
+def _qwen_vision(tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[str, Tensor]:
+    """The converter has cut the patch embedding's two frames apart, and Qwen2's fused projections.
+    It numbers Qwen3's mergers by the blocks that they read, and ComfyUI numbers them from 0."""
+    tensors = dict(tensors)
+    mergers = {key: int(key.split(".")[2]) for key in tensors if key.startswith("v.deepstack.")}
+    blocks = sorted(set(mergers.values()))
+    tensors |= {
+        key.replace(str(block), str(blocks.index(block)), 1): tensors.pop(key)
+        for key, block in mergers.items()
+    }
+    converted = _renamed(tensors, names)
     frames = [tensors[f"v.patch_embd.weight{suffix}"] for suffix in ("", ".1")]
     converted["visual.patch_embed.proj.weight"] = _stacked(frames, dim=2)
+    if "v.patch_embd.bias" in tensors:
+        converted["visual.patch_embed.proj.bias"] = tensors["v.patch_embd.bias"]
     for key in tensors:
         if found := re.fullmatch(r"v\.blk\.(\d+)\.attn_q\.(\w+)", key):
             parts = [tensors[key.replace("attn_q", f"attn_{x}")] for x in "qkv"]

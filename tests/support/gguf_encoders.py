@@ -23,7 +23,15 @@ ARCHITECTURES = {
     "qwen25_vl": gguf.MODEL_ARCH.QWEN2VL,
     "gemma3": gguf.MODEL_ARCH.GEMMA3,
 }
+_ALL_ARCHITECTURES = {
+    **ARCHITECTURES,
+    "old_t5": gguf.MODEL_ARCH.T5ENCODER,
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_4b", "qwen3_vl_32b"), gguf.MODEL_ARCH.QWEN3VL),
+}
 _HEADS = 2
+_DEEPSTACK_BLOCKS = (0, 2)
+"""The blocks that the mergers of a small Qwen3-VL read."""
+_QWEN3_MERGER = {"linear_fc1": "mm.0", "linear_fc2": "mm.2", "norm": "v.post_ln"}
 
 
 def write(library, name, has_vision_file=True):
@@ -35,21 +43,21 @@ def write(library, name, has_vision_file=True):
         weights = synthetic.random_state(encoders.shapes(name), "fp32")[0]
         vision = {k: weights.pop(k) for k in list(weights) if "visual" in k or "vision" in k}
         decoded = _write_language_model(path, name, weights)
-        if name == "qwen25_vl" and has_vision_file:
+        if "_vl" in name and has_vision_file:
             _write_vision(path.with_name(f"{stem}-mmproj-F32.gguf"), vision)
         synthetic.save(twin, {**decoded, **vision, **encoders.extras(name)})
     return path.name, twin.name
 
 
 def _write_language_model(path, name, weights):
-    architecture = ARCHITECTURES[name]
+    architecture = _ALL_ARCHITECTURES[name]
     names = gguf.get_tensor_name_map(architecture, 64)
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_head_count(_HEADS)
     writer.add_head_count_kv(_HEADS)
-    writer.add_string("general.name", f"small.{encoders.ENCODERS[name].kind}")
-    _add_tokenizer(writer, encoders.ENCODERS[name].tokenizer)
-    if "t5" in name:  # ComfyUI reads the dtype only of a file that has it
+    writer.add_string("general.name", f"small.{encoders.ALL[name].kind}")
+    _add_tokenizer(writer, encoders.ALL[name].tokenizer)
+    if name in ("t5", "umt5"):  # ComfyUI reads the dtype only of a file that has it
         writer.add_tensor("enc.blk.23.ffn_up.weight", torch.zeros(1).numpy())
     decoded = {}
     for key, weight in weights.items():
@@ -77,15 +85,26 @@ def _write_language_model(path, name, weights):
 
 def _write_vision(path, weights):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 32)
+    is_qwen3 = "visual.pos_embed.weight" in weights
     parts = {}
     for key, weight in weights.items():
-        if ".qkv." in key:
+        if ".qkv." in key and not is_qwen3:
             parts |= {key.replace("qkv", x): t for x, t in zip("qkv", weight.chunk(3), strict=True)}
         else:
             parts[key] = weight
     first, second = parts.pop("visual.patch_embed.proj.weight").unbind(2)
     tensors = {"v.patch_embd.weight": first, "v.patch_embd.weight.1": second}
-    tensors |= {names.get_name(k, try_suffixes=(".weight", ".bias")): t for k, t in parts.items()}
+    for key, tensor in parts.items():
+        match key.split("."):
+            case [_, "merger", layer, kind] if is_qwen3:
+                target = f"{_QWEN3_MERGER[layer]}.{kind}"
+            case [_, "deepstack_merger_list", index, *rest]:
+                block = _DEEPSTACK_BLOCKS[int(index)]
+                by_block = ".".join(["model.visual.deepstack_merger_list", str(block), *rest])
+                target = names.get_name(by_block, try_suffixes=(".weight", ".bias"))
+            case _:
+                target = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        tensors[target] = tensor
     writer = gguf.GGUFWriter(path, "clip")
     for key, tensor in tensors.items():
         writer.add_tensor(key, tensor.contiguous().numpy())

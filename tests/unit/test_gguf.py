@@ -1,17 +1,14 @@
-"""Every GGUF format has the package's values, and a text encoder's files are all found."""
+"""Every GGUF format has the package's values."""
 
 import contextlib
-import os
 
 import gguf
 import numpy as np
 import pytest
 import torch
 
-from shardweave.sharding.errors import CheckpointError
 from shardweave.sharding.tensors import ggml
 from shardweave.sharding.tensors.encoded import Encoded, Encoding
-from support import gguf_files
 
 
 def package_decodes(kind):
@@ -50,29 +47,3 @@ def test_decoding_by_a_table_or_by_the_package_can_be_compiled(name):
     weight = Encoded(data.flatten(), x.shape, Encoding(torch.float32, name))
     linear = torch.compile(torch.nn.functional.linear, backend="aot_eager", fullgraph=True)
     assert torch.equal(linear(x, weight), torch.nn.functional.linear(x, weight.decode()))
-
-
-def encoder(path, architecture, **tensors):
-    from shardweave.sharding.weights.gguf_encoder import EncoderFile
-    from shardweave.sharding.weights.mapped import ModelFile
-
-    tensors["token_embd.weight"] = torch.ones(2, 2)
-    gguf_files.write(path, tensors, {}, {"general.architecture": architecture})
-    return EncoderFile(ModelFile.as_it_is_now(str(path)), has_tokenizer=False)
-
-
-def test_a_text_encoder_keeps_tensors_that_have_comfyuis_names_already(tmp_path):
-    file = encoder(tmp_path / "qwen.gguf", "qwen3vl", **{"visual.merger.bias": torch.ones(2)})
-    assert sorted(file.tensors) == ["model.embed_tokens.weight", "visual.merger.bias"]
-
-
-@pytest.mark.parametrize("name", ["qwen-Q4_K_M", "qwenQ8_0", "qwen-UD-IQ4_XS-v2", "qwen.f16"])
-def test_a_vision_tower_is_found_beside_its_model_and_named_once_it_changes(tmp_path, name):
-    vision = tmp_path / "Qwen-mmproj-F16.GGUF"
-    frames = {f"v.patch_embd.weight{suffix}": torch.ones(2, 3, 2, 2) for suffix in ("", ".1")}
-    gguf_files.write(vision, frames, {})
-    file = encoder(tmp_path / f"{name}.gguf", "qwen2vl")
-    assert file.tensors["visual.patch_embed.proj.weight"].shape == (2, 3, 2, 2, 2)
-    os.utime(vision, (0, 0))
-    with pytest.raises(CheckpointError, match=f"^{vision.name} changed on disk"):
-        file.for_workers()
