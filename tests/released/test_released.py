@@ -20,12 +20,21 @@ def released(file, part):
 
 
 def test_there_is_a_surface_to_hold_to():
-    assert "0.2.0" in [file.stem for file in FILES]
+    assert {"0.2.0", "0.3.0"} <= {file.stem for file in FILES}
+
+
+def test_only_the_python_names_that_a_page_shows_are_recorded():
+    recorded = surface.documented(surface.of_package())["python"]
+    assert "FormatError" in recorded["errors"]
+    assert "WorkerStuckError" not in recorded["errors"]
 
 
 @every_version
 def test_public_names_commands_flags_and_settings_are_kept(file):
-    assert list(surface.breaks(released(file, "package"), surface.of_package())) == []
+    promised = released(file, "package")
+    if file.stem == "0.2.0":  # it also holds names that no page has shown, and 0.3.0 has the others
+        del promised["python"]
+    assert list(surface.breaks(promised, surface.of_package())) == []
 
 
 @every_version

@@ -10,22 +10,15 @@ from pathlib import Path
 
 import shardweave
 
-from .comfy import ULYSSES
+from .comfy import UNSPLIT
 from .scene import WAN
 
 ROOT = Path(shardweave.__file__).parent
-MODULES = (
-    "errors",
-    "parallel.collectives",
-    "parallel.rows",
-    "parallel.rules",
-    "plans",
-    "plans.vocabulary",
-    "tools.cli",
-    "tools.plan_check",
-)
-_LISTED_BY_COMFYUI = ("unet_name", "sampler_name", "scheduler")
-_PRIVATE_SETTINGS = {"SHARDWEAVE_IN_WORKBENCH", "SHARDWEAVE_SCRATCH"}
+MODULES = ("errors", "parallel.collectives", "parallel.rows", "plans", "tools.plan_check")
+_PYTHON_PAGES = ("docs/adding-a-model.md", "docs/collectives.md")
+_LISTED_BY_COMFYUI = re.compile(r"\w+_name\d?|text_encoder|type|scheduler")
+"""The inputs whose options depend on the user's files or on ComfyUI's release."""
+_PRIVATE_SETTINGS = {"SHARDWEAVE_COMFYUI", "SHARDWEAVE_IN_WORKBENCH", "SHARDWEAVE_SCRATCH"}
 
 
 def of_package():
@@ -36,8 +29,24 @@ def of_package():
     }
 
 
+def documented(package):
+    """Leaves out the Python names that no page shows, since those are not promised."""
+    text = "".join((ROOT / page).read_text(encoding="utf-8") for page in _PYTHON_PAGES)
+    code = " ".join(match[0] for match in re.finditer(r"```.*?```|`.*?`", text, re.S))
+    shown = set(re.findall(r"\w+", code))
+
+    def keep(names):
+        return {
+            name: {**entry, "members": keep(entry["members"])} if "members" in entry else entry
+            for name, entry in names.items()
+            if name in shown
+        }
+
+    return {**package, "python": {name: keep(names) for name, names in package["python"].items()}}
+
+
 def of_server(comfy):
-    comfy.ours(WAN, ULYSSES)
+    comfy.ours(WAN, UNSPLIT)  # a worker idles, so that there is a notice
     status = comfy.status()
     status = {
         key: value[0] if isinstance(value, list) else value
@@ -141,7 +150,7 @@ def _node(node):
         for name in node["input_order"].get(section, ()):
             kind, settings = node["input"][section][name]
             entry = {"name": name, "type": kind, "required": section == "required"}
-            if name not in _LISTED_BY_COMFYUI:
+            if not _LISTED_BY_COMFYUI.fullmatch(name):
                 entry["default"] = settings.get("default")
                 entry["options"] = dict.fromkeys(settings.get("options", ()), True)
             inputs.append(entry)
@@ -149,5 +158,5 @@ def _node(node):
 
 
 def _types(fields):
-    kinds = {int: "number", float: "number", str: "text", list: "list", dict: "table"}
+    kinds = {int: "number", float: "number", bool: "flag", str: "text", list: "list", dict: "table"}
     return {name: kinds[type(value)] for name, value in fields.items()}
