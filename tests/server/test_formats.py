@@ -86,8 +86,8 @@ def test_a_dtype_flag_changes_no_bit_from_stock_under_that_flag(comfy, flag, for
             comfy.add_ours(comfy.add_stock(graph, scene), scene, UNSPLIT)
         latents = comfy.run(graph).latents
     for stock, ours in zip(latents[::2], latents[1::2], strict=True):
-        # e8m0 has no sign, so stock's own latent may hold NaN.
-        torch.testing.assert_close(ours, stock, rtol=0, atol=0, equal_nan="e8m0" in flag)
+        assert stock.isfinite().all()
+        assert torch.equal(ours, stock)
 
 
 @pytest.mark.parametrize("flag", [flag for flag in DTYPE_FLAGS if flag != "fp64_unet"])

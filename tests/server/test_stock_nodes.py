@@ -11,13 +11,20 @@ from support.families import CONVOLVING
 from support.scene import FLUX1, FLUX2, WAN
 
 TESTED = {**WORKS, **compatibility.IN_0_33}
+UNET_INPUTS = {
+    "HyperTile": {"tile_size": 32, "swap_size": 1},
+    "UNetCrossAttentionMultiply": {"q": 1.5, "out": 0.5},
+    "UNetSelfAttentionMultiply": {"q": 1.5, "out": 0.5},
+    "ModelSamplingDiscrete": {"sampling": "v_prediction"},
+}
+"""For the nodes whose defaults change nothing."""
 
 
 def with_node(comfy, name, scene=None):
     def rewire(wires):
         inputs = compatibility.default_inputs(comfy.nodes[name])
         inputs |= {key: wires.model for key in ("model", "model1") if key in inputs}
-        given = TESTED[name].inputs if name in TESTED else {}
+        given = TESTED[name].inputs if name in TESTED else UNET_INPUTS.get(name, {})
         inputs |= {k: v(wires) if callable(v) else v for k, v in given.items()}
         wires.model = wires.graph.add(name, **inputs)
         return scene.rewire and scene.rewire(wires)
@@ -64,7 +71,9 @@ def test_a_node_gives_stocks_latent(comfy, name):
 @pytest.mark.parametrize("name", compatibility.ON_UNETS)
 def test_a_unets_node_gives_stocks_latent(comfy, name):
     scene = CONVOLVING["SD1.5"].but(latent=(1, 4, 16, 16), cfg=3.0)
-    assert comfy.compare(with_node(comfy, name, scene), UNSPLIT).error <= BOUND
+    result = comfy.compare(with_node(comfy, name, scene), UNSPLIT)
+    assert result.error <= BOUND
+    assert relative_error(result.stock, comfy.stock(scene)) > 10 * BOUND
 
 
 def test_nag_mixes_rows_that_are_on_two_replicas(comfy):

@@ -183,7 +183,7 @@ def test_a_key_cache_stays_with_its_layer(comfy, library):
         return sum(comfy.probe("exchanged_bytes")) - before
 
     few, more, most = map(sent_for, (2, 4, 6))
-    assert more - few == most - more
+    assert more - few == most - more > 0
 
 
 def test_an_image_reaches_qwens_edit_conditioning(comfy, library):

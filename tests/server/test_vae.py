@@ -265,11 +265,13 @@ undo = lambda old=old: setattr(MiniMaxH3VideoVAE, "decode", old)
 
 def test_own_tiles_may_be_written_to_a_buffer_and_batched_by_the_free_memory(comfy, library):
     skip_if_lacking(comfy, "h3")
-    body = """free = comfy.model_management.get_free_memory
+    body = """import psutil, unittest.mock
+    free = comfy.model_management.get_free_memory
     before = free(z.device)
-    ballast = torch.ones(1 << 26)
-    if "_decode_pixels" in vars(self):  # on a worker
-        assert free(z.device) == before
+    less = psutil.virtual_memory()._replace(available=before // 2)
+    with unittest.mock.patch("psutil.virtual_memory", lambda: less):
+        is_on_a_worker = "_decode_pixels" in vars(self)
+        assert free(z.device) == (before if is_on_a_worker else before // 2)
     pixels = old(self, z, **options).cpu()
     return torch.empty(pixels.shape).copy_(pixels.to("cpu").to(z.device))"""
     with comfy.edited(h3_with(body)):
@@ -304,9 +306,10 @@ def test_a_vae_whose_nodes_call_its_layers_stays_stocks_with_a_notice(comfy, lib
     def workflow(graph, loaders):
         vae = loaders.load("VAELoader", vae_name=vaes.write(library, "triposplat"))
         inputs = {"samples": graph.latent((1, 8, 16)), "num_gaussians": 32768, "seed": 0}
-        graph.add("PreviewAny", source=graph.add("VAEDecodeTripoSplat", vae=vae, **inputs))
+        splat = graph.add("VAEDecodeTripoSplat", vae=vae, **inputs)
+        graph.save(graph.add("SplatAsLatent", splat=splat))
 
-    twins.ours(comfy, workflow, cpus(2))
+    twins.compare(comfy, workflow, cpus(2), bound=0)
     [notice] = comfy.status()["notices"]
     assert notice["cause"] == "triposplat.safetensors"
 

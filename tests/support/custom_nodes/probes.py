@@ -213,6 +213,24 @@ def xfuser_calls(worker):
     )
 
 
+def count_staggers(worker):
+    """Ulysses' chunks whose queries were taken in two turns, since this was last called."""
+    ulysses = importlib.import_module("shardweave.sharding.parallel.sequence.ulysses").Ulysses
+    if not hasattr(worker, "staggers"):
+        worker.staggers = 0
+        turns = ulysses._turns
+
+        def counted(*arguments):
+            taken = turns(*arguments)
+            worker.staggers += len(taken) > 1
+            return taken
+
+        ulysses._turns = counted
+    count = worker.staggers
+    worker.staggers = 0
+    return count
+
+
 def tried_kernels(worker):
     kernels = importlib.import_module("shardweave.sharding.parallel.sequence.kernels")
     return kernels.partial_kernel.cache_info().currsize
@@ -387,6 +405,14 @@ async def fork(request):
 async def routes(_):
     table = PromptServer.instance.routes
     return web.json_response([f"{route.method} {route.path}" for route in table])
+
+
+@PromptServer.instance.routes.get("/ram")
+async def ram(_):
+    """In all and free, as ComfyUI counts them."""
+    import comfy.model_management as memory
+
+    return web.json_response([memory.total_ram * 2**20, memory.get_free_memory()])
 
 
 @PromptServer.instance.routes.get("/families")

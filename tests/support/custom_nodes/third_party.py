@@ -412,6 +412,14 @@ class TensorsAsLatent(Node):
         return ({"samples": torch.cat([tensor.cpu().float().flatten() for tensor in tensors])},)
 
 
+class SplatAsLatent(Node):
+    INPUTS = (("splat", "SPLAT"),)
+    RETURN_TYPES = ("LATENT",)
+
+    def run(self, splat):
+        return TensorsAsLatent().run(vars(splat))
+
+
 class AudioCodesAsLatent(Node):
     INPUTS = (("conditioning", "CONDITIONING"),)
     RETURN_TYPES = ("LATENT",)
