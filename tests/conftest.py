@@ -13,7 +13,14 @@ runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["register"]()
 from shardweave.sharding.tools.harness import synthetic  # noqa: E402
 from shardweave.sharding.tools.setup import workbench  # noqa: E402
 from support.comfy import Comfy  # noqa: E402
+from support.forks import CAN_FORK  # noqa: E402
 from support.models import Library  # noqa: E402
+from support.serverless import Serverless  # noqa: E402
+from support.startup import sitecustomize  # noqa: E402
+
+sitecustomize.pin_memory()
+_PATHS = (os.path.dirname(sitecustomize.__file__), os.environ.get("PYTHONPATH"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 
 # Or every server and worker would compile all of ComfyUI again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -27,6 +34,7 @@ synthetic.import_comfyui(workbench.comfyui())
 def pytest_addoption(parser):
     parser.addoption("--pack", help="for packs.py: the folder of another node pack")
     parser.addoption("--node", action="append", help="for packs.py: try only that node")
+    parser.addoption("--part", default="1/1", help="as in 2/6: every sixth test, from the second")
 
 
 def pytest_generate_tests(metafunc):
@@ -39,21 +47,32 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("release", [NEWEST, *older] if everywhere else [NEWEST])
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
-def pytest_collection_modifyitems(items):
+def is_serverless(item):
+    """This process holds only the newest release, so an older one always takes a server."""
+    is_newest = item.callspec.params["release"] == NEWEST
+    return CAN_FORK and is_newest and item.get_closest_marker("serverless") is not None
+
+
+def place(item):
     """Starting a server or a pool takes longer than ten tests, so each starts once."""
+    if "comfy" not in item.fixturenames:
+        return (-2, 0)
+    workers = item.get_closest_marker("workers")
+    host = -1 if is_serverless(item) else RELEASES.index(item.callspec.params["release"])
+    return (host, workers.args[0] if workers else 2)
 
-    def place(item):
-        if "comfy" not in item.fixturenames:
-            return (-1, 0)
-        workers = item.get_closest_marker("workers")
-        release = RELEASES.index(item.callspec.params["release"])
-        return (release, workers.args[0] if workers else 2)
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     items.sort(key=place)
     for item in items:
         if place(item) == (0, 2):
             item.add_marker(pytest.mark.first_lane)
+    yield  # -m and -k now make their selection
+    part, parts = map(int, config.getoption("part").split("/"))
+    if not 1 <= part <= parts:
+        raise pytest.UsageError(f"--part={part}/{parts} names no part. The first is 1/{parts}.")
+    items[:] = items[part - 1 :: parts]
 
 
 @pytest.fixture(scope="session")
@@ -80,6 +99,14 @@ def servers(library, tmp_path_factory):
         yield server_for
 
 
+@pytest.fixture(scope="session")
+def serverless(library, tmp_path_factory):
+    with Serverless(NEWEST, tmp_path_factory.mktemp("serverless"), library) as comfy:
+        yield comfy
+
+
 @pytest.fixture
-def comfy(servers, release):
+def comfy(request, servers, release):
+    if is_serverless(request.node):
+        return request.getfixturevalue("serverless")
     return servers(release)

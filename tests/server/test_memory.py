@@ -10,6 +10,7 @@ from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed
 from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
 from support.scene import WAN, third_party
+from support.startup.sitecustomize import FREE_BYTES, TOTAL_BYTES
 
 SMALL = WAN.but(latent=(1, 16, 1, 6, 10))
 BLOCK = 16 * 256**2
@@ -32,6 +33,16 @@ def room_for(comfy, models):
 
 def held(comfy, what="weight_bytes"):
     return [worker[what] for worker in comfy.status()["workers"]]
+
+
+@pytest.mark.parametrize(
+    "host", ["server", pytest.param("serverless", marks=pytest.mark.serverless)]
+)
+def test_in_the_tests_comfyui_and_its_workers_see_a_fixed_amount_of_ram(comfy, host):
+    comfy.ours(SMALL, UNSPLIT)
+    assert comfy.request("/ram") == [TOTAL_BYTES, FREE_BYTES]
+    assert held(comfy, "total_bytes") == [TOTAL_BYTES // 2] * 2
+    assert held(comfy, "free_bytes") == [FREE_BYTES // 2] * 2
 
 
 def two_experts(comfy, library, seed):

@@ -52,6 +52,9 @@ class Cluster:
         self._folder = folder
         self._variables = privacy.environment(folder, os.environ)
         del self._variables["GLOO_SOCKET_IFNAME"]
+        # The other machine cannot read the tests' own folder, and its memory is pinned too.
+        startup = shutil.copytree(Path(__file__).with_name("startup"), folder / "startup")
+        self._variables["PYTHONPATH"] = os.pathsep.join([str(startup), os.environ["PYTHONPATH"]])
         self.token = {k: v for k, v in self._variables.items() if k.startswith("RAY_AUTH")}
 
         (folder / "resolv.conf").write_text("nameserver 127.0.0.1")  # gloo and torch look up names

@@ -24,6 +24,8 @@ BOUND = 1e-4
 LIBRARIES = Path(__file__).with_name("libraries")
 """What ComfyUI and the workers can import, as if it were installed."""
 
+CUSTOM_NODES = sorted(Path(__file__).with_name("custom_nodes").glob("*.py"))
+
 _BACKGROUND = ThreadPoolExecutor(2)
 
 
@@ -76,7 +78,7 @@ class Comfy(Server):
         self.release = release
         self.library = library
         environment = {"OMP_NUM_THREADS": "1", **dict(environment)}
-        paths = (environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH"), str(LIBRARIES))
+        paths = (os.environ.get("PYTHONPATH"), environment.get("PYTHONPATH"), str(LIBRARIES))
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         flags = ["--cpu", "--preview-method", "latent2rgb"]
         if front_end := os.environ.get("FRONT_END"):
@@ -87,7 +89,7 @@ class Comfy(Server):
             library.folder,
             flags,
             environment,
-            [*Path(__file__).with_name("custom_nodes").glob("*.py"), *packs],
+            [*CUSTOM_NODES, *packs],
         )
 
     @functools.cached_property

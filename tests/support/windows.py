@@ -59,7 +59,8 @@ _STANDARD_LIBRARY = (os.path.dirname(os.__file__), "<frozen")
 def environment(folder):
     """The variables under which a process, and all that it starts, see Windows."""
     shutil.copy(__file__, folder / "sitecustomize.py")
-    return {"PYTHONPATH": str(folder), "SHARDWEAVE_STAGE_THROUGH_CPU": "1"}
+    paths = os.pathsep.join([os.environ["PYTHONPATH"], str(folder)])
+    return {"PYTHONPATH": paths, "SHARDWEAVE_STAGE_THROUGH_CPU": "1"}
 
 
 class _Module(types.ModuleType):
