@@ -11,6 +11,7 @@ import torch
 
 from shardweave.sharding.changes import serialize
 from shardweave.sharding.changes.mirror.ends import HostEnd, WorkerEnd
+from shardweave.sharding.changes.mirror.watch import checksum
 from shardweave.sharding.errors import PatchError
 
 pytestmark = pytest.mark.quick
@@ -222,3 +223,12 @@ def test_what_cannot_be_pickled_stays_on_the_worker_and_the_rest_comes_back():
     pair.call(patch)
     pair.call(patch)
     assert (locks, calls) == ([], [1, 1])
+
+
+@pytest.mark.parametrize("size", [1, 100, 1 << 14, 200_001])
+def test_a_checksum_shows_signs_places_and_shapes_at_any_size(size):
+    values = torch.arange(1, size + 2, dtype=torch.float64)
+    others = [-values, values.roll(1), values[None], values.view(torch.int64), values[:0]]
+    assert len({checksum(tensor) for tensor in (values, *others)}) == 1 + len(others)
+    unaligned = values.float()[1:]
+    assert checksum(unaligned) == checksum(torch.nn.Parameter(unaligned.clone()))

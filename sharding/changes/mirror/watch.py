@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import functools
+import hashlib
 import itertools
 import pickle
 import random
@@ -23,6 +24,9 @@ from .. import serialize
 
 SMALL_BYTES = 1 << 16
 """Tensors up to this size are compared by their contents, and travel both ways."""
+_CPU_PIECE = 1 << 19
+_DEVICE_PIECE = 1 << 25
+"""The bytes that are added up at once: within a CPU's cache, and with few launches on a GPU."""
 
 _BLACK_BOXES = (
     random.Random, torch.Generator, numpy.ndarray, numpy.random.Generator,
@@ -189,22 +193,48 @@ class _Values(Watch):
             return None
         if tensor.nbytes <= SMALL_BYTES:
             return _contents(tensor)
-        return _checksum(tensor) if tensor.is_inference() else tensor._version
+        return checksum(tensor) if tensor.is_inference() else tensor._version
 
 
 def _contents(tensor: Tensor) -> bytes:
     return as_bytes(tensor.detach()).cpu().numpy().tobytes()
 
 
-def _checksum(tensor: Tensor) -> list[bytes]:
-    """Lays its bytes out as a table of integers, and adds up each row and each column. That runs
-    on its device at the speed of memory, and shows values that have only moved as well."""
-    data = as_bytes(tensor)
+def checksum(tensor: Tensor) -> str:
+    """Names a tensor's dtype, shape and values, alike on any device, and is computed on its own.
+
+    Each 64 KiB is added up as integers, each with a factor for its place, so values that have only
+    moved show too. Only those sums leave the device.
+    """
+    digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+    if hasattr(tensor, "__tensor_flatten__"):
+        digest.update("".join(map(checksum, _inner(tensor))).encode())
+        return digest.hexdigest()
+    data = as_bytes(tensor.detach())
+    end = len(data) - len(data) % SMALL_BYTES
+    step = _CPU_PIECE if data.device.type == "cpu" else _DEVICE_PIECE
+    if sums := [_sums(data[start : min(start + step, end)]) for start in range(0, end, step)]:
+        digest.update(_contents(torch.cat(sums)))
+    digest.update(_contents(data[end:]))
+    return digest.hexdigest()
+
+
+def _inner(tensor: Any) -> list[Tensor]:
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+
+
+def _sums(data: Tensor) -> Tensor:
     if data.storage_offset() % torch.int64.itemsize:
         data = data.clone()
-    end = len(data) - len(data) % SMALL_BYTES
-    table = data[:end].view(torch.int64).view(end // SMALL_BYTES, -1)
-    return [_contents(part) for part in (table.sum(0), table.sum(1), data[end:])]
+    rows = data.view(torch.int64).view(len(data) // SMALL_BYTES, -1)
+    # The high half is added to the low one, or two changes of sign would overflow and cancel.
+    return (rows >> 32).add_(rows).mul_(_factors(rows.device)).sum(1)
+
+
+@functools.cache
+def _factors(device: torch.device) -> Tensor:
+    noise = bytearray(hashlib.shake_128().digest(SMALL_BYTES))
+    return (torch.frombuffer(noise, dtype=torch.int64) | 1).to(device)
 
 
 def watch_of(obj: Any, is_copied_code: bool) -> Watch:
