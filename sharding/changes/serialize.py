@@ -96,7 +96,7 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented  # a Parameter comes back to us with its plain tensor
         data = self.carry(as_bytes(tensor.detach()).cpu().numpy().tobytes())
         device = self._device if tensor.device == self._device else "cpu"
-        return _tensor, (data, tensor.dtype, tuple(tensor.shape), device)
+        return tensor_from, (data, tensor.dtype, tuple(tensor.shape), device)
 
     def carry(self, data: bytes) -> object:
         """What to write in place of a tensor's bytes."""
@@ -112,7 +112,7 @@ class _TritonKernel:
     def __getitem__(self, _: Any) -> NoReturn:
         raise PatchError(
             f"A patch launches its own Triton kernel {self._name}, which cannot be sent to the "
-            "workers. Turn off that node's Triton option, or use the stock loader with it."
+            "workers."
         )
 
 
@@ -244,7 +244,7 @@ def _is_node_code(name: str, file: str, folders: tuple[str, ...]) -> bool:
     return package != "shardweave" and (not package.isidentifier() or file.startswith(folders))
 
 
-def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], device: Any) -> Tensor:
+def tensor_from(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], device: Any) -> Tensor:
     # Always a copy in torch's own aligned memory: the model may write to it, and BLAS rounds
     # differently on other alignments.
     own = empty_bytes(len(data), device)

@@ -258,9 +258,9 @@ class WeightManager(Generic[Inputs, Outputs]):
             self._block_order = tuple(dict.fromkeys((*observed, *self._block_order)))
         return results
 
-    def kept(self, rank: int, numbers: Sequence[int]) -> list[Any]:
+    def kept(self, rank: int, question: Any) -> list[Any]:
         """What one worker's runner has kept in this run."""
-        return self._request(Request(WorkerApi.kept, self.id, rank, numbers))[rank]
+        return self._request(Request(WorkerApi.kept, self.id, rank, question))[rank]
 
     def end_run(self) -> None:
         was_running = self.is_running or self._has_called

@@ -94,8 +94,8 @@ class WorkerApi(ABC):
         """`WeightManager.call` holds the inputs and outputs to their component's types."""
 
     @abstractmethod
-    def kept(self, component: ComponentId, rank: int, numbers: Sequence[int]) -> list[Any]:
-        """From the worker of that rank, tensors that the component's calls have kept."""
+    def kept(self, component: ComponentId, rank: int, question: Any) -> list[Any]:
+        """From the worker of that rank, what the component's calls have kept."""
 
     @abstractmethod
     def end_run(self, component: ComponentId) -> MemoryReport:

@@ -28,7 +28,7 @@ from .structure import is_plain_fp8_matmul
 PRELOADED_BYTES = 16 * 1024
 """`ModelPatcherDynamic.load` puts layers of up to this size on the device as the file has them."""
 
-_AIMDO_STATE = re.compile(
+AIMDO_STATE = re.compile(
     r"_v(_.*)?|_pins?(_.*)?|_prefetch|dynamic_(vbars|pins|patchers)|.*_lowvram_function"
 )
 
@@ -104,7 +104,7 @@ def reduce(obj: Any) -> Any:
     if isinstance(obj, comfy.model_patcher.ModelPatcherDynamic):
         return object.__new__, (comfy.model_patcher.ModelPatcher,), vars(obj)
     if isinstance(obj, torch.nn.Module) and type(obj).__reduce__ is object.__reduce__:
-        state = {k: v for k, v in obj.__getstate__().items() if not _AIMDO_STATE.fullmatch(k)}
+        state = {k: v for k, v in obj.__getstate__().items() if not AIMDO_STATE.fullmatch(k)}
         return new, (type(obj),), state, None, None, _restore
     return NotImplemented
 

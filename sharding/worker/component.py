@@ -57,8 +57,12 @@ class Runner(ABC, Generic[Inputs, Outputs]):
         """Runs on every worker, in an idle replica too. Each block's weights arrive by themselves
         when it is called. Tensors in the inputs and outputs belong in a `Serialized`."""
 
-    def kept(self, numbers: Sequence[int]) -> list[Any]:
-        """Tensors that the runner has named to ComfyUI's process in place of sending them."""
+    def kept(self, question: Any) -> list[Any]:
+        """Answers its own kind's question about what it has kept, between two calls."""
+        return []
+
+    def held(self) -> list[Any]:
+        """The tensors that it keeps from run to run, which count as weights."""
         return []
 
     def end_run(self) -> None:

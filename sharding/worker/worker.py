@@ -158,8 +158,8 @@ class Worker(WorkerApi):
     def room(self, component: ComponentId) -> int:
         return self.free_bytes() + self.models[component].device_bytes
 
-    def kept(self, component: ComponentId, rank: int, numbers: Sequence[int]) -> list[Any]:
-        return self._runners[component].kept(numbers) if rank == self.mesh.rank else []
+    def kept(self, component: ComponentId, rank: int, question: Any) -> list[Any]:
+        return self._runners[component].kept(question) if rank == self.mesh.rank else []
 
     def end_run(self, component: ComponentId) -> MemoryReport:
         self.models[component].release_buffers()
@@ -202,9 +202,12 @@ class Worker(WorkerApi):
         heap.trim()
 
     def _memory_report(self) -> MemoryReport:
+        held = [tensor for runner in self._runners.values() for tensor in runner.held()]
         return MemoryReport(
-            weight_bytes=sum(model.weight_bytes for model in self.models.values()),
-            offloaded_bytes=sum(model.offloaded_bytes for model in self.models.values()),
+            weight_bytes=sum(model.weight_bytes for model in self.models.values())
+            + sum(tensor.nbytes for tensor in held),
+            offloaded_bytes=sum(model.offloaded_bytes for model in self.models.values())
+            + sum(tensor.nbytes for tensor in held if tensor.device != self.device),
             pinned_bytes=self._ram.pinned,
             free_bytes=self.free_bytes(),
         )

@@ -208,7 +208,7 @@ def test_an_idle_replica_gets_a_notice_which_the_next_job_at_full_speed_clears(c
 def test_a_patchs_own_triton_kernel_is_refused_only_if_it_is_launched(comfy):
     pytest.importorskip("triton")
     assert comfy.compare(WAN.but(rewire=other_packs("with_triton")), ULYSSES).error <= BOUND
-    with pytest.raises(JobFailed, match=r"its own Triton kernel \S*nothing.*Triton option"):
+    with pytest.raises(JobFailed, match=r"its own Triton kernel \S*nothing, which cannot be sent"):
         comfy.ours(WAN.but(rewire=other_packs(("with_triton", {"launches": True}))), ULYSSES)
 
 

@@ -2,17 +2,26 @@
 
 import collections
 import gc
+import itertools
 import random
+import sys
 import threading
 import types
+import weakref
 
+import comfy.model_patcher
+import comfy.ops
+import numpy
 import pytest
 import torch
 
-from shardweave.sharding.changes import serialize
-from shardweave.sharding.changes.mirror.ends import HostEnd, WorkerEnd
+from shardweave.sharding.changes.mirror import watch
 from shardweave.sharding.changes.mirror.watch import checksum
 from shardweave.sharding.errors import PatchError
+from shardweave.sharding.models.diffusion import state as run_state
+from shardweave.sharding.models.diffusion.cache import CacheReceiver
+from shardweave.sharding.models.diffusion.messages import ForwardOutputs, ModelCall
+from shardweave.sharding.protocol import doubts
 
 pytestmark = pytest.mark.quick
 
@@ -22,29 +31,43 @@ TOTAL = 0
 
 
 class Pair:
-    def __init__(self):
-        self.worker = WorkerEnd(CPU, {})
+    """A run's state and one worker's. It stands for the weights and the snapshot too."""
+
+    layout = types.SimpleNamespace(workers=1)
+    is_loaded = True
+
+    def __init__(self, here=(), there=()):
+        self.worker = CacheReceiver(CPU, dict(there))
+        self.state = run_state.RunState(self, self, CPU, dict(here), {})
         self.fetched = []
-        self.host = HostEnd(CPU, {}, self._fetch)
         self.sent = 0
+        self.doubts = ()
 
-    def _fetch(self, numbers):
-        self.fetched += numbers
-        return self.worker.kept(numbers)
+    def kept(self, _, question):
+        self.fetched += getattr(question, "numbers", [])
+        return self.worker.answer(question)
 
-    def call(self, patch, others=()):
+    def apply(self, edits):
+        assert not edits
+
+    def forget_replaced(self):
+        pass
+
+    def call(self, patch, others=(), is_dropped=False):
         """Runs the patch on the worker."""
-        update = self.host.write([patch, *others])
-        self.worker.read(update)
-        result = serialize.loads(
-            serialize.dumps(patch, CPU, self.host.names), CPU, self.worker.objects
-        )()
-        changes = self.worker.write({})
-        if changes:
-            self.host.read(changes)
-        assert self.host.count == self.worker.count
-        self.sent = len(update.data) + len(changes)
+        [call], update = self.state.pack([ModelCall({"patches": [patch, *others]})], [0], True)
+        self.worker.update(update)
+        result = self.worker.open(call).arguments["patches"][0]()
+        changes = self.worker.mirror.write({})
+        self.doubts = doubts.take()
+        if not (is_dropped or self.doubts):
+            self.state.take_changes([ForwardOutputs(state=changes)], 0)
+        self.sent = update.patches.nbytes + len(changes)
         return result
+
+    def end_run(self):
+        self.state.close(is_lazy=True)
+        self.worker.end_run()
 
 
 def machine():
@@ -63,6 +86,10 @@ def machine():
     slotted.value = 0
     small = torch.zeros(3)
     dice = random.Random(0)
+    generator = torch.Generator().manual_seed(0)
+    boxes = (dice, generator, numpy.random.default_rng(0), numpy.random.RandomState(0))
+    counters = (itertools.count(), iter(range(999)), bytearray(), numpy.zeros(LARGE))
+    layer = torch.nn.LayerNorm(LARGE)
     orders = []
 
     def step():
@@ -88,6 +115,23 @@ def machine():
             small.add_(number)
         elif kind == 9:
             items.append(dice.random())
+        elif kind == 10:
+            dice.seed(number)
+            generator.manual_seed(number)
+        elif kind == 11:
+            items.extend([boxes[0].random(), torch.rand(1, generator=boxes[1]).item()])
+            items.extend([boxes[2].random(), boxes[3].randn()])
+        elif kind == 12:
+            counters[2].extend([next(counters[0]), next(counters[1])])
+            counters[3][number] += 1
+        elif kind == 13:
+            layer.weight.data[number] += 1
+            layer.eps = number
+        elif kind == 14:
+            layer.to(torch.float64 if number % 2 else torch.float32)
+        elif kind == 15:
+            for tensor in recent:
+                tensor[:number] += 1
         else:
             step.calls = getattr(step, "calls", 0) + 1
 
@@ -95,7 +139,8 @@ def machine():
         sums = [int(tensor.sum()) for tensor in recent]
         state = (count, items, table, sums, sorted(space.seen), getattr(space, "extra", None))
         more = (slotted.value, Slotted.shared, small.tolist(), getattr(step, "calls", 0))
-        return repr((state, more, table["inner"] is items))
+        inside = (counters[2], counters[3].sum(), layer.weight.sum().item(), layer.eps)
+        return repr((state, more, inside, layer.bias.dtype, table["inner"] is items))
 
     return orders, step, read
 
@@ -106,19 +151,20 @@ def test_random_changes_at_either_end_give_the_state_of_one_process(seed):
     pair = Pair()
     orders, step, read = machine()
     alone_orders, alone_step, alone_read = machine()
-    for _ in range(40):
-        order = (rng.randrange(11), rng.randint(1, 9))
+    for _ in range(60):
+        order = (rng.randrange(17), rng.randint(1, 9))
         orders.append(order)
         alone_orders.append(order)
         alone_step()
+        if rng.random() < 0.1 and order[0] != 7:  # in one process, both ends have the same class
+            pair.call(step, [read], is_dropped=True)
         if rng.random() < 0.6:
             pair.call(step, [read])
         else:
             step()
         assert (pair.call(read, [step]) if rng.random() < 0.5 else read()) == alone_read()
-        if rng.random() < 0.1:  # the run ends
-            pair.host.close(can_fetch=True)
-            pair = Pair()
+        if rng.random() < 0.1:
+            pair.end_run()
 
 
 def test_a_files_variable_is_one_for_all_of_its_functions():
@@ -152,10 +198,10 @@ def test_a_large_tensor_stays_on_the_worker_until_the_run_ends_and_old_ones_are_
         pair.call(keep)
         assert (state["residual"].shape, pair.fetched) == ((LARGE,), [])
     assert pair.sent < 1000
-    held = [tensor for name, tensor in pair.worker.objects.items() if name[0] == "kept"]
+    held = [tensor for name, tensor in pair.worker.mirror.objects.items() if name[0] == "kept"]
     assert len(held) == 2  # the one before the last goes with the next call
     gc.collect()
-    pair.host.close(can_fetch=True)
+    pair.end_run()
     assert len(pair.fetched) == 1
     assert torch.equal(state["residual"], held[-1])
 
@@ -198,31 +244,230 @@ def test_nothing_is_sent_while_nothing_changes():
     assert pair.sent == 0
 
 
-def test_writing_here_to_a_kept_tensor_or_reading_a_lost_one_is_an_error():
+def cache_with_a_view():
+    state = {}
+
+    def keep():
+        if not state:
+            state["all"] = torch.zeros(LARGE, 4).T
+            state["half"] = state["all"][2:]
+        state["all"].add_(1)
+        return state["half"].sum().item()
+
+    return state, keep
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda tensor: tensor.zero_(),
+        lambda tensor: tensor[3].fill_(5),
+        lambda tensor: torch.neg(torch.ones(4, LARGE), out=tensor),
+        lambda tensor: tensor.data.mul_(3),
+        lambda tensor: tensor.numpy().fill(7),
+    ],
+    ids=["itself", "a_view", "out", "data", "numpy"],
+)
+@torch.inference_mode()
+def test_a_write_here_to_a_kept_tensor_reaches_the_worker_and_its_views(write):
+    state, keep = cache_with_a_view()
+    alone_state, alone_keep = cache_with_a_view()
+    pair = Pair()
+    for _ in range(3):
+        assert pair.call(keep) == alone_keep()
+        write(state["all"])
+        write(alone_state["all"])
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_after_a_dropped_call_kept_tensors_are_ordinary_and_as_they_were_before_it(mode):
+    state, keep = cache_with_a_view()
+    pair = Pair()
+    with mode():
+        pair.call(keep)
+        held = state["all"]
+        pair.call(keep, is_dropped=True)
+        pair.state.close()
+        assert (type(held), vars(held), held.stride()) == (torch.Tensor, {}, (1, 4))
+        assert state["all"] is held
+        assert keep() == 2 * 2 * LARGE
+
+
+def test_reading_a_lost_tensor_is_an_error():
     state, keep = residual_cache()
     pair = Pair()
     pair.call(keep)
-    with pytest.raises(PatchError, match="calls zero_"):
-        state["residual"].zero_()
-    pair.host.close(can_fetch=False)
-    with pytest.raises(PatchError, match="lost when the workers stopped"):
+    pair.state.abandon()
+    with pytest.raises(PatchError, match="lost when they stopped"):
         state["residual"].sum()
     Pair().call(keep)
     assert 0 < state["residual"].sum() < LARGE
 
 
-def test_what_cannot_be_pickled_stays_on_the_worker_and_the_rest_comes_back():
+@pytest.mark.parametrize("make", [threading.Lock, threading.RLock, threading.Event])
+def test_a_lock_that_a_patch_makes_is_mirrored_and_serves_the_next_run(make):
     locks = []
-    calls = []
 
     def patch():
-        locks[:] = locks or [threading.Lock()]
-        calls.append(len(locks))
+        locks.append(make())
+        return len(locks)
 
     pair = Pair()
     pair.call(patch)
+    pair.end_run()
+    assert (pair.call(patch), pair.doubts) == (2, ())
+    assert [type(lock) for lock in locks] == [type(make())] * 2
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda held: held.append(number for number in range(3)), "cannot pickle 'generator'"),
+        (lambda held: next(held[0]), "an iterator (cycle)"),
+        (lambda held: held.append(weakref.ref(torch.nn.Tanh)), "weak reference to Tanh"),
+    ],
+    ids=["generator", "cycle", "weakref"],
+)
+def test_what_would_be_lost_is_a_doubt_and_none_of_the_calls_changes_arrive(change, reason):
+    held = [itertools.cycle("ab")]
+    calls = []
+    pair = Pair()
+    pair.call(lambda: (calls.append(1), change(held)))
+    [doubt] = pair.doubts
+    assert reason in doubt.reason
+    assert (calls, len(held), next(held[0])) == ([], 1, "a")
+
+
+def test_id_gives_what_it_gives_here_and_an_object_that_hashes_by_it_is_still_found():
+    class Key:
+        def __hash__(self):
+            return id(self)
+
+    module = torch.nn.Tanh()
+    key = Key()
+    table = {key: 1}
+    made = []
+
+    def patch():
+        made.append([])
+        return [id(each) for each in (module, key, *made[:-1])], table[key]
+
+    pair = Pair({"module": module}, {"module": torch.nn.Tanh()})
     pair.call(patch)
-    assert (locks, calls) == ([], [1, 1])
+    assert pair.call(patch) == ([id(module), id(key), id(made[0])], 1)
+
+
+def test_weak_references_follow_their_targets():
+    module = torch.nn.Tanh()
+    strong = [torch.nn.ReLU()]
+    references = (weakref.ref(strong[0]), weakref.proxy(module), weakref.WeakMethod(module.forward))
+    counts = weakref.WeakKeyDictionary({module: 0})
+
+    def patch():
+        counts[module] += 1
+        plain, proxy, method = references
+        return plain() is (strong or [None])[0], proxy.training, method().__self__ is module
+
+    pair = Pair({"module": module}, {"module": torch.nn.Tanh().eval()})
+    assert pair.call(patch) == (True, False, True)
+    strong.clear()
+    assert pair.call(patch) == (True, False, True)
+    assert (references[0](), dict(counts)) == (None, {module: 2})
+    with pytest.raises(PatchError, match="weak reference to Tanh, which no patch holds"):
+        Pair().call(references[2])
+
+
+def managed_model():
+    layers = torch.nn.Sequential(comfy.ops.manual_cast.Linear(200, 200, bias=False))
+    layers[0].weight = torch.nn.Parameter(torch.ones(200, 200), requires_grad=False)
+    patcher = comfy.model_patcher.ModelPatcher(layers, CPU, CPU)
+    patcher.add_patches({"0.weight": (torch.ones(200, 200),)})
+
+    def read():
+        return patcher.model[0].weight[0, 0].item()
+
+    return patcher, read
+
+
+def test_a_managed_model_loads_by_itself_on_a_worker_and_a_write_there_is_a_doubt():
+    patcher, read = managed_model()
+    pair = Pair()
+    pair.call(lambda: patcher.patch_model(CPU), [read])
+    assert (pair.doubts, pair.call(read), read(), pair.sent) == ((), 2, 1, 0)
+    pair.call(lambda: patcher.model[0].weight.data.zero_())
+    assert "changes the weight of a layer in Sequential" in pair.doubts[0].reason
+
+
+def test_a_change_here_to_a_managed_model_reaches_the_worker():
+    patcher, read = managed_model()
+    pair = Pair()
+    assert pair.call(read) == 1
+    patcher.model[0].weight.data.add_(2)
+    assert pair.call(read) == 3
+    patcher.patch_model(CPU)
+    assert pair.call(read) == 4
+    patcher.model.gain = 5
+    assert pair.call(lambda: patcher.model.gain) == 5
+
+
+def test_large_values_are_read_here_only_after_a_nodes_code_has_run(monkeypatch):
+    node = types.ModuleType("/pack/nodes")
+    exec("def write(tensor): tensor.data.add_(1)", vars(node))  # noqa: S102
+    monkeypatch.setattr(run_state, "_QUICKLY_READ", 0)
+    weights = torch.zeros(LARGE)
+    reads = []
+    mark = watch.mark
+    monkeypatch.setattr(watch, "mark", lambda tensor: reads.append(tensor) or mark(tensor))
+
+    def read():
+        return weights[0].item()
+
+    pair = Pair()
+    try:
+        pair.call(read)
+        reads.clear()
+        pair.call(read)
+        assert not any(tensor is weights for tensor in reads)
+        node.write(weights)
+        assert pair.call(read) == 1
+    finally:
+        pair.end_run()
+    assert sys.getprofile() is None
+
+
+@pytest.mark.parametrize("make", [torch.ones, lambda *shape: numpy.ones(shape).T])
+def test_a_large_value_stays_from_run_to_run_unless_it_is_written_to_or_left_out(make):
+    values = make(2, LARGE)
+    twin = make(2, LARGE)
+
+    def read():
+        return float(values.sum()), float(twin.sum())
+
+    def write():
+        values[0] += 1
+        return read()
+
+    pair = Pair()
+    pair.call(read)
+    pair.end_run()
+    assert pair.call(write, is_dropped=True)[1] == 2 * LARGE
+    assert pair.call(write, is_dropped=True)[1] == 2 * LARGE
+    pair.call(read)
+    pair.end_run()
+    assert (pair.call(read), pair.sent < 2000) == (read(), True)
+    [stored] = pair.worker.store.tensors()
+    pair.end_run()
+    pair.call(lambda: None)
+    pair.end_run()
+    assert (stored.nbytes, pair.worker.store.tensors()) == (values.nbytes, [])
+
+
+def test_a_stored_value_that_a_dropped_call_wrote_to_is_sent_again():
+    values = torch.zeros(LARGE)
+    pair = Pair()
+    pair.call(lambda: values.data.add_(1), is_dropped=True)
+    pair.end_run()
+    assert pair.call(lambda: values.sum().item()) == 0
 
 
 @pytest.mark.parametrize("size", [1, 100, 1 << 14, 200_001])

@@ -10,26 +10,60 @@ The ends take turns, and so count in step: ComfyUI writes before a call, and a w
 from __future__ import annotations
 
 import functools
+import gc
 import io
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from types import CellType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ...parallel.tokens.tensor import whole
-from ...protocol.messages import Serialized
-from ...tensors.weights import Absent
+from ...errors import PatchError
+from ...protocol import doubts
+from ...tensors.views import as_bytes
 from .. import serialize
-from .kept import KeptTensor
-from .watch import SMALL_BYTES, Edit, Globals, Watch, fixed_parts, watch_of
+from .kept import KeptTensor, Piece, SentPiece, arrive, frozen, pieces_of
+from .kinds import fixed_parts, watch_of
+from .managed import ManagedModule, roots_of
+from .store import Store, Stored
+from .watch import Edit, Globals, NotMirrored, Values, Watch
+from .weak import Weak, targets_of
+from .writer import HostWriter, WorkerWriter, Writer
 
 Changes = list[tuple[Hashable, Any]]
 """For each object that has changed, its name and what its watch has found."""
-Fetch = Callable[[Sequence[int]], list[Serialized[Tensor]]]
-"""Gets the kept tensors of those numbers from a worker."""
+
+
+class Workers(Protocol):
+    """What ComfyUI's end asks of them between two calls."""
+
+    def kept(self, numbers: Sequence[int], undone_call: int | None) -> list[SentPiece]: ...
+
+    def stored(self, checksums: Sequence[str]) -> Iterable[str]:
+        """Those values that every worker has."""
+
+
+class Update(NamedTuple):
+    """What ComfyUI's process tells the workers before a call."""
+
+    call: int
+    data: bytes
+    large: Mapping[str, bytes]
+    """By their checksum, the values that `data` names and a worker lacks."""
+    fetched: Sequence[int]
+    """The kept tensors that ComfyUI's process now has too."""
+    dropped: Sequence[Hashable]
+    ids: Mapping[Hashable, int]
+    """What `id` gives in ComfyUI's process, once a patch's code names it."""
+    libraries: Sequence[str]
+    """The modules that the new code imports."""
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data) + sum(map(len, self.large.values()))
 
 
 class _Kept(NamedTuple):
@@ -39,57 +73,6 @@ class _Kept(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_on_device: bool
-
-
-class _Writer(serialize.Writer):
-    """Notes what it has written, and how."""
-
-    def __init__(self, file: io.BytesIO, end: _End, keep: Callable[[Tensor], Hashable]) -> None:
-        """`keep` names a large tensor, if that is not to be written."""
-        super().__init__(file, end.device, end.names)
-        self._end = end
-        self._keep = keep
-        self.met: dict[int, Any] = {}
-        self.copied_code: set[int] = set()
-        self.globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
-        """By the `id` of a file's variables: what is written for them, and the names in use."""
-
-    def persistent_id(self, obj: Any) -> Hashable | None:
-        name = super().persistent_id(obj) or (self._keep(obj) if _is_large(obj) else None)
-        if name is None:
-            self.met[id(obj)] = obj
-        return name
-
-    def reduce_tensor(self, tensor: Tensor) -> Any:
-        return super().reduce_tensor(whole(tensor, ""))
-
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is FunctionType:
-            known = (cell for cell in obj.__closure__ or () if id(cell) in self._names)
-            self._cells.update({id(cell): (cell, cell) for cell in known})
-        reduced = super().reducer_override(obj)
-        if serialize.is_copied_code(obj, reduced):
-            self.copied_code.add(id(obj))
-            if type(obj) is FunctionType:
-                return self._sharing_globals(obj.__globals__, reduced)
-        return reduced
-
-    def counterpart(self, obj: Any) -> Any:
-        """What was written to become the other end's `obj`."""
-        if isinstance(obj, CellType):
-            return self._cells[id(obj)][1]
-        return self.globals[id(obj)][0] if id(obj) in self.globals else obj
-
-    def _sharing_globals(self, variables: dict[str, Any], reduced: Any) -> Any:
-        make, (code, written, *more), (attributes, slots), *rest = reduced
-        used = slots["__globals__"]
-        watch = self._end.watch_on(variables)
-        if isinstance(watch, Globals):
-            written = variables
-            used = {k: v for k, v in used.items() if watch.only is not None and k not in watch.only}
-        self.met[id(variables)] = variables
-        self.globals.setdefault(id(variables), (written, set()))[1].update(used)
-        return make, (code, written, *more), (attributes, {**slots, "__globals__": used}), *rest
 
 
 class _End:
@@ -105,17 +88,13 @@ class _End:
     def watch_on(self, obj: Any) -> Watch | None:
         return self._watches.get(self.names.get(id(obj)))
 
-    def _keep(self, tensor: Tensor) -> Hashable:
-        return None
-
-    def _changes(self) -> Changes:
-        found = ((name, watch.change()) for name, watch in self._watches.items())
+    def _changes(self, is_quiet: bool = False) -> Changes:
+        watches = [(k, w) for k, w in self._watches.items() if not (is_quiet and w.ram_bytes)]
+        found = ((name, watch.change()) for name, watch in watches)
         return [(name, change) for name, change in found if change is not None]
 
-    def _write(self, changes: Changes, more: Any, roots: Iterable[Any]) -> tuple[bytes, _Writer]:
+    def _write(self, writer: Writer, changes: Changes, more: Any, roots: Iterable[Any]) -> None:
         """`roots` are the objects in `more`."""
-        file = io.BytesIO()
-        writer = _Writer(file, self, self._keep)
         writer.dump((changes, more))
 
         changed = [self._watches[name] for name, _ in changes]
@@ -124,63 +103,80 @@ class _End:
             if isinstance(watch, Globals) and watch.only is not None:
                 watch.only |= used
                 changed.append(watch)
-        new: dict[int, Watch] = {}
-        copied: list[bool] = []
+        managed = roots_of(writer.met.values())
+        new: list[Watch] = []
+        described = []
 
         def adopt(obj: Any) -> Iterable[Any]:
             if id(obj) not in writer.met or id(obj) in self.names:
                 return ()
-            copied.append(self._is_copied(obj, writer))
-            if id(obj) in writer.globals:
-                new[id(obj)] = Globals(obj, only=writer.globals[id(obj)][1])
-            else:
-                new[id(obj)] = watch_of(obj, copied[-1])
-            return new[id(obj)].parts()
+            only = writer.globals[id(obj)][1] if id(obj) in writer.globals else None
+            kind = (self._is_copied(obj, writer), only is not None, managed.get(id(obj)))
+            described.append((writer.counterpart(obj), *kind))
+            new.append(self._watch(obj, *kind) if only is None else Globals(obj, only))
+            return new[-1].parts()
 
         self._walk([*roots, *(part for watch in changed for part in watch.parts())], adopt)
-        counterparts = [writer.counterpart(watch.obj) for watch in new.values()]
-        are_globals = [key in writer.globals for key in new]
-        writer.dump(list(zip(counterparts, copied, are_globals, strict=True)))
+        writer.dump(described)
         for watch in changed:
             watch.reset()
-        self._add(new.values())
-        return file.getvalue(), writer
+        self._add(new)
+        self._require_targets([*new, *changed])
 
     def _read(self, reader: serialize.Reader) -> Any:
         """Returns what was written beside the changes."""
-        # Not as inference tensors, so that torch counts the writes to them.
+        # Not as inference tensors, which could not be written to outside of that mode.
         with torch.inference_mode(False), torch.no_grad():
             changes, more = reader.load()
-            new = reader.load()
+            described = reader.load()
         for name, change in changes:
             self._watches[name].apply(change)
             self._watches[name].reset()
         for watch in self._watches.values():
             if isinstance(watch, Globals):  # a new function brings the variables that it uses
                 watch.reset()
-        self._add(
-            Globals(obj) if are_globals else watch_of(obj, is_copied)
-            for obj, is_copied, are_globals in new
-        )
+        self._add(self._watch(*each) for each in described)
         return more
 
-    def _is_copied(self, obj: Any, writer: _Writer) -> bool:
-        code = obj if isinstance(obj, FunctionType | type | ModuleType) else type(obj)
-        watch = self.watch_on(code)
-        return id(code) in writer.copied_code or (watch is not None and type(watch) is not Watch)
+    def _watch(self, obj: Any, is_copied: bool, are_globals: bool, root: Any) -> Watch:
+        """`root` is set for a module that ComfyUI loads."""
+        if root is not None:
+            return ManagedModule(obj, root, is_on_host=isinstance(self, HostEnd))
+        return Globals(obj) if are_globals else watch_of(obj, is_copied)
+
+    def _is_copied(self, obj: Any, writer: Writer) -> bool:
+        is_code = issubclass(type(obj), FunctionType | type | ModuleType)
+        return is_code and id(obj) in writer.copied_code
+
+    def _has(self, obj: Any) -> bool:
+        return id(obj) in self.names
+
+    def _strays(self, watches: Iterable[Watch]) -> list[str]:
+        """Describes the targets of weak references that the other end has nothing to hold by."""
+        references = [watch.obj for watch in watches if isinstance(watch, Weak)]
+        targets = (target for reference in references for target in targets_of(reference))
+        return [serialize.describe(target) for target in targets if not self._has(target)]
+
+    def _require_targets(self, watches: Iterable[Watch]) -> None:
+        if strays := self._strays(watches):
+            raise PatchError(f"A patch has a weak reference to {strays[0]}, which no patch holds.")
 
     def _add(self, watches: Iterable[Watch]) -> None:
         for watch in watches:
-            name = ("object", self.count)
+            self._name(("object", self.count), watch)
             self.count += 1
-            self._watches[name] = watch
-            self.objects[name] = watch.obj
-            self.names[id(watch.obj)] = name
 
-    def _drop(self, names: Iterable[Hashable]) -> None:
+    def _name(self, name: Hashable, watch: Watch) -> None:
+        self._watches[name] = watch
+        self.objects[name] = watch.obj
+        self.names[id(watch.obj)] = name
+
+    def _drop(self, names: Sequence[Hashable]) -> None:
         for name in names:
             self._watches.pop(name, None)
             self.names.pop(id(self.objects.pop(name)), None)
+        if names and self._strays(self._watches.values()):
+            gc.collect()  # so that such a reference is dead at both ends, if it is at either
 
     def _walk(self, roots: Iterable[Any], visit: Callable[[Any], Iterable[Any]]) -> None:
         """Visits once each object that needs a watch. `visit` gives the parts to go on with."""
@@ -194,30 +190,36 @@ class _End:
                 waiting.extend(visit(obj) if parts is None else parts)
 
 
-class Update(NamedTuple):
-    """What ComfyUI's process tells the workers before a call."""
-
-    data: bytes = b""
-    dropped: Sequence[Hashable] = ()
-    libraries: Sequence[str] = ()
-    """The modules that the new code imports."""
-
-
 class HostEnd(_End):
-    def __init__(self, device: torch.device, shared: Mapping[Hashable, Any], fetch: Fetch) -> None:
-        super().__init__(device, shared)
-        self._fetch = fetch
+    def __init__(
+        self, device: torch.device, shared: Mapping[Hashable, Any], workers: Workers
+    ) -> None:
+        super().__init__(device, {**shared, "id": id})
+        self._workers = workers
+        self._calls = 0
+        self._open_call: int | None = None
+        """The call whose changes have not been read. If they never are, it is undone."""
         self._kept = weakref.WeakValueDictionary[int, KeptTensor]()
+        self._finalizers: dict[int, weakref.finalize[Any, Any]] = {}
         self._released: list[int] = []
+        self._fetched: list[int] = []
+        self._told_ids: set[Hashable] | None = None
         self._may_hold_garbage = False
+        self._count_when_collected = 0
 
     @property
     def has_kept_tensors(self) -> bool:
         return bool(self._kept)
 
-    def write(self, roots: Sequence[Any]) -> Update:
-        """`roots` are all the patches that the workers are to have. After an error, the ends are
-        out of step."""
+    @property
+    def ram_bytes(self) -> int:
+        """What `write` has to read of RAM, unless all has been quiet."""
+        return sum(watch.ram_bytes for watch in self._watches.values())
+
+    def write(self, roots: Sequence[Any], is_quiet: bool = False) -> Update:
+        """`roots` are all the patches that the workers are to have. It `is_quiet` if nothing can
+        have written to their large values. After an error, the ends are out of step."""
+        self._open_call = None
         new: list[Any] = []
 
         def note(obj: Any) -> Iterable[Any]:
@@ -226,67 +228,119 @@ class HostEnd(_End):
             return ()
 
         self._walk(roots, note)
-        changes = self._changes()
-        update = Update()
-        if new or changes:
-            with serialize.node_code_by_value():
-                data, writer = self._write(changes, new, new)
-            update = Update(data, libraries=serialize.modules_named(writer.met.values()))
-        dropped = self._drop_unreachable(roots) if update.data or self._may_hold_garbage else []
-        released = {self._released.pop() for _ in range(len(self._released))}
-        dropped += [("kept", number) for number in released if number not in self._kept]
-        return update._replace(dropped=dropped)
+        changes = self._changes(is_quiet)
+        self._may_hold_garbage |= bool(changes)
+        data, large, libraries = self._write_new(changes, new) if new or changes else (b"", {}, [])
+        del changes
+        released = {self._released.pop() for _ in range(len(self._released))} - set(self._kept)
+        dropped: list[Hashable] = [("kept", n) for n in released if ("kept", n) not in self.objects]
+        # Each call brings a few new containers, which are not worth a walk through a whole model.
+        has_grown = 8 * (self.count - self._count_when_collected) > len(self._watches)
+        if has_grown or self._may_hold_garbage or large:
+            dropped += self._drop_unreachable(roots)
+        self._may_hold_garbage = bool(large)
+        fetched = [self._fetched.pop() for _ in range(len(self._fetched))]
+        update = Update(
+            self._calls, data, self._missing(large), fetched, dropped, self._new_ids(), libraries
+        )
+        self._open_call = self._calls
+        self._calls += 1
+        return update
 
     def read(self, data: bytes) -> Mapping[Hashable, Edit]:
-        """Makes a worker's changes to the patches. Returns those to the model."""
-        self._may_hold_garbage = True
-        edits: Mapping[Hashable, Edit] = self._read(_HostReader(data, self))
+        """Makes a call's changes to the patches, if it has any. Returns those to the model."""
+        edits: Mapping[Hashable, Edit] = self._read(_HostReader(data, self)) if data else {}
+        self._may_hold_garbage |= bool(data)
+        self._open_call = None
         return edits
 
-    def close(self, can_fetch: bool) -> None:
-        """Brings here the kept tensors that anything still refers to."""
+    def close(self, can_fetch: bool, is_lazy: bool = False) -> None:
+        """Brings here the kept tensors that anything still refers to. If it `is_lazy`, they rest in
+        RAM until they are used."""
         self._watches.clear()
         self.objects.clear()
-        fetch = self._fetch
-        del self._fetch  # a kept tensor's finalizer holds this end, and would hold the model
         kept = dict(self._kept)
         self._kept.clear()
+        for finalizer in self._finalizers.values():
+            finalizer.detach()
         for tensor in kept.values():
             tensor.fetch = None
-        if kept and can_fetch:
-            for tensor, data in zip(kept.values(), fetch(list(kept)), strict=True):
-                tensor.arrived = data
+        for sent in self._workers.kept(list(kept), self._open_call) if kept and can_fetch else ():
+            tensors = weakref.WeakValueDictionary({n: kept[n] for n in sent.numbers if n in kept})
+            fetch = functools.partial(arrive, sent, self.device, tensors)
+            for tensor in tensors.values():
+                tensor.fetch = fetch
+            if not is_lazy:
+                fetch()
 
     def stand_in(self, kept: _Kept) -> KeptTensor:
-        tensor = self._kept.get(kept.number)
+        number = kept.number
+        tensor = self._kept.get(number)
         if tensor is None:
             device = self.device if kept.is_on_device else torch.device("cpu")
             tensor = KeptTensor(kept.shape, kept.dtype, device)
-            tensor.fetch = functools.partial(self._fetch_one, kept.number)
-            self.count = max(self.count, kept.number + 1)
-            self._kept[kept.number] = tensor
-            self.names[id(tensor)] = ("kept", kept.number)
-            weakref.finalize(tensor, self._release, id(tensor), kept.number)
+            tensor.fetch = functools.partial(self._fetch, number)
+            self.count = max(self.count, number + 1)
+            self._kept[number] = tensor
+            self.names[id(tensor)] = ("kept", number)
+            self._finalizers[number] = weakref.finalize(tensor, self._release, id(tensor), number)
         return tensor
 
-    def _fetch_one(self, number: int) -> Serialized[Tensor]:
-        return self._fetch([number])[0]
+    def _write_new(
+        self, changes: Changes, new: list[Any]
+    ) -> tuple[bytes, dict[str, Tensor], list[str]]:
+        """Gives the pickle, the large values that it names, and its code's libraries."""
+        file = io.BytesIO()
+        writer = HostWriter(file, self.device, self.names, self.watch_on)
+        with serialize.node_code_by_value():
+            self._write(writer, changes, new, new)
+        if writer.names_id and self._told_ids is None:
+            self._told_ids = set()
+        return file.getvalue(), writer.large, serialize.modules_named(writer.met.values())
+
+    def _missing(self, large: Mapping[str, Tensor]) -> dict[str, bytes]:
+        stored = set(self._workers.stored(list(large))) if large else set()
+        return {k: as_bytes(v).cpu().numpy().tobytes() for k, v in large.items() if k not in stored}
+
+    def _new_ids(self) -> dict[Hashable, int]:
+        told = self._told_ids
+        if told is None:
+            return {}
+        objects = dict(self.objects)
+        objects.update((("kept", number), tensor) for number, tensor in self._kept.items())
+        self._told_ids = set(objects)
+        return {name: id(obj) for name, obj in objects.items() if name not in told}
+
+    def _fetch(self, number: int) -> None:
+        """From here on both ends have the tensor, and watch it as any other."""
+        for sent in self._workers.kept([number], self._open_call):
+            tensors = {n: self._kept[n] for n in sent.numbers if n in self._kept}
+            arrive(sent, self.device, tensors)
+            for each, tensor in tensors.items():
+                del self._kept[each]
+                self._finalizers.pop(each).detach()
+                self._name(("kept", each), Values(tensor))
+                self._fetched.append(each)
+        self._may_hold_garbage = True
 
     def _release(self, key: int, number: int) -> None:
         del self.names[key]
+        del self._finalizers[number]
         self._released.append(number)
 
     def _drop_unreachable(self, roots: Sequence[Any]) -> list[Hashable]:
         """Whatever comes again later is sent again, with the state that it has here."""
-        self._may_hold_garbage = False
-        unreached = dict(self._watches)
+        self._count_when_collected = self.count
+        unreached = dict.fromkeys(self._watches)
 
         def reach(obj: Any) -> Iterable[Any]:
-            watch = unreached.pop(self.names.get(id(obj)), None)
-            return watch.parts() if watch else ()
+            name = self.names.get(id(obj))
+            unreached.pop(name, None)
+            return self._watches[name].parts() if name in self._watches else ()
 
         self._walk(roots, reach)
-        self._drop(unreached)
+        self._drop(list(unreached))
+        self._require_targets(self._watches.values())
         return list(unreached)
 
 
@@ -300,43 +354,98 @@ class _HostReader(serialize.Reader):
         return self._end.stand_in(name) if is_kept else super().persistent_load(name)
 
 
+class _WorkerReader(serialize.Reader):
+    def __init__(self, update: Update, end: WorkerEnd, store: Store) -> None:
+        super().__init__(io.BytesIO(update.data), end.device, end.objects)
+        self._large = update.large
+        self._store = store
+
+    def persistent_load(self, name: Any) -> Any:
+        if isinstance(name, Stored):
+            return self._store.take(name, self._large.get(name.checksum))
+        return super().persistent_load(name)
+
+
+class _HostsId:
+    """A patch's `id` on a worker, so that a table which is keyed by it serves at both ends."""
+
+    def __init__(self) -> None:
+        self.known: dict[int, int] = {}
+        self.given: set[int] = set()
+        """The worker's own numbers that the present call has got. They must not change."""
+
+    def __call__(self, obj: object) -> int:
+        # An object is hashed while it is unpickled, and `copy` keys its notes by the real `id`.
+        if sys._getframe(1).f_code.co_name in ("__hash__", "__deepcopy__"):
+            return id(obj)
+        if id(obj) not in self.known:
+            self.given.add(id(obj))
+        return self.known.get(id(obj), id(obj))
+
+
 class WorkerEnd(_End):
-    def __init__(self, device: torch.device, shared: Mapping[Hashable, Any]) -> None:
-        super().__init__(device, shared)
+    def __init__(self, device: torch.device, shared: Mapping[Hashable, Any], store: Store) -> None:
+        self._id = _HostsId()
+        super().__init__(device, {**shared, "id": self._id})
+        self._store = store
         self._kept: dict[int, _Kept] = {}
         """By the tensor's `id`."""
+        self._before: dict[int, list[Piece]] = {}
+        """By the latest call's number, the kept tensors as it has found them."""
 
     def read(self, update: Update) -> None:
+        self._before = {}
+        own = {self.names.get(key) for key in self._id.given}
+        own |= {("kept", self._kept[key].number) for key in self._id.given & self._kept.keys()}
+        self._id.given.clear()
+        for number in update.fetched:
+            del self._kept[id(self.objects["kept", number])]
+            self._name(("kept", number), Values(self.objects["kept", number]))
         if update.data:
-            self._read(serialize.Reader(io.BytesIO(update.data), self.device, self.objects))
+            self._read(_WorkerReader(update, self, self._store))
+        for name in update.ids.keys() - own:
+            self._id.known[id(self.objects[name])] = update.ids[name]
         for name in update.dropped:
             self._kept.pop(id(self.objects[name]), None)
+            self._id.known.pop(id(self.objects[name]), None)
         self._drop(update.dropped)
+        self._before = {update.call: list(map(frozen, self._pieces()))}
 
     def write(self, edits: Mapping[Hashable, Edit]) -> bytes:
-        """The call's changes to the patches, and its `edits` to the model, if there are any."""
-        changes = self._changes()
-        if not changes and not edits:
-            return b""
-        sent = []
-        for name, change in changes:
-            if self.can_send(change):
-                sent.append((name, change))
-            else:  # a lock or a GPU's event, say, stays here until the run ends
-                self._watches[name].reset()
-        values = [value for edit in edits.values() for value in edit.values.values()]
-        return self._write(sent, edits, values)[0]
-
-    def can_send(self, value: Any) -> bool:
+        """The call's changes to the patches, and its `edits` to the model, if there are any. It is
+        a doubt if one cannot be sent, and the ends are then out of step."""
+        file = io.BytesIO()
         try:
-            _Writer(io.BytesIO(), self, keep=id).dump(value)
-        except Exception:  # pickling runs the object's own code, which may raise anything
-            return False
-        return True
+            changes = self._changes()
+            # A write to a kept tensor is not looked for, so a worker that has idled may miss one.
+            if changes or edits or self._kept:
+                writer = WorkerWriter(file, self.device, self.names, self.watch_on, keep=self._keep)
+                values = [value for edit in edits.values() for value in edit.values.values()]
+                self._write(writer, changes, edits, values)
+        except NotMirrored as change:
+            doubts.note(f"A patch changes {change}, which ComfyUI's process cannot be told.")
+        except PatchError as error:
+            doubts.note(str(error))
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # pickling runs the object's own code, which may raise anything
+            doubts.note(f"A patch keeps a value that cannot be sent to ComfyUI's process: {error}.")
+        else:
+            return file.getvalue()
+        return b""
 
-    def kept(self, numbers: Sequence[int]) -> list[Serialized[Tensor]]:
-        tensors = (whole(self.objects["kept", number], "") for number in numbers)
-        return [serialize.dumps(tensor, self.device) for tensor in tensors]
+    def kept(self, numbers: Sequence[int], undone_call: int | None) -> list[SentPiece]:
+        """As they are, or as they were before that call if it has come here."""
+        pieces = self._before[undone_call] if undone_call in self._before else self._pieces()
+        wanted = (piece for piece in pieces if not piece.views.keys().isdisjoint(numbers))
+        return [SentPiece(list(each.views), serialize.dumps(each, self.device)) for each in wanted]
+
+    def _pieces(self) -> Iterable[Piece]:
+        numbers = (kept.number for kept in self._kept.values())
+        return pieces_of({number: self.objects["kept", number] for number in numbers})
+
+    def _has(self, obj: Any) -> bool:
+        return super()._has(obj) or id(obj) in self._kept
 
     def _keep(self, tensor: Tensor) -> Hashable:
         if id(tensor) not in self._kept:
@@ -345,8 +454,3 @@ class WorkerEnd(_End):
             self.objects["kept", self.count] = tensor
             self.count += 1
         return self._kept[id(tensor)]
-
-
-def _is_large(obj: Any) -> bool:
-    is_tensor = isinstance(obj, Tensor) and not isinstance(obj, Absent | KeptTensor)
-    return is_tensor and obj.numel() * obj.element_size() > SMALL_BYTES

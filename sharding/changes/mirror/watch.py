@@ -6,39 +6,36 @@ import copyreg
 import functools
 import hashlib
 import itertools
-import pickle
-import random
-from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from operator import is_
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch import Tensor
 
 from ...parallel.tokens.tensor import whole
+from ...protocol.messages import Serialized
 from ...tensors.views import as_bytes
 from .. import serialize
 
 SMALL_BYTES = 1 << 16
-"""Tensors up to this size are compared by their contents, and travel both ways."""
+"""A larger tensor stays on the worker that has made it, or that has been sent it."""
 _CPU_PIECE = 1 << 19
 _DEVICE_PIECE = 1 << 25
 """The bytes that are added up at once: within a CPU's cache, and with few launches on a GPU."""
 
-_BLACK_BOXES = (
-    random.Random, torch.Generator, numpy.ndarray, numpy.random.Generator,
-    numpy.random.RandomState, itertools.count, bytearray,
-)  # fmt: skip
-"""Their state shows only in their pickle. When it changes, their holder gets a new copy."""
-_MANAGED = ("comfy.model_patcher", "comfy.sd", "comfy.controlnet", "comfy.weight_adapter.bypass")
-"""The files of ComfyUI's classes that load models. Each process loads its own copy."""
+
+class NotMirrored(Exception):
+    """A watch has found a change that cannot be made in place. ComfyUI's process then sends all
+    anew, and a worker has a doubt. The message says what has changed."""
 
 
 class Watch:
     """This one is for an object that does not change."""
+
+    ram_bytes = 0
+    """The large values in RAM that `change` has to read."""
 
     def __init__(self, obj: Any) -> None:
         self.obj = obj
@@ -59,15 +56,17 @@ class Watch:
         return ()
 
 
-class _Items(Watch):
+class Items(Watch):
     """A list, a deque, a set or a dict. A change is all of its contents."""
 
     def reset(self) -> None:
-        self._seen = list(map(_marked, self.parts()))
+        self._seen = self.parts()
 
     def change(self) -> list[Any] | None:
+        if not self._seen and not self.obj:  # each torch module has a dozen empty tables
+            return None
         now = self.parts()
-        is_same = len(now) == len(self._seen) and all(map(_is_same, self._seen, now))
+        is_same = len(now) == len(self._seen) and all(map(is_equal_value, self._seen, now))
         return None if is_same else now
 
     def apply(self, change: list[Any]) -> None:
@@ -90,18 +89,20 @@ class Edit(NamedTuple):
     removed: list[str]
 
 
+def edit_between(before: Mapping[str, Any], now: Mapping[str, Any]) -> Edit:
+    values = {k: v for k, v in now.items() if k not in before or not is_equal_value(before[k], v)}
+    return Edit(values, [name for name in before if name not in now])
+
+
 class Attributes(Watch):
     """An instance or a class. A change is an `Edit`."""
 
     def reset(self) -> None:
-        self._seen = {name: _marked(value) for name, value in self._contents().items()}
+        self._seen = dict(self._contents())
 
     def change(self) -> Edit | None:
-        now = self._contents()
-        seen = self._seen
-        values = {k: v for k, v in now.items() if k not in seen or not _is_same(seen[k], v)}
-        removed = [name for name in seen if name not in now]
-        return Edit(values, removed) if values or removed else None
+        edit = edit_between(self._seen, self._contents())
+        return edit if edit.values or edit.removed else None
 
     def apply(self, change: Edit) -> None:
         for name, value in change.values.items():
@@ -134,14 +135,14 @@ class Attributes(Watch):
             object.__delattr__(self.obj, name)
 
 
-class _Function(Attributes):
+class Function(Attributes):
     def parts(self) -> Iterable[Any]:
         function = self.obj
         defaults = (function.__defaults__, *(function.__kwdefaults__ or {}).values())
         return (*vars(function).values(), *defaults, function.__closure__, function.__globals__)
 
 
-class _Cell(Attributes):
+class Cell(Attributes):
     """A variable that closures share."""
 
     def _contents(self) -> Mapping[str, Any]:
@@ -172,28 +173,62 @@ class Globals(Attributes):
         del self.obj[name]
 
 
-class _Values(Watch):
-    """A tensor that may be written in place. torch counts no writes to an inference tensor, as all
-    that nodes make are, so a large one of those is compared by a checksum."""
+class _Written(NamedTuple):
+    values: Serialized[Tensor] | None
+    device: torch.device | None
+    """Where it has moved to, as a parameter does with its module."""
+
+
+class Values(Watch):
+    """A tensor, compared by value. torch counts no write to an inference tensor, as all that nodes
+    make are, and none through `data` or numpy."""
 
     def reset(self) -> None:
-        self._seen = self._mark()
+        self._seen = mark(self.obj)
+        self._device = self.obj.device
+        self.ram_bytes = ram_bytes(self.obj)
 
-    def change(self) -> Any:
-        is_same = self._mark() == self._seen
-        return None if is_same else serialize.dumps(self.obj.cpu(), serialize.NO_DEVICE)
-
-    def apply(self, change: Any) -> None:
-        with torch.inference_mode(self.obj.is_inference()), torch.no_grad():
-            self.obj.copy_(serialize.loads(change, serialize.NO_DEVICE))
-
-    def _mark(self) -> object:
-        tensor = whole(self.obj, "")
-        if type(tensor) is not Tensor:
+    def change(self) -> _Written | None:
+        is_same = mark(self.obj) == self._seen
+        has_moved = self.obj.device != self._device
+        if is_same and not has_moved:
             return None
-        if tensor.nbytes <= SMALL_BYTES:
-            return _contents(tensor)
-        return checksum(tensor) if tensor.is_inference() else tensor._version
+        tensor = whole(self.obj, "").detach()
+        values = None if is_same else serialize.dumps(tensor, serialize.NO_DEVICE)
+        return _Written(values, tensor.device if has_moved else None)
+
+    def apply(self, change: _Written) -> None:
+        tensor = whole(self.obj, "")
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            new = serialize.loads(change.values, serialize.NO_DEVICE) if change.values else tensor
+            if not change.device and (new.dtype, new.shape) == (tensor.dtype, tensor.shape):
+                tensor.copy_(new)
+            else:
+                tensor.data = new.to(change.device or tensor.device)
+
+
+def mark(tensor: Tensor) -> Hashable:
+    """What differs once its values do. It is None where they are elsewhere, as in a file."""
+    tensor = whole(tensor, "")
+    if hasattr(tensor, "__tensor_flatten__"):
+        return tensor.dtype, *map(mark, _inner(tensor))
+    if not _has_memory(tensor):
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        return checksum(Tensor.as_subclass(tensor, Tensor))
+
+
+def ram_bytes(tensor: Tensor) -> int:
+    """What its `mark` reads of RAM, if that is much."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return sum(map(ram_bytes, _inner(tensor)))
+    is_in_ram = _has_memory(tensor) and tensor.device.type == "cpu"
+    return tensor.nbytes if is_in_ram and tensor.nbytes > SMALL_BYTES else 0
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not is_wrapper and not tensor.is_meta and tensor.layout == torch.strided
 
 
 def _contents(tensor: Tensor) -> bytes:
@@ -237,59 +272,15 @@ def _factors(device: torch.device) -> Tensor:
     return (torch.frombuffer(noise, dtype=torch.int64) | 1).to(device)
 
 
-def watch_of(obj: Any, is_copied_code: bool) -> Watch:
-    """`is_copied_code` is whether the object, if it is a function, a class or a module, or else its
-    class, was pickled with its code. Any other code is imported at each end."""
-    if isinstance(obj, Tensor):
-        return _Values(obj)
-    if isinstance(obj, list | deque | set | dict):
-        return _Items(obj)
-    if isinstance(obj, CellType):
-        return _Cell(obj)
-    if isinstance(obj, FunctionType):
-        return _Function(obj) if is_copied_code else Watch(obj)
-    if isinstance(obj, type | ModuleType | torch.nn.Module):
-        return Attributes(obj) if is_copied_code else Watch(obj)
-    is_managed = any(kind.__module__ in _MANAGED for kind in type(obj).__mro__)
-    is_singleton = type(obj).__module__.partition(".")[0] in ("torch", "logging")
-    return Watch(obj) if is_managed or is_singleton else Attributes(obj)
-
-
-def fixed_parts(obj: Any) -> Iterable[Any] | None:
-    """What an object holds if it needs no watch, being a plain value or a fixed wrapper."""
-    if isinstance(obj, tuple | frozenset):
-        return obj
-    if isinstance(obj, MethodType):
-        return obj.__func__, obj.__self__
-    if isinstance(obj, functools.partial):
-        return obj.func, *obj.args, *obj.keywords.values()
-    if isinstance(obj, staticmethod | classmethod):
-        return [obj.__func__]
-    if isinstance(obj, property):
-        return obj.fget, obj.fset
-    if (inner := serialize.uncompiled(obj)) is not obj:
-        return [inner]
-    return () if isinstance(obj, (*serialize.VALUES, *_BLACK_BOXES)) else None
-
-
-def _marked(value: Any) -> tuple[Any, bytes | None]:
-    return value, pickle.dumps(value) if isinstance(value, _BLACK_BOXES) else None
-
-
-def _is_same(seen: tuple[Any, bytes | None], value: Any) -> bool:
-    before, state = seen
-    if before is value:
-        return state is None or state == pickle.dumps(value)
-    return is_equal_value(before, value)
-
-
 def is_equal_value(one: Any, other: Any) -> bool:
     """Whether a patch that sets `other` in place of `one` has changed nothing."""
+    if one is other:
+        return True
     if type(one) is not type(other):
         return False
     if isinstance(one, tuple):
         return len(one) == len(other) and all(map(is_equal_value, one, other))
-    return one is other or (isinstance(one, serialize.VALUES) and bool(one == other))
+    return isinstance(one, serialize.VALUES) and bool(one == other)
 
 
 def holds_the_same(now: Mapping[str, Any], before: Mapping[str, Any]) -> bool:

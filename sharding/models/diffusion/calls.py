@@ -49,7 +49,9 @@ class CallWriter:
         arguments[OPTIONS] = {k: v for k, v in options.items() if k not in HOST_ONLY}
         if replaces_forward:
             arguments[OPTIONS].update(_inside_forward(options))
-        return self._calls(patcher, arguments, replaces_forward)
+        call, with_leftovers = self._calls(patcher, arguments, replaces_forward)
+        call.given_options = with_leftovers.given_options = options
+        return call, with_leftovers
 
     def method(self, patcher: Any, name: str, arguments: dict[str, Any]) -> ModelCall:
         return replace(self._calls(patcher, arguments, False)[0], method=name, compile=None)

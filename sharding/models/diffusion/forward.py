@@ -172,11 +172,10 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         if mismatch:
             return self._run_without_plan(pending, is_in_order, mismatch)
 
-        if constraints.on_workers:
-            replies = [result.outputs for result in results]
-            if not is_in_order:
-                self._state().require_unchanged(parts, predictions, replies, constraints.on_workers)
-            self._state().take_changes(replies, first)
+        replies = [result.outputs for result in results]
+        if constraints.on_workers and not is_in_order:
+            self._state().require_unchanged(parts, predictions, replies, constraints.on_workers)
+        self._state().take_changes(replies, first)
         if generators := predictions[0].generators:
             apply_generators(generators, self.device)
         self._report(pending, decision, reason, split, results)
@@ -226,7 +225,7 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         began = time.perf_counter()
         try:
             serialized, cache_update = state.pack(
-                calls, [w for r in busy for w in schedule.members(r)]
+                calls, [w for r in busy for w in schedule.members(r)], bool(constraints.on_workers)
             )
             inputs = ForwardInputs(
                 calls=dict(zip(busy, itertools.cycle(serialized))),
@@ -264,7 +263,7 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         state = self._run.state
         self._run = _Run()
         if state:
-            state.close()
+            state.close(is_lazy=True)
         self.weights.end_run()
 
     def batch_bytes(self, like: Workload) -> float:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...changes.attributes import Hook
 from ...changes.mirror.ends import Update
+from ...changes.mirror.watch import Edit
 from ...planner.schedule import LayerSplit
 from ...protocol.messages import Serialized
 from ...split.constraints import PatchConstraints
@@ -39,6 +41,10 @@ class ModelCall:
     """The random state, where a patch might draw from it."""
     method: str = ""
     """Another method of the network than its entry, such as one that prepares a prompt."""
+    given_options: dict[str, Any] = field(default_factory=dict)
+    """The caller's own `transformer_options`, which get the call's writes. They are not sent."""
+    mirrors_options: bool = False
+    """Whether those writes include other values than plain ones."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,23 @@ class CacheUpdate:
     tensors: dict[int, bytes]
     dropped_tensors: list[int]
     patches: Update
+    is_step: bool
+    """False for another method's call, which has only some of the patches."""
+
+
+@dataclass(frozen=True)
+class KeptQuestion:
+    """Asks a worker for tensors that patches have made there."""
+
+    numbers: Sequence[int]
+    undone_call: int | None
+
+
+@dataclass(frozen=True)
+class StoredQuestion:
+    """Asks a worker which of these large values it has."""
+
+    checksums: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -79,7 +102,7 @@ class ForwardInputs:
     def nbytes(self) -> int:
         calls = {id(call): call.data for call in self.calls.values()}.values()
         update = self.cache_update
-        return sum(map(len, [*calls, *update.tensors.values(), update.patches.data]))
+        return sum(map(len, [*calls, *update.tensors.values()])) + update.patches.nbytes
 
 
 @dataclass(frozen=True)
@@ -90,6 +113,8 @@ class ForwardOutputs:
     """What the patches have changed, from the same worker."""
     state_count: int | None = None
     """On any worker, its mirror's `count` if they have changed something."""
+    options: Edit | None = None
+    """The plain values that the call has set in `transformer_options`, from the first worker."""
     split: SplitReport = field(default_factory=SplitReport)
     mismatch: str = ""
     """How the model did not behave as its plan says. There is then no prediction."""

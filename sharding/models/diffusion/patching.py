@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -56,25 +56,16 @@ class Patching:
             yield
 
     @contextmanager
-    def taking_edits(
-        self, edits: dict[Hashable, Edit], can_send: Callable[[Any], bool]
-    ) -> Iterator[None]:
+    def taking_edits(self, edits: dict[Hashable, Edit]) -> Iterator[None]:
         """Moves into `edits` what is set inside on the modules and their classes. ComfyUI's model
         then holds it, where the patch's node may look for it, and sends it with the next call."""
         before = [dict(vars(owner)) for owner in self._editable.values()]
-        has_ended = False
-
-        def is_taken(value: Any) -> bool:
-            # After an error all goes, untried: pickling a split tensor would wait for the others.
-            return not has_ended or can_send(value)
-
         try:
             yield
-            has_ended = True
         finally:
             for (key, owner), attributes in zip(self._editable.items(), before, strict=True):
                 if not holds_the_same(vars(owner), attributes):
-                    edit = _take_edit(owner, attributes, is_taken)
+                    edit = _take_edit(owner, attributes)
                     if edit.values or edit.removed:
                         edits[key] = edit
 
@@ -90,13 +81,13 @@ class Patching:
             )
 
 
-def _take_edit(owner: Any, before: dict[str, Any], is_taken: Callable[[Any], bool]) -> Edit:
+def _take_edit(owner: Any, before: dict[str, Any]) -> Edit:
     now = dict(vars(owner))
     values = {
         name: value
         for name, value in now.items()
         if not name.startswith("__") and not is_equal_value(before.get(name, _UNSET), value)
-        if not is_own_method(owner, name, value) and is_taken(value)
+        if not is_own_method(owner, name, value)
     }
     removed = [name for name in before if name not in now]
     for name in (*values, *removed):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from contextlib import ExitStack
 from typing import Any
 
@@ -100,20 +100,22 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
             prediction=serialize.dumps(prediction, self._device),
             state=state,
             state_count=state_count,
+            options=self._cache.plain_options,
             split=report,
         )
 
-    def kept(self, numbers: Sequence[int]) -> list[Any]:
-        return self._cache.mirror.kept(numbers)
+    def kept(self, question: Any) -> list[Any]:
+        return self._cache.answer(question)
+
+    def held(self) -> list[torch.Tensor]:
+        return self._cache.store.tensors()
 
     def end_run(self) -> None:
-        self._cache = CacheReceiver(self._device, self._shared)
+        self._cache.end_run()
         self._empty_models_caches()
 
     def _update_cache(self, inputs: ForwardInputs) -> None:
         update = inputs.cache_update
-        if update.is_first:
-            self._cache = CacheReceiver(self._device, self._shared)
         libraries.guard(update.patches.libraries)
         with ExitStack() as stack:
             if update.patches.data:
@@ -138,12 +140,13 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
             # A patch's cache would never be unpinned, since its node's clean-up runs in ComfyUI.
             stack.enter_context(overridden(comfy.model_management, MAX_PINNED_MEMORY=-1))
             if constraints.on_workers:
-                stack.enter_context(self._patching.taking_edits(edits, self._cache.mirror.can_send))
+                stack.enter_context(self._patching.taking_edits(edits))
             if call.method or constraints.sees_tokens:  # TeaCache runs a block's norm by itself
                 stack.enter_context(self._fetching_on_demand())
             if call.method:
                 return getattr(self._network, call.method)(**call.arguments)
             options = call.arguments[OPTIONS]
+            stack.enter_context(self._cache.noting_options(call, edits))
             if compiles and "sample_sigmas" in options:  # one for each step
                 torch._dynamo.maybe_mark_dynamic(options["sample_sigmas"], 0)
             entry = self._network if call.replaces_forward else getattr(self._network, self._entry)

@@ -7,21 +7,34 @@ needs no special care: the cache is begun anew, with the state as it is by then.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from ...changes.mirror.kept import SentPiece
+from ...changes.mirror.quiet import Tripwire
+from ...changes.mirror.watch import NotMirrored
 from ...changes.snapshot import Snapshot
-from ...errors import WorkerError
+from ...errors import PatchError, WorkerError
 from ...host.weight_manager import WeightManager
 from ...protocol.messages import Serialized
+from ...split.attention import OPTIONS
+from . import options
 from .cache import CacheSender
-from .messages import CacheUpdate, ForwardOutputs, ModelCall, Prediction
+from .messages import (
+    CacheUpdate,
+    ForwardOutputs,
+    KeptQuestion,
+    ModelCall,
+    Prediction,
+    StoredQuestion,
+)
 
 _MOST_DISCARDED = 2
 """The steps of a run that may be computed in vain, before its prompts run in turn for good."""
+_QUICKLY_READ = 1 << 26
+"""Up to this many bytes, a checksum of what the patches hold costs less than a `Tripwire`."""
 
 
 class StateChanged(Exception):
@@ -46,6 +59,9 @@ class RunState:
         self._snapshot = snapshot
         self._arguments = (device, shared, aliases)
         self._cache: CacheSender | None = None
+        self._tripwire: Tripwire | None = None
+        self._given_options: dict[str, Any] = {}
+        self._awaits_changes = False
         self._holder = 0
         """The rank of a worker that has every kept tensor."""
         self.stale_ranks = frozenset[int]()
@@ -62,24 +78,42 @@ class RunState:
         return not must_wait
 
     def pack(
-        self, calls: Sequence[ModelCall], ranks: Sequence[int]
+        self, calls: Sequence[ModelCall], ranks: Sequence[int], is_patched: bool
     ) -> tuple[list[Serialized[ModelCall]], CacheUpdate]:
-        """`ranks` are the workers that are to compute."""
-        if self.stale_ranks.intersection(ranks):
-            self.close()
-        if self._cache is None:
-            self._cache = CacheSender(*self._arguments, fetch=self._fetch)
-        return self._cache.pack(calls)
+        """`ranks` are the workers that are to compute, and `is_patched` is whether a node's code
+        runs there. Unless `take_changes` follows, the calls leave the state as it was."""
+        is_quiet = self._remove_tripwire()
+        self._given_options = calls[0].given_options
+        is_in_step = not (self._awaits_changes or self.stale_ranks.intersection(ranks))
+        self._awaits_changes = is_patched
+        if self._cache and is_in_step:
+            with contextlib.suppress(NotMirrored):
+                return self._cache.pack(calls, is_patched, is_quiet)
+        self.close()
+        self._cache = CacheSender(*self._arguments, workers=self)
+        return self._cache.pack(calls, is_patched, is_quiet=False)
 
     def take_changes(self, outputs: Sequence[ForwardOutputs], rank: int) -> None:
         """`outputs` are every worker's, and that of `rank` has the changes."""
         assert self._cache
         first = outputs[rank]
-        self._has_changed = bool(first.state)
+        try:
+            edits = dict(self._cache.mirror.read(first.state))
+        except Exception as error:  # unpickling runs the object's own code
+            message = f"A patch keeps a value that ComfyUI's process cannot take: {error}."
+            raise PatchError(message) from error
+        if self._awaits_changes:
+            self._has_changed = bool(first.state)
+        self._awaits_changes = False
         self.stale_ranks |= {r for r, o in enumerate(outputs) if o.state_count != first.state_count}
+        for edit in filter(None, (first.options, edits.pop(OPTIONS, None))):
+            options.apply(edit, self._given_options)
+        self._given_options = {}
         if first.state:
             self._holder = rank
-            self._snapshot.apply(self._cache.mirror.read(first.state))
+            self._snapshot.apply(edits)
+        if self._cache.mirror.ram_bytes > _QUICKLY_READ:
+            self._tripwire = Tripwire()
 
     def require_unchanged(
         self,
@@ -97,7 +131,10 @@ class RunState:
             self.close()
             raise StateChanged(patch)
 
-    def close(self) -> None:
+    def close(self, is_lazy: bool = False) -> None:
+        """Afterwards the patches can run here: their kept tensors are ordinary ones. If it
+        `is_lazy`, each becomes one at its first use, and takes no memory on a device until then."""
+        self._remove_tripwire()
         cache = self._cache
         self._cache = None
         self.stale_ranks = frozenset()
@@ -106,14 +143,26 @@ class RunState:
                 self._snapshot.forget_replaced()
             # Workers that fail here have lost the tensors, which is said if they are ever read.
             with contextlib.suppress(WorkerError):
-                cache.close(can_fetch=self._weights.is_loaded)
+                cache.close(self._weights.is_loaded, is_lazy)
 
     def abandon(self) -> None:
         """For workers that have been started anew."""
+        self._remove_tripwire()
         if self._cache:
             self._cache.close(can_fetch=False)
         self._cache = None
         self.stale_ranks = frozenset()
 
-    def _fetch(self, numbers: Sequence[int]) -> list[Serialized[Tensor]]:
-        return self._weights.kept(self._holder, numbers)
+    def kept(self, numbers: Sequence[int], undone_call: int | None) -> list[SentPiece]:
+        return self._weights.kept(self._holder, KeptQuestion(numbers, undone_call))
+
+    def stored(self, checksums: Sequence[str]) -> Iterable[str]:
+        for rank in range(self._weights.layout.workers):
+            checksums = checksums and self._weights.kept(rank, StoredQuestion(checksums))
+        return checksums
+
+    def _remove_tripwire(self) -> bool:
+        """Returns whether no node's code has run here since the last call."""
+        tripwire = self._tripwire
+        self._tripwire = None
+        return tripwire is not None and tripwire.remove()
