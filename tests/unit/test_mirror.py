@@ -182,6 +182,23 @@ def test_a_files_variable_is_one_for_all_of_its_functions():
     assert (pair.call(read, [add]), TOTAL) == (before + 2, before + 2)
 
 
+def test_a_nodes_own_kind_of_dict_has_its_attributes_mirrored_too():
+    class Bank(dict):
+        mode = "write"
+
+    bank = Bank()
+
+    def fill():
+        bank[bank.mode] = 1
+        bank.filled = len(bank)
+
+    pair = Pair()
+    pair.call(fill)
+    bank.mode = "read"
+    pair.call(fill)
+    assert (bank, bank.filled) == ({"write": 1, "read": 1}, 2)
+
+
 def residual_cache():
     state = {}
 

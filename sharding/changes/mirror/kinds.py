@@ -21,7 +21,7 @@ from torch import Tensor
 from .. import serialize
 from .boxes import box_watch
 from .managed import holder_watch
-from .watch import Attributes, Cell, Function, Items, Values, Watch
+from .watch import Attributes, Cell, Function, Items, ItemsAndAttributes, Values, Watch
 from .weak import Weak, is_weak
 
 
@@ -33,7 +33,8 @@ def watch_of(obj: Any, is_copied_code: bool) -> Watch:
     if isinstance(obj, Tensor):
         return Values(obj)
     if isinstance(obj, list | deque | set | dict):
-        return Items(obj)
+        is_pythons = type(obj).__module__ in ("builtins", "collections")
+        return Items(obj) if is_pythons else ItemsAndAttributes(obj)
     if isinstance(obj, CellType):
         return Cell(obj)
     if isinstance(obj, FunctionType):

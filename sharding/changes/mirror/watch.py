@@ -135,6 +135,25 @@ class Attributes(Watch):
             object.__delattr__(self.obj, name)
 
 
+class ItemsAndAttributes(Watch):
+    """An instance of a node's own kind of list, set or dict."""
+
+    def reset(self) -> None:
+        self._both = (Items(self.obj), Attributes(self.obj))
+
+    def change(self) -> list[Any] | None:
+        changes = [watch.change() for watch in self._both]
+        return None if all(change is None for change in changes) else changes
+
+    def apply(self, change: list[Any]) -> None:
+        for watch, own in zip(self._both, change, strict=True):
+            if own is not None:
+                watch.apply(own)
+
+    def parts(self) -> Iterable[Any]:
+        return [part for watch in self._both for part in watch.parts()]
+
+
 class Function(Attributes):
     def parts(self) -> Iterable[Any]:
         function = self.obj
