@@ -47,6 +47,26 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("release", [NEWEST, *older] if everywhere else [NEWEST])
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Marks as thorough the cases of a test that its `by_default` does not name."""
+    made = yield
+    cases = made if isinstance(made, list) else []
+    if cases and (chosen := cases[0].get_closest_marker("by_default")):
+        if unknown := set(chosen.args) - set(map(case_id, cases)):
+            pytest.fail(f"{cases[0].originalname} has no case {sorted(unknown)}.", pytrace=False)
+        for case in cases:
+            if case_id(case) not in chosen.args:
+                case.add_marker(pytest.mark.thorough)
+    return made
+
+
+def case_id(item):
+    """Its id without the release."""
+    release = item.callspec.params.get("release")
+    return "-".join(part for part in item.callspec.id.split("-") if part != release)
+
+
 def is_serverless(item):
     """This process holds only the newest release, so an older one always takes a server."""
     is_newest = item.callspec.params["release"] == NEWEST
@@ -66,7 +86,8 @@ def place(item):
 def pytest_collection_modifyitems(config, items):
     items.sort(key=place)
     for item in items:
-        if place(item) == (0, 2):
+        host, workers = place(item)
+        if host == 0 or (host == -1 and workers == 2):
             item.add_marker(pytest.mark.first_lane)
     yield  # -m and -k now make their selection
     part, parts = map(int, config.getoption("part").split("/"))

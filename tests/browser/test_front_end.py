@@ -12,6 +12,7 @@ from support.examples import error_of, stock_name
 
 FIXTURES = ROOT / "tests/fixtures"
 SAVED = [*sorted(ROOT.glob("workflows/*.json")), *sorted(FIXTURES.glob("*.*.*/*.json"))]
+USUAL_EXAMPLES = ("flux2_dev_fp8mixed_lora", "flux2_gguf", "inspector", "wan21_t2v_fp8_scaled")
 FORTH = "Make multi-GPU (Shardweave)"
 BACK = "Make single-GPU again"
 
@@ -57,7 +58,9 @@ def stock_workflow(front, loader="UNETLoader", values=None, in_subgraph=False):
 def saved(path):
     workers = 4 if "ulysses_ring" in path.stem else 2
     name = f"{path.parent.name}/{path.stem}"
-    return pytest.param(path, workers, id=name, marks=pytest.mark.workers(workers))
+    is_usual = FIXTURES in path.parents or path.stem in USUAL_EXAMPLES
+    marks = [pytest.mark.workers(workers), *[pytest.mark.thorough] * (not is_usual)]
+    return pytest.param(path, workers, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(("path", "workers"), [*map(saved, SAVED)])
@@ -79,6 +82,7 @@ def test_a_saved_workflow_opens_whole_and_gives_its_stock_twins_latent(front, co
         assert error_of(comfy, prompt, workers) <= (5e-3 if "gguf" in path.stem else BOUND)
 
 
+@pytest.mark.by_default("canvas-subgraph", "vue-top_level")
 @pytest.mark.parametrize("in_subgraph", [False, True], ids=["top_level", "subgraph"])
 @pytest.mark.usefixtures("either_mode")
 def test_a_right_click_swaps_the_loader_and_back(front, comfy, in_subgraph):
@@ -154,6 +158,7 @@ def edit(front):
     front.history()
 
 
+@pytest.mark.by_default("canvas")
 @pytest.mark.usefixtures("either_mode")
 def test_a_swap_is_one_step_of_the_history_and_clears_redo(front):
     before = stock_workflow(front)
@@ -188,6 +193,7 @@ def test_a_command_says_what_it_swapped_and_left_and_why(front):
     assert "loads no model" in front.command("Shardweave.ToMultiGPU")
 
 
+@pytest.mark.by_default("canvas")
 @pytest.mark.usefixtures("either_mode")
 def test_a_right_click_on_a_subgraph_swaps_what_it_holds(front):
     before = stock_workflow(front, in_subgraph=True)

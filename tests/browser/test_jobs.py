@@ -67,6 +67,7 @@ def panel(front):
     button.click()
 
 
+@pytest.mark.by_default("vue")
 @pytest.mark.usefixtures("either_mode")
 def test_a_notice_shows_on_its_loader_in_its_workflow_until_a_job_has_none(front, comfy, panel):
     text = slowed(front, comfy)
@@ -158,6 +159,7 @@ def inspecting(front, name):
     return front.page.locator(".shardweave-report:visible")
 
 
+@pytest.mark.by_default("canvas")
 @pytest.mark.usefixtures("either_mode")
 def test_a_report_belongs_to_one_file_and_one_workflow(front, library):
     good = library.checkpoint("wan", "scaled")
@@ -182,6 +184,7 @@ def test_a_report_from_an_earlier_release_still_shows(front):
     expect(report).to_have_text(re.compile("^flux2-mixed-0.safetensorsFLUX.2.*for a verdict"))
 
 
+@pytest.mark.by_default("vue")
 @pytest.mark.usefixtures("either_mode")
 def test_the_inspector_shows_its_table_as_text_and_keeps_it(front, library):
     layers = json.dumps({"layers": {MARKUP: {"format": "float8_e4m3fn"}}})
@@ -209,6 +212,7 @@ def runnable(front, comfy):
     return comfy.library.checkpoint("wan", "scaled")
 
 
+@pytest.mark.by_default("canvas")
 @pytest.mark.usefixtures("either_mode")
 def test_the_layout_lists_the_devices_and_loading_shows_on_the_node(front, comfy):
     runnable(front, comfy)

@@ -40,6 +40,7 @@ def test_an_official_template_queues_the_same_there_and_back(front, name):
     front.errors[:] = [e for e in front.errors if e not in on_opening or "hardweave" in e]
 
 
+@pytest.mark.by_default("image_sdxl_simple")
 @pytest.mark.parametrize(
     "name",
     [

@@ -23,6 +23,7 @@ def test_the_lane_skips_without_a_gpu():
     assert printed.endswith("0 passed, 0 failed, 1 skipped\n")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("devices", "own_checks"),
     [
@@ -31,7 +32,6 @@ def test_the_lane_skips_without_a_gpu():
             "cpu,cpu",
             ["All devices: main job", "All devices: speed", "All devices: links"],
             id="as_two_cards",
-            marks=pytest.mark.thorough,
         ),
     ],
 )

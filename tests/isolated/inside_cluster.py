@@ -29,6 +29,7 @@ def joined(cluster, library, tmp_path_factory):
         yield comfy
 
 
+@pytest.mark.thorough
 def test_a_machine_with_another_comfyui_is_named(cluster, joined, tmp_path):
     (tmp_path / "changed.py").write_text("# changed")
     file = workbench.comfyui() / "comfy/conds.py"
@@ -51,6 +52,7 @@ def test_left_to_us_ulysses_and_shards_do_not_cross_the_link(joined):
     assert (result.degrees, result.call["gathered_bytes"]) == ({"ring": 2}, 0)
 
 
+@pytest.mark.thorough
 def test_a_second_comfyui_with_ray_address_set_disturbs_nothing(cluster, joined, library, tmp_path):
     pids = joined.pids()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
@@ -68,6 +70,7 @@ def test_the_doctor_counts_the_gpus_of_all_machines(cluster, monkeypatch):
     assert system.choose_cluster_devices() == ("cuda:0", "cuda:1", "cuda:2", "cuda:3")
 
 
+@pytest.mark.thorough
 def test_a_job_runs_after_a_worker_on_another_machine_has_died_while_idle(joined):
     [pid] = (worker["pid"] for worker in joined.status()["workers"] if worker["host"] == THERE)
     processes.end([psutil.Process(pid)])
@@ -88,6 +91,7 @@ def test_a_machine_with_another_checkpoint_is_named(cluster, joined, library):
         joined.ours(WAN.but(model=ours.name), ULYSSES)
 
 
+@pytest.mark.thorough
 def test_a_cut_link_is_an_error_within_a_minute(cluster, joined):
     job = joined.begin(SCENE, ULYSSES)
     sh("ip link set here down")

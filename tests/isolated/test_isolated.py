@@ -53,6 +53,11 @@ def test_an_awkward_or_full_temporary_folder(tmp_path):
 
 
 def test_a_cluster_of_two_machines(tmp_path):
+    assert stays_among_the_two("inside_cluster.py", tmp_path, "-m", "not thorough")
+
+
+@pytest.mark.thorough
+def test_a_cluster_of_two_machines_with_its_faults(tmp_path):
     assert stays_among_the_two("inside_cluster.py", tmp_path)
 
 

@@ -154,6 +154,7 @@ def test_every_node_that_takes_a_clip_has_a_verdict(comfy):
     assert found == {*NODES, *ELSEWHERE, *refused, *untested} & set(comfy.nodes)
 
 
+@pytest.mark.serverless
 @pytest.mark.parametrize(
     "name",
     [pytest.param(n, marks=() if n in BY_DEFAULT else pytest.mark.thorough) for n in NODES],
@@ -177,6 +178,7 @@ def test_a_node_gives_stocks_result(comfy, library, name):
         assert comfy.status()["notices"] == []
 
 
+@pytest.mark.serverless
 @pytest.mark.thorough
 @pytest.mark.parametrize(("kind", "files"), [(k, files) for k in TYPES for files in TYPES[k]])
 def test_a_type_gives_stocks_conditioning(comfy, library, kind, files):

@@ -17,8 +17,8 @@ thorough = pytest.mark.thorough
     ("name", "stage", "number"),
     [
         ("bench", "importing", signal.SIGINT),
-        ("demo", "workers_run", signal.SIGTERM),
-        pytest.param("demo", "server_starts", signal.SIGINT, marks=thorough),
+        ("demo", "server_starts", signal.SIGINT),
+        pytest.param("demo", "workers_run", signal.SIGTERM, marks=thorough),
         pytest.param("bench", "ray_starts", signal.SIGKILL, marks=thorough),
         pytest.param("doctor", "ray_starts", signal.SIGTERM, marks=thorough),
         pytest.param("doctor", "workers_run", signal.SIGINT, marks=thorough),

@@ -46,6 +46,8 @@ def both(comfy, name, shape, layout=None, change=False):
     return job
 
 
+@pytest.mark.serverless
+@pytest.mark.by_default("3")
 @pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize("workers", [pytest.param(n, marks=pytest.mark.workers(n)) for n in (2, 3)])
 def test_wan_and_flux2_decode_as_stock_does(comfy, library, workers):

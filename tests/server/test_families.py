@@ -9,35 +9,38 @@ import torch
 from shardweave.sharding.tools.harness.graph import randn
 from shardweave.sharding.tools.harness.server import relative_error
 from support import families
-from support.comfy import BOUND, ULYSSES, UNSPLIT, cpus
+from support.comfy import BOUND, ULYSSES, UNSPLIT
 from support.families import CONVOLVING, FAMILIES, IN_PART, PLANNED, PLANNED_VARIANTS, QWEN, require
 from support.models import SHAPES
 from support.scene import FLUX2, WAN
 from support.small_models import MODELS
+from support.splits import on_each_split, split_over
+
+pytestmark = pytest.mark.serverless
 
 VARIANTS = {**PLANNED_VARIANTS, **families.LEARNED_VARIANTS}
+USUAL_VARIANTS = [
+    "Qwen-Image Edit with a prompt mask",
+    "Qwen-Image InstantX ControlNet",
+    "LTX-Video with a guide",
+    "Krea 2 with references",
+    "MiniMax H3 with references and their sound",
+]
 
 
-def on(workers, name, rare=False):
-    marks = [pytest.mark.workers(workers), *[pytest.mark.thorough] * rare]
-    return pytest.param(workers, name, marks=marks)
-
-
-def compare_split(comfy, scene, workers):
-    """Under Ring, and then under Ulysses."""
+def compare_split(comfy, scene, workers, degree):
     require(comfy, scene)
-    for degree in ("ring", "ulysses"):
-        result = comfy.compare(scene, cpus(workers, shard=workers, **{degree: workers}))
-        assert result.error <= BOUND
-        assert result.call["gathered_bytes"] > 0
-        yield result, {degree: workers}
+    result = comfy.compare(scene, split_over(workers, degree))
+    assert result.error <= BOUND
+    assert result.call["gathered_bytes"] > 0
+    return result
 
 
 @pytest.mark.every_release(thorough=True)
-@pytest.mark.parametrize(("workers", "name"), [on(n, name) for n in (2, 3) for name in FAMILIES])
-def test_a_family_is_stocks_and_is_split_as_the_docs_say(comfy, workers, name):
-    for result, degrees in compare_split(comfy, FAMILIES[name], workers):
-        assert result.degrees == ({} if name in CONVOLVING else degrees)
+@on_each_split(FAMILIES)
+def test_a_family_is_stocks_and_is_split_as_the_docs_say(comfy, name, workers, degree):
+    result = compare_split(comfy, FAMILIES[name], workers, degree)
+    assert result.degrees == ({} if name in CONVOLVING else {degree: workers})
     if name in CONVOLVING:
         assert result.identical
     elif name in IN_PART:
@@ -75,14 +78,12 @@ def test_the_families_are_all_that_comfyui_supports():
 
 
 @pytest.mark.every_release(thorough=True)
-@pytest.mark.parametrize(
-    ("workers", "name"), [on(n, name, rare=n == 3) for n in (2, 3) for name in VARIANTS]
-)
-def test_a_variant_is_stocks_under_ulysses_and_ring(comfy, workers, name):
-    for result, degrees in compare_split(comfy, VARIANTS[name], workers):
-        assert result.degrees == degrees
+@on_each_split(VARIANTS, USUAL_VARIANTS)
+def test_a_variant_is_stocks_under_ulysses_and_ring(comfy, name, workers, degree):
+    assert compare_split(comfy, VARIANTS[name], workers, degree).degrees == {degree: workers}
 
 
+@pytest.mark.by_default("LTX-2")
 @pytest.mark.parametrize("name", ["LTX-2", "Z-Image", "Cosmos"])
 def test_a_family_is_stocks_with_cfg_on_two_replicas(comfy, name):
     result = comfy.compare(PLANNED[name].but(cfg=3.0), UNSPLIT)
@@ -123,6 +124,7 @@ def test_a_lora_on_a_model_with_no_written_plan_is_stocks_on_tokens_and_on_rows(
         assert result.call["gathered_bytes"] > 0
 
 
+@pytest.mark.by_default("SDXL")
 @pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize("name", ["SD1.5", "SDXL", "SVD"])
 def test_a_unet_shards_its_weights_and_splits_its_rows(comfy, name):
@@ -138,6 +140,7 @@ def test_a_unet_shards_its_weights_and_splits_its_rows(comfy, name):
     assert result.degrees == {"replicas": 2}
 
 
+@pytest.mark.by_default("wan-", "h3-")
 @pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize(
     ("scene", "words"),
@@ -163,6 +166,7 @@ def test_the_inspector_says_what_became_of_a_files_tokens(comfy, library):
     assert "The plan is learned: index in double" in report
 
 
+@pytest.mark.by_default("SelfAttentionGuidance-")
 @pytest.mark.parametrize(
     ("kind", "inputs"),
     [

@@ -36,6 +36,7 @@ def cancel(comfy, job):
     fails(job, BLOCK_SECONDS + 1, "interrupted")
 
 
+@pytest.mark.by_default("ulysses", "idle_replica")
 @pytest.mark.parametrize(
     "layout",
     [
@@ -98,6 +99,7 @@ def test_a_frozen_worker_is_named_and_the_restart_can_be_cancelled(comfy):
     assert comfy.pids() == starting
 
 
+@pytest.mark.thorough
 @pytest.mark.workers(0.8)
 def test_a_worker_that_is_silent_while_it_starts_is_waited_for(comfy):
     """As one is while a slow disk reads torch's libraries."""
@@ -121,6 +123,7 @@ def test_a_killed_worker_is_named_and_the_next_job_restores_its_loras(comfy):
     assert torch.equal(comfy.ours(SCENE, ULYSSES).latent, before)
 
 
+@pytest.mark.thorough
 @pytest.mark.workers(1)
 def test_a_crash_is_told_from_a_kill(comfy):
     job = comfy.begin(SCENE, cpus(1))
@@ -128,6 +131,7 @@ def test_a_crash_is_told_from_a_kill(comfy):
     fails(job, 5, r"Worker 0 .* died: it crashed(.|\n)*(SIGSEGV|Segmentation fault)")
 
 
+@pytest.mark.by_default("broker")
 @pytest.mark.workers(1)
 @pytest.mark.parametrize("name", ["broker", "raylet", "gcs_server"])
 def test_comfyui_outlives_rays_processes(comfy, name):
@@ -150,6 +154,7 @@ def test_comfyui_outlives_rays_processes(comfy, name):
 RAYS = ["broker", *(pytest.param(n, marks=pytest.mark.thorough) for n in ("raylet", "gcs_server"))]
 
 
+@pytest.mark.thorough
 @pytest.mark.workers(1)
 def test_cancel_ends_a_job_whose_broker_is_frozen(comfy):
     job = comfy.begin(SCENE, cpus(1))
@@ -170,6 +175,7 @@ def test_a_frozen_broker_is_an_error_once_the_silence_is_over(comfy):
     assert comfy.compare(SCENE, cpus(1)).identical
 
 
+@pytest.mark.thorough
 @pytest.mark.workers(1.4)
 @pytest.mark.parametrize("name", RAYS)
 def test_a_job_that_needs_other_workers_runs_though_ray_is_frozen(comfy, name):
@@ -180,6 +186,7 @@ def test_a_job_that_needs_other_workers_runs_though_ray_is_frozen(comfy, name):
     assert not any(map(running, old))
 
 
+@pytest.mark.thorough
 @pytest.mark.workers(1.45)
 @pytest.mark.parametrize("part", ["", pytest.param("store", marks=pytest.mark.thorough)])
 def test_the_next_job_runs_after_a_cleaner_has_taken_the_pools_files(comfy, part):
@@ -191,6 +198,7 @@ def test_the_next_job_runs_after_a_cleaner_has_taken_the_pools_files(comfy, part
     assert not any(map(psutil.pid_exists, old))
 
 
+@pytest.mark.thorough
 @pytest.mark.workers(0.9)
 def test_free_ends_a_start_that_was_cancelled_and_the_next_job_runs(comfy):
     comfy.request("/shardweave/free", {})

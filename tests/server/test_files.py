@@ -261,6 +261,7 @@ def aura_by_diffusers(diffusers):
     return model, Scene("", "", (1, 4, 8, 8), (1, 7, 2048))
 
 
+@pytest.mark.by_default("flux_by_diffusers-dtype1")
 @pytest.mark.parametrize(
     ("make", "dtype"),
     [

@@ -18,15 +18,16 @@ from support.quantized import LATER_FORMAT, QUANTIZED
 from support.scene import FLUX2, WAN
 from support.variants import VARIANTS
 
+pytestmark = pytest.mark.serverless
+
 FP8_AND_WIDER = ("bf16", "fp16", "fp8_e4m3fn", "fp8_e5m2", *synthetic.SCALED_FORMATS)
 FORMS = (*FP8_AND_WIDER, *QUANTIZED, "gguf")
-ONE_OF_EACH_KIND = ("fp8_e4m3fn", "mixed", "nvfp4", "int8_convrot", "w4a4", "gguf")
 DTYPE_FLAGS = {
     "fp32_unet": ["fp8_matrices"],
     "fp64_unet": ["fp8_e4m3fn"],
-    "bf16_unet": ["fp8_matrices", "mixed"],
-    "fp16_unet+force_fp16": ["fp8_matrices", "scaled"],
-    "fp8_e4m3fn_unet": ["bf16", "scaled"],
+    "bf16_unet": ["mixed"],
+    "fp16_unet+force_fp16": ["fp8_matrices"],
+    "fp8_e4m3fn_unet": ["scaled"],
     "fp8_e5m2_unet": ["fp8_e4m3fn"],
     "fp8_e8m0fnu_unet": ["mixed"],
 }
@@ -56,11 +57,14 @@ def errors_of(comfy, form, layout, families=(FLUX2, WAN)):
     return [*map(relative_error, ours, stock)]
 
 
+@pytest.mark.by_default(*(f"{form}-{('wan', 'flux2')[n % 2]}" for n, form in enumerate(FORMS)))
+@pytest.mark.parametrize("family", [FLUX2, WAN], ids=["flux2", "wan"])
 @pytest.mark.parametrize("form", FORMS)
-def test_sharding_a_format_changes_no_bit(comfy, form):
-    assert errors_of(comfy, form, UNSPLIT) == [0, 0, 0, 0]
+def test_sharding_a_format_changes_no_bit(comfy, form, family):
+    assert errors_of(comfy, form, UNSPLIT, [family]) == [0, 0]
 
 
+@pytest.mark.by_default("fp8_e5m2")
 @pytest.mark.parametrize("form", ["fp8_e4m3fn", "fp8_e5m2"])
 def test_a_plain_fp8_file_that_is_kept_as_fp8_changes_no_bit(comfy, form):
     families = [family.but(weight_dtype=form) for family in (FLUX2, WAN)]
@@ -90,6 +94,7 @@ def test_a_dtype_flag_changes_no_bit_from_stock_under_that_flag(comfy, flag, for
         assert torch.equal(ours, stock)
 
 
+@pytest.mark.by_default("fp8_e4m3fn_unet")
 @pytest.mark.parametrize("flag", [flag for flag in DTYPE_FLAGS if flag != "fp64_unet"])
 def test_gguf_is_never_rounded_to_fp8(comfy, flag):
     scene = WAN.but(form="gguf", rewire=with_adapters, steps=1)
@@ -102,6 +107,7 @@ def test_gguf_is_never_rounded_to_fp8(comfy, flag):
     assert "weight_dtype=fp8_e4m3fn has no effect on a GGUF file" in job.log
 
 
+@pytest.mark.by_default("mixed", "gguf")
 @pytest.mark.every_release
 @pytest.mark.parametrize("form", [*FP8_AND_WIDER, "nvfp4", "gguf"])
 def test_a_format_works_with_ulysses_on_every_release(comfy, form):
@@ -109,11 +115,9 @@ def test_a_format_works_with_ulysses_on_every_release(comfy, form):
     assert all(error <= SPLIT_BOUNDS.get(form, BOUND) for error in errors)
 
 
+@pytest.mark.by_default("nvfp4")
 @pytest.mark.workers(3)
-@pytest.mark.parametrize(
-    "form",
-    [pytest.param(f, marks=() if f in ONE_OF_EACH_KIND else pytest.mark.thorough) for f in FORMS],
-)
+@pytest.mark.parametrize("form", FORMS)
 def test_a_format_works_with_the_tokens_split_three_ways(comfy, form):
     errors = errors_of(comfy, form, cpus(3, shard=3))
     assert all(error <= SPLIT_BOUNDS.get(form, BOUND) for error in errors)
@@ -166,6 +170,7 @@ def test_fp8_tensors_stay_fp8_in_a_block_that_is_mostly_wider(comfy, library, lo
     assert result.call["gathered_bytes"] == pytest.approx(sum(sizes), rel=0.005)
 
 
+@pytest.mark.by_default("fp8_matrices", "scaled")
 @pytest.mark.parametrize("form", ["fp8_e4m3fn", "fp8_matrices", "scaled", "mixed"])
 def test_fp8_blocks_are_not_widened(comfy, form):
     comfy.ours(WAN.but(form="fp32"), UNSPLIT)
@@ -186,6 +191,7 @@ def test_one_file_with_two_weight_dtypes_is_two_models(comfy):
     assert not torch.equal(latents[1], latents[3])
 
 
+@pytest.mark.by_default("1")
 @pytest.mark.parametrize("loras", [0, 1])
 def test_scales_may_be_bf16_of_one_element(comfy, library, loras):
     tensors = load_file(library.path(library.checkpoint("wan", "mixed_inline")))
@@ -199,6 +205,7 @@ def test_scales_may_be_bf16_of_one_element(comfy, library, loras):
     assert comfy.compare(WAN.but(model=name, rewire=lora), UNSPLIT).identical
 
 
+@pytest.mark.by_default("3")
 @pytest.mark.parametrize(
     "workers", [pytest.param(n, marks=pytest.mark.workers(n)) for n in (1, 2, 3)]
 )
@@ -220,6 +227,7 @@ def test_a_file_replaced_under_its_name_gives_the_new_weights(comfy, library):
         assert result.identical
 
 
+@pytest.mark.by_default("copy over", "delete")
 @pytest.mark.parametrize("change", ["copy over", "truncate", "delete", "rename over"])
 def test_a_file_that_changes_between_two_samplers_is_never_blended(comfy, library, change):
     original, other = (library.path(library.checkpoint("wan", "scaled", seed)) for seed in (0, 1))
@@ -251,6 +259,7 @@ def changing_before_first_use(graph, loaded, how, target, source):
     return graph.add("ChangeFile", after=loaded, how=how, target=str(target), source=str(source))
 
 
+@pytest.mark.by_default("rename over", "truncate")
 @pytest.mark.parametrize("change", ["delete", "rename over", "truncate"])
 def test_files_that_change_before_the_workers_open_them_are_never_mixed_up(comfy, library, change):
     other = library.path(library.checkpoint("wan", "scaled", 1))

@@ -29,6 +29,8 @@ def free_exchange(comfy):
         yield
 
 
+@pytest.mark.serverless
+@pytest.mark.by_default("3-h3_4_heads-4")
 @pytest.mark.parametrize(
     ("workers", "model", "heads"),
     [(2, "h3", 2), pytest.param(3, "h3_4_heads", 4, marks=pytest.mark.workers(3))],
@@ -57,6 +59,8 @@ def test_cards_that_differ_a_little_project_equally_many_heads(comfy, costly_lin
     assert MIXES not in result.call["reason"]
 
 
+@pytest.mark.serverless
+@pytest.mark.by_default("2-one_stream", "3-two_streams_by_heads")
 @pytest.mark.parametrize("scene", [WAN, FLUX2], ids=["one_stream", "two_streams_by_heads"])
 @pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.workers(3))])
 def test_staggered_attention_is_stocks(comfy, costly_link, scene, workers):
@@ -67,6 +71,7 @@ def test_staggered_attention_is_stocks(comfy, costly_link, scene, workers):
     assert all(comfy.probe("count_staggers"))
 
 
+@pytest.mark.serverless
 @pytest.mark.parametrize(
     "name",
     [
@@ -84,6 +89,7 @@ def test_a_family_is_stocks_with_its_layers_split(comfy, costly_link, free_excha
         assert result.plan == "learned."
 
 
+@pytest.mark.serverless
 @pytest.mark.parametrize(
     "form",
     ["gguf", *(pytest.param(form, marks=pytest.mark.thorough) for form in ("bf16", *QUANTIZED))],
@@ -104,6 +110,7 @@ def test_a_lora_that_is_applied_at_each_use_keeps_its_layers_whole(comfy, costly
     assert result.call["attention_bytes"] == (63 + 512) * 256 * 4 * 4 * 2
 
 
+@pytest.mark.by_default("library", "later")
 @pytest.mark.parametrize(
     ("rewire", "mixes"),
     [
@@ -119,6 +126,7 @@ def test_only_a_patch_that_mixes_heads_brings_q_k_and_v_back(comfy, costly_link,
     assert (MIXES in result.call["reason"]) == mixes
 
 
+@pytest.mark.by_default("ring")
 @pytest.mark.parametrize("layout", [ULYSSES, RING], ids=["ulysses", "ring"])
 def test_workers_share_the_layers_that_project_the_prompt(comfy, layout):
     def token_bytes(margin):

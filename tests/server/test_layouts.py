@@ -35,6 +35,16 @@ def on(workers, *values, **more):
     return pytest.param(*values, marks=marks, **more)
 
 
+@pytest.mark.serverless
+@pytest.mark.by_default(
+    "1-1-1-1-1-wan",
+    "2-1-2-1-1-wan",
+    "3-3-1-1-3-wan",
+    "3-1-1-3-3-flux2",
+    "4-2-2-1-2-flux2",
+    "4-2-1-2-4-wan",
+    "4-1-2-2-1-wan",
+)
 @pytest.mark.parametrize("scene", [FLUX2, WAN], ids=["flux2", "wan"])
 @pytest.mark.parametrize(
     ("workers", "ulysses", "ring", "replicas", "shard"), [on(row[0], *row) for row in LAYOUTS]
@@ -50,6 +60,10 @@ def test_every_layout_gives_stocks_latent(comfy, scene, workers, ulysses, ring, 
     assert len(comfy.pids()) == workers
 
 
+@pytest.mark.serverless
+@pytest.mark.by_default(
+    "6_heads_auto", "1_head", "mask", "5_rows", "3_rows_auto", "3_tokens", "1_token_and_a_prompt"
+)
 @pytest.mark.parametrize(
     ("scene", "layout", "degrees"),
     [

@@ -26,6 +26,7 @@ def warm_stock_and_ours(comfy, scene, *layouts):
     return comfy.run(graph).latents
 
 
+@pytest.mark.by_default("wan-bf16")
 @pytest.mark.parametrize(
     ("scene", "branches"),
     [
@@ -53,6 +54,7 @@ def test_a_split_is_closer_to_stock_than_stock_is_to_fp32(comfy, scene, branches
         assert relative_error(ours, stock) < relative_error(stock, in_fp32)
 
 
+@pytest.mark.by_default("nvidia")
 @pytest.mark.parametrize("branches", [{"fp8_matmul": True}, NVIDIA], ids=["fp32", "nvidia"])
 def test_with_fp8_matmul_a_split_of_the_tokens_adds_nothing(comfy, branches):
     """Any difference in a last bit would flip the rounding of an activation, and grow."""
@@ -68,6 +70,7 @@ def test_replicas_give_the_bits_that_stock_does_for_one_prompt_at_a_time(comfy):
     assert result.identical
 
 
+@pytest.mark.serverless
 @pytest.mark.workers(4)
 def test_ulysses_and_ring_together_add_nothing_in_16_bits(comfy):
     with comfy.like_a_gpu(workers=4, **NVIDIA):
@@ -90,6 +93,7 @@ def with_adapters_and_differences(wires):
         wires.model = wires.graph.lora(wires.model, name)
 
 
+@pytest.mark.by_default("scaled-default-branches0", "bf16-fp8_e4m3fn_fast-branches3")
 @pytest.mark.parametrize(
     ("form", "weight_dtype", "branches"),
     [

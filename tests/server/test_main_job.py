@@ -13,11 +13,12 @@ from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus
 from support.models import SHAPES
 from support.scene import FLUX2, WAN, third_party
 
-pytestmark = pytest.mark.every_release
+pytestmark = pytest.mark.every_release(thorough=True)
 
 both_families = pytest.mark.parametrize("scene", [FLUX2, WAN], ids=["flux2", "wan"])
 
 
+@pytest.mark.every_release
 @pytest.mark.workers(0)
 def test_nothing_starts_before_the_first_job(comfy):
     assert comfy.status() == {
@@ -32,6 +33,15 @@ def test_nothing_starts_before_the_first_job(comfy):
     assert psutil.Process(comfy.process.pid).children() == []
 
 
+@pytest.mark.every_release
+@pytest.mark.by_default(  # every pair of two values is in one of these
+    "flux2-ulysses-0-1.0",
+    "flux2-ulysses-1-3.0",
+    "flux2-no_layout-2-1.0",
+    "wan-no_layout-0-3.0",
+    "wan-no_layout-1-1.0",
+    "wan-ulysses-2-3.0",
+)
 @pytest.mark.parametrize("cfg", [1.0, 3.0])
 @pytest.mark.parametrize("loras", [0, pytest.param(1, marks=pytest.mark.quick), 2])
 @pytest.mark.parametrize("layout", [ULYSSES, None], ids=["ulysses", "no_layout"])
@@ -45,6 +55,7 @@ def test_the_latent_is_stocks(comfy, scene, layout, loras, cfg):
     assert (result.call["gathered_bytes"] > 0) == (layout is not None)  # or they fit whole
 
 
+@pytest.mark.by_default("wan")
 @both_families
 def test_a_lora_moves_the_latent_and_its_removal_restores_it(comfy, scene):
     base = comfy.ours(scene, ULYSSES).latent
@@ -72,13 +83,19 @@ def test_two_loras_are_merged_once_for_all_steps_and_jobs(comfy):
     assert comfy.probe("count_merges") == [{}, {}]
 
 
+@pytest.mark.by_default("flux2_on_four", "wan", "plain")
 @pytest.mark.parametrize(
     ("scene", "layout"),
     [
         pytest.param(FLUX2, ULYSSES, id="flux2"),
         pytest.param(WAN, RING, id="wan"),
         pytest.param(WAN.but(form="fp8_e5m2", weight_dtype="fp8_e5m2"), ULYSSES, id="plain"),
-        pytest.param(FLUX2, cpus(4, shard=4), id="flux2_on_four", marks=pytest.mark.workers(4)),
+        pytest.param(
+            FLUX2,
+            cpus(4, shard=4),
+            id="flux2_on_four",
+            marks=[pytest.mark.workers(4), pytest.mark.serverless],
+        ),
     ],
 )
 def test_sampling_works_where_nothing_can_move_fp8(comfy, scene, layout):
@@ -106,6 +123,7 @@ def test_one_corrupted_shard_changes_the_latent(comfy):
 
 
 @pytest.mark.quick
+@pytest.mark.every_release
 def test_the_workers_hold_the_weights_and_comfyui_none(comfy):
     comfy.ours(WAN, cpus(2, shard=1))
     whole = comfy.status()["workers"][0]["weight_bytes"]

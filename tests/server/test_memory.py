@@ -60,6 +60,7 @@ def two_experts(comfy, library, seed):
     assert torch.equal(*comfy.run(graph).latents)
 
 
+@pytest.mark.by_default("1.1-1")
 @pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize(("room", "kept"), [(2.1, 2), (1.1, 1)])
 def test_two_experts_stay_loaded_if_they_fit_and_swap_if_not(comfy, library, room, kept):
@@ -73,6 +74,8 @@ def test_two_experts_stay_loaded_if_they_fit_and_swap_if_not(comfy, library, roo
         assert (comfy.pids(), held(comfy, "offloaded_bytes")) == (pids, [0, 0])
 
 
+@pytest.mark.serverless
+@pytest.mark.by_default("4-2")
 @pytest.mark.parametrize(
     ("workers", "shard"),
     [
@@ -92,6 +95,7 @@ def test_offloaded_blocks_give_stocks_latent_from_one_copy_in_ram(comfy, workers
     assert on_device == pytest.approx(outside, rel=0.02)
 
 
+@pytest.mark.by_default("2-0.95-1")
 @pytest.mark.parametrize(("shard", "room", "blocks"), [(2, 0.95, 1), (1, 0.99, 3)])
 def test_auto_offloads_only_what_does_not_fit_and_takes_it_back(comfy, shard, room, blocks):
     scene = SMALL.but(loras=1)
@@ -134,6 +138,7 @@ def test_comfyui_evicts_as_much_of_the_model_as_it_needs(comfy):
     assert torch.equal(comfy.ours(SMALL, UNSPLIT).latent, before)
 
 
+@pytest.mark.by_default("-1-0", "2.5-2")
 @pytest.mark.parametrize(("cap", "pinned"), [(-1, 0), (2.5, 2), (9, 4)])
 def test_workers_pin_no_more_than_comfyuis_cap_and_it_counts_their_pins(comfy, cap, pinned):
     """A cap of -1 is that of --disable-pinned-memory. Caps and pins are in blocks."""
@@ -194,6 +199,7 @@ def test_loading_and_merging_show_progress(comfy):
         assert (units[0], units[-1]) == (1, 5)
 
 
+@pytest.mark.serverless
 def test_a_worker_that_runs_out_of_memory_says_what_to_change(comfy):
     with pytest.raises(JobFailed, match=r"ran out of memory\. Set offload=cpu") as failure:
         comfy.ours(SMALL.but(rewire=third_party("runs_out_of_memory")), ULYSSES)

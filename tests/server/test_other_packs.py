@@ -54,6 +54,7 @@ def stocks(comfy, scene):
     return patched
 
 
+@pytest.mark.by_default("negative_guidance", "kernel_imported_late")
 @pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize("patch", HARMLESS)
 def test_a_patch_that_mixes_nothing_keeps_every_layout_with_no_notice(comfy, patch):
@@ -67,6 +68,7 @@ def test_a_patch_that_mixes_nothing_keeps_every_layout_with_no_notice(comfy, pat
         assert status["notices"] == []
 
 
+@pytest.mark.by_default("forward_of_a_class", "hooks", "shared_state")
 @pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize("patch", MIXING)
 def test_a_patch_that_mixes_or_keeps_state_is_exact_on_tokens_and_on_rows(comfy, patch):
@@ -86,6 +88,7 @@ def test_each_replica_computes_only_its_own_row_under_a_patch(comfy):
     assert 2 * output <= run["token_bytes"] / run["calls"] < 2 * output + 500
 
 
+@pytest.mark.by_default("heads")
 @pytest.mark.parametrize("dim", [1, 2], ids=["tokens", "heads"])
 def test_an_override_that_begins_to_mix_at_a_later_step_is_exact(comfy, dim):
     scene = WAN.but(steps=3, rewire=other_packs(("override_mixes_later", {"dim": dim})))
@@ -98,6 +101,7 @@ def test_statistics_over_all_frames_gather_no_tokens_once_the_frames_are_known(c
     assert result.plan == "learned."
 
 
+@pytest.mark.by_default("replicas")
 @pytest.mark.parametrize("layout", [ULYSSES, UNSPLIT], ids=["ulysses", "replicas"])
 def test_a_cache_skips_the_steps_that_it_skips_with_stock_and_gathers_no_weights_then(
     comfy, layout
@@ -154,6 +158,7 @@ def unequal_prompts(*patches):
     return CFG.but(steps=3, rewire=rewire)
 
 
+@pytest.mark.by_default("kernel_of_a_library")
 @pytest.mark.parametrize("patch", ["kernel_of_a_library", "chunked_feed_forward"])
 def test_prompts_of_unequal_length_run_side_by_side_under_a_patch_with_no_state(comfy, patch):
     result = comfy.compare(unequal_prompts(patch), UNSPLIT)
@@ -171,6 +176,7 @@ def test_they_run_in_turn_under_one_with_state_and_a_notice_names_its_node(comfy
     assert "replicas=0" in notice["remedy"]
 
 
+@pytest.mark.by_default("tokens", "ring")
 @pytest.mark.parametrize(
     ("patch", "layout", "slowdown"),
     [
@@ -205,6 +211,7 @@ def test_an_idle_replica_gets_a_notice_which_the_next_job_at_full_speed_clears(c
     assert notices(comfy) == []
 
 
+@pytest.mark.serverless
 def test_a_patchs_own_triton_kernel_is_refused_only_if_it_is_launched(comfy):
     pytest.importorskip("triton")
     assert comfy.compare(WAN.but(rewire=other_packs("with_triton")), ULYSSES).error <= BOUND
@@ -269,6 +276,8 @@ def on(workers, seeds, *marks):
     return [pytest.param(workers, seed, marks=marks) for seed in seeds]
 
 
+@pytest.mark.serverless
+@pytest.mark.by_default("2-0", "2-1", "4-6")
 @pytest.mark.parametrize(
     ("workers", "seed"),
     [
@@ -287,6 +296,7 @@ def test_random_patches_on_a_random_layout_give_stocks_latent(comfy, workers, se
     assert comfy.compare(scene, layout).error <= BOUND, (patches, layout)
 
 
+@pytest.mark.serverless
 @pytest.mark.workers(4)
 def test_rows_and_tokens_are_split_at_once_under_patches(comfy):
     patches = other_packs("kernel_of_a_library", "chunked_feed_forward", "negative_guidance")

@@ -9,6 +9,14 @@ from support.comfy import BOUND, RING, ULYSSES, UNSPLIT
 from support.scene import FLUX2, WAN, third_party
 
 
+@pytest.mark.by_default(
+    "sage-flux2-",
+    "weight_function-wan-",
+    "text_on_the_host-wan-",
+    "noise_and_state-wan-",
+    "teacache-wan-",
+    "layer_in_every_block-wan-",
+)
 @pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize(
     ("patch", "scene", "gathers"),

@@ -50,6 +50,7 @@ def test_only_what_does_not_fit_is_sharded_and_it_comes_back(comfy, rooms):
     assert (blocks(comfy), comfy.probe("count_merges")) == ([(12, 0)], [{}, {}])
 
 
+@pytest.mark.by_default("ring")
 @pytest.mark.parametrize("degree", ["ulysses", "ring"])
 def test_unequal_cards_take_unequal_shares(comfy, rooms, degree):
     rooms(14, 5)
@@ -69,6 +70,7 @@ def test_a_card_that_is_better_off_alone_gathers_nothing(comfy, rooms):
     assert (result.degrees, result.call["gathered_bytes"]) == ({}, 0)
 
 
+@pytest.mark.by_default("1.0-degrees0-1")
 @pytest.mark.parametrize(("cfg", "degrees", "copies"), [(1.0, {}, 1), (3.0, {"replicas": 2}, 2)])
 def test_over_a_slow_link_workers_stream_from_ram_and_send_nothing(
     comfy, rooms, cfg, degrees, copies
@@ -95,6 +97,7 @@ def test_over_a_slow_link_workers_stream_from_ram_and_send_nothing(
     assert comfy.pids() == [worker["pid"] for worker in workers]
 
 
+@pytest.mark.thorough
 def test_over_a_slow_link_blocks_that_move_are_read_from_the_file_again(comfy, rooms):
     rooms(9, 9)
     comfy.ours(DEEP, None)
@@ -104,6 +107,7 @@ def test_over_a_slow_link_blocks_that_move_are_read_from_the_file_again(comfy, r
     assert comfy.probe("weight_bytes_sent") == before
 
 
+@pytest.mark.thorough
 def test_over_a_slow_link_the_first_load_waits_to_see_that_there_is_cfg(comfy, rooms):
     """Placed for one row, all blocks would go to one worker, and be read and merged again."""
     rooms(9, 9)
@@ -149,6 +153,7 @@ def test_a_run_reports_its_time_and_bytes_and_sends_the_prompt_once(comfy, layou
     assert run["transport_bytes"] == pytest.approx(prompt + 2 * steps * latent, rel=0.05)
 
 
+@pytest.mark.by_default("ulysses")
 @pytest.mark.parametrize("layout", [ULYSSES, RING], ids=["ulysses", "ring"])
 def test_fp8_on_the_wire_sends_a_byte_for_each_value(comfy, layout):
     exact, narrow = (comfy.compare(FLUX2, {**layout, "wire": wire}) for wire in ("exact", "fp8"))

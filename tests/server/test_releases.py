@@ -28,6 +28,7 @@ def test_a_renamed_argument_keeps_the_split(comfy):
     assert compare_edited(comfy, releases.RENAMED_ARGUMENT) == ("learned.", 0)
 
 
+@pytest.mark.by_default("MIXING_AT_A_LATER_STEP-in blocks.0-4 times")
 @pytest.mark.parametrize(
     ("edits", "place", "times"),
     [
@@ -42,6 +43,7 @@ def test_tokens_are_gathered_just_where_an_edit_mixes_them(comfy, edits, place, 
     assert change > 10 * BOUND
 
 
+@pytest.mark.by_default("BLOCKS_IN_THE_PREPARATION")
 @pytest.mark.parametrize("edits", ["NEW_ARGUMENT", "PREFIX_CACHE", "BLOCKS_IN_THE_PREPARATION"])
 def test_an_edit_that_mixes_no_tokens_keeps_the_split(comfy, edits):
     plan, change = compare_edited(comfy, getattr(releases, edits))
@@ -65,6 +67,7 @@ def test_the_attention_kernel_that_a_file_names_runs(comfy, library):
     assert change > 10 * BOUND
 
 
+@pytest.mark.thorough
 def test_the_attention_kernel_that_a_lora_names_runs_and_leaves_the_rows_free(comfy):
     scene = SCENE.but(rewire=third_party("chooses_a_kernel"))
     plan, change = compare_edited(comfy, releases.CHOSEN_KERNELS, scene)

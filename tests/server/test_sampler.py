@@ -46,6 +46,7 @@ def assert_jobs_match(latent, expected):
         assert relative_error(got, wanted) <= BOUND
 
 
+@pytest.mark.by_default("euler_ancestral")
 @pytest.mark.parametrize(
     "sampler", ["euler", "euler_ancestral", "dpmpp_2m_sde", "dpmpp_sde", "dpm_adaptive", "ddpm"]
 )
@@ -80,6 +81,7 @@ def test_a_job_may_be_a_masked_batch(comfy):
     assert_jobs_match(comfy.ours(parallel(scene, 2), None).latent, stock_jobs(comfy, [scene], 2))
 
 
+@pytest.mark.by_default("h3")
 @pytest.mark.parametrize(
     ("scene", "shapes"),
     [
@@ -95,6 +97,8 @@ def test_latents_with_sound_are_joined_track_by_track(comfy, scene, shapes):
     assert comfy.status()["last_call"]["replicas"] == 2
 
 
+@pytest.mark.serverless
+@pytest.mark.by_default("auto")
 @pytest.mark.workers(4)
 @pytest.mark.parametrize("layout", [cpus(4, replicas=2, shard=2), cpus(4)], ids=["hsdp", "auto"])
 def test_five_seeds_on_four_workers(comfy, layout):

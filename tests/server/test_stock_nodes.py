@@ -48,6 +48,17 @@ def test_every_model_node_has_a_verdict(comfy):
     assert comfy.release != "0.30" or found == set(listed)
 
 
+@pytest.mark.by_default(
+    "LoraLoaderBypass",
+    "ModelSamplingFlux",
+    "CFGZeroStar",
+    "SkipLayerGuidanceDiT",
+    "WanContextWindowsManual",
+    "ScaleROPE",
+    "USOStyleReference",
+    "ModelMergeSimple",
+    "wanBlockSwap",
+)
 @pytest.mark.parametrize("name", TESTED)
 def test_a_node_gives_stocks_latent(comfy, name):
     if name in compatibility.IN_0_33 and name not in comfy.nodes:
@@ -67,6 +78,7 @@ def test_a_node_gives_stocks_latent(comfy, name):
     assert ("needs all tokens" in job.log) == (entry.cost == GATHERS)
 
 
+@pytest.mark.serverless
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", compatibility.ON_UNETS)
 def test_a_unets_node_gives_stocks_latent(comfy, name):
@@ -85,6 +97,7 @@ def test_nag_mixes_rows_that_are_on_two_replicas(comfy):
     assert "needs all rows" in notice["slowdown"]
 
 
+@pytest.mark.by_default("EasyCache")
 @pytest.mark.parametrize("name", ["EasyCache", "LoraLoaderBypass", "WanContextWindowsManual"])
 def test_a_node_works_with_cfg_on_two_replicas(comfy, name):
     result = comfy.compare(with_node(comfy, name, WORKS[name].scene.but(cfg=3.0)), cpus(2))
@@ -108,6 +121,7 @@ def test_our_model_can_be_merged_into_a_stock_one(comfy, library):
     assert comfy.compare(WAN.but(form="bf16", loras=1, rewire=merge), ULYSSES).identical
 
 
+@pytest.mark.by_default("BasicGuider", "PerpNegGuider")
 @pytest.mark.parametrize("guider", ["BasicGuider", "CFGGuider", "DualCFGGuider", "PerpNegGuider"])
 def test_sampler_custom_advanced_works_with_a_guider(comfy, guider):
     def custom(wires):
@@ -167,6 +181,7 @@ def hook_lora(strengths):
     return rewire
 
 
+@pytest.mark.by_default("bf16")
 @pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize("form", ["bf16", "fp8_e4m3fn"])
 def test_a_hook_scheduled_lora_follows_its_keyframes(comfy, form):

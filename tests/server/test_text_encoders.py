@@ -53,6 +53,8 @@ def encoding(library, name, form="fp16"):
     return lambda graph, loaders: encode(graph, load(loaders, library, name, form))
 
 
+@pytest.mark.serverless
+@pytest.mark.by_default(*(f"{name}-3" for name in ENCODERS))
 @pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize("workers", POOLS)
 @pytest.mark.parametrize("name", ENCODERS)
@@ -70,6 +72,7 @@ def test_the_conditioning_is_stocks(comfy, library, name, workers):
     assert comfy.request("/host")["held"] == [0]
 
 
+@pytest.mark.by_default("3")
 @pytest.mark.parametrize("workers", POOLS)
 def test_published_t5_base_is_stocks_and_each_worker_holds_its_share(comfy, library, workers):
     path = library.path("t5-base.safetensors", "text_encoders")
@@ -89,6 +92,8 @@ def test_published_t5_base_is_stocks_and_each_worker_holds_its_share(comfy, libr
     assert comfy.probe("weight_bytes_sent") == gathered
 
 
+@pytest.mark.serverless
+@pytest.mark.by_default("qwen3_vl-3", "gemma4-3")
 @pytest.mark.parametrize("workers", POOLS)
 @pytest.mark.parametrize(
     ("name", "mode", "has_image"),
@@ -195,6 +200,8 @@ def test_an_image_reaches_qwens_edit_conditioning(comfy, library):
     twins.compare(comfy, workflow, cpus(2))
 
 
+@pytest.mark.serverless
+@pytest.mark.by_default("scaled")
 @pytest.mark.parametrize("form", ["fp8_e4m3fn", "scaled", "mixed_inline", "nvfp4", "int8"])
 def test_quantized_formats_are_stocks_and_stay_narrow(comfy, library, form):
     def workflow(graph, loaders):
@@ -207,6 +214,8 @@ def test_quantized_formats_are_stocks_and_stay_narrow(comfy, library, form):
     assert all(worker["weight_bytes"] < size for worker in comfy.status()["workers"])
 
 
+@pytest.mark.serverless
+@pytest.mark.by_default("umt5", "qwen25_vl")
 @pytest.mark.parametrize("name", gguf_encoders.ARCHITECTURES)
 def test_a_gguf_gives_what_its_decoded_weights_give(comfy, library, name):
     def on(file):
@@ -235,6 +244,7 @@ def test_an_image_for_a_gguf_with_no_vision_tower_is_refused(comfy, library):
         twins.ours(comfy, workflow, cpus(2))
 
 
+@pytest.mark.by_default("dual")
 @pytest.mark.parametrize(
     ("names", "kind"),
     [
@@ -259,6 +269,7 @@ def with_lora(graph, library, clip, name="clip_l", kind="LoraLoader"):
     return [graph.add(kind, model=model, clip=clip, lora_name=lora, **strengths)[0], 1]
 
 
+@pytest.mark.by_default("clip_l-fp16")
 @pytest.mark.parametrize(("name", "form"), [("clip_l", "fp16"), ("qwen3", "scaled")])
 def test_a_lora_changes_only_the_clip_that_has_it(comfy, library, name, form):
     def workflow(graph, loaders):

@@ -50,6 +50,8 @@ def skip_if_lacking(comfy, name):
         pytest.skip("This ComfyUI has no MiniMax H3.")
 
 
+@pytest.mark.serverless
+@pytest.mark.by_default(*(f"{name}-3" for name in SIZES))
 @pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize("workers", POOLS)
 @pytest.mark.parametrize("name", SIZES)
@@ -67,6 +69,7 @@ def test_all_workers_decode_and_encode_as_stock_does(comfy, library, name, worke
     assert min(sent[1:]) > 10_000
 
 
+@pytest.mark.by_default("flux1")
 @pytest.mark.parametrize("name", ["flux1", "wan21"])
 def test_stocks_tiled_nodes_give_the_same_bits(comfy, library, name):
     tiles = {**TILES, "overlap": 0} if name == "flux1" else TILES  # its tiles are halved, too
@@ -181,6 +184,8 @@ def in_bands(rows, band="band"):
     ]
 
 
+@pytest.mark.serverless
+@pytest.mark.by_default("5-3")
 @pytest.mark.parametrize("workers", POOLS)
 @pytest.mark.parametrize("rows", [1, 5])
 def test_a_release_that_takes_a_still_in_bands_keeps_all_workers(comfy, library, rows, workers):

@@ -3,30 +3,31 @@
 import pytest
 
 from shardweave.sharding.tools.harness.server import relative_error
-from support.comfy import BOUND, RING, ULYSSES, cpus
+from support.comfy import BOUND, cpus
+from support.splits import on_each_split, split_over
 from support.variants import MASKED, VARIANTS
 
-_BATCHED_INPUTS = (
+pytestmark = pytest.mark.serverless
+
+USUAL = [
     "FLUX.2 references",
+    "FLUX.2 attention mask",
     "FLUX.1 ControlNet",
-    "Wan VACE",
-    "Wan 2.2 5B with a start frame",
-)
+    "Wan 2.1 I2V",
+    "FLUX.1 control LoRA",
+]
 
 
-@pytest.mark.parametrize("name", VARIANTS)
-def test_a_variant_is_stocks_under_ulysses_and_ring(comfy, name):
-    for layout, degrees in ((ULYSSES, {"ulysses": 2}), (RING, {"ring": 2})):
-        result = comfy.compare(VARIANTS[name], layout)
-        assert result.error <= BOUND
-        assert result.degrees == degrees
+@on_each_split(VARIANTS, USUAL)
+def test_a_variant_is_stocks_under_ulysses_and_ring(comfy, name, workers, degree):
+    result = comfy.compare(VARIANTS[name], split_over(workers, degree))
+    assert result.error <= BOUND
+    assert result.degrees == {degree: workers}
 
 
+@pytest.mark.by_default("Wan 2.2 5B with a start frame")
 @pytest.mark.workers(4)
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=() if n in _BATCHED_INPUTS else pytest.mark.thorough) for n in VARIANTS],
-)
+@pytest.mark.parametrize("name", VARIANTS)
 def test_a_variant_is_stocks_with_cfg_on_two_replicas_of_two(comfy, name):
     result = comfy.compare(VARIANTS[name].but(cfg=3.0), cpus(4))
     assert result.error <= BOUND

@@ -36,17 +36,22 @@ def picture(graph, model, clip, vae, latent, text="a red fox", **settings):
     graph.save_image(graph.add("VAEDecode", samples=samples, vae=vae))
 
 
-def flux2(library, text="a red fox"):
+def flux2(library, text="a red fox", network="short_flux2_for_small_mistral"):
     def workflow(graph, loaders):
-        file = library.checkpoint("flux2_for_small_mistral", "mixed")
+        file = library.checkpoint(network, "mixed")
         model = loaders.load("UNETLoader", unet_name=file, weight_dtype="default")
         clip = loaders.load(
             "CLIPLoader", clip_name=encoders.write(library, "mistral"), type="flux2"
         )
         vae = loaders.load("VAELoader", vae_name=vaes.write(library, "flux2"))
-        picture(graph, model, clip, vae, (1, 128, 7, 3), text)
+        picture(graph, model, clip, vae, (1, 128, 7, 3), text, steps=1)
 
     return workflow
+
+
+def large_flux2(library, text="a red fox"):
+    """Its diffusion model is as large as its encoder."""
+    return flux2(library, text, "flux2_for_small_mistral")
 
 
 def notices(comfy):
@@ -81,6 +86,7 @@ def test_a_twin_has_stocks_inputs_and_outputs_and_then_a_layout(comfy, stock):
     assert comfy.nodes[f"Shardweave{stock}"]["output"] == comfy.nodes[stock]["output"]
 
 
+@pytest.mark.by_default("3")
 @pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize("workers", POOLS)
 def test_an_sdxl_checkpoint_gives_stocks_picture(comfy, library, workers):
@@ -101,6 +107,7 @@ def test_an_sdxl_checkpoint_gives_stocks_picture(comfy, library, workers):
         assert worker["weight_bytes"] == pytest.approx(planned, rel=0.05)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("workers", POOLS)
 def test_ltx23_takes_its_projection_and_both_vaes_from_the_one_file(comfy, library, workers):
     file = checkpoints.ltx2(library)
@@ -176,21 +183,22 @@ def too_small_for_either(comfy, library, workers):
 @pytest.mark.workers(3)
 def test_models_that_each_exceed_a_worker_all_stay_and_a_new_prompt_moves_nothing(comfy, library):
     with too_small_for_either(comfy, library, 3):
-        twins.ours(comfy, flux2(library), cpus(3, ulysses=3))
+        twins.ours(comfy, large_flux2(library), cpus(3, ulysses=3))
         before = by_kind(comfy)
-        twins.compare(comfy, flux2(library, "an old pine"), cpus(3, ulysses=3))
+        twins.compare(comfy, large_flux2(library, "an old pine"), cpus(3, ulysses=3))
         assert sorted(before) == ["diffusion", "text_encoder", "vae"]
         assert by_kind(comfy) == before
         assert [worker["offloaded_bytes"] for worker in comfy.status()["workers"]] == [0, 0, 0]
         assert notices(comfy) == []
 
 
+@pytest.mark.thorough
 def test_where_not_all_fit_the_encoder_streams_and_the_diffusion_model_stays(comfy, library):
     """Two workers cannot hold two models that each exceed one."""
     with too_small_for_either(comfy, library, 2):
-        twins.ours(comfy, flux2(library), cpus(2, ulysses=2))
+        twins.ours(comfy, large_flux2(library), cpus(2, ulysses=2))
         before = by_kind(comfy)["diffusion"]
-        twins.compare(comfy, flux2(library, "an old pine"), cpus(2, ulysses=2))
+        twins.compare(comfy, large_flux2(library, "an old pine"), cpus(2, ulysses=2))
         assert before["offloaded_blocks"] == 0
         assert by_kind(comfy)["diffusion"] == before
         [notice] = notices(comfy)
@@ -300,6 +308,7 @@ SIZES = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.by_default("2-long_encode")
 @STAGES
 @SIZES
 def test_a_cancel_keeps_the_workers_and_unload_models_then_frees_them(
@@ -331,6 +340,7 @@ def test_a_worker_that_is_killed_is_named_and_the_next_job_runs(comfy, library, 
     twins.compare(comfy, flux2(library), cpus(workers))
 
 
+@pytest.mark.by_default("2-long_decode")
 @STAGES
 @SIZES
 def test_free_is_refused_in_the_middle_and_the_job_goes_on(comfy, library, long, workers):

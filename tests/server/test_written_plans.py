@@ -7,15 +7,21 @@ import pytest
 import torch
 
 from support import releases
-from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus
+from support.comfy import BOUND, RING, ULYSSES, UNSPLIT
 from support.families import AURA, PLANNED, PLANNED_VARIANTS
 from support.scene import FLUX2, WAN, other_packs, third_party
+from support.splits import on_each_split, split_over
 from support.variants import VARIANTS
 
 WRITTEN = "written, and passed its trial."
 SCENES = {"FLUX.2": FLUX2, "Wan": WAN, **PLANNED, **PLANNED_VARIANTS, **VARIANTS}
 del SCENES["Qwen-Image patch ControlNet"]  # it is handed the tokens
-MASKED = ["FLUX.2 attention mask", "LTX-2 with a guide"]
+ONE_OF_EACH_MODULE = [
+    "FLUX.2", "Wan", "LTX-2", "Z-Image", "Qwen-Image", "Chroma", "HunyuanVideo", "Kandinsky 5",
+    "ERNIE", "Cosmos Predict2",
+]  # fmt: skip
+
+pytestmark = pytest.mark.serverless
 
 
 @pytest.fixture(autouse=True)
@@ -37,20 +43,14 @@ def compare_compiled(comfy, scene, layout=ULYSSES):
     return result
 
 
-def on(workers, name):
-    rare = [pytest.mark.thorough] * (workers == 3 or name in VARIANTS or name in PLANNED_VARIANTS)
-    return pytest.param(workers, name, marks=[pytest.mark.workers(workers), *rare])
+@on_each_split(SCENES, ONE_OF_EACH_MODULE)
+def test_a_written_plan_is_stocks_under_ulysses_and_ring(comfy, name, workers, degree):
+    result = compare_compiled(comfy, SCENES[name], split_over(workers, degree))
+    assert result.degrees == {degree: workers}
+    assert result.plan == WRITTEN
 
 
-@pytest.mark.parametrize(("workers", "name"), [on(n, name) for n in (2, 3) for name in SCENES])
-def test_a_written_plan_is_stocks_under_ulysses_and_ring(comfy, workers, name):
-    for degree in ("ulysses", "ring"):
-        layout = cpus(workers, shard=workers, **{degree: workers})
-        result = compare_compiled(comfy, SCENES[name], layout)
-        assert result.degrees == {degree: workers}
-        assert result.plan == WRITTEN
-
-
+@pytest.mark.by_default("right-None", "mixing_between_blocks-its result differs")
 @pytest.mark.parametrize(
     ("plan", "cause"),
     [
@@ -75,6 +75,7 @@ def test_another_packs_plan_is_used_or_gives_way_to_a_learned_one(comfy, plan, c
     assert (cause or "") in result.job.log
 
 
+@pytest.mark.by_default("mixing_in_a_late_block")
 @pytest.mark.parametrize(
     "edits",
     [
@@ -104,6 +105,7 @@ def test_a_patch_that_is_handed_the_tokens_keeps_the_learned_plan(comfy):
     assert "not compiled" in notice["slowdown"]
 
 
+@pytest.mark.by_default("rewire")
 @pytest.mark.parametrize("patch", [third_party("sage"), other_packs("kernel_of_a_library")])
 def test_an_override_that_swaps_the_kernel_keeps_the_written_plan_and_ring(comfy, patch):
     for degree, layout in (("ulysses", ULYSSES), ("ring", RING)):
@@ -112,6 +114,7 @@ def test_an_override_that_swaps_the_kernel_keeps_the_written_plan_and_ring(comfy
         assert comfy.status()["notices"] == []
 
 
+@pytest.mark.by_default("kernel_across_queries")
 @pytest.mark.parametrize(
     "patch",
     [
@@ -136,13 +139,8 @@ def test_torch_compiles_the_blocks_around_an_override_that_mixes_heads(comfy):
     assert result.plan.startswith(WRITTEN[:-1])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *MASKED,
-        *(pytest.param(n, marks=pytest.mark.thorough) for n in SCENES if n not in MASKED),
-    ],
-)
+@pytest.mark.by_default("LTX-2 with a guide")
+@pytest.mark.parametrize("name", SCENES)
 def test_an_override_by_position_is_stocks_under_every_written_plan(comfy, name):
     scene = SCENES[name]
 

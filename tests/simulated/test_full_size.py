@@ -45,6 +45,7 @@ def test_f2_wan_14b_fp8_is_sharded_on_two_cards_with_no_fp8_collective_or_matmul
     assert max(weights_on_cards(report)) < 7 * GIB  # half of 13.3, as nothing was widened
 
 
+@pytest.mark.by_default("krea2-2")
 @pytest.mark.parametrize("cards", [2, pytest.param(4, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("job", [H3, KREA2], ids=["h3", "krea2"])
 def test_a_family_with_no_written_plan_is_split_within_its_reservation(simulate, job, cards):
@@ -88,6 +89,7 @@ def with_a_new_prompt(job, pin_limit, host):
     return loaded
 
 
+@pytest.mark.by_default("intel")
 @pytest.mark.parametrize(
     ("card", "pin_limit"),
     [

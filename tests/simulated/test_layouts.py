@@ -194,6 +194,7 @@ def test_a_lora_is_merged_into_blocks_that_are_offloaded(simulate):
     assert [(u.held, u.pinned) for u in after] == [(u.held, u.pinned) for u in before]
 
 
+@pytest.mark.by_default("wan")
 @pytest.mark.parametrize(
     ("card", "job", "shape"),
     [
@@ -294,6 +295,7 @@ def reservation(simulate, model, degrees):
     return beside_weights(simulate(Machine((RTX_3090,) * degrees.tokens), job))
 
 
+@pytest.mark.thorough
 def test_eight_workers_on_ring_get_their_peak_and_less_than_twice_it(simulate):
     peak, reserved = reservation(simulate, "Wan, 720p", Degrees(1, 8, 1))
     assert peak <= reserved < 2 * peak

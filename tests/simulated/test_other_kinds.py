@@ -28,6 +28,7 @@ def decode_and_encode(job, host):
     return tuple(latent["samples"].shape)
 
 
+@pytest.mark.by_default("flux2-nvidia")
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize(
     "job", [SHORT_FLUX2, SHORT_WAN.but(latent=(1, 16, 3, 60, 104))], ids=["flux2", "wan"]
@@ -111,6 +112,7 @@ def two_prompts(job, host):
     return {kind: size - moved[0].get(kind, 0) for kind, size in moved[1].items()}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "cards",
     [(RTX_3090,) * 2, pytest.param((RTX_3060,) * 4, marks=pytest.mark.thorough)],

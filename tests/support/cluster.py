@@ -115,10 +115,10 @@ def addresses_in_trace(folder):
     return set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace))
 
 
-def addresses_used_by(name, folder, calls):
-    """Runs a file of tests/isolated, traced."""
+def addresses_used_by(name, folder, calls, *options):
+    """Runs a file of tests/isolated, traced. `options` are for pytest."""
     pytest_command = [Path(sys.executable).with_name("pytest"), "-xs", f"--basetemp={folder}/inner"]
-    command = [*pytest_command, "--tb=short", workbench.ROOT / "tests/isolated" / name]
+    command = [*pytest_command, "--tb=short", *options, workbench.ROOT / "tests/isolated" / name]
     variables = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
     done = subprocess.run(
         traced(command, folder, calls),
@@ -131,6 +131,6 @@ def addresses_used_by(name, folder, calls):
     return addresses_in_trace(folder)
 
 
-def stays_among_the_two(name, folder):
-    found = addresses_used_by(name, folder, "connect") - LOOPBACK
+def stays_among_the_two(name, folder, *options):
+    found = addresses_used_by(name, folder, "connect", *options) - LOOPBACK
     return {address.removeprefix("::ffff:") for address in found} == {HERE, THERE}

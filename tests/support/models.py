@@ -26,6 +26,7 @@ SHAPES = {
     **{name: model.shapes for name, model in MODELS.items()},
     "flux2": lambda: flux2(256, 2, 2),
     "flux2_for_small_mistral": lambda: flux2(256, 4, 100, context_in_dim=192),
+    "short_flux2_for_small_mistral": lambda: flux2(256, 1, 1, context_in_dim=192),
     "klein": lambda: flux2(384, 1, 2, guidance_embed=False),
     "flux1": lambda: flux2(256, 2, 2, **_FLUX1),
     "flux1_fill": lambda: flux2(256, 1, 1, **{**_FLUX1, "in_channels": 96}),

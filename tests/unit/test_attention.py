@@ -85,6 +85,7 @@ def random_cases(mesh):
     return seed + 1
 
 
+@pytest.mark.by_default("3-False", "4-True")
 @pytest.mark.parametrize(
     ("workers", "staged"), [(2, False), (3, False), (4, True), (6, False), (8, False)]
 )

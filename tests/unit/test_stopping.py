@@ -33,6 +33,7 @@ def cache_with_a_slow_pip(tmp_path):
     return {"SHARDWEAVE_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(modules)}
 
 
+@pytest.mark.by_default("demo-15")
 @posix_only
 @pytest.mark.parametrize(("name", "number"), [("demo", signal.SIGTERM), ("doctor", signal.SIGINT)])
 def test_a_download_is_reported_and_can_be_stopped(cache_with_a_slow_pip, tmp_path, name, number):
