@@ -82,7 +82,8 @@ def test_published_t5_base_is_stocks_and_each_worker_holds_its_share(comfy, libr
     def workflow(graph, loaders):
         encode(graph, loaders.load("CLIPLoader", clip_name=path.name, type="stable_audio"))
 
-    comfy.start_workers(workers)
+    # The first encoder on a pool forms its groups, by way of the group that carries weights.
+    twins.ours(comfy, encoding(library, "clip_l"), cpus(workers))
     gathered = comfy.probe("weight_bytes_sent")
     twins.compare(comfy, workflow, cpus(workers), bound=0)
     layer = 2 * 12 * 768**2
