@@ -217,4 +217,4 @@ def test_a_trial_leaves_no_trace_and_runs_once():
         is_untouched = torch.equal(generator, torch.get_rng_state())
         return calls, len(call.gathers), whole(x, "").unique().tolist(), is_untouched
 
-    assert run_on_workers(traces, 2) == [([37, 37, 24, 500, 500], 0, [4.0], True)] * 2
+    assert run_on_workers(traces, 2) == [([37, 24, *[37] * 5, 500, 500], 0, [4.0], True)] * 2

@@ -43,7 +43,7 @@ def run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         and all(t.ndim == 4 and t.is_floating_point() for t in tensors[:3])
     ):
         extras = whole(tensors[3:], function.__name__)
-        key = (function, trials.form_of(args), trials.form_of(tuple(kwargs.items())))
+        key = (function, trials.form_of(args), trials.form_of(kwargs))
         kernel = functools.partial(_Kernel, function, args, kwargs, tensors[0].shape, extras)
         verdict = split[0].source.call.agreed(key, lambda: _judge(kernel, tensors[:3]))
     if verdict is None:

@@ -13,10 +13,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from . import attention, ownership, views
-from .tensor import SplitTensor, at_least_one, is_split, of_one_call, order_of, tensors_in, whole
+from .tensor import (
+    SHARING,
+    SplitTensor,
+    at_least_one,
+    is_split,
+    of_one_call,
+    order_of,
+    tensors_in,
+    whole,
+)
 
 aten = torch.ops.aten
 
@@ -31,6 +39,8 @@ _ELEMENTWISE = {
     "masked_fill", "masked_fill_", "empty_like", "zeros_like", "ones_like", "full_like",
 }  # fmt: skip
 """Those that torch does not tag as pointwise in every release."""
+_NO_VIEWS = {"set_", "resize_", "resize_as_"}
+"""They change a tensor's form in place, but their twins with no underscore copy."""
 _FEWEST_ADDED = 4
 """For each worker. With fewer terms, sending the sums saves little over a gather."""
 _NOT_FOR_TRIALS = {
@@ -42,7 +52,7 @@ _NOT_FOR_TRIALS = {
 
 def compute(func: Any, args: Args, kwargs: Kwargs) -> Any:
     handler = _handler(func)
-    if of_one_call(tensors_in(args, kwargs)) or handler is _in_place_view:
+    if of_one_call(tensors_in(args, kwargs)) or handler in (_in_place_view, _before_sharing):
         result = handler(func, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -74,9 +84,11 @@ def _handler(func: Any) -> Handler:
         return functools.partial(_by_rule, rule)
     if func is aten.scaled_dot_product_attention.default:
         return lambda _, args, kwargs: attention.scaled_dot_product(*args, **kwargs)
+    if func is aten._has_compatible_shallow_copy_type.default:
+        return _before_sharing
     if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _MADE_OF_OTHERS):
         return by_its_parts
-    if torch.Tag.inplace_view in func.tags:
+    if torch.Tag.inplace_view in func.tags or func.overloadpacket is aten.set_:
         return _in_place_view
     if func.namespace == "aten" and name.startswith("new_"):
         return lambda _, args, kwargs: func(args[0].local, *args[1:], **kwargs)
@@ -89,7 +101,38 @@ def _handler(func: Any) -> Handler:
 
 def _by_trial(func: Any, args: Args, kwargs: Kwargs) -> Any:
     lead = next(filter(is_split, tensors_in(args, kwargs)))
+    if _runs_along_tokens(func, args, kwargs):
+        return NotImplemented
     return lead.source.call.by_trial(func, args, kwargs, _written(func, args, kwargs))
+
+
+def _runs_along_tokens(func: Any, args: Args, kwargs: Kwargs) -> bool:
+    """Whether one of torch's own operations is told to work along the split dimension. No trial
+    could add to that. `renorm` alone names the dimension whose entries it keeps apart."""
+    place = _dimensions_place(func)
+    if place is None or not is_split(tensor := args[0]):
+        return False
+    at, name, default, names_the_kept = place
+    given = args[at] if at < len(args) else kwargs.get(name, default)
+    dims = [given] if isinstance(given, int) else given or range(tensor.ndim)
+    return (tensor.axis in [dim % tensor.ndim for dim in dims]) != names_the_kept
+
+
+@functools.cache
+def _dimensions_place(func: Any) -> tuple[int, str, Any, bool] | None:
+    for at, argument in enumerate(func._schema.arguments if func.namespace == "aten" else ()):
+        if argument.name in ("dim", "dims"):
+            return at, argument.name, argument.default_value, func.__name__.startswith("renorm")
+    return None
+
+
+def _before_sharing(_: Any, args: Args, __: Kwargs) -> bool:
+    """torch asks this before `other.data = tensor`, and then takes the tensor's memory around its
+    dispatcher. So a split one must have some."""
+    other, tensor = args
+    if type(tensor) is SplitTensor:
+        tensor.take_form(whole(tensor, SHARING))
+    return bool(torch._has_compatible_shallow_copy_type(*whole((other, tensor), "")))
 
 
 def _by_rule(rule: Callable[..., Any], _: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -177,15 +220,15 @@ def _broadcast_part(value: Any, lead: SplitTensor) -> Any:
 def _in_place_view(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Such as `unsqueeze_`, which changes the tensor that it is called on into a view of itself."""
     tensor = args[0]
-    twin = getattr(aten, func.overloadpacket.__name__.removesuffix("_"), None)
-    if type(tensor) is not SplitTensor or twin is None:
+    name = func.overloadpacket.__name__
+    if type(tensor) is not SplitTensor:
         return NotImplemented
-    view = twin(*args, **kwargs)
-    if type(view) is SplitTensor:
-        vars(tensor).update(vars(view))
+    twin = getattr(aten, name.removesuffix("_"), None)
+    if twin is not None and name not in _NO_VIEWS:
+        tensor.become(twin(*args, **kwargs))
     else:
-        tensor.steps += ((functools.partial(twin, **kwargs), args[1:]),)
-    return return_and_correct_aliasing(func, args, kwargs, tensor)
+        tensor.become(on_all_tokens(func, name, (whole(tensor, name).detach(), *args[1:]), kwargs))
+    return tensor
 
 
 def _cat(tensors: list[Tensor], dim: int = 0) -> Any:

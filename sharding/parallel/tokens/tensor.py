@@ -12,7 +12,7 @@ strides are those of the whole tensor, and are never derived from a worker's own
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -28,6 +28,9 @@ Order = tuple[int, ...] | None
 Step = tuple[Any, tuple[Any, ...]]
 """A view's operation, and its arguments after the tensor."""
 
+SHARING = "setting a tensor's data"
+_DATA = vars(torch._C.TensorBase)["data"]
+
 
 class Source:
     """What one operation made. Any number of split tensors are views of it.
@@ -35,6 +38,9 @@ class Source:
     It is gathered once and for all. Its views are then the same views of the whole, so that a
     write through one of them still shows in the others.
     """
+
+    number = 0
+    """Its place among those of its call."""
 
     def __init__(
         self, call: SplitCall, local: Tensor, axis: int, partition: Partition, order: Order
@@ -91,6 +97,15 @@ class Source:
         return gathered.permute(inverse(self.order))
 
 
+class _Whole(Source):
+    """An ordinary tensor that a split one has been made to share."""
+
+    def __init__(self, call: SplitCall, tensor: Tensor) -> None:
+        self.call = call
+        self.whole = tensor
+        self.original = None
+
+
 class SplitTensor(Tensor):
     source: Source
     local: Tensor
@@ -99,6 +114,8 @@ class SplitTensor(Tensor):
     partition: Partition
     steps: tuple[Step, ...]
     """The views that lead from the source to this tensor."""
+    stands_for: Callable[[], Tensor | None] | None = None
+    """Gives the tensor in whose place it was handed on, as where it is a block's input."""
 
     @staticmethod
     def __new__(
@@ -132,7 +149,32 @@ class SplitTensor(Tensor):
             tensor = func(tensor, *args)
         return tensor
 
+    def become(self, value: Tensor) -> None:
+        """From now on it is a view of all of `value`. Its own views keep the old values."""
+        view: Any = value.detach()
+        if type(view) is not SplitTensor:
+            source = _Whole(self.source.call, view)
+            view = SplitTensor(source, view, self.axis, self.partition, (view.shape, view.stride()))
+        if self.stands_for and (original := self.stands_for()) is not None:
+            self.source.whole = self.source.gather(SHARING).detach()  # it may be `original`
+            original.data = whole(value, SHARING)
+        self.take_form(view)
+        vars(self).update(vars(view))
+
+    def take_form(self, other: Tensor) -> None:
+        """Gives torch's own part of this tensor the other's shape, dtype and memory."""
+        with torch._C._DisableTorchDispatch():
+            _DATA.__set__(self, other)
+
     # These reach a tensor's memory around torch's dispatcher.
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.become(value)
 
     def data_ptr(self) -> int:
         return self.gathered("a kernel that takes pointers").data_ptr()

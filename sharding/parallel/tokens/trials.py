@@ -3,8 +3,12 @@
 A guess says which of the operation's tensors follow the tokens, and along which dimension. It is
 tried on a few dozen made-up tokens, so a trial needs no gather, little memory and none of the
 call's data, and it draws on no generator. A guess holds if a token's result
-- stays the same, bit for bit, when other tokens change, and
-- stays the same, but for rounding, in another place of a shorter sequence.
+- stays the same, bit for bit, when other tokens change,
+- stays the same, but for rounding, in another place of a shorter sequence, and
+- changes with the token itself, without which the other two would show nothing.
+
+An operation may mix only beyond some size, as a clipped norm does, or only for one truth value. So
+the tokens are also made very quiet among very loud ones, and the other way round.
 """
 
 from __future__ import annotations
@@ -40,6 +44,11 @@ Guess = tuple[int | None, ...]
 
 _MOST_GUESSES = 16
 _LOUDER = 8.0
+_LOUD = 4096.0
+_QUIET = 1 / _LOUD
+_MEDIAN = 0.67
+"""Of the size of normal noise."""
+_DEEPEST_KEY = 4
 _FEW_TOKENS = 13
 _NOISE = torch.randn(4093, generator=torch.Generator().manual_seed(0))
 """Made-up values repeat these. Their number is prime, so that no two tokens are alike."""
@@ -76,7 +85,7 @@ def run(
     if not are_alike or has_indices or not all(map(is_split, written)):
         return NotImplemented
 
-    key = (func, form_of(args), form_of(tuple(kwargs.items())))
+    key: Any = (func, kind, form_of(args), form_of(kwargs))
     rule = call.agreed(key, lambda: (kind or Trial)(func, args, kwargs, written).find_rule())
     if rule is None:
         return NotImplemented
@@ -112,8 +121,11 @@ class Trial:
         self._written = [at for at, t in enumerate(self.tensors) if any(t is w for w in written)]
         self.total = next(filter(is_split, self.tensors)).partition.total
         # An integer may be a position, and the trial must have tokens on both sides of it.
-        positions = (abs(n) for n in _integers([*args, *kwargs.values()]) if abs(n) < self.total)
+        sizes = [abs(n) for n in _numbers([*args, *kwargs.values()]) if math.isfinite(n)]
+        positions = (n for n in sizes if isinstance(n, int) and n < self.total)
         self._tokens = max(positions, default=0) + self.fewest_tokens
+        # Any number may be a threshold, and the trial must have values on both sides of that.
+        self._loud = max([_LOUD, *(_LOUDER * size for size in sizes)])
 
     def find_rule(self) -> Rule | None:
         for guess in itertools.islice(self.guesses(), _MOST_GUESSES):
@@ -126,27 +138,41 @@ class Trial:
         # In no pattern, which a kernel's own might fit.
         kept = random.Random(0).sample(range(self._tokens), self._tokens * 2 // 3)
         index = torch.tensor(kept, device=device)
-        gains = torch.full([self._tokens], -_LOUDER, device=device).index_fill(0, index, 1.0)
+        is_kept = torch.zeros(self._tokens, dtype=torch.bool, device=device)
+        is_kept = is_kept.index_fill(0, index, True)
 
-        def amplified(tensor: Tensor, dim: int) -> Tensor:
-            return tensor * gains.to(tensor.device).view(resized([1] * tensor.ndim, dim, -1))
+        def among(own: float, others: float) -> tuple[list[Tensor], int]:
+            """The kept tokens are scaled by `own`, and the rest by `others`."""
 
-        plain, results = self._run(guess, lambda tensor, _: tensor)
-        louder, _ = self._run(guess, amplified)
-        fewer, _ = self._run(guess, lambda tensor, dim: tensor.index_select(dim, index))
+            def scaled(noise: Tensor, dim: int) -> Tensor:
+                mask = is_kept.to(noise.device).view(resized([1] * noise.ndim, dim, -1))
+                rest = noise if others == own else noise.roll(1, dim).neg()
+                return torch.where(mask, own * noise, others * rest)
+
+            return self._run(guess, scaled)
+
+        plain, results = among(1.0, 1.0)
+        fewer, _ = self._run(guess, lambda noise, dim: noise.index_select(dim, index))
         forms = []
-        for full, loud, short in zip(plain, louder, fewer, strict=True):
+        for full, short in zip(plain, fewer, strict=True):
             [axis] = [d for d in range(full.ndim) if full.shape[d] != short.shape[d]]
             if (full.shape[axis], short.shape[axis]) != (self._tokens, len(kept)):
                 return None
             wanted = _comparable(full).index_select(axis, index)
-            if not torch.equal(wanted, _comparable(loud).index_select(axis, index)):
-                return None
             rounding = max(torch.finfo(full.dtype).eps / 4, 1e-5) if full.is_floating_point() else 0
             if not ((_comparable(short) - wanted).norm() <= rounding * wanted.norm()).all():
                 return None
             forms.append((axis, order_of(full)))
-        return Rule(guess, tuple(forms[:results])) if forms else None
+
+        has_changed = False
+        for own, others in ((1.0, _LOUDER), (_QUIET, self._loud), (self._loud, _QUIET)):
+            alike = plain if own == 1 else among(own, own)[0]
+            for one, other, (axis, _) in zip(alike, among(own, others)[0], forms, strict=True):
+                differs = _comparable(one) != _comparable(other)
+                if differs.index_select(axis, index).any():
+                    return None
+                has_changed = has_changed or bool(differs.any())
+        return Rule(guess, tuple(forms[:results])) if has_changed else None
 
     def guesses(self) -> Iterator[Guess]:
         """A dimension as long as the tokens may be a width all the same. Those guesses that cut
@@ -171,16 +197,17 @@ class Trial:
         returned. Other tensors are made up too: a gate that is zero now would hide a path."""
         given = []
         for number, (tensor, dim) in enumerate(zip(self.tensors, guess, strict=True)):
-            if dim is None and (tensor.itemsize < 2 or type(tensor) not in _ORDINARY):
-                given.append(whole(tensor, ""))  # a quantized weight
+            if dim is None and _is_quantized_weight(tensor):
+                given.append(whole(tensor, ""))
                 continue
             shape = self.shape_of(tensor)
             noise = _NOISE.roll(101 * number).to(tensor.device)
             if dim is None:
-                values = _filled(shape, noise.to(tensor.dtype))
+                values = _filled(shape, _as(noise, tensor.dtype))
             else:
                 values = change(_filled(resized(shape, dim, self._tokens), noise), dim)
-            given.append(in_order(values.to(tensor.dtype), order_of(tensor)))
+                values = _as(values, tensor.dtype)
+            given.append(in_order(values, order_of(tensor)))
         returned = tensors_in([call_with(self._func, self._args, self._kwargs, given)], {})
         return [*returned, *(given[at] for at in self._written)], len(returned)
 
@@ -210,7 +237,31 @@ def made_up(shape: Sequence[int], like: Tensor, number: int) -> Tensor:
 
 
 _ORDINARY = (Tensor, torch.nn.Parameter, SplitTensor)
-_KEYS = (int, float, complex, str, enum.Enum, torch.dtype, torch.device, torch.Size)
+_SEQUENCES = (list, tuple)
+_BY_TEXT = (float, complex, slice)
+_KEYS = (
+    int, str, bytes, enum.Enum, range, torch.dtype, torch.device, torch.layout, torch.memory_format,
+)  # fmt: skip
+
+
+def _is_quantized_weight(tensor: Tensor) -> bool:
+    is_narrow = tensor.itemsize < 2 and tensor.dtype != torch.bool and tensor.ndim > 1
+    return is_narrow or type(tensor) not in _ORDINARY
+
+
+def _as(noise: Tensor, dtype: torch.dtype) -> Tensor:
+    """A plain cast would make every truth value true, and most small integers zero."""
+    if dtype == torch.bool:
+        return noise.abs() > _MEDIAN
+    if dtype.is_complex:
+        return torch.complex(noise, noise * noise.cos()).to(dtype)
+    if dtype.is_floating_point:
+        largest = min(torch.finfo(dtype).max, torch.finfo(noise.dtype).max)
+        return noise.clamp(-largest, largest).to(dtype)
+    limits = torch.iinfo(dtype)
+    return (
+        (_LOUDER * (noise if limits.min else noise.abs())).clamp(limits.min, limits.max).to(dtype)
+    )
 
 
 def _filled(shape: Sequence[int], noise: Tensor) -> Tensor:
@@ -229,7 +280,8 @@ def call_with(func: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Te
     def swapped(value: Any) -> Any:
         return _mapped(value, lambda _: next(others))
 
-    return func(*map(swapped, args), **{name: swapped(value) for name, value in kwargs.items()})
+    args = [*map(swapped, args)]  # Python would unpack a lazy map only after the keywords
+    return func(*args, **{name: swapped(value) for name, value in kwargs.items()})
 
 
 def _mapped(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
@@ -238,19 +290,30 @@ def _mapped(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
     return convert(value) if isinstance(value, Tensor) else value
 
 
-def form_of(value: Any) -> Any:
-    """What a trial's finding may depend on."""
+def form_of(value: Any, depth: int = _DEEPEST_KEY) -> Any:
+    """What a trial's finding may depend on. It holds no object but code, since any other would be
+    kept alive, and may be made anew for each call."""
+    kind = type(value)
     if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.axis if is_split(value) else None
-    if type(value) in (list, tuple):
-        return tuple(map(form_of, value))
-    # Any other object would be kept alive, and may be made anew for each call.
-    return value if isinstance(value, _KEYS) or callable(value) else type(value)
+        axis = value.axis if is_split(value) else None
+        return kind, value.shape, value.stride(), value.dtype, value.is_cpu, axis
+    if isinstance(value, _SEQUENCES):
+        return tuple([form_of(inner, depth) for inner in value])
+    if isinstance(value, _KEYS):
+        return kind, value
+    if isinstance(value, _BY_TEXT):  # NaN is not equal to itself
+        return repr(value)
+    if callable(value):
+        return value
+    contents = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+    if not (contents and depth):
+        return kind
+    return kind, *[(name, form_of(inner, depth - 1)) for name, inner in contents.items()]
 
 
-def _integers(values: Sequence[Any]) -> Iterator[int]:
+def _numbers(values: Sequence[Any]) -> Iterator[Any]:
     for value in values:
-        if type(value) is int:
+        if type(value) in (int, float):
             yield value
         elif type(value) in (list, tuple):
-            yield from _integers(value)
+            yield from _numbers(value)
