@@ -19,10 +19,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..tensors.views import as_bytes
+from .paths import Paths
 from .shared.backend import SharedMemory
 
 _TAG = 1
 """Keeps an exchange on gloo apart from a caller's own sends, which have the tag 0."""
+
+Announce = Callable[[Mapping[int, object]], None]
+"""It takes a description of a transfer for each peer, which that peer must give of it too."""
 
 
 def _do_nothing() -> None:
@@ -72,6 +76,9 @@ class Group:
         self.others = [rank for rank in range(self.size) if rank != self.rank]
         self.timed = timed or nullcontext()
         self.sent = 0
+        self.paths = Paths()
+        self.announce: Announce | None = None
+        """Is told of each transfer while `paths` are compared. See Note [Stated paths]."""
 
     @property
     def backend(self) -> str:
@@ -89,6 +96,8 @@ class Group:
         places = {rank: as_bytes(tensor) for rank, tensor in incoming.items() if tensor.numel()}
         receives = {rank: self._inbound(place) for rank, place in places.items()}
         self.sent += sum(map(len, sends.values()))
+        if self.paths.are_compared:
+            self._announce(sends, receives)
 
         def fill_places() -> None:
             for rank, place in places.items():
@@ -110,6 +119,8 @@ class Group:
         native = self.handle is not None and gathered.device.type != "cpu" and not self.staged
         if native and not self.shared and len(set(sizes)) == 1:
             self.sent += len(own) * (self.size - 1)
+            if self.paths.are_compared and self.announce:
+                self.announce(dict.fromkeys(self.others, ("all-gather", len(own))))
             # torch 2.14 deprecates the old name in favour of one that 2.12 lacks.
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             work = gather(gathered, own, group=self.handle, async_op=True)
@@ -138,6 +149,8 @@ class Group:
             if not sending and data is not place:
                 place.copy_(data)
 
+        if self.paths.are_compared and self.announce:
+            self.announce(dict.fromkeys(self.others, ("broadcast", len(data), source)))
         work = dist.broadcast(data, group=self.handle, group_src=source, async_op=True)
         return Pending([work], [data, place], fill_places, self.timed)
 
@@ -155,6 +168,14 @@ class Group:
         self.all_gather(table, torch.tensor(own, device=self.device)).wait()
         return table.cpu().tolist()
 
+    def _announce(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
+        def sizes(peer: int) -> list[int]:
+            ways = (sends, receives) if self.rank < peer else (receives, sends)
+            return [len(way.get(peer, ())) for way in ways]
+
+        if self.announce:
+            self.announce({peer: sizes(peer) for peer in {*sends, *receives}})
+
     def _outbound(self, data: Tensor) -> Tensor:
         return data.to("cpu", copy=True) if self.staged and not self.shared else data
 
@@ -168,6 +189,7 @@ class Subgroup(Group):
     def __init__(self, parent: Group, members: Sequence[int]) -> None:
         super().__init__(None, parent.device, parent.staged, parent.timed)
         self._parent = parent
+        self.paths = parent.paths
         self.members = tuple(members)
         self.rank = members.index(parent.rank)
         self.size = len(members)

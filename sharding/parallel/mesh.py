@@ -8,9 +8,10 @@ nothing is in flight, connect it at once, and launch from a single thread in the
 
 from __future__ import annotations
 
+import functools
 import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -24,6 +25,7 @@ from ..layout.shares import Shares, group_shares
 from ..protocol.messages import Rendezvous
 from . import descriptions, link_check
 from .group import BACKENDS, Group, Subgroup
+from .paths import Paths, join_paths
 from .shared import joining
 from .stopwatch import Stopwatch
 
@@ -88,6 +90,9 @@ class Mesh:
             descriptions.use_secret(rendezvous.secret)
         self._store_file = rendezvous.file
         self.is_on_one_machine = bool(rendezvous.file)
+        self.paths = Paths()
+        if workers > 1:
+            self.paths = join_paths(self._store, rank, workers, self.is_on_one_machine)
         self.may_pin = False
         """Whether shared memory may be pinned."""
         self._shared_spans: Collection[int] = ()
@@ -146,6 +151,10 @@ class Mesh:
             handle = self._form(size, stride) if size > 1 else None
             timed = self.weights_time if purpose == "shard" else self.exchange_time
             group = Group(handle, self.device, self.staged, timed)
+            group.paths = self.paths
+            if purpose != "shard":  # those gathers follow from the blocks, which are stated
+                first = self.rank - group.rank * stride
+                group.announce = functools.partial(self._announce, purpose, first, stride)
             if handle and size * stride in self._shared_spans:
                 # By way of all workers, or NCCL would take memory for a group that it never serves.
                 members = dist.get_process_group_ranks(handle)
@@ -153,6 +162,12 @@ class Mesh:
                 group.shared = joining.join(Subgroup(everyone, members), self.may_pin)
             self._groups[key] = _connected(group)
         return self._groups[key]
+
+    def _announce(self, purpose: str, first: int, stride: int, steps: Mapping[int, object]) -> None:
+        """See Note [Stated paths]."""
+        if purpose == "rows":
+            self.paths.state_to_all(purpose)
+        self.paths.state({first + peer * stride: (purpose, step) for peer, step in steps.items()})
 
     def _form(self, size: int, stride: int) -> dist.ProcessGroup:
         if self._store_file and not os.path.exists(self._store_file):  # torch would wait for it

@@ -31,6 +31,8 @@ class ShardedModel:
         self.skeleton = skeleton
         self.device = mesh.device
         self.shards: dict[str, Shard] = {}
+        self.stores = 0
+        """Grows whenever weights change."""
         self._mesh = mesh
         self._barrier = barrier
         self._ram = ram
@@ -79,6 +81,7 @@ class ShardedModel:
                 ram=self._ram,
             )
         self._placements[unit] = placement
+        self.stores += 1
         return {
             key: weight.recipe.shape
             for key, weight in weights.items()
@@ -103,7 +106,10 @@ class ShardedModel:
         """Encloses one call, on a busy worker or an idle one. See Note [Gather passes]."""
         busy = call.schedule.busy_replicas
         # Replicas that run one program may wait for each other, and so must stop as one.
-        self._replica = busy[0] if call.is_one_program and replica in busy else replica
+        together = busy if call.is_one_program and replica in busy else (replica,)
+        self._replica = together[0]
+        members = call.schedule.members
+        self._mesh.paths.begin([w for each in together for w in members(each)], members(replica))
         self._used = []
         self._prepare(call, is_busy=replica in busy)
         is_everyone = call.has_lone_worker or call.schedule.busy_workers == self._mesh.workers
@@ -174,6 +180,7 @@ class ShardedModel:
             stream = torch.get_device_module(self.device).current_stream()
             self._block_started = stream.record_event()
         self.stop_if_cancelled()
+        self._mesh.paths.state_to_all(path)
         self._used.append(path)
         if self._prefetcher and self.shards[path] in self._prefetcher:
             self._prefetcher.use(self.shards[path])

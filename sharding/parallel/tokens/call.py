@@ -9,18 +9,23 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from ...errors import PatchError
+from ...protocol import doubts
 from ..group import Group
 from ..mesh import TokenGroups
 from ..sequence.partition import Partition
 from . import operations, ownership, trials
-from .tensor import Order, Source, SplitTensor, in_order, order_of
+from .tensor import Order, Source, SplitTensor, in_order, is_split, order_of
 
 T = TypeVar("T")
 
 _MOST_RULES = 4096
+_SAMPLED_VALUES = 8
+_UNLIKE_CARDS = 0.02
+"""How far apart their rounding may take the size of a few values."""
 
 
 class Code(NamedTuple):
@@ -78,6 +83,8 @@ class SplitCall:
         self._culprit = culprit
         self._sources = weakref.WeakValueDictionary[int, Source]()
         self._made = 0
+        self._samples: list[Tensor] = []
+        """Of the ordinary tensors that patches have combined with split ones."""
         self._has_ended = False
 
     @property
@@ -107,10 +114,17 @@ class SplitCall:
         local = in_order(local, order)
         source = Source(self, local, axis, partition, order)
         self._made += 1
+        source.number = self._made
         self._sources[self._made] = source
         return SplitTensor(source, local, axis, partition, (source.shape, source.strides))
 
     def compute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        paths = self.groups.tokens.paths
+        if paths.are_compared and self.is_in_step:
+            step = (func.__name__, _as_all_see(args), _as_all_see([*kwargs.values()]))
+            paths.note(step, in_all_replicas=self.splits_rows)
+            if torch.Tag.pointwise in func.tags:
+                self._sample(args[1:] if func._schema.is_mutable else args)
         return operations.compute(func, args, kwargs)
 
     def by_trial(
@@ -159,8 +173,7 @@ class SplitCall:
         if not self.is_in_step:
             raise PatchError(
                 f"A patch has kept tokens, and uses them in {cause} inside an attention kernel or "
-                "a layer, where the other workers cannot send theirs. Use a layout with one "
-                "device."
+                "a layer, where the other workers cannot send theirs."
             )
 
     @contextlib.contextmanager
@@ -176,9 +189,13 @@ class SplitCall:
         """Gathers what the model or a patch has kept, since the next call may be split otherwise.
         What only some workers still have is garbage that their collector has not come to."""
         alive = {n: source for n, source in self._sources.items() if source.whole is None}
-        answers = self.group.numbers([self._made, len(self.gathers), len(alive)])
-        if any(answer[:2] != answers[0][:2] for answer in answers):
+        answers = self.group.numbers(
+            [self._made, len(self.gathers), len(self._samples), len(alive)]
+        )
+        if any(answer[:-1] != answers[0][:-1] for answer in answers):
             raise RuntimeError("The workers took different paths through the model.")
+        if self._samples:
+            self._compare_samples()
         counts = [count for *_, count in answers]
         if min(counts):
             lists = self.group.numbers([*alive, *[0] * (max(counts) - len(alive))])
@@ -187,3 +204,31 @@ class SplitCall:
 
     def close(self) -> None:
         self._has_ended = True
+
+    def _sample(self, operands: Sequence[Any]) -> None:
+        """A patch's path may show only in such values. They are read when the call has ended, since
+        reading them now would wait for the device."""
+        plain = [t for t in operands if type(t) is Tensor and t.is_floating_point() and t.numel()]
+        if plain and self._culprit():
+            for tensor in map(torch.atleast_1d, plain):
+                last = tensor[(-1,) * (tensor.ndim - 1)][-_SAMPLED_VALUES:]
+                self._samples.append(last.float().norm())
+
+    def _compare_samples(self) -> None:
+        own = torch.stack([sample.to(self.group.device) for sample in self._samples])
+        table = own.new_empty((self.group.size, len(own)))
+        self.group.all_gather(table, own).wait()
+        if not table.isclose(table[:1], rtol=_UNLIKE_CARDS, atol=1e-6, equal_nan=True).all():
+            doubts.note("A patch has computed other values on one worker than on another.")
+
+
+def _as_all_see(value: Any) -> object:
+    """What of an argument must be the same on all workers. Unlike cards may round a number that
+    comes from a tensor in another way, so only its first digits count."""
+    if isinstance(value, Tensor):
+        return tuple(value.shape), value.source.number if is_split(value) else None
+    if type(value) in (list, tuple):
+        return [*map(_as_all_see, value)]
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return value if isinstance(value, int | torch.dtype) else None

@@ -1,0 +1,155 @@
+"""Finds out when a patch has led the workers of one program along different paths.
+
+Note [Stated paths]: a patch may branch on something that differs among the workers, such as a
+clock. They would then wait for each other in unlike collectives, for good. So under a patch, a
+worker keeps a checksum of the steps that it has taken, and *states* it to each peer of a transfer
+before it starts that transfer. Nobody waits for a statement: whichever of the two comes second sees
+the first's, and raises if they differ. That ends the request on all workers, as any exception does.
+
+Statements between pairs alone would miss a circle of waits. So each block, each transfer among
+replicas and the end of the call are stated to every worker of the program.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from ..errors import PatchError, PlanError
+from ..protocol import segment
+
+_SLOTS = 4096
+"""For each pair of workers. Neither gets so many statements ahead before it needs the other."""
+_WORD = 1 << 32
+
+
+class Board(Protocol):
+    def post(self, peer: int, call: int, turn: int, statement: int) -> int | None:
+        """Gives the peer's statement of that turn, if it has made one. It never waits for it."""
+
+
+class Paths:
+    def __init__(self, rank: int = 0, board: Board | None = None) -> None:
+        self.are_compared = False
+        self._rank = rank
+        self._board = board
+        self._call = 0
+        self._program: Sequence[int] = ()
+        self._replica: Sequence[int] = ()
+        self._turns = Counter[int]()
+        self._of_program = 0
+        self._of_replica = 0
+        """Replicas have unlike rows, so what they do to their tokens has a checksum of its own."""
+        self._have_parted = False
+
+    def begin(self, program: Sequence[int], replica: Sequence[int]) -> None:
+        """All workers do this for each call, with the ranks that run the same code as their own,
+        and those among them that have the same rows."""
+        self._call += 1
+        self._program = [rank for rank in program if rank != self._rank]
+        self._replica = replica
+        self._turns.clear()
+        self._of_program = 0
+        self._of_replica = 0
+        self._have_parted = False
+
+    @contextlib.contextmanager
+    def compared(self) -> Iterator[None]:
+        """Encloses the part of a call in which a patch runs."""
+        self.are_compared = bool(self._board and self._program)
+        try:
+            yield
+            self.state_to_all("the end")
+        except PlanError:  # the worker goes on after it, which is right only if all have met it
+            self.state_to_all("a plan's failure")
+            raise
+        finally:
+            self.are_compared = False
+
+    def note(self, step: object, in_all_replicas: bool = False) -> None:
+        """Adds a step to the path. Its `repr` must be the same in every process."""
+        if in_all_replicas:
+            self._of_program = _checksum(step, self._of_program)
+        else:
+            self._of_replica = _checksum(step, self._of_replica)
+
+    def state_to_all(self, step: object) -> None:
+        if self.are_compared:
+            self.state(dict.fromkeys(self._program, step))
+
+    def state(self, steps: Mapping[int, object]) -> None:
+        """Says what this worker is about to do with each of those others, by their ranks."""
+        assert self._board
+        for peer, step in steps.items():
+            if peer in self._program:
+                of_replica = self._of_replica if peer in self._replica else None
+                own = _checksum((step, of_replica), self._of_program)
+                self._turns[peer] += 1
+                theirs = self._board.post(peer, self._call, self._turns[peer], own)
+                self._have_parted |= theirs not in (None, own)
+        if self._have_parted:  # also later on, since a patch may have swallowed the error
+            raise PatchError("A patch has made the workers take different paths through the model.")
+
+
+class _InMemory:
+    """A ring of words from each worker to each other. A word holds a statement, and its call."""
+
+    def __init__(self, memory: Any, rank: int, workers: int) -> None:
+        self._words = memoryview(memory).cast("Q")
+        self._rank = rank
+        self._workers = workers
+        self._fence = threading.Lock()
+
+    def post(self, peer: int, call: int, turn: int, statement: int) -> int | None:
+        lap, slot = divmod(turn, _SLOTS)
+        stamp = (call << 8 | lap & 0xFF) % _WORD
+        self._words[self._ring(self._rank, peer) + slot] = stamp * _WORD + statement
+        with self._fence:  # or a processor may read before it writes, and both miss the other
+            word = self._words[self._ring(peer, self._rank) + slot]
+        return word % _WORD if word // _WORD == stamp else None
+
+    def _ring(self, sender: int, receiver: int) -> int:
+        return (sender * self._workers + receiver) * _SLOTS
+
+
+class _InStore:
+    """For workers that share no memory. torch's store keeps the first statement of each turn."""
+
+    def __init__(self, store: Any, rank: int) -> None:
+        self._store = store
+        self._rank = rank
+
+    def post(self, peer: int, call: int, turn: int, statement: int) -> int | None:
+        key = f"path-{min(self._rank, peer)}-{max(self._rank, peer)}-{call}-{turn}"
+        first = self._store.compare_set(key, "", f"{self._rank} {statement}")
+        rank, theirs = map(int, first.split())
+        if rank == self._rank:
+            return None
+        self._store.delete_key(key)
+        return theirs
+
+
+def join_paths(store: Any, rank: int, workers: int, is_on_one_machine: bool) -> Paths:
+    """All workers must call this, with the store by which they have met."""
+    size = workers**2 * _SLOTS * 8
+    memory = None
+    if rank == 0:
+        name = ""
+        if is_on_one_machine:
+            with contextlib.suppress(OSError):
+                memory, name = segment.create(size)
+        store.set("paths", name)
+    elif name := store.get("paths").decode():
+        with contextlib.suppress(OSError):
+            memory = segment.attach(name, size)
+    store.set(f"paths-{rank}", "" if memory is None else "mapped")
+    is_shared = all(store.get(f"paths-{other}") for other in range(workers))
+    return Paths(rank, _InMemory(memory, rank, workers) if is_shared else _InStore(store, rank))
+
+
+def _checksum(step: object, before: int) -> int:
+    return zlib.crc32(repr(step).encode(), before)

@@ -1,0 +1,133 @@
+"""Workers that a patch leads along different paths find that out, and none waits for good."""
+
+import contextlib
+import functools
+import time
+
+import pytest
+import torch
+from torch.nn import functional
+
+from shardweave.sharding.errors import PatchError, WorkerError
+from shardweave.sharding.layout import Degrees
+from shardweave.sharding.parallel import paths
+from shardweave.sharding.parallel.tokens.call import SplitCall, nobody
+from shardweave.sharding.parallel.tokens.rows import RowCall
+from shardweave.sharding.parallel.tokens.tensor import whole
+from shardweave.sharding.protocol import doubts
+from shardweave.sharding.tools.harness import gloo_workers
+from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
+
+pytestmark = pytest.mark.quick
+
+
+def attend(x):
+    heads = x.unflatten(2, (2, -1)).transpose(1, 2)
+    return functional.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+
+
+def swallowing(x):
+    with contextlib.suppress(Exception):
+        time.sleep(0.2)  # so that this worker is the one that finds out
+        whole(x + 1, "")
+    return x
+
+
+USUAL_AND_OTHER = {
+    "skips attention": (attend, lambda x: x),
+    "gathers in its place": (attend, lambda x: x.roll(1, 1)),
+    "gathers fewer tokens": (lambda x: whole(x, ""), lambda x: whole(x[:, :6].clone(), "")),
+    "mixes rows for tokens": (lambda x: x.roll(1, 1), lambda x: x.roll(1, 0)),
+    "takes another operation": (torch.sin, torch.cos),
+    "takes another number": (lambda x: x * 2.0, lambda x: x * 2.5),
+    "takes another tensor": (lambda x: (x + 1) * x, lambda x: (y := x + 1) * y),
+    "swallows the error": (attend, swallowing),
+}
+
+
+def program(mesh, degrees, patch, calls=2):
+    first = mesh.rank - mesh.rank % degrees.tokens
+    groups = mesh.token_groups(degrees, (1,) * mesh.workers)
+    across = mesh.row_group(degrees, range(degrees.replicas)) if degrees.replicas > 1 else None
+    x = torch.randn(2, 10, 8, generator=torch.Generator().manual_seed(0))
+    for _ in range(calls):
+        mesh.paths.begin(range(mesh.workers), range(first, first + degrees.tokens))
+        with mesh.paths.compared():
+            tokens = SplitCall(groups, {})
+            split = tokens.split(x, 1)
+            if across:
+                split = RowCall(across, {}, len(x), nobody).split(x, 0)
+                if degrees.tokens > 1:
+                    split.local = tokens.split(split.local, 1)
+                    split.source.local = split.local
+            result = whole(attend(patch(split)), "")
+    return torch.allclose(result, attend(patch(x)), atol=1e-5)
+
+
+def assert_found_out(degrees, name, others, **options):
+    def work(mesh):
+        return program(mesh, degrees, USUAL_AND_OTHER[name][mesh.rank in others], calls=1)
+
+    with pytest.raises(WorkerError, match=r"PatchError: A patch has made the workers take diff"):
+        run_on_workers(work, degrees.replicas * degrees.tokens, **options)
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(gloo_workers, "_SECONDS", 60)
+
+
+@pytest.mark.parametrize("name", USUAL_AND_OTHER)
+def test_workers_that_share_tokens_find_out(name):
+    shares_memory = list(USUAL_AND_OTHER).index(name) % 2
+    assert_found_out(Degrees(1, 1, 2), name, others=[1], shares_memory=shares_memory)
+
+
+@pytest.mark.parametrize("name", ["mixes rows for tokens", "takes another number"])
+def test_workers_that_share_rows_find_out(name):
+    assert_found_out(Degrees(2, 1, 1), name, others=[0])
+
+
+def test_four_workers_that_would_wait_in_a_circle_find_out():
+    assert_found_out(Degrees(2, 1, 2), "mixes rows for tokens", others=[0, 3])
+
+
+@pytest.mark.parametrize("degrees", [Degrees(1, 3, 1), Degrees(2, 1, 2)], ids=str)
+def test_workers_on_one_path_find_nothing(degrees):
+    def work(mesh):
+        patches = (attend, lambda x: x.roll(1, 0), lambda x: x.roll(1, 1), lambda x: x[:1] * 2)
+        return all(map(functools.partial(program, mesh, degrees), patches))
+
+    assert all(run_on_workers(work, degrees.replicas * degrees.tokens))
+
+
+def test_a_path_that_shows_only_in_a_tensors_values_is_a_doubt():
+    def work(mesh):
+        noted = []
+        for gain in (2.0, 2.0 + 1e-3 * mesh.rank, 2.0 + mesh.rank):
+            mesh.paths.begin([0, 1], [0, 1])
+            with mesh.paths.compared():
+                groups = mesh.token_groups(Degrees(1, 1, 2), (1, 1))
+                call = SplitCall(groups, {}, culprit=lambda: "a patch")
+                call.split(torch.ones(1, 10, 4), 1).mul_(torch.full([4], gain))
+                call.finish()
+            noted.append(len(doubts.take()))
+        return noted
+
+    assert run_on_workers(work, 2) == [[0, 0, 1]] * 2
+
+
+@pytest.mark.parametrize("is_on_one_machine", [True, False])
+def test_the_second_to_state_finds_out_and_the_first_has_not_waited(is_on_one_machine):
+    store = torch.distributed.HashStore()
+    store.set("paths-1", "mapped")
+    first, second = (paths.join_paths(store, rank, 2, is_on_one_machine) for rank in (0, 1))
+    for each in (first, second):
+        each.begin([0, 1], [0, 1])
+        each.are_compared = True
+    for block in range(5000):
+        first.state_to_all(block)
+        second.state_to_all(block)
+    first.state_to_all("blocks.1")
+    with pytest.raises(PatchError, match="different paths"):
+        second.state_to_all("blocks.2")
