@@ -152,9 +152,11 @@ class Strips(TorchFunctionMode):
             output[..., -count:, :] = convolve_edge(own, bottom)
         return output
 
-    def _pad(self, input: Tensor, pad: Sequence[int], *args: Any, **kwargs: Any) -> Tensor:
+    def _pad(
+        self, input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+    ) -> Tensor:
         """Where a strip has a neighbour, that one's rows take the padding's place."""
-        padded = F.pad(input, pad, *args, **kwargs)
+        padded = F.pad(input, pad, mode, value)
         above, below = (*pad, 0, 0)[2:4]
         if input.ndim < 4 or not (above or below):
             return padded
@@ -165,7 +167,23 @@ class Strips(TorchFunctionMode):
             padded[..., :above, :] = top
         if bottom is not None:
             padded[..., -below:, :] = bottom
+        if mode == "circular":
+            self._wrap_round(padded, above, below)
         return padded
+
+    def _wrap_round(self, padded: Tensor, above: int, below: int) -> None:
+        """The first strip and the last are neighbours too."""
+        last = self._group.size - 1
+        end = padded.shape[-2] - below
+        outgoing = {}
+        incoming = {}
+        if self._above is None:
+            outgoing[last] = padded.narrow(-2, above, below)
+            incoming[last] = padded.narrow(-2, 0, above)
+        if self._below is None:
+            outgoing[0] = padded.narrow(-2, end - above, above)
+            incoming[0] = padded.narrow(-2, end, below)
+        self._lockstep.exchange("wrap", outgoing, incoming)()
 
     def _group_norm(
         self,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from shardweave.sharding.tools.doctor import sampling
+from shardweave.sharding.tools.doctor import other_kinds, sampling
 from shardweave.sharding.tools.doctor.report import Report
 from shardweave.sharding.tools.doctor.session import Session
 from shardweave.sharding.tools.setup import workbench
@@ -34,6 +34,19 @@ def test_its_sampling_passes_with_nvidias_defaults(comfy, tmp_path, compute, fp8
     bounds = [float(bound) for bound in re.findall(r"bound of (\S+):", text)]
     assert len(bounds) == 2
     assert all(1e-3 < bound < 0.15 for bound in bounds), bounds
+
+
+@pytest.mark.thorough
+def test_it_holds_a_vae_in_16_bits_to_stocks_own_distance_from_fp32(comfy, tmp_path):
+    path = tmp_path / "report.md"
+    with comfy.like_a_gpu(flags=["fp16_vae"]), Report(path, "Test", workbench.comfyui()) as report:
+        session = Session(report, comfy, comfy.library.folder, ("cpu", "cpu"))
+        session.check("VAE", other_kinds.compare_vaes)
+    text = path.read_text(encoding="utf-8")
+    assert report.passed, text
+    bounds = [float(bound) for bound in re.findall(r"the bound is (\S+)", text)]
+    assert len(bounds) == 3
+    assert all(2e-4 < bound < 1e-2 for bound in bounds), bounds
 
 
 @pytest.mark.thorough

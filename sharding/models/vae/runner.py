@@ -47,7 +47,9 @@ class VAERunner(Runner[VAECall, VAEResult]):
         with reusing, assigned(self._network, attributes):
             try:
                 if inputs.way is Way.STRIPS:
-                    outputs = [self._strips.run(inputs, compute, pieces[0], workers)]
+                    outputs = [
+                        self._strips.run(inputs, compute, pieces[0], workers, (args, kwargs))
+                    ]
                 elif inputs.way is Way.OWN_TILES:
                     outputs, has_tiles = own_tiles.run(
                         self._model, inputs.method, compute, pieces[0], workers

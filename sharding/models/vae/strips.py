@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,13 +16,16 @@ import comfy.ldm.modules.diffusionmodules.model
 import comfy.model_management
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
-from ...changes.ambient import apply_generators, read_generators
+from ...changes.ambient import apply_generators, read_flags, read_generators
 from ...layout.shares import divide_evenly
 from ...monkeypatch import overridden
 from ...parallel.group import Group
 from ...parallel.lockstep import FAILED, FINISHED, OUT_OF_MEMORY, Lockstep, OutOfStep
 from ...parallel.strips import Strips
+from ...parallel.tokens.trials import form_of
 from ...worker.sharded import ShardedModel
 from .messages import VAECall
 
@@ -31,6 +35,13 @@ FEWEST_ROWS = 2
 _TRIAL_FRAMES = {"decode": 2, "encode": 9}
 """Enough for a second chunk in time, in a length that video VAEs accept."""
 _TRIAL_COLUMNS = 3
+_MOST_PROOFS = 8
+_FP32_BOUND = 1e-4
+_AS_EXACT = 1.25
+"""How many times stock's distance from the wider result still counts as being as exact as stock."""
+_MOST_ROUNDING = 0.1
+"""A wider result that is further from stock's has computed something else, and proves nothing."""
+_HELD_BY_TORCH = ("_modules", "_parameters", "_buffers")
 
 Compute = Callable[[Tensor], Any]
 
@@ -42,15 +53,35 @@ class NoStrips(Exception):
 class StripRunner:
     def __init__(self, model: ShardedModel) -> None:
         self._model = model
-        self._proven: set[tuple[str, bool]] = set()
-        """The methods that have passed their trial, for video or for a still."""
+        self._proven = deque[object](maxlen=_MOST_PROOFS)
+        """The conditions under which strips have passed their trial."""
 
-    def run(self, call: VAECall, compute: Compute, strip: Tensor, workers: Group) -> Tensor:
-        proof = (call.method, strip.ndim == 5 and strip.shape[2] > 1)
-        if proof not in self._proven:
+    def run(
+        self, call: VAECall, compute: Compute, strip: Tensor, workers: Group, arguments: object
+    ) -> Tensor:
+        """`arguments` are those that `compute` gives the network beside the strip."""
+        conditions = self._conditions(call, strip, arguments)
+        if workers.any(conditions not in self._proven):
             self._try(call, compute, strip, workers)
-            self._proven.add(proof)
+            self._proven.append(conditions)
         return self._in_step(lambda: compute(strip), call.rows, workers)
+
+    def _conditions(self, call: VAECall, strip: Tensor, arguments: object) -> object:
+        """All that a trial depends on. It is read from the network as that is now, so it does not
+        matter in what way a node's change has come here."""
+        modules = list(self._model.skeleton.network.modules())
+        classes = dict.fromkeys(kind for module in modules for kind in type(module).__mro__)
+        files = dict.fromkeys(sys.modules.get(kind.__module__) for kind in classes)
+        device = self._model.device.type
+        return (
+            (call.method, strip.dtype, strip.ndim, strip.ndim == 5 and strip.shape[2] > 1),
+            form_of(arguments),
+            [(type(module), form_of(_settings(module))) for module in modules],
+            [[*filter(callable, vars(owner).values())] for owner in (*classes, *files) if owner],
+            self._model.stores,
+            read_flags(),
+            torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        )
 
     def _try(self, call: VAECall, compute: Compute, strip: Tensor, workers: Group) -> None:
         """Compares uneven strips of a small random input with the whole of it."""
@@ -76,10 +107,24 @@ class StripRunner:
         part = sample.narrow(-2, own.start * scale, len(own) * scale).clone()
         found = self._in_step(lambda: compute(part), rows, workers).float()
         apply_generators(generators, device)
-        bound = _tolerance(strip.dtype, device) * expected.norm()
-        is_right = found.shape == expected.shape and (found - expected).norm() <= bound
-        if workers.any(not is_right):
-            raise NoStrips("in a trial, its strips differed from the whole picture")
+        differed = NoStrips("in a trial, its strips differed from the whole picture")
+        if workers.any(found.shape != expected.shape):
+            raise differed
+        error, size = _norms(workers, found - expected, expected)
+        if error <= _FP32_BOUND * size:
+            return
+
+        # A strip may get another kernel, which rounds in another way. So stock's sets the bound.
+        def compute_wider() -> Tensor:
+            with _Widened(strip.dtype):
+                return compute_whole()
+
+        exact = self._in_step(compute_wider, rows, workers, exchanges=False)
+        apply_generators(generators, device)
+        stocks, ours = _norms(workers, expected - exact, found - exact)
+        is_rounding = error < stocks or ours < _AS_EXACT * stocks
+        if not (is_rounding and stocks < _MOST_ROUNDING * size):
+            raise differed
 
     def _in_step(
         self,
@@ -150,8 +195,35 @@ def _in_bands(strips: Strips, cut: Callable[..., Tensor], *args: Any, **kwargs: 
     return cut(*call.args, **call.kwargs)
 
 
-def _tolerance(dtype: torch.dtype, device: torch.device) -> float:
-    """Above what another kernel's rounding gives. A GPU convolves float32 in TF32."""
-    if dtype == torch.bfloat16:
-        return 5e-2
-    return 1e-4 if dtype == torch.float32 and device.type == "cpu" else 1e-2
+def _settings(module: torch.nn.Module) -> dict[str, Any]:
+    return {k: v for k, v in vars(module).items() if k not in _HELD_BY_TORCH}
+
+
+def _norms(workers: Group, *strips: Tensor) -> list[float]:
+    """Of the whole tensors. All workers get the same numbers."""
+    own = torch.stack([strip.square().sum() for strip in strips]).to(workers.device)
+    table = own.new_empty((workers.size, len(own)))
+    workers.all_gather(table, own).wait()
+    return table.cpu().sum(0).sqrt().tolist()
+
+
+class _Widened(TorchFunctionMode):
+    """Computes in float32 what would be 16 bits, or in float64 what a GPU would take as TF32."""
+
+    def __init__(self, narrow: torch.dtype) -> None:
+        super().__init__()
+        self._narrow = narrow
+        self._wide = torch.float64 if narrow == torch.float32 else torch.float32
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        draws = "rand" in getattr(func, "__name__", "")  # another dtype would draw other numbers
+        casts = (self._wide, self._narrow) if draws else (self._narrow, self._wide)
+        args, kwargs = tree_map(functools.partial(_cast, *casts), (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        return _cast(self._narrow, self._wide, result)
+
+
+def _cast(before: torch.dtype, after: torch.dtype, value: Any) -> Any:
+    if isinstance(value, Tensor) and value.dtype == before:
+        return value.to(after)
+    return after if value is before else value

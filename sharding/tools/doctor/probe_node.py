@@ -16,9 +16,11 @@ from typing import Any
 import comfy.ldm.modules.attention
 import comfy.memory_management
 import comfy.model_management
+import torch
 
 _OF_WORKERS = ("machine", "arithmetic", "check_links", "try_collectives")
 """Functions of `worker.diagnosis`. Any local user can reach the server, so it runs no others."""
+_VAE_DTYPE = comfy.model_management.vae_dtype
 
 
 def _part(name: str) -> Any:
@@ -50,6 +52,11 @@ def _start(devices: list[str]) -> dict[str, Any]:
     }
 
 
+def _vaes_in_fp32(is_on: bool) -> None:
+    """For those that are loaded from now on."""
+    comfy.model_management.vae_dtype = (lambda *_, **__: torch.float32) if is_on else _VAE_DTYPE
+
+
 def _ask_workers(question: str, **arguments: Any) -> Any:
     function = functools.partial(getattr(_part("worker.diagnosis"), question), **arguments)
     return _runtime().pool.run_function(pickle.dumps(function), limit=120)
@@ -58,6 +65,7 @@ def _ask_workers(question: str, **arguments: Any) -> Any:
 _QUESTIONS: dict[str, Any] = {
     "defaults": _defaults,
     "start": _start,
+    "vaes_in_fp32": _vaes_in_fp32,
     **{name: functools.partial(_ask_workers, name) for name in _OF_WORKERS},
 }
 

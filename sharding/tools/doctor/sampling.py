@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
@@ -15,6 +15,8 @@ from ..harness.graph import Graph
 from ..harness.server import Job, JobFailed, relative_error
 from .report import Report
 from .session import Session
+
+AnyCase = TypeVar("AnyCase")
 
 FP32_BOUND = 1e-4
 """Where stock itself computes in fp32, and so has no distance from its fp32 result."""
@@ -59,10 +61,10 @@ _NARROW_WAN = replace(WAN, title="A small Wan, 768 tokens", latent=(1, 16, 3, 32
 
 
 @dataclass(frozen=True)
-class Oracle:
+class Oracle(Generic[AnyCase]):
     """What stock makes of a case."""
 
-    case: Case
+    case: AnyCase
     latent: Tensor
     exact: Tensor
     """Stock's latent with the compute in fp32."""
@@ -88,17 +90,17 @@ def compare_with_stock(session: Session) -> None:
     compare(session, ask_stock(session))
 
 
-def ask_stock(session: Session) -> list[Oracle]:
+def ask_stock(session: Session) -> list[Oracle[Case]]:
     _write_small_models(session)
     return [_oracle(session, case) for case in (FLUX2, WAN)]
 
 
-def compare(session: Session, oracles: Sequence[Oracle]) -> None:
+def compare(session: Session, oracles: Sequence[Oracle[Case]]) -> None:
     for oracle in oracles:
         _compare(session, oracle)
 
 
-def _oracle(session: Session, case: Case) -> Oracle:
+def _oracle(session: Session, case: Case) -> Oracle[Case]:
     """Under dynamic VRAM, the pass in which stock merges a LoRA may compute with the weights before
     they are rounded to FP8, and all later passes with the rounded ones. The workers always use the
     rounded ones, so they are held to stock's second run."""
@@ -117,7 +119,7 @@ def _oracle(session: Session, case: Case) -> Oracle:
     return oracle
 
 
-def _compare(session: Session, oracle: Oracle) -> None:
+def _compare(session: Session, oracle: Oracle[Case]) -> None:
     case = oracle.case
     report = session.report
     report.say(f"{case.title}, with a bound of {oracle.bound:.1e}:")
@@ -136,7 +138,7 @@ def _compare(session: Session, oracle: Oracle) -> None:
             report.fail(f"The job ran without {ignored}, so that went untested.")
 
 
-def judge(report: Report, name: str, latent: Tensor, oracle: Oracle) -> None:
+def judge(report: Report, name: str, latent: Tensor, oracle: Oracle[Any]) -> None:
     report.say(
         f"   {name}: {relative_error(latent, oracle.latent):.1e} from stock, "
         f"{relative_error(latent, oracle.exact):.1e} from fp32"
