@@ -11,11 +11,18 @@ class PatchConstraints:
 
     on_workers: str = ""
     """The patch's code runs on the workers. It may mix rows, so all replicas run one program, and
-    it may keep state, so the call is not run a second time."""
+    it may keep state, which forbids running the call a second time."""
     sees_tokens: str = ""
     """It is handed tokens, of which a written plan would give it only one worker's."""
     inside_blocks: str = ""
     """All that are handed them inside a block, where a gather takes an unsplit one's memory."""
+    scales_by_batch: str = ""
+    """The model's file, if its layers take a scale from all rows, as NVFP4's may."""
+
+    @property
+    def needs_all_rows(self) -> str:
+        """What does, so that replicas can share a call only as one program."""
+        return self.on_workers or self.scales_by_batch
 
     def add(self, patch: str, *, between_blocks: bool = False, inside_blocks: bool = False) -> None:
         """Notes a patch that runs on the workers, and where it may look at all tokens."""

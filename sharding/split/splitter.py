@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
@@ -33,6 +33,8 @@ _FP32_BOUND = 1e-4
 class Forward:
     run: Callable[[bool], Any]
     """Runs it on fresh arguments, with its blocks compiled or not."""
+    has_left_traces: Callable[[], bool]
+    """Whether a patch has changed its state in a run so far, so that none may follow."""
     size: Hashable
     """The shapes of its inputs."""
     constraints: PatchConstraints
@@ -63,6 +65,14 @@ class Splitter:
         """Why it has failed one, by the size of the group that saw it."""
 
     def run(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
+        with groups.tokens.paths.compared() if forward.constraints.on_workers else nullcontext():
+            return self._run(forward, groups)
+
+    def unpickling(self) -> AbstractContextManager[None]:
+        """Encloses the arrival of patches, which may hold ComfyUI's attention functions."""
+        return self._attention.routing(None)
+
+    def _run(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
         if groups.tokens.size == 1 and not forward.shared_rows:
             if not forward.xfuser:
                 return forward.run(forward.asks_to_compile), SplitReport()
@@ -76,10 +86,6 @@ class Splitter:
             return output, replace(report, uncompiled=obstacle)
         return self._compiled(forward, groups)
 
-    def unpickling(self) -> AbstractContextManager[None]:
-        """Encloses the arrival of patches, which may hold ComfyUI's attention functions."""
-        return self._attention.routing(None)
-
     def _obstacle(self, forward: Forward, groups: TokenGroups) -> str:
         if self._written is None:
             return "the model has no written plan"
@@ -91,22 +97,40 @@ class Splitter:
 
     def _compiled(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
         """A trial proves one path through the blocks. torch compiles anew for another, which is
-        then tried too, unless a patch forbids running the call again."""
-        can_repeat = not forward.constraints.on_workers
-        kind = (groups.tokens.size, forward.size, forward.constraints.on_workers)
+        then tried too. That takes running the call again, which a patch's state may forbid."""
+
+        def can_repeat() -> bool:
+            is_patched = bool(forward.constraints.on_workers)
+            return not (is_patched and groups.tokens.any(forward.has_left_traces()))
+
+        kind = (groups.tokens.size, forward.size, astuple(forward.constraints))
+        has_new_path = False
         if kind in self._tried:
             graphs = _compiled_graphs()
             result = self._by_plan(forward, groups, compiles=True)
-            if not (can_repeat and groups.tokens.any(_compiled_graphs() > graphs)):
+            has_new_path = groups.tokens.any(_compiled_graphs() > graphs)
+            if not has_new_path:
                 return result
+            self._tried.remove(kind)
 
-        output, report = self._learned(forward, groups)
-        if failure := self._try_plan(forward, groups, output, report):
-            self._failures[groups.tokens.size] = failure
-            return output, replace(report, uncompiled=failure)
-        if not any(leaf.isnan().any() for leaf in tree_leaves(output)):
-            self._tried.add(kind)
-        return self._by_plan(forward, groups, compiles=True) if can_repeat else (output, report)
+        try:
+            if has_new_path and not can_repeat():
+                raise PlanError(
+                    "a block takes a new path, which a patch's state keeps from a trial"
+                )
+            output, report = self._learned(forward, groups)
+            if not can_repeat():
+                patch = forward.constraints.on_workers
+                return output, replace(report, uncompiled=f"{patch} keeps state from call to call")
+            if failure := self._try_plan(forward, groups, output, report):
+                self._failures[groups.tokens.size] = failure
+                return output, replace(report, uncompiled=failure)
+            if not any(leaf.isnan().any() for leaf in tree_leaves(output)):
+                self._tried.add(kind)
+        finally:
+            if has_new_path and kind not in self._tried:
+                torch.compiler.reset()  # or that path would not count as new when it comes again
+        return self._by_plan(forward, groups, compiles=True)
 
     def _try_plan(
         self, forward: Forward, groups: TokenGroups, wanted: Any, report: SplitReport
@@ -116,8 +140,6 @@ class Splitter:
         for finding in report.findings:
             if finding.place.startswith("in ") and not finding.patch:
                 return f"{failure} ({finding})"
-        if forward.constraints.on_workers:
-            return ""
         try:
             output, _ = self._by_plan(forward, groups, compiles=False)
         except PlanError as error:

@@ -11,7 +11,7 @@ import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -19,8 +19,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ..monkeypatch import overridden
 from ..parallel.group import Subgroup
 from ..parallel.mesh import TokenGroups
+from ..parallel.paths import Paths
 from ..parallel.tokens import trials
 from ..parallel.tokens.call import Culprit, SplitCall
 from ..parallel.tokens.heads import HeadCall
@@ -41,12 +43,13 @@ from .detours import detouring
 from .embedders import Embedders
 from .features import HeadProjections, shared_among_workers
 from .report import SplitReport, findings_of
-from .scales import needs_common_scale, with_common_scale
+from .scales import needs_common_scale, peak_of, with_common_scale, with_peak
 
 _BALANCED = 1.03
 """The most that a worker may have over its share, before another dimension of a grid is split."""
 _FEWEST_IN_FRAME = 4
 """For each worker. Smaller frames are not split, since the shares would be too uneven."""
+_FUNCTIONS = ("weight_function", "bias_function")
 
 
 class _Block(NamedTuple):
@@ -76,9 +79,11 @@ class TokenTracker:
         `embedders` are layers before them, of which each worker computes a share."""
         self._quantizes = any(map(quantizes_input, network.modules()))
         self._linears = linear_classes(network)
+        self._names = {id(module): path for path, module in network.named_modules()}
         self._call: SplitCall | None = None
         self._rows: RowCall | None = None
         self._heads: HeadCall | None = None
+        self._paths = Paths()
         self._projections = projections
         self._sends_hidden_state = False
         """Whether the present block does."""
@@ -120,6 +125,7 @@ class TokenTracker:
             rows = RowCall(shared.group, rules, shared.rows, culprit)
         self._call = call if workers > 1 else None
         self._rows = rows
+        self._paths = groups.tokens.paths
         heads = HeadCall(call) if layers.sends_hidden_state and not rows else None
         self._heads = heads
         self._exchange = layers.exchange
@@ -210,6 +216,9 @@ class TokenTracker:
             if self._call:
                 known = [*map(kwargs.get, block.streams), *(out() for out in self._returned)]
                 sources = self._split_streams(_streams(inputs, block.widths, known), inputs, splits)
+            for tensor in inputs:
+                if id(tensor) in splits:
+                    splits[id(tensor)].stands_for = weakref.ref(tensor)
         self._entered.append([*sources, *(split.source for split in splits.values())])
         return _swapped(args, splits), {name: _swapped(v, splits) for name, v in kwargs.items()}
 
@@ -292,13 +301,15 @@ class TokenTracker:
     def _linear(self, layer: Any, forward: Callable[..., Any], tokens: Any) -> Any:
         """A layer gets its own tokens as an ordinary tensor, whatever format it multiplies in."""
         rows = self._rows
+        paths = self._paths
+        if paths.are_compared and not any(call.is_alone for call in self._calls):
+            paths.note(self._names.get(id(layer)), in_all_replicas=True)
         if rows and not any(call.is_alone for call in self._calls):
             tokens = rows.split_if_batch(tokens) if self._entered else tokens
             if _own_rows(tokens) is not tokens:
                 if tokens.axis == tokens.ndim - 1:
                     return forward(whole(tokens, "a linear layer"))
-                on_own_rows = functools.partial(self._linear, layer, forward)
-                return rows.linear(tokens, len(layer.weight), on_own_rows)
+                return self._on_own_rows(rows, layer, forward, tokens)
         call = self._call
         if call is None or call.is_alone:
             return forward(whole(tokens, "a linear layer"))
@@ -317,13 +328,29 @@ class TokenTracker:
                 return output
         with call.computing_alone():
             own = tokens.local
-            if own.shape[tokens.axis] or needs_common_scale(layer, own.device):
-                output = with_common_scale(
-                    layer, forward, at_least_one(own, tokens.axis), call.group
-                )
+            if own.shape[tokens.axis] or needs_common_scale(layer, own.device) or _functions(layer):
+                own = at_least_one(own, tokens.axis)
+                output = with_common_scale(layer, forward, own, call.group)
             else:  # as in another worker's chunk. The weight need not be widened for it.
                 output = own.new_empty((*own.shape[:-1], len(layer.weight)))
         return call.wrap(output, tokens.axis, tokens.partition)
+
+    def _on_own_rows(
+        self, rows: RowCall, layer: Any, forward: Callable[..., Any], tokens: SplitTensor
+    ) -> Tensor:
+        own = tokens.local
+        if needs_common_scale(layer, own.device):
+            if is_split(own) and own.axis < own.ndim - 1:
+                peak = peak_of(own.local, own.source.call.group, rows.group)
+            else:
+                peak = peak_of(whole(own, "a linear layer"), rows.group)
+            forward = functools.partial(with_peak, forward, peak)
+        with rows.computing_alone():
+            if own.shape[tokens.axis] or _functions(layer):
+                output = self._linear(layer, forward, at_least_one(own, tokens.axis))
+            else:
+                output = own.new_empty((*own.shape[:-1], len(layer.weight)))
+        return rows.wrap(output, tokens.axis, tokens.partition)
 
     @staticmethod
     def _split_again(call: SplitCall, tensor: Tensor) -> Tensor:
@@ -339,7 +366,33 @@ def _linear(
 ) -> Any:
     args = whole(args, "a linear layer")
     more = {name: whole(value, "a linear layer") for name, value in more.items()}
-    return tracker._linear(layer, lambda tokens: forward(layer, tokens, *args, **more), input)
+
+    def on(tokens: Tensor) -> Any:
+        return forward(layer, tokens, *args, **more)
+
+    if tracker._paths.are_compared and _functions(layer):  # only a patch keeps tokens
+        with _functions_in_step(layer, tracker._calls):
+            return tracker._linear(layer, on, input)
+    return tracker._linear(layer, on, input)
+
+
+def _functions(layer: Any) -> dict[str, list[Any]]:
+    """Those that patches have asked a layer to apply to its weight and its bias, at each use."""
+    return {name: found for name in _FUNCTIONS if (found := getattr(layer, name, None))}
+
+
+def _functions_in_step(layer: Any, calls: Sequence[SplitCall]) -> AbstractContextManager[None]:
+    """All workers run such a layer once, so its functions may use tokens that a patch has kept."""
+    in_step = [call for call in calls if not call.is_alone]
+
+    def run(function: Callable[[Tensor], Tensor], weight: Tensor) -> Any:
+        with ExitStack() as stack:
+            for call in in_step:
+                stack.enter_context(overridden(call, is_alone=False))
+            return whole(function(weight), "a weight function")
+
+    functions = _functions(layer).items()
+    return overridden(layer, **{k: [functools.partial(run, f) for f in v] for k, v in functions})
 
 
 def _swapped(value: Any, splits: Mapping[int, SplitTensor]) -> Any:

@@ -11,7 +11,6 @@ from typing import Any
 
 import comfy.ops
 import torch
-from comfy.quant_ops import QUANT_ALGOS
 from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
 from ..plans.vocabulary import Plan, Stage, reach
@@ -146,14 +145,14 @@ def plan_mismatch(plan: Plan, network: Module) -> str:
 
 
 def quantizes_input(layer: Any) -> bool:
-    """Whether a layer multiplies in a narrow format, by the conditions in ComfyUI's forwards."""
+    """Whether a layer multiplies in a narrow format, by the conditions in ComfyUI's forwards.
+    Where those hand an integer format its input as it is, its kernel rounds that."""
     if is_plain_fp8_matmul(layer):
         return True
     return bool(
         hasattr(layer, "in_features")
         and getattr(layer, "layout_type", None)
         and not layer._full_precision_mm
-        and QUANT_ALGOS[layer.quant_format].get("quantize_input", True)
     )
 
 

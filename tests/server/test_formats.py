@@ -32,8 +32,8 @@ DTYPE_FLAGS = {
     "fp8_e8m0fnu_unet": ["mixed"],
 }
 """As ComfyUI's `args` name them, each with the formats that it meets in the default run."""
-SPLIT_BOUNDS = {"int8": 2e-2, "int8_convrot": 2e-2, "w4a4": 1e-1, "gguf": 5e-3}
-"""Where they are not the usual one. With quantized activations, a rounding can flip."""
+SPLIT_BOUNDS = {"gguf": 5e-3}
+"""Where they are not the usual one."""
 
 
 def with_adapters(wires):

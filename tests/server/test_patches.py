@@ -5,7 +5,7 @@ import re
 import pytest
 
 from shardweave.sharding.tools.harness.server import JobFailed, relative_error
-from support.comfy import BOUND, RING, ULYSSES, UNSPLIT
+from support.comfy import BOUND, RING, ULYSSES
 from support.scene import FLUX2, WAN, third_party
 
 
@@ -63,14 +63,6 @@ def test_an_attention_override_under_ring_sees_the_whole_sequence(comfy):
     assert result.error <= BOUND
     assert result.degrees == {"ring": 2}
     assert comfy.status()["notices"] == []
-
-
-@pytest.mark.thorough
-def test_split_tokens_inside_a_layer_are_an_error_with_a_way_out(comfy):
-    scene = WAN.but(form="bf16", rewire=third_party("keeps_tokens_for_a_weight"), steps=1)
-    with pytest.raises(JobFailed, match=r"A patch has kept tokens.*one device"):
-        comfy.ours(scene, ULYSSES)
-    assert comfy.compare(scene, UNSPLIT).identical
 
 
 def test_a_sampler_from_a_file_loaded_by_path_works(comfy):

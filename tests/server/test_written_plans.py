@@ -122,7 +122,6 @@ def test_an_override_that_swaps_the_kernel_keeps_the_written_plan_and_ring(comfy
         "kernel_across_queries",
         ("override_mixes_later", {"dim": 1}),
         ("override_mixes_later", {"dim": 2}),
-        "counting_kernel",
     ],
     ids=str,
 )
@@ -152,18 +151,40 @@ def test_an_override_by_position_is_stocks_under_every_written_plan(comfy, name)
     assert result.plan.startswith(WRITTEN[:-1])
 
 
-def test_mixing_between_blocks_shows_as_nan_and_the_call_runs_again_with_its_state(comfy):
-    """Under a patch, no trial has compared the two plans' results."""
-    with comfy.edited(releases.MIXING_BETWEEN_BLOCKS):
-        result = compare_compiled(comfy, WAN.but(steps=3, rewire=other_packs("counting_kernel")))
+def test_a_patch_that_keeps_state_runs_once_for_each_call_and_keeps_the_learned_plan(comfy):
+    comfy.forget()
+    result = compare_compiled(comfy, WAN.but(steps=3, rewire=other_packs("counting_kernel")))
     assert result.plan.startswith("learned")
-    assert "the result holds NaN" in result.job.log
+    [notice] = comfy.status()["notices"]
+    assert "keeps state" in notice["slowdown"]
 
 
-def test_a_plan_that_fails_under_a_patch_leaves_the_patchs_state_as_it_was(comfy):
-    with comfy.edited(releases.RENAMED_ARGUMENT):
-        result = compare_compiled(comfy, WAN.but(steps=3, rewire=other_packs("counting_kernel")))
+def test_under_a_patch_the_plans_result_is_compared_too(comfy):
+    """The block scales each token by its place, which takes no gather and makes no NaN."""
+    with comfy.edited(releases.BY_PLACE_IN_A_BLOCK):
+        result = compare_compiled(comfy, WAN.but(steps=2, rewire=third_party("sage")))
     assert result.plan.startswith("learned")
+    assert "its result differs" in result.job.log
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        third_party("sage"),
+        pytest.param(
+            lambda wires: wires.patch("SplittingPatch", patch="counts_later"),
+            marks=pytest.mark.thorough,
+        ),
+    ],
+    ids=["no state", "state"],
+)
+def test_under_a_patch_a_block_that_mixes_tokens_from_a_later_step_on_is_noticed(comfy, patch):
+    comfy.probe("compile_quickly", how="by tracing")
+    with comfy.edited(releases.MIXING_AT_A_LATER_STEP):
+        for _ in range(2):  # torch keeps what it has compiled, also for a model that is loaded anew
+            result = compare_compiled(comfy, WAN.but(steps=3, rewire=patch))
+            assert result.plan.startswith("learned")
+            comfy.forget()
 
 
 def test_compiled_blocks_keep_the_rows_together_under_a_patch_and_a_notice_says_so(comfy):

@@ -40,6 +40,9 @@ NEW_ARGUMENT = [
 MIXING_IN_A_LATE_BLOCK = [
     _block(_RETURN, f'{_RETURN}        if transformer_options["block_index"] == 2: {_MIX}\n')
 ]
+BY_PLACE_IN_A_BLOCK = [
+    _block(_RETURN, f"{_RETURN}        x = x * torch.linspace(0.5, 1.5, x.shape[1])[:, None]\n")
+]
 MIXING_BETWEEN_BLOCKS = [_model(_LOOP, f"            if i == 1: {_MIX}\n{_LOOP}")]
 MIXING_AT_A_LATER_STEP = [
     _block(_RETURN, f'{_RETURN}        if transformer_options["sigmas"][0] < 0.99: {_MIX}\n')

@@ -378,7 +378,7 @@ def _constraints(pending: Sequence[PendingCall]) -> PatchConstraints:
 
 def _is_one_program(calls: Sequence[ModelCall], constraints: PatchConstraints) -> bool:
     """Under a patch, all replicas run the one call, and its rows are split as it runs."""
-    return bool(constraints.on_workers) and len(calls) == 1
+    return bool(constraints.needs_all_rows) and len(calls) == 1
 
 
 def _has_nan(outputs: Any) -> bool:

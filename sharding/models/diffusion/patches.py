@@ -12,6 +12,7 @@ from ...changes.serialize import opaque_objects
 from ...errors import PatchError
 from ...split.attention import OPTIONS, OVERRIDE
 from ...split.constraints import PatchConstraints
+from ...split.scales import scales_by_batch
 from ...weights.skeleton import Skeleton
 from .authors import Authors
 from .messages import PREFIX, ModelCall
@@ -27,6 +28,8 @@ _ROW_BY_ROW = {("bypass", "inject_all")}
 
 def constraints_of(call: ModelCall, skeleton: Skeleton, authors: Authors) -> PatchConstraints:
     constraints = PatchConstraints()
+    if scales_by_batch(skeleton.network):
+        constraints.scales_by_batch = skeleton.mapped.name
     name = authors.of_patch
     options = call.arguments.get(OPTIONS, {})
     for kind, patch in _patches(options.get("patches", {})):

@@ -73,6 +73,7 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
 
         forward = Forward(
             run=run,
+            has_left_traces=lambda: bool(edits) or self._cache.mirror.may_have_changed(),
             size=size,
             constraints=inputs.constraints,
             layers=inputs.layers,

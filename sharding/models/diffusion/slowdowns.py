@@ -64,7 +64,7 @@ class Slowdowns:
             remedy = "Set replicas=0 on the layout, so that they share the tokens."
             if not self.skeleton.splits_tokens or not self.layout.replicas:
                 remedy = "Remove that node to use them."
-            yield self.constraints.on_workers, f"{idle}, since {self.rows_together}.", remedy
+            yield self.constraints.needs_all_rows, f"{idle}, since {self.rows_together}.", remedy
         elif self.decision.unused in _WHY_IDLE:
             reason, remedy = _WHY_IDLE[self.decision.unused]
             yield file, f"{idle}, {reason}.", remedy

@@ -26,8 +26,10 @@ def workload_of(
     skeleton: Skeleton, calls: Sequence[ModelCall], constraints: PatchConstraints, may_gather: bool
 ) -> Workload:
     rows = tuple(1 if keeps_rows_together(c, constraints) else _most_parts(c) for c in calls)
+    if constraints.needs_all_rows and len(calls) > 1:  # only a lone call runs as one program
+        rows = (1,) * len(calls)
     pairs = list(zip(calls, rows, strict=True))
-    shares_rows = bool(constraints.on_workers) and max(rows) > 1
+    shares_rows = bool(constraints.needs_all_rows) and max(rows) > 1
     is_compiled = any(call.compile is not None for call in calls)
     return Workload(
         rows=rows,
@@ -44,7 +46,7 @@ def workload_of(
 
 def keeps_rows_together(call: ModelCall, constraints: PatchConstraints) -> bool:
     """A patch must see all rows. That takes split tensors, which torch cannot compile."""
-    return bool(constraints.on_workers) and call.compile is not None and _batch_size(call) > 1
+    return bool(constraints.needs_all_rows) and call.compile is not None and _batch_size(call) > 1
 
 
 def batch_of_two(skeleton: Skeleton, stays_together: bool, may_gather: bool) -> Workload:

@@ -7,7 +7,7 @@ may be split again, by tokens: each operation then passes through the rows' rule
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +16,7 @@ from ..group import Group
 from ..mesh import TokenGroups
 from . import trials
 from .call import Culprit, SplitCall
-from .tensor import SplitTensor, at_least_one, is_split, tensors_in, whole
+from .tensor import at_least_one, is_split, tensors_in, whole
 
 _ROW_BY_ROW = ("convolution", "upsample", "pool", "reflection_pad", "replication_pad", "group_norm")
 """Parts of the names of torch's layers for pictures, whose first argument is a batch."""
@@ -47,14 +47,6 @@ class RowCall(SplitCall):
         if any(part in name for part in _ROW_BY_ROW):
             return NotImplemented if written else self._picture_layer(func, name, args, kwargs)
         return trials.run(func, args, kwargs, written, _RowTrial)
-
-    def linear(self, tokens: SplitTensor, width: int, forward: Callable[[Tensor], Tensor]) -> Any:
-        """`forward` is a layer whose output has that `width`."""
-        own = tokens.local
-        with self.computing_alone():
-            has_rows = own.shape[tokens.axis]
-            output = forward(own) if has_rows else own.new_empty((*own.shape[:-1], width))
-        return self.wrap(output, tokens.axis, tokens.partition)
 
     def _picture_layer(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         batch, *others = args

@@ -21,6 +21,7 @@ import comfy.utils
 import comfy_aimdo.host_buffer
 import comfy_aimdo.model_vbar
 import comfy_aimdo.torch
+import comfy_kitchen
 import safetensors
 import torch
 from aiohttp import web
@@ -98,7 +99,23 @@ def dynamic_vram_patches():
     ]
 
 
-def switch(worker, flags=(), compute=None, fp8_matmul=False, dynamic_vram=False, batch=True):
+def nvfp4_product(a, b, tensor_scale_a, tensor_scale_b, block_scale_a, block_scale_b, **options):
+    """torch has no such kernel for a CPU."""
+    dtype = options["out_dtype"]
+    a = comfy_kitchen.dequantize_nvfp4(a, tensor_scale_a, block_scale_a, dtype)
+    b = comfy_kitchen.dequantize_nvfp4(b, tensor_scale_b, block_scale_b, dtype)
+    return torch.nn.functional.linear(a, b, options["bias"])
+
+
+def switch(
+    worker,
+    flags=(),
+    compute=None,
+    fp8_matmul=False,
+    dynamic_vram=False,
+    batch=True,
+    nvfp4_matmul=False,
+):
     """`flags` are as in ComfyUI's `args`. `worker` is None in ComfyUI's process."""
     memory = comfy.model_management
     undo = vars(memory).setdefault("gpu_branches", contextlib.ExitStack())
@@ -121,6 +138,11 @@ def switch(worker, flags=(), compute=None, fp8_matmul=False, dynamic_vram=False,
         ]
     if fp8_matmul:
         patches.append((memory, "SUPPORT_FP8_OPS", True))
+    if nvfp4_matmul:
+        patches += [
+            (memory, "supports_nvfp4_compute", lambda *_: True),
+            (comfy_kitchen, "scaled_mm_nvfp4", nvfp4_product),
+        ]
     if not batch:  # as where stock has memory for one prompt at a time
         patches.append((comfy.model_patcher.ModelPatcher, "get_free_memory", lambda *_: 0))
     if dynamic_vram and worker is None:
