@@ -43,7 +43,7 @@ class ShardweaveVAEDecode(io.ComfyNode):  # type: ignore[misc]
     ) -> io.NodeOutput:
         machine.check_versions()
         require_ray()
-        from ..sharding.models.vae.stock_vae import decode
+        from ..sharding.loading.stock_vae import decode
 
         running = RUNTIME.pool.devices
         devices = running if running and layout is None else chosen(layout).devices

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+import nodes  # ComfyUI's
 from comfy_api.latest import io
 
 from ..sharding.cluster.client import require_ray
@@ -46,7 +48,7 @@ class ShardweaveLoader(io.ComfyNode):  # type: ignore[misc]
     ) -> io.NodeOutput:
         machine.check_versions()
         require_ray()
-        from ..sharding.models.diffusion.patcher import load_model
+        from ..sharding.loading.loaders import load
 
-        path = files.model_path(unet_name)
-        return io.NodeOutput(load_model(RUNTIME, path, weight_dtype, chosen(layout)))
+        stock = functools.partial(nodes.UNETLoader().load_unet, unet_name, weight_dtype)
+        return io.NodeOutput(*load(RUNTIME, stock, chosen(layout)))

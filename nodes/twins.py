@@ -24,7 +24,7 @@ _KINDS = {
     "VAELoader": "vae",
     "LTXVAudioVAELoader": "vae",
 }
-"""For each stock node, the function of `host.loaders` that loads for it."""
+"""For each stock node, what it loads."""
 _DESCRIPTIONS = {
     "checkpoint": "Loads a checkpoint's model, text encoder and VAE on several GPUs.",
     "clip": "Loads a text encoder with its layers spread over several GPUs.",
@@ -70,13 +70,12 @@ def _twin_of(name: str) -> type[io.ComfyNode]:
         def execute(cls, layout: Any = None, **inputs: Any) -> io.NodeOutput:
             machine.check_versions()
             require_ray()
-            from ..sharding.loading import loaders
+            from ..sharding.loading.loaders import load
 
             def run_stock() -> Any:
                 outputs = getattr(stock(), stock.FUNCTION)(**inputs)
                 return getattr(outputs, "args", outputs)
 
-            load = getattr(loaders, kind)
             return io.NodeOutput(*load(RUNTIME, run_stock, chosen(layout, must_agree=True)))
 
     Twin.__name__ = f"Shardweave{name}"

@@ -24,7 +24,7 @@ class FormatError(ShardweaveError):
 
 
 class PatchError(ShardweaveError):
-    """A patch on the model cannot be honoured on the workers."""
+    """The workers cannot honour what a node has done. In a run, stock then computes instead."""
 
 
 class AbsentWeightError(PatchError):
@@ -37,6 +37,10 @@ class PlanError(ShardweaveError):
 
 class WorkerError(ShardweaveError):
     """A worker raised or died. The message carries its traceback, where there is one."""
+
+
+class WorkerRaisedError(WorkerError):
+    """Code on a worker raised an exception, which may be our fault, or the input's."""
 
 
 class WorkerMemoryError(WorkerError):

@@ -1,13 +1,13 @@
-"""Changes another package's globals for a moment, where its code takes no parameter for it."""
+"""Changes another package's objects, where its code takes no parameter for that."""
 
 from __future__ import annotations
 
-import inspect
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
-from .errors import SetupError
+_UNSET = object()
 
 
 @contextmanager
@@ -20,23 +20,33 @@ def overridden(owner: Any, **values: Any) -> Iterator[None]:
         vars(owner).update(before)
 
 
-class _Called(BaseException):
-    """No `Exception`, so that the caller cannot swallow it."""
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
+    """Calls of that function or method become `around(original, ...)`. Returns the undoing."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+    return functools.partial(setattr, owner, name, original)
 
 
-def arguments_of(owner: Any, name: str, run: Callable[[], object]) -> dict[str, Any]:
-    """Runs `run` until it calls that function of `owner`. Returns the arguments that it gives."""
-    signature = inspect.signature(getattr(owner, name))
+class StandIn(functools.partial[Any]):
+    """A function of ours on one of stock's objects. It is never taken for a node's change."""
 
-    def stop(*args: Any, **kwargs: Any) -> NoReturn:
-        raise _Called(signature.bind(*args, **kwargs).arguments)
 
+@contextmanager
+def on_instance(instance: Any, **values: Any) -> Iterator[None]:
+    """Sets attributes, around any `__setattr__`. One that a node sets again inside stays."""
+    attributes = vars(instance)
+    before = {name: attributes.get(name, _UNSET) for name in values}
+    attributes.update(values)
     try:
-        with overridden(owner, **{name: stop}):
-            run()
-    except _Called as call:
-        return dict(call.args[0])
-    raise SetupError(
-        f"This ComfyUI's loader does not call {owner.__name__}.{name}, as Shardweave expects. "
-        "Update Shardweave, or use the stock loader."
-    )
+        yield
+    finally:
+        for name, value in before.items():
+            if attributes.get(name) is values[name]:
+                attributes[name] = value
+                if value is _UNSET:
+                    del attributes[name]

@@ -65,8 +65,9 @@ class Turn:
 
 
 def raising(turn):
-    with pytest.raises(JobFailed, match=r"Worker .* failed"):
+    with turn.comfy.leaving():
         turn.comfy.ours(turn.scene.but(rewire=third_party("fails_on_one_worker")), ULYSSES)
+    assert "failed" in turn.comfy.left_to_stock()[0]["slowdown"]
 
 
 def killed(name):

@@ -1,12 +1,23 @@
-"""torch's process-wide state that changes results: switches that nodes set, and the generators."""
+"""The process's state that changes results: torch's switches and modes, and the generators."""
 
 from __future__ import annotations
 
 import functools
+import pickle
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from ..protocol import doubts
+from .serialize import is_node_code
+from .verdict import NeedsStock
 
 _SWITCHES = (
     "cuda.matmul.allow_fp16_accumulation",
@@ -18,6 +29,20 @@ _SWITCHES = (
 )
 _PRECISIONS = ("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")
 _ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
+
+
+def require_plain() -> None:
+    """Raises for the state of this thread that does not travel."""
+    hooks = torch.nn.modules.module
+    for hook in (*hooks._global_forward_pre_hooks.values(), *hooks._global_forward_hooks.values()):
+        raise NeedsStock("A node has put a hook on all of torch's modules.", hook)
+    if any(map(torch.is_autocast_enabled, ("cpu", "cuda", "xpu"))):
+        raise NeedsStock("A node has turned on torch.autocast.")
+    if torch.get_default_dtype() != torch.float32:
+        raise NeedsStock("A node has changed torch's default dtype.")
+    for mode in (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()):
+        if is_node_code(type(mode).__module__):
+            raise NeedsStock("A node intercepts torch's operations.", mode)
 
 
 def read_flags() -> dict[str, Any]:
@@ -51,10 +76,9 @@ def _resolve(path: str) -> Any:
 
 
 def read_generators(device: torch.device) -> dict[str, bytes]:
-    states = {"cpu": torch.get_rng_state()}
-    if device.type in ("cuda", "xpu"):
-        states[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return {kind: state.numpy().tobytes() for kind, state in states.items()}
+    """torch's by their kinds of device, and Python's and numpy's."""
+    others = {"python": random.getstate(), "numpy": numpy.random.get_state()}
+    return _torchs(device) | {name: pickle.dumps(state) for name, state in others.items()}
 
 
 def apply_generators(states: dict[str, bytes], device: torch.device) -> None:
@@ -64,3 +88,21 @@ def apply_generators(states: dict[str, bytes], device: torch.device) -> None:
     torch.set_rng_state(state("cpu"))
     if device.type != "cpu" and device.type in states:
         torch.get_device_module(device).set_rng_state(state(device.type), device)
+    random.setstate(pickle.loads(states["python"]))
+    numpy.random.set_state(pickle.loads(states["numpy"]))
+
+
+@contextmanager
+def drawing_nothing(device: torch.device) -> Iterator[None]:
+    """On a worker, encloses a call that has come without ComfyUI's generators."""
+    before = _torchs(device)
+    yield
+    if _torchs(device) != before:
+        doubts.note("The model draws random numbers as it runs.")
+
+
+def _torchs(device: torch.device) -> dict[str, bytes]:
+    states = {"cpu": torch.get_rng_state()}
+    if device.type in ("cuda", "xpu"):
+        states[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return {kind: state.numpy().tobytes() for kind, state in states.items()}

@@ -1,147 +1,229 @@
-"""Notices changes that a node makes straight to this process's model, around ComfyUI's patcher.
-
-The workers would not see them, so they are sent with each call. A diffusion model takes them all.
-The other kinds take plain values, and refuse code by name.
-"""
+"""Compares the modules of one of stock's models with how its loader left them."""
 
 from __future__ import annotations
 
-import inspect
-import pkgutil
-from collections.abc import Hashable, Iterator, Mapping
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from comfy.model_patcher import ModelPatcher
+from torch import Tensor
+from torch.nn import Module
 
-from ..errors import PatchError
-from ..weights.structure import code_owners
-from .attributes import Hook, is_own_method
-from .mirror.watch import Edit, holds_the_same
-from .serialize import describe, is_node_code, opaque_objects, uncompiled
+from ..monkeypatch import StandIn
+from ..tensors.deferred import Deferred
+from ..weights.dynamic_vram import AIMDO_STATE
+from .identities import Identities, Mapped
+from .mirror.watch import checksum, holds_the_same, is_equal_value
+from .serialize import VALUES, uncompiled
+from .verdict import Hook, NeedsStock
 
-_TABLES = ("_modules", "_forward_pre_hooks", "_forward_hooks")
-_FORWARDS = ("forward", "_forward", "forward_orig")
+LOAD_STATE = re.compile(
+    rf"{AIMDO_STATE.pattern}|(prev_)?comfy_(force_)?cast_weights|comfy_patched_weights|seed_key"
+    r"|(weight|bias)_function"
+)
+"""What stock's patcher sets on the layers, anew at each load."""
+PATCHERS_NOTES = re.compile(
+    r"device|model_(l\w+|offload_buffer_memory)|lowvram_patch_counter|current_weight_patches_uuid"
+    r"|dynamic_\w+|_select_base_\w+"
+)
+"""What it notes on the model that it holds."""
+TORCHS_TABLES = vars(Module()).keys() - {"training"}
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_WEIGHTS = ("_parameters", "_buffers")
+_TABLES = ("_modules", *_HOOKS, *_WEIGHTS)
+_DEEPEST = 4
 
 
 @dataclass
-class Changes:
+class Differences:
+    """Paths lead from the model."""
+
     values: dict[str, Any] = field(default_factory=dict)
-    """The modules' attributes and parts, by path. A module comes before its parts."""
+    """Attributes, and parts of modules. A module comes before its parts."""
     hooks: list[Hook] = field(default_factory=list)
-    code: dict[tuple[str, str], Any] = field(default_factory=dict)
-    """By one of the `code_owners` and its attribute."""
-    leftovers: dict[Any, Any] = field(default_factory=dict)
-    """Further values and code, which patches have set on the workers, and which only they read."""
+    removed: list[str] = field(default_factory=list)
+    compiled: list[Module] = field(default_factory=list)
+    """The wrappers of `torch.compile` that have taken the place of modules."""
+
+
+class _Inside:
+    """What one attribute holds that can be changed in place."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.views: list[Iterable[Any]] = []
+        self._tensors: list[Tensor] = []
+        self._add(value, _DEEPEST)
+        self._contents = [tuple(view) for view in self.views]
+        self._marks = self.tensor_marks()
+
+    def tensor_marks(self) -> list[object]:
+        return [
+            id(t.notes.writes) if isinstance(t, Deferred) else checksum(t) for t in self._tensors
+        ]
+
+    def has_changed(self) -> bool:
+        contents = map(tuple, self.views)
+        is_same = all(map(is_equal_value, contents, self._contents))
+        return not is_same or self.tensor_marks() != self._marks
+
+    def _add(self, value: Any, depth: int) -> None:
+        if isinstance(value, Tensor):
+            self._tensors += [] if value.is_meta else [value]
+        elif depth and not isinstance(value, VALUES) and not callable(value):
+            parts: Any = value if isinstance(value, list | tuple | set | deque) else None
+            table = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+            if parts is None and type(value).__name__ != "module" and table is not None:
+                parts = table.values()
+            if parts is not None and not isinstance(value, tuple):
+                self.views.append(parts)
+            for part in parts or ():
+                self._add(part, depth - 1)
+
+
+class _Born:
+    def __init__(self, module: Module, is_root: bool) -> None:
+        self.module = module
+        self.kind = type(module)
+        self.attributes = dict(vars(module))
+        self.tables = {name: dict(self.attributes[name]) for name in _TABLES}
+        self.is_root = is_root
+        values = ((k, v) for k, v in self.attributes.items() if not self.ignores(k))
+        insides = ((k, _Inside(v)) for k, v in values if not isinstance(v, VALUES))
+        self.insides = {k: each for k, each in insides if each.views or each.tensor_marks()}
+
+    def ignores(self, name: str) -> bool:
+        return name in TORCHS_TABLES or bool(self.is_root and PATCHERS_NOTES.fullmatch(name))
 
 
 class Snapshot:
-    def __init__(self, network: torch.nn.Module, name: str) -> None:
-        """Paths begin with `name`."""
-        self._root = name
-        self._modules = {
-            path: (module, type(module), dict(vars(module)), _tables(module))
-            for path, module in network.named_modules(prefix=name)
-        }
-        # A pack may have replaced code as it was imported.
-        self._owners = {
-            key: (owner, {k: v for k, v in vars(owner).items() if not _is_from_a_node(v)})
-            for key, owner in code_owners(network).items()
-        }
-        self._from_workers: dict[Any, Any] = {}
+    def __init__(self, model: Module, network: Module) -> None:
+        """The weights of the `network` are not compared here, beyond their names."""
+        self._born = {path: _Born(module, not path) for path, module in model.named_modules()}
+        self.modules = {path: born.module for path, born in self._born.items()}
+        self._in_network = set(network.modules())
+        for born in self._born.values():
+            for name in _WEIGHTS if born.module in self._in_network else ():
+                born.tables[name] = {k: w is not None for k, w in born.tables[name].items()}
+        # ComfyUI makes the classes of quantized layers for each model, so no name leads to them.
+        kinds = {kind for born in self._born.values() for kind in born.kind.__mro__}
+        self._local_classes = {k: dict(vars(k)) for k in kinds if "<locals>" in k.__qualname__}
+        self._identities = Identities()
+        views = self._identities.views
+        views.append(Mapped(type, list(self.modules.values())))
+        views += [vars(kind).values() for kind in self._local_classes]
+        self._with_tensors: list[_Inside] = []
+        for born in self._born.values():
+            views.append(vars(born.module).values())
+            views += [born.attributes[name].values() for name in _TABLES]
+            views += [view for inside in born.insides.values() for view in inside.views]
+            self._with_tensors += [each for each in born.insides.values() if each.tensor_marks()]
+        self._latest: tuple[Differences, list[object]] | None = None
 
-    def changes(self) -> Changes:
-        """All that has been set since the snapshot, object patches included."""
-        changes = Changes()
-        for path, (module, kind, attributes, tables) in self._modules.items():
-            now = vars(module)
-            if type(module) is not kind:
-                changes.values[f"{path}.__class__"] = type(module)
-            if not holds_the_same(now, attributes):
-                for name, value in _set_since(now, attributes):
-                    if not is_own_method(module, name, value):
-                        self._note(changes, changes.values, f"{path}.{name}", value)
-            if any(now[table] != before for table, before in tables.items()):
-                _note_tables(changes, path, module, tables)
-        for key, (owner, attributes) in self._owners.items():
-            if not holds_the_same(vars(owner), attributes):
-                for name, value in _set_since(vars(owner), attributes):
-                    if not _is_bookkeeping(name, value):
-                        self._note(changes, changes.code, (key, name), value)
-        return changes
+    def differences(self) -> Differences:
+        marks: list[object] = [inside.tensor_marks() for inside in self._with_tensors]
+        if self._identities.have_changed() or not self._latest or marks != self._latest[1]:
+            self._latest = None
+            self._latest = (self._compare(), marks)
+        return self._latest[0]
 
-    def plain_values(self) -> dict[str, Any]:
-        """For a kind whose workers run no code of a node's. The root is called in this process, so
-        its hooks do run."""
-        changes = self.changes()
-        for (owner, name), code in changes.code.items():
-            if name in _FORWARDS:
-                _refuse(f"replaced {owner.partition(':')[2]}.{name} for every model", code)
-        for hook in changes.hooks:
-            if hook.path != self._root:
-                _refuse(f"registered a hook on {hook.path}", hook.function)
-        for path, value in changes.values.items():
-            if not isinstance(value, ModelPatcher) and any(opaque_objects(value, path)):
-                _refuse(f"set {path} directly", value)
-        return changes.values
+    def overlook(self) -> None:
+        """All that has been set since the latest comparison is ours."""
+        self._identities.have_changed()
 
-    def apply(self, edits: Mapping[Hashable, Edit]) -> None:
-        """Makes here the edits that patches have made to a worker's modules and their classes."""
-        for key, edit in edits.items():
-            is_module = key in self._modules
-            owner = self._modules[str(key)][0] if is_module else pkgutil.resolve_name(str(key))
-            for name, value in edit.values.items():
-                setattr(owner, name, value)
-                self._from_workers[f"{key}.{name}" if is_module else (key, name)] = value
-            for name in vars(owner).keys() & edit.removed:
-                delattr(owner, name)
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Encloses a run. What an earlier load of stock's has left on the layers is put aside,
+        since the next load would set it anew."""
+        aside = []
+        for born in self._born.values():
+            now = vars(born.module)
+            if not holds_the_same(now, born.attributes):
+                names = (k for k, _ in _set_since(now, born.attributes) if LOAD_STATE.fullmatch(k))
+                taken = {k: now.pop(k) for k in list(names) if not born.ignores(k)}
+                now.update({k: born.attributes[k] for k in taken.keys() & born.attributes})
+                aside.append((now, taken))
+        try:
+            yield
+        finally:
+            self._latest = None
+            self._identities.forget()
+            for now, taken in aside:
+                now.update(taken)
 
-    def forget_replaced(self) -> None:
-        """Lets go of what the workers had set, where a node has removed that since."""
-        self._from_workers = self.changes().leftovers
-
-    def _note(self, changes: Changes, table: dict[Any, Any], key: Any, value: Any) -> None:
-        is_leftover = self._from_workers.get(key, self) is value
-        (changes.leftovers if is_leftover else table)[key] = value
+    def _compare(self) -> Differences:
+        for kind, before in self._local_classes.items():
+            for name, value in _set_since(vars(kind), before):
+                if (callable(value) or not name.startswith("__")) and not _inherits(
+                    kind, name, value
+                ):
+                    raise NeedsStock(f"A node has replaced {kind.__name__}.{name}.", value)
+        found = Differences()
+        for path, born in self._born.items():
+            prefix = f"{path}." if path else ""
+            now = vars(born.module)
+            if type(born.module) is not born.kind:
+                found.values[f"{prefix}__class__"] = type(born.module)
+            if not holds_the_same(now, born.attributes):
+                _note_attributes(found, prefix, born)
+            for name, inside in born.insides.items():
+                if now.get(name) is inside.value and inside.has_changed():
+                    found.values[prefix + name] = inside.value
+            _note_tables(found, path, born, born.module in self._in_network)
+        return found
 
 
-def _tables(module: torch.nn.Module) -> dict[str, dict[Any, Any]]:
-    return {name: dict(vars(module)[name]) for name in _TABLES}
+def is_own_method(owner: object, name: str, value: Any) -> bool:
+    """Undoing an object patch leaves the class's method behind on the instance."""
+    is_bound = getattr(value, "__self__", None) is owner
+    return is_bound and getattr(value, "__func__", None) is getattr(type(owner), name, None)
+
+
+def _inherits(kind: type, name: str, value: Any) -> bool:
+    return any(vars(parent).get(name) is value for parent in kind.__mro__[1:])
 
 
 def _set_since(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
     return ((key, value) for key, value in now.items() if before.get(key, before) is not value)
 
 
-def _note_tables(
-    changes: Changes, path: str, module: torch.nn.Module, before: dict[str, dict[Any, Any]]
-) -> None:
-    for name, part in _set_since(module._modules, before["_modules"]):
-        if uncompiled(part) is not before["_modules"].get(name):
-            changes.values[f"{path}.{name}"] = part
-    for table in _TABLES[1:]:
-        for number, function in _set_since(vars(module)[table], before[table]):
-            takes_kwargs = number in vars(module)[f"{table}_with_kwargs"]
-            changes.hooks.append(Hook(path, function, table == _TABLES[1], takes_kwargs))
+def _note_attributes(found: Differences, prefix: str, born: _Born) -> None:
+    now = vars(born.module)
+    before = born.attributes
+    found.removed += [prefix + name for name in before.keys() - now.keys()]
+    for name, value in _set_since(now, before):
+        if name in _TABLES:  # as after `pop` on a list of blocks
+            found.removed.append(prefix.rstrip(".") or name)
+        is_equal = name in before and is_equal_value(before[name], value)
+        is_ours = isinstance(value, StandIn)
+        if not (
+            is_equal or is_ours or born.ignores(name) or is_own_method(born.module, name, value)
+        ):
+            found.values[prefix + name] = value
 
 
-def _is_from_a_node(value: Any) -> bool:
-    """By its file's variables, since `functools.wraps` gives it the name of what it replaces."""
-    function = uncompiled(getattr(value, "__func__", value)) if callable(value) else None
-    return inspect.isfunction(function) and is_node_code(function.__globals__.get("__name__", ""))
-
-
-def _is_bookkeeping(name: str, value: Any) -> bool:
-    """Python's own notes, and ComfyUI's function back in the place that a node had taken."""
-    if inspect.isfunction(value):
-        return value.__name__ == name and value.__globals__.get("__name__", "").startswith("comfy.")
-    return name.startswith("__")
-
-
-def _refuse(deed: str, code: Any) -> NoReturn:
-    source = getattr(code, "__module__", type(code).__module__)
-    raise PatchError(
-        f"A node {deed}, with {describe(code)} from {source}. The workers cannot run a node's code "
-        "in a text encoder or a VAE. Remove that node, or use the stock loader for that file."
-    )
+def _note_tables(found: Differences, path: str, born: _Born, is_in_network: bool) -> None:
+    prefix = f"{path}." if path else ""
+    attributes = vars(born.module)
+    for table, before in born.tables.items():
+        now = attributes[table]
+        if not now and not before:
+            continue
+        if is_in_network and table in _WEIGHTS:
+            found.removed += [prefix + k for k, had in before.items() if had and now.get(k) is None]
+            new = ((k, w) for k, w in now.items() if w is not None and not before.get(k))
+            found.values.update({prefix + name: weight for name, weight in new})
+        elif not holds_the_same(now, before):
+            found.removed += [f"{prefix}{name}" for name in before.keys() - now.keys()]
+            for name, value in _set_since(now, before):
+                if table in _HOOKS:
+                    takes_kwargs = name in attributes[f"{table}_with_kwargs"]
+                    found.hooks.append(Hook(path, value, table == _HOOKS[0], takes_kwargs))
+                elif isinstance(value, torch.nn.Module) and uncompiled(value) is before.get(name):
+                    found.compiled.append(value)
+                else:
+                    found.values[prefix + name] = value

@@ -70,7 +70,7 @@ class Actor(StartupApi):
             return Reply(fault=fault_of(error), details=traceback.format_exc())
         return Reply(result, warnings=tuple(self._warnings.messages))
 
-    def answer(self, request: Request[Any, Result]) -> Result:
+    def answer(self, request: Request[Any, Result]) -> object:
         return self._worker.handle(request) if self._worker else request.run(self)
 
     def ping(self) -> Steps | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import threading
 import time
 from collections import Counter
@@ -18,11 +19,13 @@ from ..errors import (
     WorkerError,
     WorkerLinkError,
     WorkerMemoryError,
+    WorkerRaisedError,
     WorkerStuckError,
 )
 from ..planner.inputs import Link, Machine
 from ..protocol.api import StartupApi, WorkerApi
 from ..protocol.cancel import Cancelled, never
+from ..protocol.doubts import DoubtedResult, Doubts
 from ..protocol.messages import DeviceProfile, Launch, MemoryReport, Onlooker, TimeLimits
 from ..protocol.request import Fault, Reply, Request, Result, pack, unpack
 from .fallbacks import next_fallback
@@ -43,6 +46,7 @@ _NOBODY = Onlooker()
 _ERRORS = {
     Fault.OUT_OF_MEMORY: WorkerMemoryError,
     Fault.BAD_LINK: WorkerLinkError,
+    Fault.RAISED: WorkerRaisedError,
     Fault.STUCK: WorkerStuckError,
 }
 
@@ -73,6 +77,8 @@ class Pool:
         """Grows whenever the workers stop, and with them all that they held."""
         self.machine = Machine(speeds=(), links={}, workers_per_host=0)
         """What the workers measured when they started."""
+        self.environment: dict[str, str] = {}
+        """This process's variables when the workers started."""
         self.silence = 30.0
         """See `TimeLimits.silence`."""
         self.lock = threading.RLock()
@@ -212,7 +218,10 @@ class Pool:
             log.warning("Shardweave worker: %s", warning)
         if onlooker.has_cancelled() or not all(reply.result for reply in replies.values()):
             raise Cancelled
-        return [unpack(replies[rank].result) for rank in sorted(replies)]
+        results = [unpack(replies[rank].result) for rank in sorted(replies)]
+        if doubts := [doubt for each in results if type(each) is Doubts for doubt in each.noted]:
+            raise DoubtedResult(doubts)
+        return results
 
     def _in_background(self, work: Callable[[], T]) -> Future[T]:
         """Not by an executor, for whose thread Python would wait at its exit."""
@@ -266,6 +275,7 @@ class Pool:
     def _boot(self, devices: tuple[str, ...], launch: Launch, variables: dict[str, str]) -> None:
         self.stop()
         transport = self._connected()
+        self.environment = dict(os.environ)
         transport.spawn(devices, variables)
         describe = Request(StartupApi.describe, launch.comfyui)
         sites = self._deliver(describe, TimeLimits(silence=_STARTING_SILENCE))

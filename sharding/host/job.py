@@ -22,6 +22,8 @@ class Notice:
     file: str = ""
     """The base name of the model's file, by which the front end finds its loader. It is empty for
     a notice that belongs to no one file."""
+    left_to_stock: bool = False
+    """Whether the model ran in ComfyUI's own process, in place of the workers."""
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.slowdown} {self.remedy}"

@@ -1,185 +1,186 @@
-"""Keeps a model's layers usable in ComfyUI's process.
+"""Keeps a borrowed model's layers usable in ComfyUI's process, for the length of a run.
 
-Some nodes move one to a device and call it there, as NAG does with the text embedding for its
-negative prompt. Others read a weight outside the blocks, as RES4LYF's patchers do. Each stays in
-the file until then.
+Stock calls some there to prepare a prompt, and nodes call or read others. Such a weight is read
+and merged when it is first used. A block's weights are too large for that: stock takes over.
 """
 
 from __future__ import annotations
 
-import functools
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
-from ..errors import AbsentWeightError, PatchError
+from ..changes.mirror.watch import checksum
+from ..changes.verdict import NeedsStock
+from ..errors import AbsentWeightError
+from ..monkeypatch import StandIn, on_instance
 from ..protocol.messages import OUTSIDE
-from ..tensors.views import as_bytes
-from ..tensors.weights import take_apart
+from ..tensors.weights import Absent, Slot
 from ..weights.merge import WeightPatches, merged
 from ..weights.skeleton import Skeleton
-from ..weights.structure import enclose_other_entries
-from .job import Notice
 
 
 class HostLayers:
-    def __init__(
-        self, skeleton: Skeleton, device: torch.device, notify: Callable[[Notice], None]
-    ) -> None:
-        self._notify = notify
+    """Between `lending`s, an `Absent` that a node has kept stands for the model's own weight."""
+
+    def __init__(self, skeleton: Skeleton, slots: dict[str, Slot]) -> None:
+        """`slots` are those of stock's model, and `skeleton` is the workers' copy of it."""
         self._skeleton = skeleton
-        self._device = device
-        self._patches = WeightPatches()
-        self._keys: dict[torch.nn.Module, list[str]] = defaultdict(list)
-        self._loaded: set[torch.nn.Module] = set()
-        self._loads_blocks = True
-        self._places: dict[torch.nn.Module, torch.device] = {}
-        """Where nodes have moved layers to."""
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        self._read: dict[str, tuple[Tensor, list[Tensor]]] = {}
-        """The weights that nodes have read, each with a copy of its bytes, to show a write."""
-        self._ours = {key: slot.get() for key, slot in skeleton.slots.items()}
-        """What each slot holds, unless a node has replaced it."""
-        for key, slot in skeleton.slots.items():
+        self._slots = slots
+        self._keys: dict[Module, list[str]] = defaultdict(list)
+        for key, slot in slots.items():
             self._keys[slot.module].append(key)
-        owner = weakref.ref(self)  # a cycle through the model would delay its unloading
+        self._source = _Source(slots)
+        self._absent: dict[str, Tensor] = {}
+        self._device: torch.device | None = None
+        self.lent: dict[str, Tensor] = {}
+        """What the slots held when the run began, but for the weights that nodes had edited."""
+        self._ours: dict[str, Tensor] = {}
+        """What those slots hold now, unless a node has replaced it."""
+        self._read: dict[str, tuple[Tensor, object]] = {}
+        """The weights that have been used here, each with a checksum, which shows a write."""
+        self._patches = WeightPatches()
+        self._may_leave = True
 
-        def before_call(module: torch.nn.Module, _: Any) -> None:
-            if layers := owner():
-                layers._load(module)
-
-        def read(key: str) -> Tensor:
-            if layers := owner():
-                return layers._read_weight(key)
-            raise AbsentWeightError(f"The model of {key} is gone.")
-
-        self._fetch = read
-        for key in skeleton.units[OUTSIDE]:
-            vars(self._ours[key])["fetch"] = read
-
-        def around_method(module: torch.nn.Module, method: Any, *args: Any, **kwargs: Any) -> Any:
-            before_call(module, args)
-            return method(*args, **kwargs)
-
-        def apply(reference: Callable[[], Any], convert: Any, recurse: bool = True) -> Any:
-            """Stands in for torch's method behind `to`, `cuda`, `half` and the like."""
-            module = reference()
-            for part in module.children() if recurse else ():
-                part._apply(convert)
-            if layers := owner():
-                layers._move(module, convert)
-            return module
-
-        for module in self._keys:
-            module.register_forward_pre_hook(before_call)
-            vars(module)["_apply"] = functools.partial(apply, weakref.ref(module))
-            # A table of statistics, such as LTX's latent upsampler reads, has no `forward`.
-            if type(module).forward is torch.nn.Module.forward and module is not skeleton.network:
-                enclose_other_entries(module, functools.partial(around_method, module))
+    @contextmanager
+    def lending(self, run: Any, edited: dict[str, Tensor]) -> Iterator[None]:
+        """`run` is the `BorrowedRun`."""
+        if run.device != self._device:
+            self._device = run.device
+            self._absent = {key: self._stand_in(key) for key in self._slots}
+        slots = self._slots.items()
+        self.lent = {k: s.get() for k, s in slots if k not in edited and s.peek() is not None}
+        self._ours = {}
+        self._source.fetch = StandIn(self._fetch, run)
+        self._source.first = self.lent
+        for key in self.lent:
+            self._put(key, self._absent[key])
+        with ExitStack() as self._undo:
+            for module in self._keys:
+                vars(module)["_call_impl"] = StandIn(self._call, run, module)
+            try:
+                yield
+            finally:
+                for module in self._keys:
+                    vars(module).pop("_call_impl", None)
+                for key, ours in self._ours.items():
+                    if self._slots[key].peek() is ours:
+                        self._slots[key].set(self.lent[key])
+                self._source.fetch = None
+                self._source.first = {k: t for k, t in self.lent.items() if type(t) is not Absent}
+                self._ours = {}
+                self._read = {}
+                self._patches = WeightPatches()
 
     def reset(self, patches: WeightPatches, shapes: dict[str, tuple[int, ...]]) -> None:
         """Frees the layers. `shapes` are those that `patches` change: FLUX's control LoRAs widen
         the input layer, and ComfyUI reads that to decide what to feed it."""
         self._patches = patches
-        keys = {
-            *self._shapes,
-            *shapes,
-            *(k for module in self._loaded for k in self._keys[module]),
+        written = self._written()
+        self._read = {key: self._read[key] for key in written}
+        for key, ours in self._ours.items():
+            if key not in written and self._slots[key].peek() is ours:
+                self._put(
+                    key, self._stand_in(key, shapes[key]) if key in shapes else self._absent[key]
+                )
+
+    def changed(self) -> dict[str, Tensor]:
+        """The weights that nodes have written to or replaced during the run, by key."""
+        now = ((key, self._slots[key].peek()) for key in self._ours)
+        put = {
+            key: tensor
+            for key, tensor in now
+            if tensor is not None and tensor is not self._ours[key]
+            if tensor is not self._absent[key] and tensor is not self.lent[key]
         }
-        self._loaded.clear()
-        self._places.clear()
-        self._read = {key: self._read[key] for key in self._written()}
-        self._shapes = shapes
-        for key in keys:
-            recipe = self._skeleton.weights[key].recipe
-            slot = self._skeleton.slots[key]
-            slot.reshape(shapes.get(key, recipe.shape), recipe.dtype)
-            self._clear(key)
-
-    def move_back(self) -> None:
-        """As loading a model does, this undoes the moves that nodes have made."""
-        if self._places:
-            self.reset(self._patches, self._shapes)
-
-    def replaced(self) -> dict[str, Tensor]:
-        """The weights that nodes have written to, or put in the place of the file's, by key."""
-        slots = self._skeleton.slots
-        put = {k: slots[k].get() for k, ours in self._ours.items() if slots[k].get() is not ours}
         return {**self._written(), **put}
 
     @contextmanager
-    def without_blocks(self) -> Iterator[None]:
-        """Inside, a layer of a block raises `AbsentWeightError`, and is not loaded."""
-        self._loads_blocks = False
+    def without_leaving(self) -> Iterator[None]:
+        """Inside, what only stock could compute here raises `AbsentWeightError`."""
+        self._may_leave = False
         try:
             yield
         finally:
-            self._loads_blocks = True
+            self._may_leave = True
 
-    def _clear(self, key: str) -> None:
-        slot = self._skeleton.slots[key]
-        if slot.get() is self._ours[key]:
-            slot.clear()
-            self._ours[key] = slot.get()
-            if self._skeleton.unit_of(key) == OUTSIDE:
-                vars(slot.get())["fetch"] = self._fetch
+    def _stand_in(self, key: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        recipe = self._skeleton.weights[key].recipe
+        assert self._device
+        absent = Absent(key, shape or recipe.shape, recipe.dtype, self._device)
+        vars(absent)["fetch"] = self._source.get
+        return self._slots[key].adopt(absent)
 
-    def _read_weight(self, key: str) -> Tensor:
+    def _put(self, key: str, tensor: Tensor) -> None:
+        self._ours[key] = tensor
+        self._slots[key].set(tensor)
+
+    def _call(self, run: Any, module: Module, *args: Any, **kwargs: Any) -> Any:
+        """torch's `Module.__call__` arrives here, for each module that has weights of its own."""
+        if run.is_active:
+            self._load(run, module)
+        return type(module)._call_impl(module, *args, **kwargs)
+
+    def _load(self, run: Any, module: Module) -> None:
+        skeleton = self._skeleton
+        keys = [key for key in self._keys[module] if key in self._ours]
+        patcher = run.patcher
+        for key in keys:
+            twin = skeleton.slots[key].module
+            if skeleton.unit_of(key) != OUTSIDE:
+                return self._leave(run, "Its blocks are called directly, in ComfyUI's process.")
+            has_function = (
+                patcher.injections or skeleton.prefix + key in patcher.weight_wrapper_patches
+            )
+            if has_function or type(twin).__qualname__ != type(module).__qualname__:
+                return self._leave(run, f"The layer of {key} is called in ComfyUI's process.")
+        for key in keys:
+            weight = self._fetch(run, key)
+            if run.is_active and self._slots[key].peek() is self._ours[key]:
+                self._put(key, weight)
+        casts = patcher.force_cast_weights or patcher.is_dynamic()
+        if run.is_active and casts and not getattr(module, "comfy_cast_weights", True):
+            self._undo.enter_context(on_instance(module, comfy_cast_weights=True))
+        return None
+
+    def _fetch(self, run: Any, key: str) -> Tensor:
+        if self._skeleton.unit_of(key) != OUTSIDE:
+            self._leave(run, f"A node uses the weight {key} in ComfyUI's process.")
+        run.or_stock(run.sync_weights, lambda: None)  # which hooks are active may have changed
+        if not run.is_active:
+            return self._source.get(key)
         if key not in self._read:
-            with self._skeleton.reading(), torch.inference_mode(False), torch.no_grad():
-                weight = merged(self._skeleton, key, self._patches, self._device)
-                tensor = self._skeleton.slots[key].adopt(weight.load(torch.device("cpu")))
-            self._read[key] = (tensor, [part.clone() for part in _bytes_of(tensor)])
+            with self._skeleton.reading(), torch.no_grad():
+                weight = merged(self._skeleton, key, self._patches, run.device)
+                tensor = self._slots[key].adopt(weight.load(run.device))
+            self._read[key] = (tensor, checksum(tensor))
         return self._read[key][0]
 
+    def _leave(self, run: Any, reason: str) -> None:
+        if not self._may_leave:
+            raise AbsentWeightError(reason)
+        run.leave(NeedsStock(reason))
+
     def _written(self) -> dict[str, Tensor]:
-        return {
-            key: tensor
-            for key, (tensor, before) in self._read.items()
-            if not all(map(torch.equal, _bytes_of(tensor), before))
-        }
-
-    def _move(self, module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-        for key in self._keys[module]:
-            slot = self._skeleton.slots[key]
-            dtype = slot.get().dtype
-            place = self._places.get(module, self._device)
-            converted = convert(torch.empty(0, dtype=dtype, device=place))
-            if converted.dtype != dtype:
-                raise PatchError(
-                    f"A node converts the weight {key} to {converted.dtype} in place, which the "
-                    "workers cannot honour. Use the stock loader with that node."
-                )
-            if converted.device != place:
-                self._places[module] = converted.device
-                self._loaded.discard(module)
-                for other in self._keys[module]:
-                    self._clear(other)
-
-    def _load(self, module: torch.nn.Module) -> None:
-        if module in self._loaded:
-            return
-        key = self._keys[module][0]
-        if self._skeleton.unit_of(key) != OUTSIDE:
-            if not self._loads_blocks:
-                raise AbsentWeightError(f"{key} is on the workers.")
-            file = self._skeleton.mapped.name
-            slowdown = "A node runs layers of its blocks in ComfyUI's process, on one device."
-            self._notify(Notice(file, slowdown, "Remove that node to save their memory.", file))
-        with self._skeleton.reading():
-            for key in self._keys[module]:
-                slot = self._skeleton.slots[key]
-                if slot.get() is self._ours[key]:
-                    weight = merged(self._skeleton, key, self._patches, self._device)
-                    slot.set(slot.adopt(weight.load(self._places.get(module, self._device))))
-                    self._ours[key] = slot.get()
-        self._loaded.add(module)
+        return {k: tensor for k, (tensor, mark) in self._read.items() if checksum(tensor) != mark}
 
 
-def _bytes_of(weight: Tensor) -> list[Tensor]:
-    return [as_bytes(part) for part in take_apart(weight)[1]]
+class _Source:
+    """What the `Absent`s hold. It is apart from `HostLayers`, since a cycle through them would
+    delay the model's unloading."""
+
+    def __init__(self, slots: dict[str, Slot]) -> None:
+        self._slots = slots
+        self.fetch: Callable[[str], Tensor] | None = None
+        self.first: dict[str, Tensor] = {}
+
+    def get(self, key: str) -> Tensor:
+        if self.fetch:
+            return self.fetch(key)
+        now = self._slots[key].peek()
+        return self.first[key] if now is None or isinstance(now, Absent) else now

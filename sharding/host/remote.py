@@ -1,85 +1,294 @@
-"""What all clones of one loader's `MODEL`, `CLIP` or `VAE` share."""
+"""One of stock's models, its copy on the workers, and a run for which they borrow it."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Generic
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
 import comfy.model_management
 import torch
+from comfy.patcher_extension import CallbacksMP
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from ..changes.serialize import describe, opaque_objects
-from ..errors import PatchError, ShardweaveError
+from ..changes.detector import Detector, Findings, require_no_code
+from ..changes.verdict import Changes, NeedsStock
+from ..errors import PatchError, WorkerRaisedError
 from ..layout import Layout
+from ..monkeypatch import StandIn, on_instance
 from ..planner.inputs import Workload
 from ..planner.schedule import Schedule
-from ..weights.skeleton import Skeleton
+from ..protocol.messages import OUTSIDE
+from ..weights.merge import WeightPatches, stock_merges
 from ..worker.component import Component, Inputs, Outputs
-from .job import Notice
+from .file_weights import FileWeights
+from .layers import HostLayers
+from .resident import Resident, resident_entries
+from .run import Run
 from .runtime import Runtime
 from .weight_manager import WeightManager
 
 log = logging.getLogger("shardweave")
 
+T = TypeVar("T")
+
+CAUSES_TO_LEAVE = (PatchError, WorkerRaisedError)
+"""After one of these, stock computes. A worker's exception may be our fault. If it is the input's,
+stock then raises its own."""
+
+
+@dataclass(frozen=True)
+class Born:
+    """A model as stock's loader has left it, before any node has seen it."""
+
+    detector: Detector
+    file_weights: FileWeights
+
 
 class Remote(Generic[Inputs, Outputs]):
-    """A subclass stands in for the network's methods, and has the workers compute them."""
+    """It outlasts the runs. A kind's subclass adds what it learns in them."""
 
     def __init__(
         self,
         runtime: Runtime,
         component: Component[Inputs, Outputs],
-        skeleton: Skeleton,
+        born: Born,
         layout: Layout,
-        device: torch.device,
         is_transient: bool = False,
     ) -> None:
-        self.skeleton = skeleton
-        self.layout = layout
-        self.device = device
-        self.weights = WeightManager(runtime, component, skeleton, layout, device, is_transient)
-        self.loaded_patcher: Callable[[], Any] = lambda: None
-        """A weak reference to the patcher that ComfyUI loaded last."""
-        self._runtime = runtime
-        self._said: set[str] = set()
+        self.device = comfy.model_management.get_torch_device()
+        self.detector = born.detector
+        self.file_weights = born.file_weights
+        self.skeleton = component.build()
+        self.weights = WeightManager(
+            runtime, component, self.skeleton, self.layout_for(layout), self.device, is_transient
+        )
+        self.resident = Resident(self.weights, self.device)
+        self.layers = HostLayers(self.skeleton, born.file_weights.slots)
+        self.said: set[str] = set()
+
+    def layout_for(self, layout: Layout) -> Layout:
+        """What this kind takes of the user's."""
+        return layout
+
+    def begin(self, patcher: Any, owner: Any) -> BorrowedRun[Inputs, Outputs]:
+        """`owner` is stock's `CLIP` or `VAE`, or a sampler's `model_options`."""
+        raise NotImplementedError
+
+
+class BorrowedRun(Run[Inputs, Outputs]):
+    """While it `is_active`, stock's code runs as ever on stock's objects, but the methods that
+    would compute or touch a weight are ours. A kind's subclass stands in for its network's."""
+
+    takes_code: ClassVar[bool] = False
+    """Whether the workers run nodes' code in this kind of model."""
+
+    def __init__(self, remote: Remote[Inputs, Outputs], patcher: Any) -> None:
+        super().__init__(remote.weights)
+        self.remote = remote
+        self.patcher = patcher
+        self.network = remote.detector.network
+        self.device = remote.device
+        self.is_active = False
+        self.has_left = False
+        """Whether stock has taken over in mid-run."""
+        self.leave: Callable[[Exception], None] = _raise
+        """Gives the model back to stock in mid-run, and returns. By default it ends the run with
+        the error, so that stock can do all of it again."""
+        self.undo = contextlib.ExitStack()
+        self._edited: dict[str, Tensor] = {}
+        self._code: object = None
+        self._has_set_layers = False
+
+    def start(self, take_back: Callable[[], dict[str, Tensor]]) -> None:
+        """Raises `NeedsStock` if the workers cannot follow what nodes have done. `take_back` frees
+        the weights, which is slow where stock has loaded them, and so comes last."""
+        patcher = self.patcher
+        remote = self.remote
+        if remote.file_weights.slots.keys() != self.skeleton.slots.keys():
+            raise self.own_fault("The workers would build it with other layers.")
+        self.undo.callback(self.end)
+        self.undo.enter_context(
+            on_instance(
+                patcher,
+                load_device=self.device,
+                inject_model=StandIn(lambda: None),  # the workers inject
+                patch_hooks=StandIn(self._patch_hooks),
+                get_free_memory=StandIn(self._free_memory),
+            )
+        )
+        with remote.detector.snapshot.in_use():
+            patcher.patch_model(load_weights=False)
+            self._judge(remote.detector.find(patcher, {}, {}))
+        self._edited = take_back()
+        self._require_sendable(self._edited, before_the_run=True)
+        self._code = self.runtime.code.fingerprint()
+        self.undo.enter_context(remote.detector.snapshot.in_use())
+        remote.detector.snapshot.differences()
+        self.undo.enter_context(remote.layers.lending(self, self._edited))
+        self.stand_in()
+        remote.detector.snapshot.overlook()
+        self.is_active = True
+
+    def stand_in(self) -> None:
+        """Puts the kind's own methods in place, with their undoing in `undo`."""
+
+    def close(self) -> dict[str, Tensor]:
+        """Leaves stock's objects as stock's. Returns the weights that nodes have changed in the
+        run, which are not in their slots unless the nodes have put them there."""
+        changed = self.remote.layers.changed() if self.is_active else {}
+        self.is_active = False
+        self.undo.close()
+        return changed
+
+    def or_stock(self, ours: Callable[[], T], stock: Callable[[], T]) -> T:
+        """The way out: what the workers cannot compute exactly, stock does."""
+        if self.is_active:
+            try:
+                return ours()
+            except CAUSES_TO_LEAVE as error:
+                self.leave(error)
+        return stock()
+
+    def load(self) -> None:
+        """What stock's load does beside moving weights. They are loaded at the first call, whose
+        size the planner then knows."""
+        patcher = self.patcher
+        patcher.model_patches_to(self.device)
+        patcher.model_patches_to(patcher.model_dtype())
+        self.undo.enter_context(on_instance(patcher.model, device=self.device))
+        patcher.apply_hooks(patcher.forced_hooks, force_apply=True)
+
+    def after_load(self) -> None:
+        for callback in self.patcher.get_all_callbacks(CallbacksMP.ON_LOAD):
+            callback(self.patcher, self.device, 0, False, True)
 
     def open(self) -> None:
         self.weights.open()
 
-    def end_run(self) -> None:
-        self.weights.end_run()
-
     def compute_dtype(self) -> torch.dtype:
         return self.skeleton.dtypes.compute
 
-    def load_stock(self) -> Any:
-        """The patcher that the stock loader gives, with weights of its own."""
-        raise NotImplementedError
+    def free_memory(self) -> float:
+        """What stock is told is free, by which it sizes its batches."""
+        return sum(worker.free_bytes for worker in self.runtime.pool.workers)
 
-    def say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            log.warning("Shardweave: %s", message)
+    def find(self) -> Findings:
+        """All that nodes have done to the model by now. The workers must be open."""
+        remote = self.remote
+        if key := remote.file_weights.written_behind(remote.layers.lent):
+            raise NeedsStock(f"A node has changed the weight {key}.")
+        changed = remote.layers.changed()
+        self._require_sendable(changed, before_the_run=False)
+        code = self.runtime.code
+        replaced = code.differing(code.changed()) if self.takes_code else {}
+        return self._judge(remote.detector.find(self.patcher, self._edited | changed, replaced))
 
-    def notify(self, slowdown: str, remedy: str, cause: str = "") -> None:
-        """Tells the user what has slowed this model. With no `cause`, it is the model itself."""
-        file = self.skeleton.mapped.name
-        self._runtime.job.notify(Notice(cause or file, slowdown, remedy, file))
+    def changes(self) -> Changes:
+        findings = self.find()
+        if findings.compiled:
+            slowdown = "It compiles the model in ComfyUI's process, which has no effect."
+            self.notify(slowdown, "Remove the node that compiles it.")
+        return findings.changes
+
+    def sync_weights(self, show_progress: bool = False) -> None:
+        """Brings the workers' weights in line with the patcher's patches and active hooks."""
+        self.open()
+        patcher = self.patcher
+        hooks = patcher.current_hooks.hooks if patcher.current_hooks else ()
+        dtype = self.compute_dtype() if self.skeleton.follows_dynamic_vram else None
+        strengths = [(hook.hook_ref, hook.strength) for hook in hooks]
+        version = (patcher.patches_uuid, strengths, dtype, self._code)
+        is_stale = self.weights.patches_version != version
+        if is_stale or not self._has_set_layers:
+            patches = self._weight_patches(dtype)
+            if is_stale:
+                self.weights.store(patches, version, show_progress)
+            self.remote.layers.reset(patches, self.weights.outside_shapes)
+            self._has_set_layers = True
 
     @contextlib.contextmanager
     def running(self, work: Workload) -> Iterator[Schedule]:
-        """Encloses a run of a kind that is loaded when it is called, and whose code no patch may
-        change on the workers."""
-        patcher = self.loaded_patcher()
-        if patcher:
-            _refuse_code(patcher, self.skeleton.mapped.name)
-        self._runtime.start_workers(self.layout.devices)
+        """For a kind that is loaded when it is called."""
+        self.runtime.start_workers(self.layout.devices)
         self._evict_stock_models(work)
-        with self.weights.running(work, store=patcher and patcher.sync_weights) as schedule:
-            yield schedule
+        self.open()
+        self.weights.latest_work = work
+        self.sync_weights()
+        try:
+            yield self.reserve(work)[0].schedule
+        finally:
+            self.weights.holders.discard(id(self))
+
+    def require_whole_file(self, outputs: Any) -> None:
+        """Raises if a result has depended on a weight that the file lacks, and so holds NaN."""
+        if missing := self.skeleton.missing:
+            tensors = (leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
+            if any(tensor.isnan().any() for tensor in tensors):
+                raise self.own_fault(f"It lacks {len(missing)} weights, such as {missing[0]}.")
+
+    def own_fault(self, reason: str, remedy: str = "") -> NeedsStock:
+        """A cause that is no node's."""
+        return NeedsStock(reason, cause=self.skeleton.mapped.name, remedy=remedy)
+
+    def say_once(self, message: str) -> None:
+        if message not in self.remote.said:
+            self.remote.said.add(message)
+            log.warning("Shardweave: %s", message)
+
+    def _judge(self, findings: Findings) -> Findings:
+        if not self.takes_code:
+            require_no_code(findings.changes)
+        return findings
+
+    def _require_sendable(self, weights: dict[str, Tensor], before_the_run: bool) -> None:
+        """An edited weight travels with each call, as it is. So it must be small, and where the
+        edit comes first, it must be one that stock would neither merge a LoRA into nor cast."""
+        patcher = self.patcher
+        for key, weight in weights.items():
+            recipe = self.skeleton.weights[key].recipe
+            name = self.skeleton.prefix + key
+            is_merged = name in patcher.patches or any(
+                name in t for t in patcher.hook_patches.values()
+            )
+            if (
+                not self.takes_code
+                or self.skeleton.unit_of(key) != OUTSIDE
+                or weight.dtype != recipe.dtype
+                or (before_the_run and (is_merged or weight.device != self.device))
+            ):
+                raise NeedsStock(f"A node has changed the weight {key}.", weight)
+
+    def _free_memory(self, device: torch.device) -> float:
+        patcher = self.patcher
+        return self.or_stock(
+            self.free_memory, lambda: type(patcher).get_free_memory(patcher, device)
+        )
+
+    def _patch_hooks(self, hooks: Any) -> None:
+        if hooks and self.patcher.get_combined_hook_patches(hooks):
+            slowdown = "A hook's LoRA is merged again whenever the active hooks change."
+            self.notify(slowdown, "Load LoRA merges it once, for all prompts and steps.")
+        self.patcher.current_hooks = hooks
+
+    def _weight_patches(self, dynamic_dtype: torch.dtype | None) -> WeightPatches:
+        """The patches that stock would merge. The user is told where that is not all of them."""
+        patcher = self.patcher
+        fixed = {
+            key: patches[:]
+            for key, patches in patcher.patches.items()
+            if stock_merges(self.skeleton, key, self.skeleton.follows_dynamic_vram)
+        }
+        if unused := sorted(patcher.patches.keys() - fixed.keys()):
+            self.say_once(
+                f"the patches on {len(unused)} weight(s), such as {unused[0]}, have no effect, "
+                "since the stock loader does not apply them either."
+            )
+        hooked = patcher.get_combined_hook_patches(patcher.current_hooks)
+        return WeightPatches(fixed=fixed, hooked=hooked, dynamic_dtype=dynamic_dtype)
 
     def _evict_stock_models(self, work: Workload) -> None:
         """ComfyUI's own models make room as they would for stock. Ours are the planner's."""
@@ -88,31 +297,8 @@ class Remote(Generic[Inputs, Outputs]):
         memory = comfy.model_management
         activations = work.row_bytes + memory.extra_reserved_memory()
         needed = self.weights.missing_bytes() + max(activations, memory.minimum_inference_memory())
-        memory.free_memory(needed, self.device, keep_loaded=our_loaded_models())
+        memory.free_memory(needed, self.device, keep_loaded=resident_entries())
 
 
-def our_loaded_models() -> list[Any]:
-    """Their entries in ComfyUI's memory manager."""
-    loaded = comfy.model_management.current_loaded_models
-    return [each for each in loaded if hasattr(each.model, "remote")]
-
-
-def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For an attribute of the model. A cycle through it would delay the model's unloading."""
-    reference = weakref.WeakMethod(method)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if (bound := reference()) is None:
-            raise ShardweaveError("The loader's output that this network belonged to is gone.")
-        return bound(*args, **kwargs)
-
-    return call
-
-
-def _refuse_code(patcher: Any, file: str) -> None:
-    for table in ("object_patches", "injections", "weight_wrapper_patches"):
-        for label, code in opaque_objects(getattr(patcher, table), table):
-            raise PatchError(
-                f"A node put {describe(code)} into the {label} of {file}, as a bypass LoRA does. "
-                "The workers cannot run that. Use Load LoRA, or the stock loader for that file."
-            )
+def _raise(error: Exception) -> NoReturn:
+    raise error

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from typing import Any
 
 import comfy.model_management
-import torch
 from comfy_execution.utils import get_executing_context
 
 from ..cluster.pool import Pool
@@ -17,6 +16,7 @@ from .accounts import MemoryAccounts
 from .eviction import Residents
 from .job import Job, Notice, latest_job_id, running_job
 from .progress import doing
+from .replaced_code import ReplacedCode
 from .status import CallStatus, RunStatus
 
 
@@ -27,6 +27,7 @@ class Runtime:
         self.pool = pool
         self.accounts = MemoryAccounts(pool)
         self.residents = Residents(pool, self.accounts)
+        self.code = ReplacedCode(pool)
         self._job = Job()
         self._last_call: CallStatus | None = None
         self._last_run: RunStatus | None = None
@@ -56,14 +57,6 @@ class Runtime:
                 stack.enter_context(doing(f"Starting {len(devices)} workers"))
                 stack.enter_context(job.timing("starting workers"))
             self.pool.ensure(devices, machine.launch(), interrupt)
-
-    def note_left_here(self, network: torch.nn.Module, notice: Notice) -> None:
-        """For a model that stays in this process. ComfyUI caches its loader, so each job that
-        uses the model gets the notice from its layers."""
-        self.job.notify(notice)
-        for layer in network.modules():
-            if hasattr(layer, "in_features"):
-                layer.register_forward_pre_hook(lambda *_: self.job.notify(notice))
 
     def note_call(self, call: CallStatus) -> None:
         self._last_call = call

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..planner.placement import BlockPlacement
+from .doubts import Place
 from .messages import (
     CallResult,
     ComponentCall,
@@ -26,6 +27,7 @@ from .messages import (
     Site,
     Steps,
     StoreResult,
+    Surroundings,
     TimeLimits,
 )
 from .request import Frames, Reply
@@ -57,11 +59,16 @@ class WorkerApi(ABC):
         """Returns why the kernel does not run on this device, or nothing if it does."""
 
     @abstractmethod
+    def differing_code(self, marks: Mapping[Place, int]) -> dict[Place, bool]:
+        """The places that have another mark here, each with whether its module is imported."""
+
+    @abstractmethod
     def open(
         self,
         component: ComponentId,
         description: Serialized[Component[Any, Any]],
         fast_formats: Sequence[str],
+        surroundings: Surroundings,
     ) -> Dtypes:
         """Builds a component without weights. It multiplies in no other narrow formats."""
 
@@ -74,6 +81,7 @@ class WorkerApi(ABC):
         placement: BlockPlacement,
         merge_group: MergeGroup,
         is_last: bool,
+        surroundings: Surroundings,
     ) -> StoreResult:
         """Reads this worker's shard of one unit from the file, with its patches merged."""
 
@@ -91,7 +99,7 @@ class WorkerApi(ABC):
 
     @abstractmethod
     def call(self, call: ComponentCall[Any]) -> CallResult[Any]:
-        """`WeightManager.call` holds the inputs and outputs to their component's types."""
+        """`Run.call` holds the inputs and outputs to their component's types."""
 
     @abstractmethod
     def kept(self, component: ComponentId, rank: int, question: Any) -> list[Any]:

@@ -20,6 +20,21 @@ class Doubt:
     """The function that the worker has called, where ComfyUI's process has another one."""
 
 
+@dataclass(frozen=True)
+class Doubts:
+    """What a worker replies in place of its result."""
+
+    noted: tuple[Doubt, ...]
+
+
+class DoubtedResult(Exception):
+    """Raised in ComfyUI's process for such a reply. The workers are still in step."""
+
+    def __init__(self, doubts: list[Doubt]) -> None:
+        super().__init__(doubts[0].reason)
+        self.doubts = doubts
+
+
 _NOTED: dict[Doubt, None] = {}
 
 

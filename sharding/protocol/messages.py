@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, NewType, TypeVar
 from ..planner.inputs import Link, Machine
 from ..planner.schedule import Schedule
 from .cancel import never
+from .doubts import Place
 from .loopback import Address
 
 if TYPE_CHECKING:
@@ -36,6 +37,19 @@ class Serialized(Generic[T]):
     device. `model.serialize` makes and opens these."""
 
     data: bytes
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What ComfyUI's process has around its models, where a worker may have it otherwise."""
+
+    torch_flags: dict[str, Any]
+    variables: dict[str, str | None]
+    """Those of the environment that have changed since the workers started."""
+    values: Serialized[dict[Place, Any]] | None = None
+    """Settings and functions to put in the place of the worker's own."""
+    tripwires: tuple[Place, ...] = ()
+    """The functions that ComfyUI has otherwise, and that are not sent."""
 
 
 # Starting
@@ -171,7 +185,7 @@ class ComponentCall(Generic[T]):
     keeps_order: bool
     """Whether the call is sure to. See Note [Gather passes]."""
     fp8_wire: bool
-    torch_flags: dict[str, Any]
+    surroundings: Surroundings
     is_one_program: bool = False
     """Whether all busy replicas run the same call, each computing its own rows of it."""
 

@@ -20,6 +20,7 @@ from types import FunctionType
 from typing import Any
 
 import comfy.ldm.modules.attention
+import comfy.ops
 import torch
 from torch import Tensor
 
@@ -54,6 +55,13 @@ _WRAPPER = comfy.ldm.modules.attention.wrap_attn(print).__code__
 _HEAD_WIDTH = 128
 
 
+def _innermost() -> tuple[Any, Any]:
+    return comfy.ops.scaled_dot_product_attention, torch.nn.functional.scaled_dot_product_attention
+
+
+_STOCKS_INNERMOST = _innermost()
+
+
 class AttentionCall:
     """One call of an attention function. As a kernel, it computes any part of that call."""
 
@@ -72,7 +80,9 @@ class AttentionCall:
         self.mask: Tensor | None = self.options.pop("mask", None)
         patch = (self.options.get(OPTIONS) or {}).get(OVERRIDE)
         preferred = getattr(self.options.get("preferred_attention"), "function", None)
-        self.needs_order = bool(patch or preferred) or any(
+        # torch's kernel may stand in for ComfyUI's only while no node has replaced what that calls.
+        is_replaced = _innermost() != _STOCKS_INNERMOST
+        self.needs_order = bool(patch or preferred or is_replaced) or any(
             value is not None and value is not False
             for name, value in self.options.items()
             if name not in _PLAIN_OPTIONS

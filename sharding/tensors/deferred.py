@@ -5,22 +5,28 @@ formats. Along the way it allocates every weight, and copies, casts or overwrite
 the file. We need all of its decisions and none of that memory, which Windows would commit even
 untouched. So it is handed `Deferred` tensors, and their notes later tell a worker where in the file
 its range is. The file's read-only mapping is only ever the source of a copy: no write can reach it.
+
+ComfyUI's process keeps them as the model's weights, so nodes may do with them as with any tensor.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .encoded import Encoded
 
 _aten = torch.ops.aten
+
+READER = "read_from_file"
+"""The attribute of a mapped tensor that reads its values. If the file has been cut off, that
+raises an error, where touching the mapping would kill the process."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +45,17 @@ class _Storage:
     that the file lacks is the same on every worker."""
 
     writes: tuple[_Write, ...] = ()
+    memory: Tensor | None = None
+    """Its bytes, once something has needed their address. They then take the place of the notes."""
 
 
 class Deferred(Tensor):
-    """Gives what a plain tensor would, and keeps no values."""
+    """Gives what a plain tensor would, and keeps no values unless their address is asked for."""
 
     place: Tensor
     notes: _Storage
+    edits: ClassVar[int] = 0
+    """Grows with each write to any deferred tensor, so that nobody need look at them all."""
 
     @staticmethod
     def __new__(cls: type[Deferred], place: Tensor, notes: _Storage) -> Deferred:
@@ -55,7 +65,7 @@ class Deferred(Tensor):
             strides=place.stride(),
             storage_offset=place.storage_offset(),
             dtype=place.dtype,
-            device=torch.device("cpu"),
+            device=torch.device("cpu") if notes.memory is None else notes.memory.device,
         )
         self.place = place
         self.notes = notes
@@ -70,12 +80,18 @@ class Deferred(Tensor):
     def origin(self) -> Tensor:
         """The tensor that gives this one when cast to its dtype: where possible, the file's."""
         write = self._last_whole_write()
-        return write.source if write else self._frozen()
+        return write.source if write else self.frozen()
 
     def filled_from(self) -> Tensor | None:
         """What `copy_` filled this whole tensor with, as `load_state_dict` fills a parameter."""
         write = self._last_whole_write()
         return write.source if write and not write.is_cast else None
+
+    def frozen(self) -> Tensor:
+        """Its present values, safe from later writes."""
+        if self.notes.memory is not None:
+            return self.compute()
+        return Deferred(self.place, _Storage(self.notes.writes))
 
     def attributes(self) -> dict[str, Any]:
         """The attributes that a plain tensor would have in its place."""
@@ -83,7 +99,16 @@ class Deferred(Tensor):
 
     def compute(self) -> Tensor:
         """A plain tensor with these values, in memory of its own."""
-        return _at(self._replay(), self.place)
+        memory = self.notes.memory
+        return _at(self._replay() if memory is None else memory.clone(), self.place)
+
+    def hold(self) -> Tensor:
+        """A plain tensor that shares its memory with this one, and with its views, from now on."""
+        with torch.inference_mode(False):
+            if self.notes.memory is None:
+                self.notes.memory = self._replay()
+                Deferred.edits += 1  # nobody sees the writes that may follow
+            return _at(self.notes.memory, self.place)
 
     @property
     def data(self) -> Tensor:
@@ -91,17 +116,38 @@ class Deferred(Tensor):
 
     @data.setter
     def data(self, tensor: Tensor) -> None:
-        """`Module.to` casts its parameters in this way, which no dispatch sees."""
-        other = tensor if isinstance(tensor, Deferred) else Deferred.of(_snapshot(tensor))
-        torch._C.TensorBase.data.__set__(self, other)  # type: ignore[attr-defined]
+        """`Module.to` casts and moves its parameters in this way, which no dispatch sees."""
+        other = tensor if isinstance(tensor, Deferred) else _sharing(tensor)
+        with torch.inference_mode(self.is_inference()):
+            alike = Deferred(other.place, other.notes)
+        torch._C.TensorBase.data.__set__(self, alike)  # type: ignore[attr-defined]
         self.place = other.place
         self.notes = other.notes
+        Deferred.edits += 1
 
     def numpy(self, **options: Any) -> Any:
-        return self.compute().numpy(**options)
+        return self.hold().numpy(**options)
+
+    def data_ptr(self) -> int:
+        return self.hold().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.hold().untyped_storage()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.hold().__dlpack__(**options)
 
     def tolist(self) -> Any:
         return self.compute().tolist()
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        if "_is_param" in vars(self):
+            return torch.nn.Parameter, (self.compute(), False)
+        return Tensor.detach, (self.compute(),)
+
+    def __deepcopy__(self, _: Any) -> Any:
+        make, arguments = self.__reduce_ex__(None)
+        return make(*arguments)
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -114,11 +160,12 @@ class Deferred(Tensor):
         if torch.is_inference_mode_enabled() and func._can_decompose():
             return func.decompose(*args, **kwargs)
         first = args[0]
-        if isinstance(first, cls) and kwargs.get("device") in (None, first.device):
-            if func.is_view:
-                places = func(first.place, *args[1:], **kwargs)
-                with torch.inference_mode(first.is_inference()):
-                    return tree_map_only(Tensor, lambda place: cls(place, first.notes), places)
+        if isinstance(first, cls) and func.is_view:
+            places = func(first.place, *args[1:], **kwargs)
+            with torch.inference_mode(first.is_inference()):
+                return tree_map_only(Tensor, lambda place: cls(place, first.notes), places)
+        is_noted = isinstance(first, cls) and first.notes.memory is None
+        if is_noted and kwargs.get("device") in (None, first.device):
             if func is _aten.copy_.default and first.shape == args[1].shape:
                 first._write(_Write(first.place, _snapshot(args[1])))
                 return first
@@ -132,16 +179,12 @@ class Deferred(Tensor):
         return f"Deferred({tuple(self.shape)}, {self.dtype})"
 
     def _write(self, write: _Write) -> None:
-        place = write.place
-        covers_all = place.is_contiguous() and place.nbytes == place.untyped_storage().nbytes()
-        self.notes.writes = (write,) if covers_all else (*self.notes.writes, write)
+        self.notes.writes = (write,) if _covers_all(write.place) else (*self.notes.writes, write)
+        Deferred.edits += 1
 
     def _last_whole_write(self) -> _Write | None:
-        writes = self.notes.writes
+        writes = self.notes.writes if self.notes.memory is None else ()
         return writes[-1] if writes and _layout(writes[-1].place) == _layout(self.place) else None
-
-    def _frozen(self) -> Deferred:
-        return Deferred(self.place, _Storage(self.notes.writes))
 
     def _replay(self) -> Tensor:
         data = torch.zeros(self.place.untyped_storage().nbytes(), dtype=torch.uint8)
@@ -178,10 +221,26 @@ def undeferred(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """The tensor's values, computed if it is deferred or encoded."""
+    """The tensor's values, computed if it is deferred or encoded, and read if it is a file's."""
     if isinstance(tensor, Deferred):
         return tensor.compute()
-    return tensor.decode() if isinstance(tensor, Encoded) else tensor
+    if isinstance(tensor, Encoded):
+        return Encoded(plain(tensor.payload), tensor.shape, tensor.encoding).decode()
+    read: Callable[[], Tensor] | None = vars(tensor).get(READER)
+    return read() if read else tensor
+
+
+def whole_source(tensor: Deferred) -> Tensor | None:
+    """The tensor whose bytes are those of all of this one's storage, if there is one."""
+    match tensor.notes.writes:
+        case [write] if _covers_all(write.place) and write.source.dtype == write.place.dtype:
+            return write.source
+    return None
+
+
+def bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def gguf_formats(tensors: Iterable[Tensor]) -> set[str]:
@@ -197,23 +256,30 @@ def gguf_formats(tensors: Iterable[Tensor]) -> set[str]:
 
 def _computed(func: Any, args: Any, kwargs: Any) -> Any:
     """Runs an operation on real values. What it writes to becomes a note again."""
-    replayed: dict[int, tuple[Deferred, Tensor]] = {}
+    replayed: dict[int, Tensor] = {}
     stands_for: dict[int, Deferred] = {}
 
     def real(tensor: Deferred) -> Tensor:
-        if id(tensor.notes) not in replayed:
-            replayed[id(tensor.notes)] = (tensor, tensor._replay())
-        values = _at(replayed[id(tensor.notes)][1], tensor.place)
+        notes = tensor.notes
+        if id(notes) not in replayed:
+            replayed[id(notes)] = tensor._replay() if notes.memory is None else notes.memory
+        values = _at(replayed[id(notes)], tensor.place)
         stands_for[id(values)] = tensor
         return values
 
     real_args, real_kwargs = tree_map_only(Deferred, real, (args, kwargs))
     result = func(*real_args, **real_kwargs)
-    if func._schema.is_mutable:
-        for tensor, data in replayed.values():
-            place = torch.empty(len(data), dtype=torch.uint8, device="meta")
-            tensor.notes.writes = (_Write(place, data),)
+    for tensor in tree_leaves(written_by(func, args, kwargs)):
+        if isinstance(tensor, Deferred) and tensor.notes.memory is None:
+            data = replayed[id(tensor.notes)]
+            tensor._write(_Write(torch.empty_like(data, device="meta"), data))
     return tree_map_only(Tensor, lambda values: stands_for.get(id(values), values), result)
+
+
+def written_by(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that one of torch's operations writes to."""
+    given = {**dict(zip((a.name for a in func._schema.arguments), args, strict=False)), **kwargs}
+    return [given.get(a.name) for a in func._schema.arguments if a.is_write]
 
 
 def _snapshot(tensor: Tensor) -> Tensor:
@@ -221,7 +287,20 @@ def _snapshot(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Deferred):
         return tensor.detach().clone()
     origin = tensor.origin()
-    return origin if origin.dtype == tensor.dtype else tensor._frozen()
+    return origin if origin.dtype == tensor.dtype else tensor.frozen()
+
+
+def _sharing(tensor: Tensor) -> Deferred:
+    """A deferred tensor on another one's memory, which may be a GPU's."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return Deferred.of(_snapshot(tensor))
+    memory = bytes_of(tensor.untyped_storage())
+    place = _at(torch.empty_like(memory, device="meta"), tensor)
+    return Deferred(place, _Storage(memory=memory))
+
+
+def _covers_all(place: Tensor) -> bool:
+    return place.is_contiguous() and place.nbytes == place.untyped_storage().nbytes()
 
 
 def _layout(place: Tensor) -> tuple[Any, ...]:
@@ -230,5 +309,5 @@ def _layout(place: Tensor) -> tuple[Any, ...]:
 
 def _at(data: Tensor, place: Tensor) -> Tensor:
     if place.numel() == 0:
-        return torch.empty(place.shape, dtype=place.dtype)
+        return torch.empty(place.shape, dtype=place.dtype, device=data.device)
     return data.view(place.dtype).as_strided(place.shape, place.stride(), place.storage_offset())

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..errors import PatchError
+from ..protocol import doubts
 from . import ggml
 from .views import as_bytes
 
-ZEROS = "zeros"
-"""The format of a weight that the file lacks. Its payload is empty."""
+MISSING = "missing"
+"""The format of a weight that the file lacks. Its payload is empty. It decodes to NaN, so a result
+shows whether it has depended on that weight."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,8 @@ class Encoded(Tensor):
             return Encoded(self.payload, self.shape, replace(self.encoding, **changes))
 
     def decode(self) -> Tensor:
-        if self.encoding.format == ZEROS:
-            values = self.payload.new_zeros(self.shape, dtype=self.dtype)
+        if self.encoding.format == MISSING:
+            values = self.payload.new_full(self.shape, torch.nan, dtype=self.dtype)
         elif self.encoding.format:
             values = ggml.decode(self.payload, self.encoding.format, self.dtype).view(self.shape)
         else:
@@ -64,7 +65,7 @@ class Encoded(Tensor):
         """Those rows of a table. Where it can, it decodes no others."""
         rows, width = self.shape
         is_as_stored = self.encoding == Encoding(self.dtype, self.encoding.format)
-        if not is_as_stored or self.encoding.format == ZEROS:
+        if not is_as_stored or self.encoding.format == MISSING:
             return self.decode()[indices]
         packing = ggml.format_of(self.encoding.format) if self.encoding.format else None
         if packing and width % packing.values:
@@ -93,10 +94,7 @@ class Encoded(Tensor):
         if func is torch.ops.aten.embedding.default:
             return args[0].look_up(args[1])
         if func._schema.is_mutable and isinstance(args[0], cls):
-            raise PatchError(
-                f"A patch writes to a weight in place ({func}), but that weight is decoded anew "
-                "for each use. Use the stock loader with that node."
-            )
+            doubts.note("A patch writes to a weight that the workers decode anew for each use.")
         args, kwargs = tree_map_only(cls, cls.decode, (args, kwargs or {}))
         return func(*args, **kwargs)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -10,8 +11,12 @@ import torch
 from torch import Tensor
 
 from ..errors import AbsentWeightError
-from .deferred import Deferred
+from .deferred import Deferred, plain
 from .views import as_bytes, empty_bytes, from_bytes
+
+_CPU = torch.device("cpu")
+_OF_A_MOVE = (torch.ops.aten.to, torch.ops.aten._has_compatible_shallow_copy_type)
+"""What `Module.to` does to a parameter. In inference mode they arrive undecomposed."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +83,12 @@ class Part:
         into.copy_(data)
 
     def load(self, device: torch.device) -> Tensor:
+        """ComfyUI's process calls this too, and so it does not touch the file's mapping."""
+        source = plain(self.source)
+        if source is not self.source and (source.dtype, source.device) == (self.dtype, device):
+            return source.contiguous()
         data = empty_bytes(self.nbytes, device)
-        self.read(0, data)
+        Part(source, self.dtype).read(0, data)
         return from_bytes(data, self.dtype, self.source.shape)
 
 
@@ -120,9 +129,14 @@ class Absent(Tensor):
     function of its own."""
 
     @staticmethod
-    def __new__(cls: type[Absent], key: str, shape: Sequence[int], dtype: torch.dtype) -> Absent:
-        cpu = torch.device("cpu")
-        self = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=cpu)
+    def __new__(
+        cls: type[Absent],
+        key: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device = _CPU,
+    ) -> Absent:
+        self = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=device)
         self.key = key
         return self
 
@@ -130,16 +144,38 @@ class Absent(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
-        absent = next(leaf for leaf in leaves if isinstance(leaf, cls))
+        if func.overloadpacket in _OF_A_MOVE:  # so that a move to where it is needs no values
+            return func.decompose(*args, **kwargs or {})
         if func is torch.ops.aten.detach.default:  # as state_dict() does
+            absent = args[0]
             with torch.inference_mode(absent.is_inference()):
-                detached = cls(absent.key, absent.shape, absent.dtype)
+                detached = cls(absent.key, absent.shape, absent.dtype, absent.device)
             if "fetch" in vars(absent):
                 vars(detached)["fetch"] = vars(absent)["fetch"]
             return detached
         args, kwargs = torch.utils._pytree.tree_map_only(cls, cls.fetched, (args, kwargs))
         return func(*args, **kwargs or {})
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, tensor: Tensor) -> None:
+        if tensor is not self:
+            self.fetched().data = tensor
+
+    def numpy(self, **options: Any) -> Any:
+        return self.fetched().numpy(**options)
+
+    def data_ptr(self) -> int:
+        return self.fetched().data_ptr()
+
+    def tolist(self) -> Any:
+        return self.fetched().tolist()
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return copy.deepcopy(self.fetched(), memo)
 
     def fetched(self) -> Tensor:
         fetch = vars(self).get("fetch", type(self).fetch)
@@ -150,8 +186,7 @@ class Absent(Tensor):
 
     def error(self) -> AbsentWeightError:
         return AbsentWeightError(
-            f"A node or patch used the weight {self.key} directly, but Shardweave keeps it sharded "
-            "on the workers, whole only while its block runs. Use the stock loader with that node."
+            f"A patch uses the weight {self.key} outside its block, where it is sharded."
         )
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -173,6 +208,10 @@ class Slot:
     def get(self) -> Tensor:
         tensor: Tensor = self._table[self.name]
         return tensor
+
+    def peek(self) -> Tensor | None:
+        """None where a node has removed the weight."""
+        return self._table.get(self.name)
 
     def set(self, tensor: Tensor) -> None:
         self._table[self.name] = tensor

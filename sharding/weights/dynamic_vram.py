@@ -8,8 +8,6 @@ library behind it, which runs in ComfyUI's process alone.
 from __future__ import annotations
 
 import copyreg
-import functools
-import logging
 import re
 from types import SimpleNamespace
 from typing import Any
@@ -21,8 +19,9 @@ import comfy.ops
 import torch
 from torch import Tensor
 
+from ..tensors.deferred import Deferred
 from ..tensors.views import as_bytes, empty_bytes
-from ..tensors.weights import take_apart
+from ..tensors.weights import Slot, take_apart
 from .structure import is_plain_fp8_matmul
 
 PRELOADED_BYTES = 16 * 1024
@@ -33,31 +32,19 @@ AIMDO_STATE = re.compile(
 )
 
 
-def is_on(device: torch.device) -> bool:
-    """Whether the stock loader would give a dynamic model on that device."""
-    patcher = comfy.model_patcher.CoreModelPatcher(torch.nn.Module(), device, torch.device("cpu"))
-    return bool(patcher.is_dynamic())
-
-
 def casts(module: torch.nn.Module) -> bool:
     """Whether a module is one of ComfyUI's layers, the only ones that dynamic VRAM patches."""
     return hasattr(module, "comfy_cast_weights")
 
 
-def multiply_as_assigned(layer: torch.nn.Module, assigned: torch.dtype) -> None:
+def multiply_as_assigned(weight: Slot, in_file: Tensor) -> None:
     """Stock's unscaled FP8 matmul goes by the weight's dtype in the file, and not the model's."""
+    layer = weight.module
     if is_plain_fp8_matmul(layer):
         layer.__class__ = comfy.ops.manual_cast.Linear
-    elif isinstance(layer, comfy.ops.fp8_ops.Linear) and assigned == torch.float8_e4m3fn:
-        _say_no_fp8_matmul()
-
-
-@functools.cache
-def _say_no_fp8_matmul() -> None:
-    logging.warning(
-        "Shardweave: a flag widens this FP8 model, so it is multiplied wide. With --fast and "
-        "dynamic VRAM, the stock loader multiplies in FP8 all the same, and gives another picture."
-    )
+    elif isinstance(layer, comfy.ops.fp8_ops.Linear) and in_file.dtype == torch.float8_e4m3fn:
+        weight.set(weight.adopt(Deferred.of(in_file)))
+        weight.reshape(in_file.shape, in_file.dtype)
 
 
 def merge_dtype(module: torch.nn.Module, compute: torch.dtype) -> torch.dtype:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import mmap
 import os
+import threading
 import warnings
 import weakref
 import zipfile
@@ -28,8 +30,9 @@ from ..checkpoint.quantization import missing_scales, quantized_layers
 from ..errors import FormatError
 from ..monkeypatch import overridden
 from ..tensors import ggml
-from ..tensors.deferred import Deferred, gguf_formats
+from ..tensors.deferred import READER, Deferred, gguf_formats, undeferred
 from ..tensors.encoded import Encoded, Encoding
+from ..tensors.views import from_bytes
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,36 @@ class ModelFile:
         _refuse_as_changed(self.path)
 
 
+class _OpenFile:
+    """It stays open for as long as any of its tensors lives."""
+
+    def __init__(self, path: str, location: str) -> None:
+        self.path = path
+        self.descriptor = os.open(location, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        weakref.finalize(self, os.close, self.descriptor)
+        # Each stamp is compared with its own kind, since Windows may number a file in two ways.
+        self._stamp = stamp(self.descriptor)
+        self._position = threading.Lock()
+
+    def check(self) -> None:
+        if stamp(self.descriptor) != self._stamp:
+            _refuse_as_changed(self.path)
+
+    def read(self, entry: Entry, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+        with torch.inference_mode(False):
+            data = undeferred(torch.empty, entry.nbytes, dtype=torch.uint8)
+            with self._position, open(self.descriptor, "rb", closefd=False) as file:
+                file.seek(entry.start)
+                file.readinto(data.numpy().data)
+            self.check()
+            return from_bytes(data, dtype, shape)
+
+    def copy(self, mapped: Tensor) -> Tensor:
+        """For a tensor whose place in the file only torch knows."""
+        self.check()
+        return mapped.clone()
+
+
 class MappedFile:
     """A mapping shows what is written to the file later, and a read past a shortened file's end
     kills the process. So tensors are read only inside `reading`.
@@ -73,17 +106,15 @@ class MappedFile:
         self.container = container_of(location)
         self._header: Header | None = None
         self._map: mmap.mmap | None = None
-        self._descriptor = os.open(location, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        # Each is compared with its own kind, since Windows may number a file in two ways.
-        self._open_stamp = stamp(self._descriptor)
-        held_at = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        self._open = _OpenFile(file.path, location)
+        held_at = f"/proc/{os.getpid()}/fd/{self._open.descriptor}"
         self.file = ModelFile(file.path, file.stamp or stamp(location), held_at)
         """For other processes on this machine, as long as this object lives."""
         with self.reading(), torch.inference_mode(False):
-            map_tensors = _map_pickled if self.container == "torch" else self._map_tensors
+            map_tensors = self._map_pickled if self.container == "torch" else self._map_tensors
             self.tensors = map_tensors(location)
-        self._check(file.locate() == location)  # it was not replaced meanwhile
+        if file.locate() != location:  # it was replaced meanwhile
+            _refuse_as_changed(self.path)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A new one for each load, since ComfyUI's loaders change it and write to its tensors."""
@@ -93,11 +124,11 @@ class MappedFile:
     def reading(self) -> Iterator[None]:
         """Raises if the file has been written to, in place of any error that this caused. A file
         that was deleted, or replaced by a rename, stays as it was for those who have it open."""
-        self._check(stamp(self._descriptor) == self._open_stamp)
+        self._open.check()
         try:
             yield
         finally:
-            self._check(stamp(self._descriptor) == self._open_stamp)
+            self._open.check()
             if self._map is not None and hasattr(mmap, "MADV_DONTNEED"):
                 # The pages stay in the disk cache, and stop counting as this process's.
                 self._map.madvise(mmap.MADV_DONTNEED)
@@ -138,16 +169,18 @@ class MappedFile:
             )
             refuse(self.path, cause, "It was converted wrongly. Use another file.")
 
-    def _check(self, is_unchanged: bool) -> None:
-        if not is_unchanged:
-            _refuse_as_changed(self.path)
+    def _map_pickled(self, location: str) -> dict[str, Tensor]:
+        tensors = _load_pickled(location)
+        for tensor in tensors.values():
+            vars(tensor)[READER] = functools.partial(self._open.copy, tensor.detach())
+        return tensors
 
     def _map_tensors(self, location: str) -> dict[str, Tensor]:
         self._header = read_header(location)
         self.metadata = self._header.metadata
         # Read-only, unlike the safetensors package's mapping: a writable one counts against the
         # system's commit limit in every worker, and is refused for a file larger than RAM.
-        self._map = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        self._map = mmap.mmap(self._open.descriptor, 0, access=mmap.ACCESS_READ)
         tensors = {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
@@ -165,13 +198,19 @@ class MappedFile:
         if entry.nbytes:
             flat = torch.frombuffer(data, dtype=torch.uint8, count=entry.nbytes, offset=entry.start)
         if self.container == "gguf" and not is_torchs:
-            return Encoded(flat, entry.shape, Encoding(torch.float32, entry.dtype))
+            encoding = Encoding(torch.float32, entry.dtype)
+            return Encoded(self._readable(flat, entry), entry.shape, encoding)
         dtype = getattr(torch, entry.dtype) if is_torchs else _ask_safetensors(entry.dtype)
         if not entry.nbytes:
             return torch.empty(entry.shape, dtype=dtype)
         # The last size is left open, since torch counts FP4 in pairs.
         shape = (*entry.shape[:-1], -1) if entry.shape else ()
-        return flat.view(dtype).view(shape)
+        return self._readable(flat.view(dtype).view(shape), entry)
+
+    def _readable(self, tensor: Tensor, entry: Entry) -> Tensor:
+        read = functools.partial(self._open.read, entry, tensor.dtype, tensor.shape)
+        vars(tensor)[READER] = read
+        return tensor
 
 
 def _refuse_as_changed(path: str) -> NoReturn:
@@ -184,7 +223,7 @@ def _ask_safetensors(name: str) -> torch.dtype:
     return safetensors.torch.load(len(header).to_bytes(8, "little") + header)[""].dtype
 
 
-def _map_pickled(path: str) -> dict[str, Tensor]:
+def _load_pickled(path: str) -> dict[str, Tensor]:
     try:
         with overridden(comfy.utils, MMAP_TORCH_FILES=_can_map(path)):
             loaded = load_torch_file(path)

@@ -17,6 +17,7 @@ import comfy.model_patcher
 import torch
 from torch import Tensor
 
+from ..monkeypatch import overridden
 from ..parallel import collectives
 from ..parallel.group import Group
 from ..tensors.deferred import plain
@@ -46,15 +47,6 @@ class WeightPatches:
             hooked={name: self.hooked[name] for name in names if name in self.hooked},
             dynamic_dtype=self.dynamic_dtype,
         )
-
-    def same(self, other: WeightPatches) -> bool:
-        def identity(table: dict[str, list[Any]]) -> dict[str, list[Any]]:
-            # A patch is (strength, contents, the model's strength, offset, function).
-            return {key: [(p[0], id(p[1]), *p[2:]) for p in table[key]] for key in table}
-
-        pairs = ((self.fixed, other.fixed), (self.hooked, other.hooked))
-        alike = all(identity(a) == identity(b) for a, b in pairs)
-        return alike and self.dynamic_dtype == other.dynamic_dtype
 
     def on(self, name: str) -> list[Any]:
         return [*self.fixed.get(name, ()), *self.hooked.get(name, ())]
@@ -143,7 +135,10 @@ def _merge_by_patcher(
         if name in patches.hooked and hasattr(slot.module, f"set_{slot.name}"):
             # Stock's merge for hooks writes in place, which its quantized layers refuse.
             patcher.patches = patches.hooked
-            patcher.patch_weight_to_device(name, device_to=device)
+            original = {name: [(pristine.load(device).dequantize(), None)]}
+            calculate = functools.partial(comfy.lora.calculate_weight, original_weights=original)
+            with overridden(comfy.lora, calculate_weight=calculate):
+                patcher.patch_weight_to_device(name, device_to=device)
         elif name in patches.hooked:
             original = {name: [(plain(pristine.load(device)), None)]}
             patcher.patch_hook_weight_to_device(None, patches.hooked, name, original, None)
@@ -158,12 +153,15 @@ def _apply(
     """Patches a freshly decoded weight, in the dtypes in which stock would have merged."""
     own = weight.dtype
     calculate = comfy.lora.calculate_weight
+    unpatched = weight.clone() if name in patches.hooked else None
     if name in patches.fixed:
         dtype = dynamic_dtype or comfy.model_management.lora_compute_dtype(weight.device)
         intermediate = dynamic_dtype or torch.float32
         weight = calculate(patches.fixed[name], weight.to(dtype), name, intermediate).to(own)
     if name in patches.hooked:
-        weight = calculate(patches.hooked[name], weight.float(), name).to(own)
+        original = {name: [(unpatched, None)]}
+        weight = calculate(patches.hooked[name], weight.float(), name, torch.float32, original)
+        weight = weight.to(own)
     return weight
 
 

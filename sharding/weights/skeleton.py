@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -24,9 +24,9 @@ from ..planner.projections import attention_width_of, projections_of
 from ..plans.vocabulary import Blocks, Plan, reach
 from ..protocol.messages import OUTSIDE, Dtypes
 from ..tensors import ggml
-from ..tensors.deferred import Deferred, DeferredAllocations, gguf_formats, plain, undeferred
-from ..tensors.encoded import ZEROS, Encoded, Encoding
-from ..tensors.weights import Part, Weight, slots_of, take_apart
+from ..tensors.deferred import Deferred, DeferredAllocations, gguf_formats, undeferred
+from ..tensors.encoded import MISSING, Encoded, Encoding
+from ..tensors.weights import Part, Recipe, Weight, slots_of, take_apart
 from . import dynamic_vram
 from .mapped import MappedFile
 from .structure import find_blocks, find_heads, is_transformer, quantizes_input
@@ -41,49 +41,52 @@ LOADER_ERRORS = (
     AssertionError,
 )
 """What ComfyUI's loaders raise for a file that does not fit the model that they take it for."""
+_RESTING_PLACES = (
+    "unet_inital_load_device",
+    "unet_offload_device",
+    "text_encoder_initial_device",
+    "text_encoder_offload_device",
+    "vae_offload_device",
+)
+"""The functions by which ComfyUI's loaders choose where a model's weights begin."""
 
 
 @contextmanager
-def loading_without_weights(*files: MappedFile) -> Iterator[None]:
-    """Inside, one of ComfyUI's loaders builds a model from these files in no memory."""
+def deferring_weights() -> Iterator[None]:
+    """Inside, a loader of ComfyUI's that is given deferred tensors takes no memory for weights,
+    and puts nothing on a GPU."""
     # A noise schedule is no weight. Stable Cascade's is filled one by one: 10,000 notes to replay.
     schedule = functools.partial(undeferred, comfy.model_base.model_sampling)
+    in_ram = dict.fromkeys(_RESTING_PLACES, lambda *_, **__: torch.device("cpu"))
     with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        _in_place_of_paths(files, MappedFile.state_dict),
-        # With dynamic VRAM, layers would keep the file's dtype until stock's patcher loads them.
-        overridden(comfy.memory_management, aimdo_enabled=False),
-        overridden(comfy.model_patcher, CoreModelPatcher=comfy.model_patcher.ModelPatcher),
-        overridden(
-            comfy.model_management,
-            load_models_gpu=lambda *_, **__: None,
-            unet_inital_load_device=lambda *_: torch.device("cpu"),
-        ),
+        overridden(comfy.model_management, load_models_gpu=lambda *_, **__: None, **in_ram),
         overridden(comfy.model_base, model_sampling=schedule),
         DeferredAllocations(),
     ):
         yield
 
 
-def loading_whole(*files: MappedFile) -> AbstractContextManager[None]:
-    """Inside, one of ComfyUI's loaders is given copies of these files' tensors."""
-    return _in_place_of_paths(
-        files, lambda mapped: {key: plain(t) for key, t in mapped.state_dict().items()}
-    )
+@contextmanager
+def without_dynamic_vram(lazy_layers: bool = False) -> Iterator[None]:
+    """With it, layers would keep the file's dtype until stock's patcher loads them. `lazy_layers`
+    keep it for good, as in the second copy that stock loads for hooks and for compiling."""
+    with (
+        overridden(comfy.memory_management, aimdo_enabled=lazy_layers),
+        overridden(comfy.model_patcher, CoreModelPatcher=comfy.model_patcher.ModelPatcher),
+    ):
+        yield
 
 
 @contextmanager
-def _in_place_of_paths(
-    files: Sequence[MappedFile], state_of: Callable[[MappedFile], dict[str, torch.Tensor]]
-) -> Iterator[None]:
-    by_path = {mapped.path: mapped for mapped in files}
-
-    def load_torch_file(path: str, *_: Any, return_metadata: bool = False, **__: Any) -> Any:
-        state = state_of(by_path[path])
-        return (state, by_path[path].metadata or None) if return_metadata else state
-
-    with _reading(files), overridden(comfy.utils, load_torch_file=load_torch_file):
+def loading_without_weights(*files: MappedFile, lazy_layers: bool = False) -> Iterator[None]:
+    """Inside, one of ComfyUI's loaders builds a skeleton's model from these files' state."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _reading(files),
+        without_dynamic_vram(lazy_layers),
+        deferring_weights(),
+    ):
         yield
 
 
@@ -129,6 +132,8 @@ class Skeleton:
         """Under dynamic VRAM, the weights that stock's loader leaves in another dtype."""
         self.preloaded: set[torch.nn.Module] = set()
         """The layers that are small enough for dynamic VRAM to keep them so."""
+        self.missing: list[str] = []
+        """The weights that the files lack, such as a vision tower's. They take no memory."""
         formats: set[str] = set()
         with torch.inference_mode(False), torch.no_grad(), self.reading():
             self.slots = slots_of(self.network)
@@ -138,6 +143,9 @@ class Skeleton:
                 recipe, inner = take_apart(slot.get())
                 self.weights[key] = _as_stored(Weight(recipe, tuple(map(_part, inner))))
                 formats |= gguf_formats(inner)
+                if _is_unfilled(slot.get()):
+                    self.missing.append(key)
+                    self.weights[key] = _as_missing(recipe)
                 slot.clear()
         for file in self.files:
             file.check_decodable(formats)
@@ -162,18 +170,8 @@ class Skeleton:
         """Encloses each read of the weights. See `MappedFile.reading`."""
         return _reading(self.files)
 
-    def drop_missing_weights(self) -> None:
-        """Matrices that the file lacks, such as a vision tower's, then take no memory."""
-        for key, weight in self.weights.items():
-            source = weight.parts[0].source
-            is_unfilled = isinstance(source, Deferred) and not source.notes.writes
-            if is_unfilled and source.ndim > 1 and not weight.recipe.subclass:
-                nothing = torch.empty(0, dtype=torch.uint8)
-                zeros = Encoded(nothing, source.shape, Encoding(source.dtype, ZEROS))
-                self.weights[key] = Weight.of(zeros).keeping(weight.recipe.attributes)
-
     def lacks(self, unit: str) -> bool:
-        """Whether all of the unit's matrices were dropped as missing."""
+        """Whether all of the unit's matrices are missing."""
         matrices = (self.weights[key] for key in self.units[unit])
         return not any(weight.nbytes for weight in matrices if len(weight.recipe.shape) > 1)
 
@@ -231,7 +229,7 @@ class Skeleton:
                 self.assigned[key] = Weight(recipe, (Part(source, source.dtype),))
                 sizes[slot.module] += source.nbytes - tensor.nbytes
                 if slot.name == "weight":
-                    dynamic_vram.multiply_as_assigned(slot.module, source.dtype)
+                    dynamic_vram.multiply_as_assigned(slot, source)
         for layer, size in sizes.items():
             vars(layer)["comfy_cast_weights"] = True
             if size <= dynamic_vram.PRELOADED_BYTES:
@@ -241,6 +239,16 @@ class Skeleton:
 def _part(tensor: torch.Tensor) -> Part:
     """Where the contents of a tensor that the loader made are to be read from."""
     return Part(tensor.origin() if isinstance(tensor, Deferred) else tensor, tensor.dtype)
+
+
+def _is_unfilled(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, Deferred) and tensor.is_floating_point() and not tensor.notes.writes
+
+
+def _as_missing(recipe: Recipe) -> Weight:
+    nothing = torch.empty(0, dtype=torch.uint8)
+    encoded = Encoded(nothing, recipe.shape, Encoding(recipe.dtype, MISSING))
+    return Weight.of(encoded).keeping(recipe.attributes)
 
 
 def _as_stored(weight: Weight) -> Weight:

@@ -2,14 +2,14 @@
 
 The subclass says how stock builds the model, and its runner says what a call computes. Loading,
 sharding, LoRAs, offloading, eviction, cancelling and faults are the same for all kinds:
-`host.weight_manager` drives them, and `components.sharded` carries them out.
+`host.weight_manager` drives them, and `worker.sharded` carries them out.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -17,6 +17,7 @@ from ..layout import Layout
 from ..parallel.group import Subgroup
 from ..parallel.mesh import TokenGroups
 from ..planner import search
+from ..weights.loader_call import LoaderCall
 from ..weights.mapped import ModelFile
 from ..weights.skeleton import Skeleton
 from .sharded import ShardedModel
@@ -80,13 +81,20 @@ class Component(ABC, Generic[Inputs, Outputs]):
     """How a worker holds and runs its blocks."""
 
     file: ModelFile
+    more_files: tuple[ModelFile, ...] = ()
+    call: LoaderCall = field(default_factory=LoaderCall)
+    """How stock's loader has built it in ComfyUI's process."""
+    dynamic_vram: bool = False
+    """Whether stock's patcher uses it for this model."""
+    lazy_layers: bool = False
+    """Whether it is on for others, so that this model's linear layers keep the file's dtype."""
 
     @property
     def files(self) -> tuple[ModelFile, ...]:
-        return (self.file,)
+        return self.file, *self.more_files
 
     def with_files(self, files: Sequence[ModelFile]) -> Component[Inputs, Outputs]:
-        return replace(self, file=files[0])
+        return replace(self, file=files[0], more_files=tuple(files[1:]))
 
     @abstractmethod
     def build(self) -> Skeleton:

@@ -9,15 +9,17 @@ from contextlib import contextmanager
 from typing import Any
 
 import comfy.model_management
+import comfy.sd  # with it come all the models' files, whose code ComfyUI's process compares
 import comfy.utils
 import torch
 
-from ..changes import serialize
-from ..changes.ambient import apply_flags
+from ..changes import serialize, sweep
+from ..changes.applier import surrounded
 from ..checkpoint.header import digest
 from ..monkeypatch import overridden
 from ..parallel.mesh import Mesh
 from ..planner.placement import BlockPlacement
+from ..protocol import doubts
 from ..protocol.api import WorkerApi
 from ..protocol.cancel import CancelBarrier
 from ..protocol.messages import (
@@ -31,6 +33,7 @@ from ..protocol.messages import (
     Serialized,
     Steps,
     StoreResult,
+    Surroundings,
 )
 from ..protocol.request import Request, Result
 from ..split import xfuser
@@ -60,14 +63,16 @@ class Worker(WorkerApi):
         gc.freeze()  # or each unloading would walk all that torch and ComfyUI have imported
         gc.enable()
 
-    def handle(self, request: Request[WorkerApi, Result]) -> Result:
+    def handle(self, request: Request[WorkerApi, Result]) -> Result | doubts.Doubts:
         if self.device.type != "cpu":  # both this and inference mode belong to the thread
             torch.get_device_module(self.device).set_device(self.device)
+        doubts.take()  # those of a request that was cancelled
         with torch.inference_mode():
-            return request.run(self)
+            result = request.run(self)
+        noted = doubts.take()
+        return doubts.Doubts(noted) if noted else result
 
     def call(self, call: ComponentCall[Any]) -> CallResult[Any]:
-        apply_flags(call.torch_flags)
         model = self.models[call.component]
         degrees = call.schedule.degrees
         busy = call.schedule.busy_replicas
@@ -81,7 +86,12 @@ class Worker(WorkerApi):
             rows=self.mesh.row_group(degrees, busy) if shares_rows else None,
         )
         meter = profiling.CallMeter(self.mesh)
-        with meter.stopwatch, self._noting_steps(), model.running(call, assignment.replica):
+        with (
+            meter.stopwatch,
+            self._noting_steps(),
+            surrounded(call.surroundings, self.device),
+            model.running(call, assignment.replica),
+        ):
             outputs = self._runners[call.component].run(call.inputs, assignment)
         return CallResult(outputs, model.unexpected_order(call.block_order), meter.cost())
 
@@ -116,15 +126,22 @@ class Worker(WorkerApi):
     def try_attention_kernel(self, name: str, dtype: torch.dtype) -> str:
         return xfuser.why_not(name, self.device, dtype)
 
+    def differing_code(self, marks: Mapping[doubts.Place, int]) -> dict[doubts.Place, bool]:
+        return sweep.differing(marks)
+
     def open(
         self,
         component: ComponentId,
         description: Serialized[Component[Any, Any]],
         fast_formats: Sequence[str],
+        surroundings: Surroundings,
     ) -> Dtypes:
         described = serialize.loads(description, self.device)
         unused = [function for name, function in _FAST_FORMATS.items() if name not in fast_formats]
-        with overridden(comfy.model_management, **dict.fromkeys(unused, _unsupported)):
+        with (
+            surrounded(surroundings, self.device),
+            overridden(comfy.model_management, **dict.fromkeys(unused, _unsupported)),
+        ):
             skeleton = described.build()
         self.models[component] = described.model_class(
             skeleton, self.mesh, self._barrier, self._ram
@@ -140,9 +157,12 @@ class Worker(WorkerApi):
         placement: BlockPlacement,
         merge_group: MergeGroup,
         is_last: bool,
+        surroundings: Surroundings,
     ) -> StoreResult:
         model = self.models[component]
-        shapes = model.store(unit, serialize.loads(patches, self.device), placement, merge_group)
+        opened = serialize.loads(patches, self.device)
+        with surrounded(surroundings, self.device):
+            shapes = model.store(unit, opened, placement, merge_group)
         if is_last:
             self._return_free_memory()
         return StoreResult(self._memory_report(), changed_shapes=shapes)

@@ -3,9 +3,10 @@
 import contextlib
 
 import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
 
 from shardweave.sharding.tools.harness.graph import randn
-from shardweave.sharding.tools.harness.server import JobFailed
 from support import compatibility, encoders, twins, vaes
 from support.comfy import cpus
 from support.scene import rand
@@ -215,12 +216,19 @@ def test_ace_steps_audio_codes_are_stocks_though_unlike_cards_draw_unlike_number
     assert job.latents[1].numel() == 10
 
 
-def test_extracting_a_lora_is_refused_by_name(comfy, library):
+def test_an_extracted_lora_is_stocks(comfy, library):
     def workflow(graph, loaders):
         clip = encoders.load(loaders, library, ["clip_l"])
-        difference = graph.add("CLIPMergeSubtract", clip1=clip, clip2=clip, multiplier=1.0)
+        other = encoders.load(loaders, library, ["clip_l"], form="fp8_e4m3fn")
+        difference = graph.add("CLIPMergeSubtract", clip1=clip, clip2=other, multiplier=1.0)
         inputs = compatibility.default_inputs(comfy.nodes["LoraSave"])
+        inputs |= {"filename_prefix": "extracted", "lora_type": "full_diff"}
         graph.add("LoraSave", text_encoder_diff=difference, **inputs)
 
-    with pytest.raises(JobFailed, match=r"Extract and Save Lora.*clip_l-fp16.*stock loader"):
-        twins.ours(comfy, workflow, cpus(2))
+    for layout in (None, cpus(2)):
+        with comfy.leaving():
+            twins.ours(comfy, workflow, layout)
+    assert comfy.left_to_stock()[0]["cause"].startswith("LoraSave (node")
+    stock, ours = map(load_file, sorted(comfy.base.glob("output/extracted*")))
+    assert any(tensor.any() for tensor in stock.values())
+    assert_close(ours, stock, rtol=0, atol=0)

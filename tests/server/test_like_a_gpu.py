@@ -134,14 +134,21 @@ def test_a_run_with_hooks_leaves_dynamic_vram_as_stocks_does(comfy, library):
         )
 
     scene = WAN.but(form="fp8_e4m3fn", weight_dtype="fp8_e4m3fn", loras=1, rewire=hooked, steps=1)
-    warning = "leaves most layers in the file's dtype"
     with comfy.like_a_gpu(dynamic_vram=True):
-        result = comfy.compare(scene, UNSPLIT)
-        assert result.identical
-        assert warning not in result.job.log
-        from_wide = comfy.ours(scene.but(form="bf16"), UNSPLIT)
-    assert warning in from_wide.log
-    assert torch.equal(from_wide.latent, comfy.stock(scene.but(form="bf16")))
+        assert comfy.compare(scene, UNSPLIT).identical
+        from_wide = comfy.compare(scene.but(form="bf16"), UNSPLIT)
+    assert from_wide.identical
+    assert relative_error(from_wide.stock, comfy.stock(scene.but(form="bf16"))) > 100 * BOUND
+
+
+def test_with_fast_and_a_flag_that_widens_fp8_it_is_still_multiplied_in_fp8(comfy):
+    scene = WAN.but(form="fp8_matrices", loras=1, steps=1)
+    with comfy.like_a_gpu(**NVIDIA, flags=["bf16_unet"]):
+        [wide] = warm_stock_and_ours(comfy, scene)
+    with comfy.like_a_gpu(**NVIDIA, flags=["bf16_unet"], fast=True):
+        stock, ours = warm_stock_and_ours(comfy, scene, UNSPLIT)
+    assert torch.equal(ours, stock)
+    assert relative_error(stock, wide) > 10 * BOUND
 
 
 def test_under_dynamic_vram_a_chosen_compute_dtype_keeps_fp8_matmul_as_in_stock(comfy):

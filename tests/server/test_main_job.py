@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from shardweave.sharding.tools.harness.graph import Graph
-from shardweave.sharding.tools.harness.server import JobFailed, relative_error
+from shardweave.sharding.tools.harness.server import relative_error
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus
 from support.models import SHAPES
 from support.scene import FLUX2, WAN, third_party
@@ -144,12 +144,15 @@ def test_stock_is_the_same_before_and_after_ours(comfy):
     assert torch.equal(comfy.run(comfy.add_stock(Graph(), scene, cached=False)).latent, before)
 
 
-def test_a_workers_exception_is_a_node_error_and_the_next_job_runs(comfy):
-    with pytest.raises(JobFailed) as failure:
-        comfy.ours(WAN.but(loras=1, rewire=third_party("fails_on_one_worker")), ULYSSES)
-    assert failure.value.details["node_type"] == "KSampler"
-    for part in ("Worker 1", "ValueError: a fault in the kernel", "Traceback", "faulty_attention"):
-        assert part in str(failure.value)
+def test_after_a_workers_exception_stock_computes_and_the_next_job_has_workers(comfy):
+    with comfy.leaving():
+        result = comfy.compare(WAN.but(loras=1, rewire=third_party("fails_on_one_worker")), ULYSSES)
+    assert result.identical
+    [notice] = comfy.left_to_stock()
+    assert notice["cause"].startswith("ThirdPartyPatch (node")
+    assert "ValueError: a fault in the kernel" in notice["slowdown"]
+    for part in ("Worker 1", "Traceback", "faulty_attention"):
+        assert part in result.job.log
     assert comfy.compare(WAN.but(loras=1), ULYSSES).error <= BOUND
 
 

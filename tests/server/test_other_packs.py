@@ -5,7 +5,7 @@ import random
 import pytest
 
 from shardweave.sharding.tools.harness.graph import Graph, randn
-from shardweave.sharding.tools.harness.server import JobFailed, relative_error
+from shardweave.sharding.tools.harness.server import relative_error
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus
 from support.scene import WAN, other_packs
 
@@ -212,11 +212,13 @@ def test_an_idle_replica_gets_a_notice_which_the_next_job_at_full_speed_clears(c
 
 
 @pytest.mark.serverless
-def test_a_patchs_own_triton_kernel_is_refused_only_if_it_is_launched(comfy):
+def test_a_patchs_own_triton_kernel_is_left_to_stock_only_if_it_is_launched(comfy):
     pytest.importorskip("triton")
     assert comfy.compare(WAN.but(rewire=other_packs("with_triton")), ULYSSES).error <= BOUND
-    with pytest.raises(JobFailed, match=r"its own Triton kernel \S*nothing, which cannot be sent"):
-        comfy.ours(WAN.but(rewire=other_packs(("with_triton", {"launches": True}))), ULYSSES)
+    scene = WAN.but(rewire=other_packs(("with_triton", {"launches": True})))
+    with comfy.leaving():
+        assert comfy.compare(scene, ULYSSES).identical
+    assert "Triton kernel" in comfy.left_to_stock()[0]["slowdown"]
 
 
 def test_a_write_to_a_weight_outside_the_blocks_reaches_the_workers(comfy):
@@ -234,9 +236,11 @@ def test_a_node_that_compiles_blocks_in_comfyui_changes_nothing_and_a_notice_say
     assert "TorchCompileModel" in notice["remedy"]
 
 
-def test_converting_a_layers_dtype_in_place_is_refused_by_name(comfy):
-    with pytest.raises(JobFailed, match=r"converts the weight text_embedding\.0\."):
-        comfy.ours(WAN.but(rewire=other_packs("converts_a_layer")), ULYSSES)
+def test_a_layer_that_a_node_has_converted_is_left_to_stock(comfy):
+    with comfy.leaving():
+        assert comfy.compare(WAN.but(rewire=other_packs("converts_a_layer")), ULYSSES).identical
+    assert "changed the weight text_embedding.0." in comfy.left_to_stock()[0]["slowdown"]
+    comfy.forget()
 
 
 def random_scene(rng):

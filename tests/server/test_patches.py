@@ -30,6 +30,7 @@ from support.scene import FLUX2, WAN, third_party
         ("between_blocks", FLUX2.but(latent=(1, 128, 25, 21)), "roll after double_blocks.1"),
         ("text_on_the_host", WAN.but(loras=1), ""),
         ("block_twice", WAN, ""),
+        ("reads_a_weight", WAN, ""),
         ("noise_and_state", WAN, ""),
         ("swapped_forward_orig", WAN, ""),
         ("teacache", WAN, ""),
@@ -77,22 +78,26 @@ def test_a_sampler_from_a_file_loaded_by_path_works(comfy):
     assert comfy.compare(WAN.but(rewire=custom), ULYSSES).error <= BOUND
 
 
+@pytest.mark.by_default("copies_deeply-", "unpicklable-")
 @pytest.mark.every_release(thorough=True)
 @pytest.mark.parametrize(
-    ("patch", "names"),
+    ("patch", "reason"),
     [
-        ("copies_deeply", r"makes a deep copy of wan"),
+        ("copies_deeply", r"has made a copy of it"),
         ("unpicklable", r"locked_attention.*cannot be sent to the workers"),
-        ("reads_a_weight", r"used the weight blocks\.0\.ffn\.0\.bias directly"),
-        ("replaces_a_weight", r"replaced the weight diffusion_model\.blocks\.0\.modulation"),
-        ("copies_to_a_device", r"MultiGPU CFG Split or Select Model Device"),
+        ("replaces_a_weight", r"changed the weight blocks\.0\.modulation"),
+        ("copies_to_a_device", r"MultiGPU CFG Split has copied it"),
     ],
     ids=lambda value: value if value.isidentifier() else "",
 )
-def test_a_patch_is_refused_by_name_and_the_workers_stay(comfy, patch, names):
-    comfy.ours(WAN, ULYSSES)
+def test_what_the_workers_cannot_follow_is_left_to_stock_and_they_stay(comfy, patch, reason):
+    scene = WAN.but(form="bf16")
+    comfy.ours(scene, ULYSSES)
     pids = comfy.pids()
-    with pytest.raises(JobFailed, match=names):
-        comfy.ours(WAN.but(rewire=third_party(patch)), ULYSSES)
-    assert comfy.compare(WAN, ULYSSES).error <= BOUND
+    with comfy.leaving():
+        assert comfy.compare(scene.but(rewire=third_party(patch)), ULYSSES).identical
+    notice = comfy.left_to_stock()[0]
+    assert notice["cause"].startswith("ThirdPartyPatch (node")
+    assert re.search(reason, notice["slowdown"])
+    assert comfy.compare(scene, ULYSSES).error <= BOUND
     assert comfy.pids() == pids

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardweave.sharding.tools.harness.graph import Graph, randn
-from shardweave.sharding.tools.harness.server import JobFailed, relative_error
+from shardweave.sharding.tools.harness.server import relative_error
 from support.comfy import BOUND, UNSPLIT, cpus
 from support.families import LEARNED, PLANNED, tracks
 from support.scene import FLUX2, WAN, other_packs, third_party
@@ -141,7 +141,10 @@ def test_jobs_under_a_patch_on_the_workers_run_side_by_side_unless_it_keeps_stat
     assert causes == ["OtherPacksPatch"] * keeps_state
 
 
-def test_a_failing_job_ends_the_others_and_the_next_run_works(comfy):
-    with pytest.raises(JobFailed, match="locked_attention"):
-        comfy.ours(parallel(SMALL.but(rewire=third_party("unpicklable")), 2), None)
+def test_jobs_that_the_workers_cannot_run_are_stocks_and_the_next_have_workers(comfy):
+    scene = SMALL.but(rewire=third_party("unpicklable"))
+    with comfy.leaving():
+        ours = comfy.ours(parallel(scene, 2), None).latent
+    assert "locked_attention" in comfy.left_to_stock()[0]["slowdown"]
+    assert_jobs_match(ours, stock_jobs(comfy, [scene], 2))
     assert_jobs_match(comfy.ours(parallel(SMALL, 2), None).latent, stock_jobs(comfy, [SMALL], 2))

@@ -116,21 +116,21 @@ def test_generated_text_is_stocks(comfy, library, name, mode, has_image, workers
     assert len(bytes(job.latent.int().tolist()).split()) == 7
 
 
-def test_multi_token_prediction_is_turned_off_with_a_notice(comfy, library):
+def test_multi_token_prediction_is_left_to_stock(comfy, library):
     def workflow(graph, loaders):
         generate(graph, graph.add("SpellingTokens", clip=load(loaders, library, "qwen3")))
 
     model = ["comfy.sd1_clip", "SD1ClipModel"]
-    in_comfyui = "'server' in __import__('sys').modules"
     edits = [
         ["comfy.sd", "CLIP", "=presence_penalty)", "=presence_penalty, mtp=True)"],
         [*model, "self.dtypes = set()", "self.dtypes = set(); self.mtp = torch.nn.Identity()"],
-        [*model, "penalty=0.0):", f"penalty=0.0, mtp=True):\n        assert mtp == ({in_comfyui})"],
+        [*model, "penalty=0.0):", "penalty=0.0, mtp=False):\n        assert mtp"],
     ]
     with comfy.edited(edits):
-        twins.compare(comfy, workflow, cpus(2), bound=0)
-        [notice] = comfy.status()["notices"]
-    assert "Multi-token prediction is off" in notice["slowdown"]
+        with comfy.leaving():
+            twins.compare(comfy, workflow, cpus(2), bound=0)
+        [notice] = comfy.left_to_stock()
+    assert "predicts several tokens at once" in notice["slowdown"]
 
 
 QUANTIZED_WHILE_WRITING = """
@@ -309,18 +309,21 @@ def test_a_saved_clip_holds_its_lora(comfy, library):
         graph.add("CLIPSave", clip=clip, filename_prefix="saved_clip")
 
     for layout in (None, cpus(2)):
-        twins.ours(comfy, workflow, layout)
+        with comfy.leaving():
+            twins.ours(comfy, workflow, layout)
     stock, ours = map(load_file, sorted(comfy.base.glob("output/saved_clip*")))
     torch.testing.assert_close(ours, stock, rtol=0, atol=0)
 
 
-def test_a_bypass_lora_is_refused_by_name(comfy, library):
+def test_a_bypass_lora_is_left_to_stock(comfy, library):
     def workflow(graph, loaders):
         clip = load(loaders, library, "clip_l")
         encode(graph, with_lora(graph, library, clip, kind="LoraLoaderBypass"))
 
-    with pytest.raises(JobFailed, match=r"bypass.*clip_l-fp16.safetensors.*Use Load LoRA"):
-        twins.ours(comfy, workflow, cpus(2))
+    with comfy.leaving():
+        twins.compare(comfy, workflow, cpus(2), bound=0)
+    [notice] = comfy.left_to_stock()
+    assert notice["cause"].startswith("LoraLoaderBypass (node")
 
 
 def test_device_cpu_is_honoured_with_a_notice(comfy, library):
@@ -328,12 +331,13 @@ def test_device_cpu_is_honoured_with_a_notice(comfy, library):
         inputs = {"clip_name": encoders.write(library, "clip_l"), "type": "stable_diffusion"}
         encode(graph, loaders.load("CLIPLoader", **inputs, device="cpu"))
 
-    twins.compare(comfy, workflow, cpus(2), bound=0)
-    assert comfy.status()["models"] == []
-    assert "device=cpu" in comfy.status()["notices"][0]["slowdown"]
-    for _ in range(2):  # the second time, the loader is cached
-        twins.ours(comfy, workflow, cpus(2))
-    assert "device=cpu" in comfy.status()["notices"][0]["slowdown"]
+    with comfy.leaving():
+        twins.compare(comfy, workflow, cpus(2), bound=0)
+        assert comfy.status()["models"] == []
+        for _ in range(2):  # the second time, the loader is cached
+            twins.ours(comfy, workflow, cpus(2))
+    [notice] = comfy.left_to_stock()
+    assert "device=cpu" in notice["slowdown"]
 
 
 def test_offloaded_layers_stream_in_and_change_no_bit(comfy, library):

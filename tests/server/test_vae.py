@@ -314,9 +314,11 @@ def test_a_vae_whose_nodes_call_its_layers_stays_stocks_with_a_notice(comfy, lib
         splat = graph.add("VAEDecodeTripoSplat", vae=vae, **inputs)
         graph.save(graph.add("SplatAsLatent", splat=splat))
 
-    twins.compare(comfy, workflow, cpus(2), bound=0)
-    [notice] = comfy.status()["notices"]
-    assert notice["cause"] == "triposplat.safetensors"
+    with comfy.leaving():
+        twins.compare(comfy, workflow, cpus(2), bound=0)
+    [notice] = comfy.left_to_stock()
+    assert notice["cause"].startswith("VAEDecodeTripoSplat (node")
+    assert notice["file"] == "triposplat.safetensors"
 
 
 def test_a_patch_that_holds_our_vae_encodes_with_it_on_the_workers(comfy):

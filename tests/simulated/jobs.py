@@ -54,17 +54,20 @@ class Job:
         return tuple((self.decode(host, latent) if self.decoder else latent["samples"]).shape)
 
     def load(self, host):
+        import folder_paths
+        import nodes
+
         from shardweave.sharding.layout import Layout
-        from shardweave.sharding.models.diffusion.patcher import load_model
+        from shardweave.sharding.loading.loaders import load
 
         shapes = _without_lazy_layers(self.shapes)
         if self.form == "gguf":
             path = files.write_gguf(host.folder / "model.gguf", shapes)
         else:
             path = files.write_model(host.folder / "model.safetensors", shapes, self.form)
-        model = load_model(
-            host.runtime, str(path), self.weight_dtype, Layout(host.devices(), **self.layout)
-        )
+        folder_paths.add_model_folder_path("diffusion_models", str(host.folder))
+        stock = partial(nodes.UNETLoader().load_unet, path.name, self.weight_dtype)
+        [model] = load(host.runtime, stock, Layout(host.devices(), **self.layout))
         return self.with_lora(host, model) if self.lora else model
 
     def with_lora(self, host, model):
@@ -93,7 +96,7 @@ class Job:
         import folder_paths
         import nodes
 
-        from shardweave.sharding.models.vae.stock_vae import decode
+        from shardweave.sharding.loading.stock_vae import decode
 
         shapes = _without_lazy_layers(self.vae)
         path = files.write_model(host.folder / "vae.safetensors", shapes, "bf16")
@@ -127,7 +130,7 @@ def _load(host, loader, shapes, stock):
     name = f"{loader}.safetensors"
     files.write_model(host.folder / name, _without_lazy_layers(shapes), "bf16")
     folder_paths.add_model_folder_path(loader, str(host.folder))
-    return getattr(loaders, loader)(host.runtime, partial(stock, name), Layout(host.devices()))[0]
+    return loaders.load(host.runtime, partial(stock, name), Layout(host.devices()))[0]
 
 
 def encode_prompt(gibibytes):

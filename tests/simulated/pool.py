@@ -120,11 +120,11 @@ class SimulatedTransport(Transport):
 
     def watch_host(self):
         """Notes its warnings, and what the planner reserves."""
-        from shardweave.sharding.host.weight_manager import WeightManager
+        from shardweave.sharding.host.run import Run
 
         logging.root.handlers = [_Warnings(self.report.warnings)]
         search.choose = self._noting_decision(search.choose)
-        WeightManager.reserve = self._noting_component(WeightManager.reserve)
+        Run.reserve = self._noting_component(Run.reserve)
 
     def spawn(self, devices, variables):
         assert not self._has_spawned, "A simulated machine starts its workers once."
@@ -203,12 +203,12 @@ class SimulatedTransport(Transport):
     def _noting_component(self, reserve):
         import comfy.model_management
 
-        def noting(manager, work, *more):
-            reserved = reserve(manager, work, *more)
-            self._call_name = _CALL_NAMES[manager.component.kind]
+        def noting(run, work, *more):
+            reserved = reserve(run, work, *more)
+            self._call_name = _CALL_NAMES[run.weights.component.kind]
             # The other kinds run beside the diffusion model's weights.
             beside = work.row_bytes + comfy.model_management.extra_reserved_memory()
-            held = (w.weight_bytes - w.offloaded_bytes for w in manager._pool.workers)
+            held = (w.weight_bytes - w.offloaded_bytes for w in run.runtime.pool.workers)
             self._reservations["decode"] = [(size, beside) for size in held]
             self._reservations["encode"] = self._reservations["decode"]
             return reserved

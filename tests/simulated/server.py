@@ -23,7 +23,7 @@ _PRELOADED = (
     "torch._dynamo",  # torch would import it in each process, to infer the first result's shape
     "nodes",
     "shardweave.sharding.loading.loaders",
-    "shardweave.sharding.models.vae.stock_vae",
+    "shardweave.sharding.loading.stock_vae",
     "shardweave.sharding.worker.boot",
     "shardweave.sharding.worker.worker",
 )

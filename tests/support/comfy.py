@@ -138,6 +138,15 @@ class Comfy(Server):
             self.request("/set", {"name": name, "value": before})
 
     @contextlib.contextmanager
+    def leaving(self):
+        """Jobs inside may leave a model to stock. The test says whether they have."""
+        self.may_leave = True
+        try:
+            yield
+        finally:
+            self.may_leave = False
+
+    @contextlib.contextmanager
     def like_a_gpu(self, workers=2, **branches):
         """Forces those of `custom_nodes/gpu_branches.py`, for models that are loaded inside."""
         self.start_workers(workers)

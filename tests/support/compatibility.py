@@ -13,7 +13,7 @@ from .scene import FLUX1, FLUX2, WAN, rand
 from .variants import VARIANTS, references
 
 GATHERS = "attention's inputs are gathered in every block"
-WHOLE_COPY = "as the second model, or when saved, ComfyUI loads a whole copy"
+READS_THE_SECOND = "the second model's weights are read from its file as they are merged"
 COMPILES = "the workers compile their blocks"
 NO_EFFECT = "has no effect on these models, as with the stock loader"
 
@@ -148,14 +148,14 @@ WORKS = {
         height=144,
         length=9,
     ),
-    "ModelMergeSimple": use(_BF16, WHOLE_COPY, model2=_other, ratio=0.7),
-    "ModelMergeBlocks": use(_BF16, WHOLE_COPY, model2=_other, input=0.7),
-    "ModelMergeAdd": use(_BF16, WHOLE_COPY, model2=_other),
-    "ModelMergeSubtract": use(_BF16, WHOLE_COPY, model2=_other),
+    "ModelMergeSimple": use(_BF16, READS_THE_SECOND, model2=_other, ratio=0.7),
+    "ModelMergeBlocks": use(_BF16, READS_THE_SECOND, model2=_other, input=0.7),
+    "ModelMergeAdd": use(_BF16, READS_THE_SECOND, model2=_other),
+    "ModelMergeSubtract": use(_BF16, READS_THE_SECOND, model2=_other),
     "ModelMergeFlux1": use(
-        FLUX1.but(form="bf16"), WHOLE_COPY, model2=_other, **{"double_blocks.1.": 0.5}
+        FLUX1.but(form="bf16"), READS_THE_SECOND, model2=_other, **{"double_blocks.1.": 0.5}
     ),
-    "ModelMergeWAN2_1": use(_BF16, WHOLE_COPY, model2=_other, **{"blocks.1.": 0.5}),
+    "ModelMergeWAN2_1": use(_BF16, READS_THE_SECOND, model2=_other, **{"blocks.1.": 0.5}),
     "TorchCompileModel": use(cost=COMPILES, backend="cudagraphs"),
     "UNetTemporalAttentionMultiply": use(cost=NO_EFFECT, self_structural=1.5),
     "wanBlockSwap": use(cost=NO_EFFECT),
@@ -169,7 +169,7 @@ IN_0_33 = {
 }
 """These are tested only in a ComfyUI that has them."""
 
-REFUSED = {
+LEFT_TO_STOCK = {
     "MultiGPU_WorkUnits": "it copies the model to other GPUs: use `replicas` on the layout",
 }
 OVERRULED = ["SelectModelDevice"]
@@ -221,8 +221,8 @@ def table():
     rows = [(f"Works: {cost}" if cost else "Works", names) for cost, names in costs.items()]
     rows += [("Works on UNets", ON_UNETS), ("Works on Qwen-Image", ON_QWEN)]
     rows += [("New in 0.33, and tested there", IN_0_33)]
-    rows += [(f"Refused, since {reason}", [name]) for name, reason in REFUSED.items()]
-    rows += [("The layout's `devices` decide, and the log says so. `cpu` is refused", OVERRULED)]
+    rows += [(f"Left to stock, since {reason}", [name]) for name, reason in LEFT_TO_STOCK.items()]
+    rows += [("The layout's `devices` decide. `cpu` leaves it to stock", OVERRULED)]
     rows += [("Made for one other family, and not tested. The rules below apply", UNTESTED)]
     lines = [f"| {verdict} | {', '.join(f'`{n}`' for n in sorted(v))} |" for verdict, v in rows]
     return "\n".join(["| Verdict | Nodes |", "|---|---|", *lines])

@@ -149,9 +149,9 @@ def test_a_plan_names_classes_that_comfyui_has(plan):
 def test_the_loaders_weight_dtypes_are_stocks():
     import nodes
 
-    from shardweave.sharding.models.diffusion.component import WEIGHT_DTYPES
-
-    assert list(WEIGHT_DTYPES) == nodes.UNETLoader.INPUT_TYPES()["required"]["weight_dtype"][0]
+    source = (ROOT / "nodes/loader.py").read_text(encoding="utf-8")
+    options = ast.literal_eval(re.search(r"options=(\[.+\])", source)[1])
+    assert options == nodes.UNETLoader.INPUT_TYPES()["required"]["weight_dtype"][0]
 
 
 def test_ray_is_not_started_outside_its_private_surroundings(monkeypatch, tmp_path):

@@ -17,14 +17,14 @@ PROGRAM = """
 from typing import Any
 from shardweave.sharding.cluster.pool import Pool
 from shardweave.sharding.models.vae.messages import VAECall, VAEResult
-from shardweave.sharding.host.weight_manager import WeightManager
+from shardweave.sharding.host.run import Run
 from shardweave.sharding.protocol.api import BrokerApi, WorkerApi
 from shardweave.sharding.protocol.messages import ComponentId
 from shardweave.sharding.protocol.request import Request
 from shardweave.sharding.worker.worker import Worker
 
 def caller(
-    pool: Pool, vae: WeightManager[VAECall, VAEResult], schedule: Any, call: VAECall
+    pool: Pool, vae: Run[VAECall, VAEResult], schedule: Any, call: VAECall
 ) -> None:
     right: list[int] = pool.call(Request(WorkerApi.room, ComponentId(1)))
     pool.call(Request(WorkerApi.room, "one"))  # wrong

@@ -29,17 +29,16 @@ from ...changes.serialize import describe, node_code_by_value, opaque_objects
 from ...errors import PatchError, ShardweaveError
 from ...protocol.messages import Serialized
 from ...split.attention import OPTIONS
-from ...weights.skeleton import Skeleton
 from . import options
 from .messages import CacheUpdate, KeptQuestion, ModelCall, StoredQuestion
 
 _SMALLEST_KEPT = 1 << 14
 
 
-def shared_objects(skeleton: Skeleton, patcher: Any, entry: Any) -> dict[Hashable, Any]:
+def shared_objects(modules: Mapping[str, Any], patcher: Any, entry: Any) -> dict[Hashable, Any]:
     """What a patch may hold on to that means each process's own, by a name common to all.
     `entry` is the network's method that the workers compute."""
-    shared: dict[Hashable, Any] = {("module", k): m for k, m in skeleton.modules.items()}
+    shared: dict[Hashable, Any] = {("module", k): m for k, m in modules.items()}
     shared["patcher"] = patcher
     shared["forward"] = entry
     # The global generators, whose state travels with each call. `from random import gauss` is a

@@ -8,13 +8,13 @@ call of the network goes to the workers.
 from __future__ import annotations
 
 import bisect
-import inspect
+import contextlib
+import functools
 import itertools
 import logging
 import time
 from collections.abc import Callable, Hashable, Sequence
-from contextvars import ContextVar
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import comfy.model_management
@@ -24,140 +24,173 @@ from torch.utils._pytree import tree_leaves
 
 from ...changes import serialize
 from ...changes.ambient import apply_generators, read_generators
-from ...errors import PatchError, ShardweaveError
-from ...host.remote import Remote, weakly
-from ...host.runtime import Runtime
-from ...host.status import CallStatus, RunStatus
-from ...layout import Layout
+from ...changes.serialize import uncompiled
+from ...changes.snapshot import is_own_method
+from ...changes.verdict import NeedsStock
+from ...host.authors import Authors
+from ...host.remote import BorrowedRun, Remote
+from ...host.status import CallStatus
+from ...monkeypatch import StandIn, on_instance
 from ...planner.inputs import Workload
 from ...planner.schedule import Schedule
 from ...planner.search import Decision
 from ...protocol.messages import CallResult
+from ...split.attention import OPTIONS
 from ...split.constraints import PatchConstraints
 from ...split.report import SplitReport
-from ...weights.structure import entry_of, plan_mismatch
-from .authors import Authors
+from ...weights.structure import late_bound, plan_mismatch
+from . import prompts
 from .cache import shared_objects
-from .calls import CallWriter
-from .component import WEIGHT_DTYPES, DiffusionModel
-from .messages import ForwardInputs, ForwardOutputs, ModelCall, Prediction
+from .calls import CallWriter, method_call
+from .lockstep import PendingCall, submit
+from .messages import PREFIX, ForwardInputs, ForwardOutputs, ModelCall, Prediction
 from .patches import constraints_of
 from .preparation import Preparation
 from .slowdowns import Slowdowns
 from .state import RunState
-from .workload import join_rows, keeps_rows_together, split_rows, workload_of
+from .workload import batch_of_two, join_rows, keeps_rows_together, split_rows, workload_of
 
 log = logging.getLogger("shardweave")
 
 _NOT_A_NUMBER = "the result holds NaN, as it would if tokens were mixed between blocks"
+_BATCH_MARGIN = 1.5
+"""The margin that stock's `calc_cond_batch` applies."""
 _TOKEN_COUNTS = range(64, 1 << 21, 64)
-"""The lengths of call that `batch_bytes` considers."""
-
-
-@dataclass(frozen=True)
-class PendingCall:
-    call: ModelCall
-    constraints: PatchConstraints
-
-
-submit: ContextVar[Callable[[PendingCall], Tensor] | None] = ContextVar("submit", default=None)
-"""Where set, takes over a model call, so that it can run beside others."""
-
-
-@dataclass
-class _Run:
-    """The state of one sampling run."""
-
-    trusts_plan: bool = True
-    """False for the rest of the run, once a call has not behaved as the written plan says."""
-    state: RunState | None = None
-    authors: Authors | None = None
-    status: RunStatus = field(default_factory=RunStatus)
-    logged_reasons: set[str] = field(default_factory=set)
-    batch_bytes: dict[Workload, float] = field(default_factory=dict)
-    side_by_side_pays: dict[Workload, bool] = field(default_factory=dict)
+"""The lengths of call that `_most_activations` considers."""
 
 
 class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
-    def __init__(
-        self, runtime: Runtime, component: DiffusionModel, layout: Layout, device: torch.device
-    ) -> None:
-        super().__init__(runtime, component, component.build(), layout, device)
-        self.component = component
-        self._run = _Run()
-
-        network = self.skeleton.network
-        entry = entry_of(network)
-        parameters = list(inspect.signature(getattr(network, entry)).parameters)
-        self._preparation = Preparation(network, self.weights.layers)
-        setattr(network, entry, torch.compiler.disable(weakly(self._forward)))
-        vars(network)["_call_impl"] = torch.compiler.disable(weakly(self._call_network))
-        self.skeleton.model.extra_conds = weakly(self._extra_conds)
-        self._calls = CallWriter(network, parameters)
-        self._gathers: dict[str, bool] = {}
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.calls = CallWriter(self.detector.network)
+        self.methods_on_workers: set[str] = set()
+        self.gathers: dict[str, bool] = {}
         """For the patches inside the blocks, whether any call with them has needed all tokens."""
-        if self.skeleton.plan is None and (plan := component.find_plan(type(network))):
-            self._say_mismatch(plan_mismatch(plan, network))
 
-    def _extra_conds(self, **kwargs: Any) -> Any:
+    def begin(self, patcher: Any, owner: Any) -> SamplingRun:
+        return SamplingRun(self, patcher, owner)
+
+
+class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
+    takes_code = True
+    remote: RemoteModel
+
+    def __init__(self, remote: RemoteModel, patcher: Any, model_options: Any) -> None:
+        super().__init__(remote, patcher)
+        self.model = patcher.model
+        if patcher.load_device.type != "cpu":  # Select Model Device may have named another
+            self.device = patcher.load_device
+        self._model_options = model_options
+        self._trusts_plan = True
+        """False for the rest of the run, once a call has not behaved as the written plan says."""
+        self._mirrored: RunState | None = None
+        self._logged_reasons: set[str] = set()
+        self._batch_bytes: dict[Workload, float] = {}
+        self._side_by_side_pays: dict[Workload, bool] = {}
+        self._compiled: list[torch.nn.Module] = []
+
+    @functools.cached_property
+    def _authors(self) -> Authors:
+        return Authors(self.patcher)
+
+    def stand_in(self) -> None:
+        network = self.network
+        entry = self.remote.calls.entry
+        self._stand_in = StandIn(torch.compiler.disable(self._forward))
+        self.undo.callback(delattr, self, "_stand_in")  # a cycle would delay the model's unloading
+        on_network = {"_call_impl": StandIn(torch.compiler.disable(self._call_network))}
+        if entry not in vars(network) or is_own_method(network, entry, vars(network)[entry]):
+            on_network[entry] = self._stand_in
+        self.undo.enter_context(on_instance(network, **on_network))
+        extra_conds = StandIn(self._extra_conds, late_bound(self.model, "extra_conds"))
+        self.undo.enter_context(on_instance(self.model, extra_conds=extra_conds))
+        if self._model_options is not None:
+            self.undo.enter_context(prompts.side_by_side_in(self._model_options, self))
+        self.undo.callback(self._close_state)
+        plan = self.weights.component.find_plan(type(self.skeleton.network))  # type: ignore[attr-defined]
+        if plan and self.skeleton.plan is None:
+            self._say_mismatch(plan_mismatch(plan, self.skeleton.network))
+
+    def load(self) -> None:
+        self.open()
+        super().load()
+        # Inputs are cast here, and this process's device need not be among the workers'.
+        compute = self.skeleton.dtypes.compute
+        is_patched = "manual_cast_dtype" in self.patcher.object_patches
+        if compute != self.skeleton.model.get_dtype_inference() and not is_patched:
+            self.undo.enter_context(on_instance(self.model, manual_cast_dtype=compute))
+        self.sync_weights(show_progress=True)
+
+    def _extra_conds(self, stock: Callable[..., Any], **kwargs: Any) -> Any:
         """Stock's sampler arrives here once for each prompt."""
-        model = self.skeleton.model
-        with self._preparation.diverting(self._run_method):
-            return type(model).extra_conds(model, **kwargs)
+        preparation = Preparation(self.network, self.remote.layers, self.remote.methods_on_workers)
+        with preparation.diverting(self._prepare) if self.is_active else contextlib.nullcontext():
+            return stock(**kwargs)
+
+    def _prepare(self, name: str, arguments: dict[str, Any]) -> Any:
+        ours = functools.partial(self._run_method, name, arguments)
+        return self.or_stock(ours, lambda: getattr(self.network, name)(**arguments))
 
     def _run_method(self, name: str, arguments: dict[str, Any]) -> Any:
-        self._patcher().sync_weights()
-        call = self._calls.method(self._patcher(), name, arguments)
-        schedule = self.weights.reserve_aside()
+        self.sync_weights()
+        call = method_call(self.find().changes, name, arguments)
+        schedule = self.reserve_aside()
         results = self._call_workers([call], schedule, PatchConstraints(), keeps_order=False)
         [prediction] = self._predictions(results, schedule)
         return prediction.output
 
     def _call_network(self, *args: Any, **kwargs: Any) -> Any:
         """torch's `Module.__call__` arrives here."""
-        network = self.skeleton.network
-        if self._calls.is_forward_replaced():
-            return self._step(args, kwargs, replaces_forward=True)
-        return type(network)._call_impl(network, *args, **kwargs)
+        stock = functools.partial(type(self.network)._call_impl, self.network, *args, **kwargs)
+        if self.is_active and self.remote.calls.is_forward_replaced(self._stand_in):
+            return self.or_stock(lambda: self._step(args, kwargs, replaces_forward=True), stock)
+        return stock()
 
-    def _forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
         """Stock's sampler arrives here, at every step."""
-        return self._step(args, kwargs, replaces_forward=False)
+        stock = getattr(type(self.network), self.remote.calls.entry)
+        return self.or_stock(
+            lambda: self._step(args, kwargs, replaces_forward=False),
+            lambda: stock(self.network, *args, **kwargs),
+        )
 
     def _step(self, args: Any, kwargs: dict[str, Any], replaces_forward: bool) -> Tensor:
         comfy.model_management.throw_exception_if_processing_interrupted()
-        if torch.is_grad_enabled() and torch.is_tensor(args[0]) and args[0].requires_grad:
-            raise PatchError("Shardweave computes no gradients. Train with the stock loader.")
-        patcher = self._patcher()
-        patcher.sync_weights()
-        call, with_leftovers = self._calls.step(patcher, args, kwargs, replaces_forward)
-        constraints = constraints_of(call, self.skeleton, self._authors())
+        if torch.is_grad_enabled():
+            raise NeedsStock("A node computes gradients through it.")
+        self.sync_weights()
+        found = self.find()
+        # TorchCompileModel wraps the network itself, and the workers follow its settings.
+        self._compiled = [part for part in found.compiled if uncompiled(part) is not self.network]
+        call = self.remote.calls.step(self.patcher, found.changes, args, kwargs, replaces_forward)
+        constraints = constraints_of(call, self.skeleton, self._authors)
         if constraints.on_workers:  # that code may read these
-            call = with_leftovers
+            call.objects = call.objects | found.for_patches.objects
+            call.code = call.code | found.for_patches.code
             call.generators = read_generators(self.device)
-            if "model_sampling" in patcher.object_patches:
-                call.objects["model_sampling"] = patcher.object_patches["model_sampling"]
         pending = PendingCall(call, constraints)
         take_over = submit.get()
         return take_over(pending) if take_over else self.run([pending])[0]
 
     def run(self, pending: Sequence[PendingCall], is_in_order: bool = True) -> list[Tensor]:
         """Unless the one call `is_in_order`, as stock makes them, no patch may change its state."""
+        if not self.is_active:  # another of the calls that run in step has left for stock
+            raise NeedsStock("It has been given back.")
         calls = [each.call for each in pending]
         constraints = _constraints(pending)
         work = self._workload(pending)
         # The first call with a patch has had room for the worst, which it may not have needed.
-        may_move = self._run.status.calls == 1 and bool(constraints.inside_blocks)
-        decision, reason = self.weights.reserve(work, may_move)
+        may_move = self.status.calls == 1 and bool(constraints.inside_blocks)
+        decision, reason = self.reserve(work, may_move)
         schedule = decision.schedule
-        if reason not in self._run.logged_reasons:
-            self._run.logged_reasons.add(reason)
+        if reason not in self._logged_reasons:
+            self._logged_reasons.add(reason)
             log.info("Shardweave: %s", reason)
         counts = (1,) if _is_one_program(calls, constraints) else schedule.parts
         pairs = zip(calls, counts, strict=True)
         parts = [part for call, count in pairs for part in split_rows(call, count)]
 
-        has_order = self.skeleton.plan is not None and self._run.trusts_plan
+        has_order = self.skeleton.plan is not None and self._trusts_plan
         keeps_order = has_order and not (constraints.on_workers or calls[0].compile)
         results = self._call_workers(parts, schedule, constraints, keeps_order)
 
@@ -172,11 +205,14 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         if mismatch:
             return self._run_without_plan(pending, is_in_order, mismatch)
 
+        self.require_whole_file(outputs)
+        if generators := predictions[0].generators:
+            self._require_like_cards(calls[0].generators, generators)
         replies = [result.outputs for result in results]
         if constraints.on_workers and not is_in_order:
             self._state().require_unchanged(parts, predictions, replies, constraints.on_workers)
         self._state().take_changes(replies, first)
-        if generators := predictions[0].generators:
+        if generators:
             apply_generators(generators, self.device)
         self._report(pending, decision, reason, split, results)
         in_order = iter(outputs)
@@ -188,9 +224,9 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
     def run_the_faster_way(self, pending: Sequence[PendingCall]) -> list[Tensor]:
         """Runs calls side by side, or else in turn, each split among all workers."""
         work = self._workload(pending)
-        verdicts = self._run.side_by_side_pays
+        verdicts = self._side_by_side_pays
         if work not in verdicts:
-            verdicts[work] = self.weights.side_by_side_pays(work)
+            verdicts[work] = self.side_by_side_pays(work)
         if verdicts[work]:
             return self.run_side_by_side(pending)
         return [self.run_side_by_side([one])[0] for one in pending]
@@ -202,8 +238,10 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
     def _workload(self, pending: Sequence[PendingCall]) -> Workload:
         constraints = _constraints(pending)
         patch = constraints.inside_blocks
-        may_gather = bool(patch) and self._gathers.get(patch, True)
-        return workload_of(self.skeleton, [each.call for each in pending], constraints, may_gather)
+        may_gather = bool(patch) and self.remote.gathers.get(patch, True)
+        return workload_of(
+            self.skeleton, self.model, [each.call for each in pending], constraints, may_gather
+        )
 
     def _predictions(
         self, results: Sequence[CallResult[ForwardOutputs]], schedule: Schedule
@@ -234,13 +272,14 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
                 constraints=constraints,
                 layers=schedule.layers,
                 attention=self.layout.attention,
-                trusts_plan=self._run.trusts_plan,
+                trusts_plan=self._trusts_plan,
             )
-            results = self.weights.call(schedule, inputs, keeps_order, "sampling", is_one_program)
+            sent = calls[0].code.keys()
+            results = self.call(schedule, inputs, keeps_order, "sampling", is_one_program, sent)
         except BaseException:
-            self.end_run()
+            state.close()
             raise
-        self._run.status.add(
+        self.status.add(
             costs=[result.cost for result in results],
             seconds=time.perf_counter() - began,
             transport_bytes=inputs.nbytes + sum(result.outputs.nbytes for result in results),
@@ -248,29 +287,26 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         return results
 
     def open(self) -> None:
-        if not self.weights.open():
-            return
-        if self._run.state:
-            self._run.state.abandon()
-        # Inputs are cast here, and this process's device need not be among the workers'.
-        if self.skeleton.dtypes.compute != self.skeleton.model.get_dtype_inference():
-            self.skeleton.model.manual_cast_dtype = self.skeleton.dtypes.compute
+        if self.weights.open() and self._mirrored:
+            self._mirrored.abandon()
 
-    def end_run(self) -> None:
-        if self._run.status.calls:
-            self._runtime.note_run(self._run.status)
-            log.info("Shardweave: %s", self._run.status)
-        state = self._run.state
-        self._run = _Run()
-        if state:
-            state.close(is_lazy=True)
-        self.weights.end_run()
+    def free_memory(self) -> float:
+        """Stock batches prompts if this exceeds its estimate for them, with a margin. So it is
+        as much as has that happen wherever the planner has room for the batch."""
+        self.open()
+        patcher = self.patcher
+        is_patched = bool(patcher.model_options[OPTIONS].get("patches")) or any(
+            path.startswith(PREFIX) for path in patcher.object_patches
+        )
+        stays_together = is_patched and "torch_compile_kwargs" in patcher.model_options
+        work = batch_of_two(self.skeleton, self.model, stays_together, may_gather=is_patched)
+        return _BATCH_MARGIN * self._most_activations(work)
 
-    def batch_bytes(self, like: Workload) -> float:
+    def _most_activations(self, like: Workload) -> float:
         """The most activations, by ComfyUI's estimate, for which the planner has room in a call
         `like` this one, with any number of tokens."""
-        if like not in self._run.batch_bytes:
-            has_room_for = self.weights.room_test()
+        if like not in self._batch_bytes:
+            has_room_for = self.room_test()
             bytes_per_token = like.row_bytes / like.tokens
 
             def is_too_large(tokens: int) -> bool:
@@ -279,22 +315,19 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
                 )
 
             tokens = _TOKEN_COUNTS.step * bisect.bisect_left(_TOKEN_COUNTS, True, key=is_too_large)
-            self._run.batch_bytes[like] = sum(like.rows) * bytes_per_token * tokens
-        return self._run.batch_bytes[like]
+            self._batch_bytes[like] = sum(like.rows) * bytes_per_token * tokens
+        return self._batch_bytes[like]
 
     def compute_dtype(self) -> torch.dtype:
-        dtype: torch.dtype = self.skeleton.model.get_dtype_inference()
+        dtype: torch.dtype = self.model.get_dtype_inference()
         return dtype
-
-    def load_stock(self) -> Any:
-        return self.component.load_stock(dict(WEIGHT_DTYPES[self.component.weight_dtype]))
 
     def _run_without_plan(
         self, pending: Sequence[PendingCall], is_in_order: bool, mismatch: str
     ) -> list[Tensor]:
         self._state().close()  # a patch may have changed its state on the workers by now
         self._say_mismatch(mismatch)
-        self._run.trusts_plan = False
+        self._trusts_plan = False
         return self.run(pending, is_in_order)
 
     def _say_mismatch(self, mismatch: str) -> None:
@@ -314,7 +347,9 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         schedule = decision.schedule
         constraints = _constraints(pending)
         if patch := constraints.inside_blocks:
-            self._gathers[patch] = self._gathers.get(patch, False) or bool(split.findings)
+            self.remote.gathers[patch] = self.remote.gathers.get(patch, False) or bool(
+                split.findings
+            )
         status = CallStatus(
             ulysses=schedule.degrees.ulysses if split.was_split else 1,
             ring=schedule.degrees.ring if split.was_split else 1,
@@ -323,9 +358,9 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
             gathered_bytes=sum(result.cost.gathered_bytes for result in results),
             reason=f"{reason} {split}" if split.was_split or split.findings else reason,
         )
-        self._runtime.note_call(status)
+        self.runtime.note_call(status)
         if split.was_split:
-            self._runtime.note_split(self.component.file, str(split))
+            self.runtime.note_split(self.weights.component.file, str(split))
         rows_together = ""
         if self._state().steps_in_turn:
             rows_together = "it keeps state from call to call, and so the prompts ran in turn"
@@ -337,37 +372,41 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
             decision=decision,
             constraints=constraints,
             split=split,
-            authors=self._authors(),
+            authors=self._authors,
             rows_together=rows_together,
         )
         # Many a patch only leaves its settings on the layers, which costs one step in one job.
         for notice in slowdowns.notices(with_idle=self._state().steps_in_turn != 1):
-            self._runtime.job.notify(notice)
-        if (part := self._calls.compiled_part(self._patcher())) is not None:
+            self.job.notify(notice)
+        for part in self._compiled[:1]:
             slowdown = "It compiles the model in ComfyUI's process, which has no effect."
             remedy = "Use TorchCompileModel, which the workers follow."
-            self.notify(slowdown, remedy, cause=self._authors().of_patch(part))
+            self.notify(slowdown, remedy, cause=self._authors.of_patch(part))
 
-    def _patcher(self) -> Any:
-        patcher = self.skeleton.model.current_patcher or self.loaded_patcher()
-        if patcher is None:
-            raise ShardweaveError("The model was called before ComfyUI loaded it.")
-        return patcher
-
-    def _authors(self) -> Authors:
-        self._run.authors = self._run.authors or Authors(self._patcher())
-        return self._run.authors
+    def _require_like_cards(self, before: dict[str, bytes] | None, after: dict[str, bytes]) -> None:
+        kind = self.device.type
+        has_drawn = before is not None and before.get(kind) != after.get(kind)
+        if has_drawn and len({worker.name for worker in self.runtime.pool.workers}) > 1:
+            raise NeedsStock(
+                "A patch draws noise, and unlike cards draw unlike numbers from a seed."
+            )
 
     def _state(self) -> RunState:
-        if self._run.state is None:
-            patcher = self._patcher()
-            shared = shared_objects(self.skeleton, patcher, self._calls.stand_in)
+        if self._mirrored is None:
+            patcher = self.patcher
+            detector = self.remote.detector
+            shared = shared_objects(detector.snapshot.modules, patcher, self._stand_in)
             aliases: dict[int, Hashable] = {}
             while patcher := patcher.parent:
                 aliases[id(patcher)] = "patcher"
-            snapshot = self._calls.snapshot
-            self._run.state = RunState(self.weights, snapshot, self.device, shared, aliases)
-        return self._run.state
+            self._mirrored = RunState(self, detector, self.device, shared, aliases)
+        return self._mirrored
+
+    def _close_state(self) -> None:
+        state = self._mirrored
+        self._mirrored = None
+        if state:
+            state.close(is_lazy=not self.has_left)
 
 
 def _constraints(pending: Sequence[PendingCall]) -> PatchConstraints:

@@ -12,14 +12,28 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...changes.ambient import apply_generators, read_generators
+from ...host.remote import BorrowedRun
 from ...planner.search import most_replicas
-from .forward import PendingCall, submit
+from ...split.constraints import PatchConstraints
+from .messages import ModelCall
+
+
+@dataclass(frozen=True)
+class PendingCall:
+    call: ModelCall
+    constraints: PatchConstraints
+
+
+submit: ContextVar[Callable[[PendingCall], Tensor] | None] = ContextVar("submit", default=None)
+"""Where set, takes over a model call, so that it can run beside others."""
 
 
 class _Abandoned(BaseException):
@@ -78,19 +92,19 @@ class _Job:
 
 
 def run_in_step(
-    patcher: Any,
+    borrowed: BorrowedRun[Any, Any],
     works: Sequence[Callable[[], Any]],
     run: Callable[[Sequence[PendingCall]], list[Tensor]],
 ) -> list[Any]:
-    """Runs each of `works`, which call the model of one `ShardedPatcher`, and returns their results
+    """Runs each of `works`, which call the `borrowed` model, and returns their results
     in order. `run` computes the calls at which they have paused."""
-    remote = patcher.remote
-    jobs = [_Job(work, remote.device) for work in works]
+    patcher = borrowed.patcher
+    jobs = [_Job(work, borrowed.device) for work in works]
     waiting = deque(jobs)
     running = list[_Job]()
     try:
         while waiting or running:
-            while waiting and len(running) < most_replicas(remote.layout):
+            while waiting and len(running) < most_replicas(borrowed.layout):
                 running.append(waiting.popleft())
                 running[-1].start()
                 running = [job for job in running if job.pending]

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...changes.attributes import Hook
 from ...changes.mirror.ends import Update
 from ...changes.mirror.watch import Edit
+from ...changes.verdict import Changes
 from ...planner.schedule import LayerSplit
 from ...protocol.messages import Serialized
 from ...split.constraints import PatchConstraints
@@ -19,22 +19,14 @@ NETWORK = "diffusion_model"
 PREFIX = f"{NETWORK}."
 
 
-@dataclass
-class ModelCall:
+@dataclass(kw_only=True)
+class ModelCall(Changes):
     """One forward, with everything that must be in place while it runs."""
 
     arguments: dict[str, Any]
     """The arguments of the network's entry method, by name and in its order."""
-    objects: dict[str, Any] = field(default_factory=dict)
-    """Object patches and what nodes have set directly, by the path from ComfyUI's `BaseModel`."""
-    hooks: list[Hook] = field(default_factory=list)
-    code: dict[tuple[str, str], Any] = field(default_factory=dict)
-    """What nodes have set on one of the network's `code_owners`, by that and the attribute."""
     replaces_forward: bool = False
     """Whether a node has, so that the workers call the network itself and not its entry."""
-    injections: dict[str, list[Any]] = field(default_factory=dict)
-    weight_functions: dict[str, list[Any]] = field(default_factory=dict)
-    force_cast: bool = False
     compile: dict[str, Any] | None = None
     """Arguments of `torch.compile`, for the blocks."""
     generators: dict[str, bytes] | None = None

@@ -9,12 +9,11 @@ import torch
 from comfy.model_patcher import ModelPatcher
 
 from ...changes.serialize import opaque_objects
-from ...errors import PatchError
+from ...host.authors import Authors
 from ...split.attention import OPTIONS, OVERRIDE
 from ...split.constraints import PatchConstraints
 from ...split.scales import scales_by_batch
 from ...weights.skeleton import Skeleton
-from .authors import Authors
 from .messages import PREFIX, ModelCall
 
 _BEFORE_BLOCKS = {"post_input"}
@@ -50,6 +49,8 @@ def constraints_of(call: ModelCall, skeleton: Skeleton, authors: Authors) -> Pat
         for injection in injections:
             if _origin(injection.inject) not in _ROW_BY_ROW:
                 constraints.add(name(injection), inside_blocks=True)
+    for _, function in opaque_objects(call.weight_functions, ""):
+        constraints.add(name(function))  # it may keep state
     for hook in call.hooks:
         constraints.add(name(hook.function), inside_blocks=True)
     for code in _code_in(list(call.code.values())):
@@ -57,11 +58,6 @@ def constraints_of(call: ModelCall, skeleton: Skeleton, authors: Authors) -> Pat
     for path, value in call.objects.items():
         key = path.removeprefix(PREFIX)
         block = skeleton.unit_of(key)
-        if block and key in skeleton.slots:
-            raise PatchError(
-                f"A node has replaced the weight {path}, which is sharded. Change it with a weight "
-                "patch, as a LoRA does, or use the stock loader."
-            )
         for code in _code_in(value):
             constraints.add(name(code), between_blocks=True, inside_blocks=bool(block))
     return constraints

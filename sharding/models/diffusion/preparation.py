@@ -6,7 +6,6 @@ small layers that this process can load. Those of MiniMax H3 and FLUX.3 run whol
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ import torch
 
 from ...errors import AbsentWeightError
 from ...host.layers import HostLayers
+from ...monkeypatch import StandIn
 from ...weights.structure import other_methods
 
 Send = Callable[[str, dict[str, Any]], Any]
@@ -23,11 +23,11 @@ Send = Callable[[str, dict[str, Any]], Any]
 
 
 class Preparation:
-    def __init__(self, network: torch.nn.Module, layers: HostLayers) -> None:
+    def __init__(self, network: torch.nn.Module, layers: HostLayers, remote: set[str]) -> None:
+        """`remote` gathers the methods that have needed the workers."""
         self._network = network
         self._layers = layers
-        self._remote: set[str] = set()
-        """The methods that have needed the workers."""
+        self._remote = remote
         self._wrapped: list[str] = []
 
     @contextmanager
@@ -44,7 +44,7 @@ class Preparation:
             method = getattr(self._network, name)
             if name not in self._remote:
                 try:
-                    with self._layers.without_blocks():
+                    with self._layers.without_leaving():
                         return method(*args, **kwargs)
                 except AbsentWeightError:
                     self._remote.add(name)
@@ -56,7 +56,7 @@ class Preparation:
     def _wrap(self, send: Send) -> None:
         attributes = vars(self._network)
         self._wrapped = [name for name in other_methods(self._network) if name not in attributes]
-        attributes.update({n: functools.partial(self._call, send, n) for n in self._wrapped})
+        attributes.update({n: StandIn(self._call, send, n) for n in self._wrapped})
 
     def _unwrap(self) -> None:
         while self._wrapped:

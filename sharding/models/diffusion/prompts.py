@@ -7,17 +7,23 @@ function then runs once for each prompt, in step with the others.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import comfy.samplers
-from comfy.patcher_extension import WrappersMP, get_all_wrappers
+from comfy.patcher_extension import WrappersMP, add_wrapper_with_key, get_all_wrappers
 from torch import Tensor
 
+from ...host.remote import CAUSES_TO_LEAVE
+from ...monkeypatch import StandIn
 from ...planner.search import most_replicas
-from .forward import RemoteModel, submit
-from .lockstep import run_in_step
+from ...split.attention import OPTIONS
+from .lockstep import run_in_step, submit
 from .state import StateChanged
+
+if TYPE_CHECKING:
+    from .forward import SamplingRun
 
 Prompt = Sequence[dict[str, Any]]
 """The conditions of one prompt: several where it has areas or times."""
@@ -25,7 +31,22 @@ Prompt = Sequence[dict[str, Any]]
 _AROUND_A_CALL = (WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
 
 
-def side_by_side(
+@contextmanager
+def side_by_side_in(model_options: dict[str, Any], run: SamplingRun) -> Iterator[None]:
+    """Gives a sampler's own options a wrapper of stock's `calc_cond_batch`."""
+    kind = WrappersMP.CALC_COND_BATCH
+    key = f"shardweave {id(run)}"
+    add_wrapper_with_key(
+        kind, key, StandIn(_side_by_side, run), model_options, is_model_options=True
+    )
+    try:
+        yield
+    finally:
+        model_options[OPTIONS]["wrappers"][kind].pop(key, None)
+
+
+def _side_by_side(
+    run: SamplingRun,
     executor: Callable[..., list[Tensor]],
     model: Any,
     prompts: Sequence[Prompt | None],
@@ -33,18 +54,15 @@ def side_by_side(
     timestep: Tensor,
     options: dict[str, Any],
 ) -> list[Tensor]:
-    """A wrapper of stock's `calc_cond_batch`."""
-    patcher = model.current_patcher
-    remote: RemoteModel | None = getattr(patcher, "remote", None)
     given = [index for index, prompt in enumerate(prompts) if prompt]
     conditions = [condition for prompt in prompts for condition in prompt or ()]
     if (
-        remote is None
+        not (run.is_active and model is run.model)
         or submit.get()  # the parallel sampler's jobs have the replicas
-        or min(len(given), most_replicas(remote.layout)) < 2
-        or _keeps_state(patcher, conditions, options)
+        or min(len(given), most_replicas(run.layout)) < 2
+        or _keeps_state(run.patcher, conditions, options)
         or _are_batched(conditions, x, timestep)
-        or not remote.may_run_side_by_side()
+        or not run.may_run_side_by_side()
     ):
         return executor(model, prompts, x, timestep, options)
 
@@ -54,8 +72,11 @@ def side_by_side(
 
     works = [functools.partial(alone, index) for index in given]
     try:
-        results = run_in_step(patcher, works, remote.run_the_faster_way)
+        results = run_in_step(run, works, run.run_the_faster_way)
     except StateChanged:
+        return executor(model, prompts, x, timestep, options)
+    except CAUSES_TO_LEAVE as error:
+        run.leave(error)
         return executor(model, prompts, x, timestep, options)
     outputs: list[Tensor] = results[0]
     for index, result in zip(given, results, strict=True):
@@ -67,7 +88,7 @@ def _keeps_state(patcher: Any, conditions: Prompt, options: dict[str, Any]) -> b
     """Whether code in this process might notice that a call begins before another has ended."""
     wrappers = (get_all_wrappers(kind, options, is_model_options=True) for kind in _AROUND_A_CALL)
     return bool(
-        any(wrapper is not side_by_side for some in wrappers for wrapper in some)
+        any(not isinstance(wrapper, StandIn) for some in wrappers for wrapper in some)
         or "model_function_wrapper" in options
         or patcher.callbacks
         or any(condition.get("hooks") or condition.get("gligen") for condition in conditions)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Hashable
 from contextlib import ExitStack
@@ -9,14 +10,16 @@ from typing import Any
 
 import comfy.model_management
 import comfy.model_patcher
+import comfy.utils
 import torch
 from torch.utils._pytree import tree_leaves
 
 from ...changes import serialize
-from ...changes.ambient import apply_generators, read_generators
+from ...changes.ambient import apply_generators, drawing_nothing, read_generators
+from ...changes.applier import applied
 from ...changes.mirror.watch import Edit
 from ...errors import PlanError
-from ...monkeypatch import overridden
+from ...monkeypatch import on_instance, overridden
 from ...split import libraries, xfuser
 from ...split.attention import OPTIONS
 from ...split.constraints import PatchConstraints
@@ -26,8 +29,9 @@ from ...weights.structure import entry_of
 from ...worker.component import Assignment, Runner
 from ...worker.sharded import ShardedModel
 from .cache import CacheReceiver, shared_objects
+from .compiling import CompiledBlocks
+from .edits import ModelEdits
 from .messages import ForwardInputs, ForwardOutputs, ModelCall, Prediction
-from .patching import Patching
 
 
 class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
@@ -42,10 +46,16 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
         patcher = comfy.model_patcher.ModelPatcher(
             self._model, load_device=self._device, offload_device=self._device, size=1
         )
-        self._shared = shared_objects(skeleton, patcher, getattr(self._network, self._entry))
+        self._shared = shared_objects(
+            skeleton.modules, patcher, getattr(self._network, self._entry)
+        )
         self._cache = CacheReceiver(self._device, self._shared)
         self._splitter = Splitter(skeleton, self._device)
-        self._patching = Patching(skeleton, patcher)
+        self._patcher = patcher
+        # Object patches are in place on the model. Stock's method would read the patcher's tables.
+        patcher.get_model_object = functools.partial(comfy.utils.get_attr, self._model)
+        self._edits = ModelEdits(self._network)
+        self._compiled = CompiledBlocks([*map(self._network.get_submodule, skeleton.blocks)])
         self._sharers: object = None
         """Stands for the workers that shared this run's latest call."""
 
@@ -134,14 +144,19 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
         constraints: PatchConstraints,
         edits: dict[Hashable, Edit],
     ) -> Any:
-        if call.generators:
-            apply_generators(call.generators, self._device)
         with ExitStack() as stack:
-            stack.enter_context(self._patching.applied(call, compiles))
+            if call.generators:
+                apply_generators(call.generators, self._device)
+            else:
+                stack.enter_context(drawing_nothing(self._device))
+            is_held = constraints.on_workers or call.injections
+            stack.enter_context(applied(self._model, call, self._patcher if is_held else None))
+            for block, forward in self._compiled.forwards(call.compile if compiles else None):
+                stack.enter_context(on_instance(block, forward=forward))
             # A patch's cache would never be unpinned, since its node's clean-up runs in ComfyUI.
             stack.enter_context(overridden(comfy.model_management, MAX_PINNED_MEMORY=-1))
             if constraints.on_workers:
-                stack.enter_context(self._patching.taking_edits(edits))
+                stack.enter_context(self._edits.taking_edits(edits))
             if call.method or constraints.sees_tokens:  # TeaCache runs a block's norm by itself
                 stack.enter_context(self._fetching_on_demand())
             if call.method:

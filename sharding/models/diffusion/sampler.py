@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import comfy.utils
@@ -15,13 +15,14 @@ from torch import Tensor
 
 from ...changes.serialize import opaque_objects
 from ...errors import ShardweaveError
+from ...host.authors import Authors, running_node
+from ...host.remote import CAUSES_TO_LEAVE
 from ...planner.search import most_replicas
 from ...split.attention import OPTIONS
-from .authors import Authors, running_node
 from .calls import HOST_ONLY
+from .forward import SamplingRun
 from .lockstep import run_in_step
 from .messages import PREFIX
-from .patcher import OUR_WRAPPERS, ShardedPatcher
 from .state import StateChanged
 
 Job = dict[str, Any]
@@ -35,8 +36,10 @@ class _Obstacle(NamedTuple):
     reason: str
 
 
-def sample(jobs: Sequence[Job]) -> dict[str, Any]:
-    """One latent that holds every job's batch, in order."""
+def sample(
+    jobs: Sequence[Job], borrow: Callable[[Any], AbstractContextManager[SamplingRun | None]]
+) -> dict[str, Any]:
+    """One latent that holds every job's batch, in order. `borrow` begins a run of a `MODEL`."""
     shapes = {_size(job["latent_image"]["samples"]) for job in jobs}
     if len(shapes) > 1:
         raise ShardweaveError(
@@ -45,22 +48,31 @@ def sample(jobs: Sequence[Job]) -> dict[str, Any]:
         )
     with _one_progress_bar([job["steps"] for job in jobs]) as follow:
         works = [functools.partial(follow, index, job) for index, job in enumerate(jobs)]
-        model = jobs[0]["model"]
-        if isinstance(model, ShardedPatcher) and len(jobs) > 1:
-            remote = model.remote
-            obstacle = _obstacle(model, jobs)
-            if not obstacle and most_replicas(remote.layout) > 1:
-                try:
-                    return _join(run_in_step(model, works, remote.run_side_by_side))
-                except StateChanged as change:
-                    obstacle = _Obstacle(change.patch, "It keeps state from step to step")
-            if obstacle and most_replicas(remote.layout) > 1:
-                slowdown = f"{obstacle.reason}, so the parallel sampler's jobs run in turn."
-                remote.notify(slowdown, "Use one batch in a stock sampler instead.", obstacle.cause)
+        with borrow(jobs[0]["model"]) if len(jobs) > 1 else nullcontext() as run:
+            if run and most_replicas(run.layout) > 1 and (latents := _in_step(run, jobs, works)):
+                return _join(latents)
         return _join([work() for work in works])
 
 
-def _obstacle(model: ShardedPatcher, jobs: Sequence[Job]) -> _Obstacle | None:
+def _in_step(
+    run: SamplingRun, jobs: Sequence[Job], works: Sequence[Callable[[], Any]]
+) -> list[Any]:
+    """Gives no latents where the jobs are to run in turn."""
+    obstacle = _obstacle(run.patcher, jobs)
+    if not obstacle:
+        try:
+            return run_in_step(run, works, run.run_side_by_side)
+        except StateChanged as change:
+            obstacle = _Obstacle(change.patch, "It keeps state from step to step")
+        except CAUSES_TO_LEAVE as error:
+            run.leave(error)
+            return []
+    slowdown = f"{obstacle.reason}, so the parallel sampler's jobs run in turn."
+    run.notify(slowdown, "Use one batch in a stock sampler instead.", obstacle.cause)
+    return []
+
+
+def _obstacle(model: Any, jobs: Sequence[Job]) -> _Obstacle | None:
     """Jobs that take turns step by step would mix up any state that a patch keeps for a run. Code
     on the workers is watched for that, but code in this process cannot be."""
     if any(job["model"] is not model for job in jobs):
@@ -76,8 +88,7 @@ def _obstacle(model: ShardedPatcher, jobs: Sequence[Job]) -> _Obstacle | None:
         list(filter(callable, objects.values())),
     ]
     for _, value in opaque_objects(tables, ""):
-        if not any(value is ours for ours in OUR_WRAPPERS.values()):
-            return _Obstacle(Authors(model).of_patch(value), "It may keep state from step to step")
+        return _Obstacle(Authors(model).of_patch(value), "It may keep state from step to step")
     for job in jobs:
         for _, extras in (*job["positive"], *job["negative"]):
             for name in _STATEFUL_CONDITIONS:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...host.authors import Authors
 from ...host.job import Notice
 from ...layout import Layout
 from ...planner.search import Decision, Unused
 from ...split.constraints import PatchConstraints
 from ...split.report import SplitReport
 from ...weights.skeleton import Skeleton
-from .authors import Authors
 
 LAYOUT = "Shardweave Layout"
 

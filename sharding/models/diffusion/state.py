@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from ...changes.detector import Detector
 from ...changes.mirror.kept import SentPiece
 from ...changes.mirror.quiet import Tripwire
 from ...changes.mirror.watch import NotMirrored
-from ...changes.snapshot import Snapshot
 from ...errors import PatchError, WorkerError
-from ...host.weight_manager import WeightManager
+from ...host.run import Run
 from ...protocol.messages import Serialized
 from ...split.attention import OPTIONS
 from . import options
@@ -49,14 +49,14 @@ class StateChanged(Exception):
 class RunState:
     def __init__(
         self,
-        weights: WeightManager[Any, Any],
-        snapshot: Snapshot,
+        run: Run[Any, Any],
+        detector: Detector,
         device: torch.device,
         shared: Mapping[Hashable, Any],
         aliases: Mapping[int, Hashable],
     ) -> None:
-        self._weights = weights
-        self._snapshot = snapshot
+        self._run = run
+        self._detector = detector
         self._arguments = (device, shared, aliases)
         self._cache: CacheSender | None = None
         self._tripwire: Tripwire | None = None
@@ -111,7 +111,7 @@ class RunState:
         self._given_options = {}
         if first.state:
             self._holder = rank
-            self._snapshot.apply(edits)
+            self._detector.apply(edits)
         if self._cache.mirror.ram_bytes > _QUICKLY_READ:
             self._tripwire = Tripwire()
 
@@ -140,10 +140,10 @@ class RunState:
         self.stale_ranks = frozenset()
         if cache:
             if cache.mirror.has_kept_tensors:
-                self._snapshot.forget_replaced()
+                self._detector.forget_replaced()
             # Workers that fail here have lost the tensors, which is said if they are ever read.
             with contextlib.suppress(WorkerError):
-                cache.close(self._weights.is_loaded, is_lazy)
+                cache.close(self._run.is_loaded, is_lazy)
 
     def abandon(self) -> None:
         """For workers that have been started anew."""
@@ -154,11 +154,11 @@ class RunState:
         self.stale_ranks = frozenset()
 
     def kept(self, numbers: Sequence[int], undone_call: int | None) -> list[SentPiece]:
-        return self._weights.kept(self._holder, KeptQuestion(numbers, undone_call))
+        return self._run.kept(self._holder, KeptQuestion(numbers, undone_call))
 
     def stored(self, checksums: Sequence[str]) -> Iterable[str]:
-        for rank in range(self._weights.layout.workers):
-            checksums = checksums and self._weights.kept(rank, StoredQuestion(checksums))
+        for rank in range(self._run.layout.workers):
+            checksums = checksums and self._run.kept(rank, StoredQuestion(checksums))
         return checksums
 
     def _remove_tripwire(self) -> bool:

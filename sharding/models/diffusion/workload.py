@@ -23,8 +23,13 @@ _FOR_EACH_CHUNK = ("cond_or_uncond", "uuids")
 
 
 def workload_of(
-    skeleton: Skeleton, calls: Sequence[ModelCall], constraints: PatchConstraints, may_gather: bool
+    skeleton: Skeleton,
+    model: Any,
+    calls: Sequence[ModelCall],
+    constraints: PatchConstraints,
+    may_gather: bool,
 ) -> Workload:
+    """`model` is stock's own, whose estimate of memory nodes may have changed."""
     rows = tuple(1 if keeps_rows_together(c, constraints) else _most_parts(c) for c in calls)
     if constraints.needs_all_rows and len(calls) > 1:  # only a lone call runs as one program
         rows = (1,) * len(calls)
@@ -36,7 +41,7 @@ def workload_of(
         tokens=max(_tokens(skeleton, call) for call in calls),
         batch=max(_batch_size(call) // parts for call, parts in pairs),
         split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
-        row_bytes=max(_activation_bytes(skeleton, call) / parts for call, parts in pairs),
+        row_bytes=max(_activation_bytes(model, call) / parts for call, parts in pairs),
         may_gather=may_gather,
         keeps_full_length=shares_rows or is_compiled,
         counts_tokens=skeleton.plan is not None,
@@ -49,7 +54,9 @@ def keeps_rows_together(call: ModelCall, constraints: PatchConstraints) -> bool:
     return bool(constraints.needs_all_rows) and call.compile is not None and _batch_size(call) > 1
 
 
-def batch_of_two(skeleton: Skeleton, stays_together: bool, may_gather: bool) -> Workload:
+def batch_of_two(
+    skeleton: Skeleton, model: Any, stays_together: bool, may_gather: bool
+) -> Workload:
     """A prompt and a negative prompt, of some size."""
     side = 256
     batch = 2 if stays_together else 1
@@ -58,7 +65,7 @@ def batch_of_two(skeleton: Skeleton, stays_together: bool, may_gather: bool) -> 
         tokens=side**2 // _patch_area(skeleton),
         batch=batch,
         split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
-        row_bytes=float(skeleton.model.memory_required([batch, 1, side, side])),
+        row_bytes=float(model.memory_required([batch, 1, side, side])),
         may_gather=may_gather,
         counts_tokens=skeleton.plan is not None,
     )
@@ -139,9 +146,8 @@ def _tokens(skeleton: Skeleton, call: ModelCall) -> int:
     return int(sum(math.prod(shape[2:]) for shape in latents) // _patch_area(skeleton) + words)
 
 
-def _activation_bytes(skeleton: Skeleton, call: ModelCall) -> float:
+def _activation_bytes(model: Any, call: ModelCall) -> float:
     """ComfyUI's own estimate, with the inputs that it counts, such as references."""
-    model = skeleton.model
     shapes = {name: _shapes(call.arguments.get(name)) for name in model.memory_usage_factor_conds}
     latent, *others = tracks = _tracks(call)
     if others:  # it is made for a video and its sound as the sampler packs them

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import comfy.sd
@@ -11,7 +12,8 @@ import comfy.utils
 import torch
 
 from ...changes import serialize
-from ...changes.attributes import assigned
+from ...changes.applier import applied
+from ...changes.verdict import Changes
 from ...checkpoint.families import family_of
 from ...checkpoint.header import refuse
 from ...layout import Degrees, Layout
@@ -20,17 +22,18 @@ from ...parallel.pipeline import shared
 from ...planner import pipeline
 from ...planner.schedule import Schedule
 from ...planner.search import Decision, Problem
+from ...protocol import doubts
 from ...protocol.messages import Dtypes, Serialized
 from ...tensors import heap
 from ...weights.gguf_encoder import EncoderFile, fitting_vocabularies
-from ...weights.mapped import MappedFile, ModelFile
+from ...weights.loader_call import CHECKPOINT
+from ...weights.mapped import MappedFile
 from ...weights.skeleton import LOADER_ERRORS, Skeleton, loading_without_weights
 from ...weights.structure import find_stages
 from ...worker.component import Assignment, Component, Precedence, Runner
 from ...worker.pipelined import PipelinedModel
 from ...worker.sharded import ShardedModel
 
-_CPU = torch.device("cpu")
 _LTX_PROJECTION = "text_embedding_projection."
 """LTX-2's text encoder takes these weights from the diffusion model's checkpoint."""
 
@@ -40,9 +43,8 @@ class EncoderCall:
     method: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    attributes: dict[str, Any]
-    """What ComfyUI has set on the modules, such as the layer of a clip skip, by path."""
-    force_cast: bool
+    changes: Changes
+    """What ComfyUI has set on the modules, such as the layer of a clip skip."""
 
 
 @dataclass(frozen=True)
@@ -53,37 +55,15 @@ class TextEncoder(Component[Serialized[EncoderCall], Serialized[Any] | None]):
     precedence = Precedence.TEXT_ENCODER
     model_class = PipelinedModel
 
-    more_files: tuple[ModelFile, ...] = ()
-    options: dict[str, Any] = field(default_factory=dict)
-    """The other arguments of stock's `load_clip`."""
-    is_in_checkpoint: bool = False
-    dynamic_vram: bool = False
-    """Whether the stock loader would use it."""
-
-    @property
-    def files(self) -> tuple[ModelFile, ...]:
-        return self.file, *self.more_files
-
-    def with_files(self, files: Sequence[ModelFile]) -> TextEncoder:
-        return replace(self, file=files[0], more_files=tuple(files[1:]))
-
     def build(self) -> Skeleton:
-        built = self.build_with_clip(has_tokenizer=False)
-        assert built is not None  # ComfyUI's process has built it before
-        return built[0]
-
-    def build_with_clip(self, has_tokenizer: bool = True) -> tuple[Skeleton, Any] | None:
-        """Gives stock's `CLIP` too. None for a checkpoint that holds no text encoder."""
-        files = [EncoderFile(file, has_tokenizer) for file in self.files]
-        kind = comfy.sd.CLIP if has_tokenizer else _WithoutTokenizer
-        on_cpu = {"initial_device": _CPU, "offload_device": _CPU}
+        files = [EncoderFile(file, has_tokenizer=False) for file in self.files]
         with (
-            loading_without_weights(*files),
-            overridden(comfy.sd, CLIP=kind),
+            loading_without_weights(*files, lazy_layers=self.lazy_layers),
+            overridden(comfy.sd, CLIP=_WithoutTokenizer),
             fitting_vocabularies(),
         ):
             try:
-                clip = self.load_stock(on_cpu)
+                clip = self._load(files)
             except LOADER_ERRORS as error:
                 self._check_kinds(files)
                 for mapped in files:
@@ -91,7 +71,7 @@ class TextEncoder(Component[Serialized[EncoderCall], Serialized[Any] | None]):
                 cause = f"does not fit the text encoder that ComfyUI takes it for ({error!r:.400})"
                 _refuse(files, cause)
         if clip is None:
-            return None
+            _refuse(files, "holds no text encoder that ComfyUI knows")
         network = clip.cond_stage_model
         skeleton = Skeleton(
             files[0],
@@ -103,34 +83,22 @@ class TextEncoder(Component[Serialized[EncoderCall], Serialized[Any] | None]):
         )
         # Layers compute in float32, so it shows whether stock has rounded the file's dtype.
         skeleton.weights.update(skeleton.assigned)
-        skeleton.drop_missing_weights()
         if any(map(skeleton.lacks, skeleton.blocks)):
             self._check_kinds(files)
         if all(map(skeleton.lacks, skeleton.blocks)):
             _refuse(files, "holds no text encoder that ComfyUI knows")
-        return skeleton, clip
+        return skeleton
 
     def _check_kinds(self, files: Sequence[MappedFile]) -> None:
-        if not self.is_in_checkpoint:
+        if self.call.function != CHECKPOINT:
             for mapped in files:
                 _check_kind(mapped)
 
-    def load_stock(self, model_options: dict[str, Any]) -> Any:
-        """Has ComfyUI load the `CLIP`."""
-        paths = [file.path for file in self.files]
-        options = dict(self.options)
-        model_options = {**options.pop("model_options", {}), **model_options}
-        if not self.is_in_checkpoint:
-            return comfy.sd.load_clip(paths, model_options=model_options, **options)
-        state, metadata = comfy.utils.load_torch_file(paths[0], return_metadata=True)
-        return comfy.sd.load_state_dict_guess_config(
-            state,
-            output_vae=False,
-            output_model=False,
-            te_model_options=model_options,
-            metadata=metadata,
-            **options,
-        )[1]
+    def _load(self, files: Sequence[MappedFile]) -> Any:
+        """A checkpoint's model is built too, since SAM3's sets its encoder's keys aside."""
+        if self.call.function != CHECKPOINT:
+            return self.call.replay(files)
+        return self.call.replay(files, output_vae=False, output_clipvision=False)[1]
 
     def runner(self, model: ShardedModel) -> EncoderRunner:
         assert isinstance(model, PipelinedModel)
@@ -163,6 +131,8 @@ class EncoderRunner(Runner[Serialized[EncoderCall], Serialized[Any] | None]):
                 heads = (b for b in skeleton.blocks if b.startswith(path) and b.endswith("lm_head"))
                 model.run_with(next(heads, None), module, "logits")
             if hasattr(module, "sample_token"):  # unlike cards may draw different tokens
+                if skeleton.missing:
+                    vars(module)["sample_token"] = functools.partial(_checked, module.sample_token)
                 model.run_with(None, module, "sample_token")
 
     def run(
@@ -171,12 +141,12 @@ class EncoderRunner(Runner[Serialized[EncoderCall], Serialized[Any] | None]):
         model = self._model
         network = model.skeleton.network
         call = serialize.loads(inputs, model.device)
-        for module in model.skeleton.modules.values():
-            module.comfy_force_cast_weights = call.force_cast
-            if call.force_cast and hasattr(module, "comfy_cast_weights"):
-                module.comfy_cast_weights = True
         workers = assignment.groups.tokens
-        with heap.reusing(model.device), assigned(network, call.attributes), model.in_step(workers):
+        with (
+            heap.reusing(model.device),
+            applied(network, call.changes),
+            model.in_step(workers),
+        ):
             result = shared(getattr(network, call.method)(*call.args, **call.kwargs))
         return serialize.dumps(result, model.device) if workers.rank == 0 else None
 
@@ -187,6 +157,13 @@ class _WithoutTokenizer(comfy.sd.CLIP):  # type: ignore[misc]
     def __init__(self, target: Any, *args: Any, **kwargs: Any) -> None:
         target.tokenizer = lambda **_: None
         super().__init__(target, *args, **kwargs)
+
+
+def _checked(sample: Callable[..., Any], logits: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A token would not show the NaN by which a missing weight is known."""
+    if logits.isnan().any():
+        doubts.note("The file lacks weights that the text depends on.")
+    return sample(logits.nan_to_num(), *args, **kwargs)
 
 
 def _check_kind(mapped: MappedFile) -> None:

@@ -1,33 +1,26 @@
-"""The `CLIP` that our loaders give: stock's, with its network on the workers.
+"""Stands in for the network of one of stock's `CLIP`s, and has the workers compute it.
 
 Tokenizing, clip skip, hooks and their schedules stay stock's code, in this process.
 """
 
 from __future__ import annotations
 
-import functools
 import re
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
-import comfy.model_management
 import torch
 from torch.utils._pytree import tree_leaves
 
 from ...changes import serialize
-from ...changes.snapshot import Snapshot
 from ...checkpoint.header import refuse
-from ...host.job import Notice
-from ...host.patcher import WorkerPatcher
 from ...host.progress import doing
-from ...host.remote import Remote, weakly
-from ...host.runtime import Runtime
+from ...host.remote import BorrowedRun, Remote
 from ...layout import Layout
+from ...monkeypatch import StandIn, on_instance
 from ...planner.inputs import Workload
 from ...protocol.messages import Serialized
-from ...weights import dynamic_vram
-from ...weights.skeleton import Skeleton
-from .component import EncoderCall, TextEncoder
+from .component import EncoderCall
 
 _STAGES = {"encode_token_weights": "text encoding", "generate": "text generation"}
 """The methods of a `cond_stage_model` that compute."""
@@ -38,64 +31,42 @@ _STATES_IN_A_BLOCK = 32
 """A block's activations, in hidden states."""
 
 
-def load_clip(runtime: Runtime, component: TextEncoder, layout: Layout) -> Any:
-    """Reads the files' headers and tokenizers. None for a checkpoint with no text encoder."""
-    device = comfy.model_management.get_torch_device()
-    component = replace(component, dynamic_vram=dynamic_vram.is_on(device))
-    if (built := component.build_with_clip()) is None:
-        return None
-    skeleton, clip = built
-    remote = RemoteEncoder(runtime, component, skeleton, layout, device)
-    clip.patcher = WorkerPatcher.in_place_of(clip.patcher, remote)
-    return clip
+_Result = Serialized[Any] | None
 
 
-class RemoteEncoder(Remote[Serialized[EncoderCall], Serialized[Any] | None]):
-    def __init__(
-        self,
-        runtime: Runtime,
-        component: TextEncoder,
-        skeleton: Skeleton,
-        layout: Layout,
-        device: torch.device,
-    ) -> None:
-        layout = Layout(layout.devices, shard=1, offload=layout.offload)
-        super().__init__(runtime, component, skeleton, layout, device)
-        self._component = component
-        self._sizes = skeleton.sizes(layout)
-        network = skeleton.network
-        for method in _STAGES:
-            if hasattr(network, method):
-                setattr(network, method, functools.partial(weakly(self._compute), method))
-        # Stock would evict the diffusion model by it, for memory that only the workers need.
-        self._stocks_estimate = getattr(network, "memory_estimation_function", None)
-        vars(network)["memory_estimation_function"] = lambda *_, **__: 0
-        self._snapshot = Snapshot(network, "cond_stage_model")
+class RemoteEncoder(Remote[Serialized[EncoderCall], _Result]):
+    def layout_for(self, layout: Layout) -> Layout:
+        return Layout(layout.devices, shard=1, offload=layout.offload)
 
-    def load_stock(self) -> Any:
-        return self._component.load_stock({}).patcher
+    def begin(self, patcher: Any, owner: Any) -> EncodingRun:
+        return EncodingRun(self, patcher)
+
+
+class EncodingRun(BorrowedRun[Serialized[EncoderCall], _Result]):
+    def start(self, take_back: Callable[[], dict[str, torch.Tensor]]) -> None:
+        options = self.weights.component.call.arguments.get("model_options", {})
+        if options.get("load_device") == torch.device("cpu"):
+            raise self.own_fault("Its loader has device=cpu.", "Set device=default there.")
+        super().start(take_back)
+
+    def stand_in(self) -> None:
+        methods = (method for method in _STAGES if hasattr(self.network, method))
+        stand_ins = {method: StandIn(self._compute, method) for method in methods}
+        self.undo.enter_context(on_instance(self.network, **stand_ins))
 
     def _compute(self, method: str, tokens: Any, *args: Any, **kwargs: Any) -> Any:
         self._check_vision(tokens)
-        if kwargs.get("mtp") and not self._may_draft():
-            kwargs["mtp"] = False
-        patcher = self.loaded_patcher()
+        if kwargs.get("mtp"):
+            self._require_no_drafts()
         stage = _STAGES[method]
         with self.running(self._workload(method, tokens)) as schedule, doing(stage.capitalize()):
-            call = EncoderCall(
-                method=method,
-                args=(tokens, *args),
-                kwargs=kwargs,
-                attributes=self._snapshot.plain_values(),
-                force_cast=not patcher
-                or (patcher.force_cast_weights and not patcher.follows_dynamic_vram),
-            )
-            [first, *_] = self.weights.call(
-                schedule, serialize.dumps(call, self.device), stage=stage
-            )
+            call = EncoderCall(method, (tokens, *args), kwargs, self.changes())
+            [first, *_] = self.call(schedule, serialize.dumps(call, self.device), stage=stage)
             self._report_streaming()
         assert first.outputs is not None
-        return serialize.loads(first.outputs, self.device)
+        result = serialize.loads(first.outputs, self.device)
+        self.require_whole_file(result)
+        return result
 
     def _check_vision(self, tokens: Any) -> None:
         """Stock would read the image with weights that it has never set."""
@@ -109,20 +80,15 @@ class RemoteEncoder(Remote[Serialized[EncoderCall], Serialized[Any] | None]):
             )
             refuse(skeleton.mapped.path, "has no vision tower to read an image with", remedy)
 
-    def _may_draft(self) -> bool:
+    def _require_no_drafts(self) -> None:
         """Multi-token prediction reads the head's weight on every worker, and shapes its drafts by
         its own timings, which would take the workers out of step."""
         has_head = any(path.split(".")[-1] == "mtp" for path in self.skeleton.modules)
         if has_head and self.layout.workers > 1:
-            slowdown = (
-                "Multi-token prediction is off, so a seed may draw another text than stock's."
-            )
-            self.notify(slowdown, "Use the stock loader, or a layout with one device.")
-            return False
-        return True
+            raise self.own_fault("It predicts several tokens at once, which workers cannot share.")
 
     def _workload(self, method: str, tokens: Any) -> Workload:
-        sizes = self._sizes
+        sizes = self.weights.sizes
         count = len(tree_leaves(tokens)) // 2  # each has a weight
         states = _STATES_IN_A_BLOCK + len(sizes.blocks)  # some encoders keep each block's output
         needed = (
@@ -130,8 +96,8 @@ class RemoteEncoder(Remote[Serialized[EncoderCall], Serialized[Any] | None]):
         )
         if method == "generate":  # the head is widened whole
             needed += sizes.largest_layer * sizes.compute_itemsize
-        if self._stocks_estimate:
-            needed = max(needed, self._stocks_estimate(tokens, device=self.device))
+        if stocks_estimate := getattr(self.network, "memory_estimation_function", None):
+            needed = max(needed, stocks_estimate(tokens, device=self.device))
         return Workload(rows=(1,), tokens=count, row_bytes=needed)
 
     def _report_streaming(self) -> None:
@@ -142,5 +108,4 @@ class RemoteEncoder(Remote[Serialized[EncoderCall], Serialized[Any] | None]):
                 "beside the other models, and stream from RAM."
             )
             remedy = "A smaller variant of it, or of the diffusion model, would fit."
-            file = self.skeleton.mapped.name
-            self._runtime.job.notify(Notice(file, slowdown, remedy, file=file))
+            self.notify(slowdown, remedy)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...changes.verdict import Changes
 from ...protocol.messages import Serialized
 
 Pieces = Serialized[list[Tensor]]
@@ -28,8 +29,8 @@ class VAECall:
     way: Way
     pieces: list[Pieces]
     """Each worker's inputs, by rank."""
-    arguments: Serialized[tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]]
-    """The method's other arguments, its keyword arguments, and the attributes that nodes set."""
+    arguments: Serialized[tuple[tuple[Any, ...], dict[str, Any], Changes]]
+    """The method's other arguments, its keyword arguments, and what nodes have set."""
     channel_dim: int = 1
     """Where the pieces have their channels. A picture keeps them last, as it has them in stock's
     memory, since torch picks its kernels by that."""

@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...changes.attributes import assigned
-from ...monkeypatch import overridden
+from ...monkeypatch import on_instance, overridden
 from ...parallel.group import Group
 from ...worker.sharded import ShardedModel
 
@@ -37,8 +36,8 @@ def run(
 ) -> tuple[list[Tensor], bool]:
     """Only the first worker gets a result. All learn whether there were any tiles."""
     network = model.skeleton.network
-    path = f"network.{_TILE_METHODS[method]}"
-    compute_tile = getattr(network, _TILE_METHODS[method])
+    name = _TILE_METHODS[method]
+    compute_tile = getattr(network, name)
     tiles: list[Tensor] = []
     firsts: dict[torch.Size, tuple[int, Tensor]] = {}
     """The first tile of each shape, and its result. All compute it, to learn the result's shape."""
@@ -66,7 +65,7 @@ def run(
     # It batches tiles by the free memory. Both runs and all workers must cut the same ones.
     [free] = min(workers.numbers([int(comfy.model_management.get_free_memory(workers.device))]))
     with overridden(comfy.model_management, get_free_memory=_giving(free)):
-        with assigned(network, {path: note_tile}), _StaysMeta():
+        with on_instance(network, **{name: note_tile}), _StaysMeta():
             output = compute(whole)
         if not tiles:
             return [output] if workers.rank == 0 else [], False
@@ -76,7 +75,7 @@ def run(
         if workers.rank > 0:
             return list(computed), True
         results = (known[n] if n in known else next(computed) for n in range(len(tiles)))
-        with assigned(network, {path: lambda _: next(results)}):
+        with on_instance(network, **{name: lambda _: next(results)}):
             return [compute(whole)], True
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import comfy.model_management
@@ -13,17 +12,14 @@ from torch import Tensor
 
 from ...changes import serialize
 from ...changes.ambient import apply_generators, read_generators
-from ...changes.snapshot import Snapshot
-from ...host.job import Notice
-from ...host.remote import Remote, weakly
-from ...host.runtime import Runtime
-from ...host.weight_manager import OutOfMemory
+from ...host.remote import BorrowedRun, Remote
+from ...host.requests import OutOfMemory
 from ...layout import Layout
 from ...layout.shares import divide
+from ...monkeypatch import StandIn, on_instance
 from ...planner.inputs import TokenSplit, Workload
 from ...planner.schedule import Schedule
-from ...weights.skeleton import Skeleton
-from .component import Autoencoder
+from . import tiles
 from .messages import VAECall, VAEResult, Way
 from .own_tiles import has_own_tiles
 from .strips import FEWEST_ROWS
@@ -31,6 +27,8 @@ from .strips import FEWEST_ROWS
 _MARGIN = 1.5
 """The factor on stock's estimate, which is a third too low for short clips with Wan's VAE."""
 _SHARE_STEPS = 16
+_TILED = ("decode_tiled_", "decode_tiled_3d", "encode_tiled_", "encode_tiled_3d")
+_CPU = torch.device("cpu")
 
 
 class _NoStrips(Exception):
@@ -38,57 +36,57 @@ class _NoStrips(Exception):
 
 
 class RemoteVAE(Remote[VAECall, VAEResult]):
-    def __init__(
-        self,
-        runtime: Runtime,
-        component: Autoencoder,
-        skeleton: Skeleton,
-        vae: Any,
-        devices: tuple[str, ...],
-        device: torch.device,
-        is_transient: bool = False,
-    ) -> None:
-        """`vae` is stock's, which says what the network is like."""
-        layout = Layout(devices, shard=1, offload="off")
-        super().__init__(runtime, component, skeleton, layout, device, is_transient)
-        self.component = component
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.obstacles: dict[Hashable, str] = {}
+        """Why the workers could not share a call, by all that this may have depended on."""
+
+    def layout_for(self, layout: Layout) -> Layout:
+        return Layout(layout.devices, shard=1, offload="off")
+
+    def begin(self, patcher: Any, owner: Any) -> VAERun:
+        return VAERun(self, patcher, owner)
+
+
+class VAERun(BorrowedRun[VAECall, VAEResult]):
+    remote: RemoteVAE
+
+    def __init__(self, remote: RemoteVAE, patcher: Any, vae: Any) -> None:
+        super().__init__(remote, patcher)
+        self._vae = vae
         self._estimates = {"decode": vae.memory_used_decode, "encode": vae.memory_used_encode}
-        self._pixels_per_row = vae.spacial_compression_encode()
-        self._obstacles: dict[str, str] = {}
-        """For each method that the workers cannot share, the reason."""
-        network = skeleton.network
-        if vae.latent_dim < 2 or vae.extra_1d_channel or vae.output_channels < 3:
-            self._obstacles = dict.fromkeys(self._estimates, "it does not work on pictures")
-        elif getattr(vae, "handles_tiling", False):  # a trial is too small to see that
-            unknown = (method for method in self._estimates if not has_own_tiles(network, method))
-            self._obstacles = dict.fromkeys(unknown, "it has a tiling of its own")
+        self._obstacle = ""
+        """Why the workers have not shared the latest call."""
+
+    def stand_in(self) -> None:
+        vae = self._vae
+        on_network = {method: StandIn(self._compute, method) for method in self._estimates}
         # Stock would compare its estimate with one device's memory, and go straight to tiles.
-        network.comfy_decode_estimate_is_reliable = False
-        network.decode = functools.partial(weakly(self._compute), "decode")
-        network.encode = functools.partial(weakly(self._compute), "encode")
-        self._snapshot = Snapshot(network, "first_stage_model")
+        reliable = {"comfy_decode_estimate_is_reliable": False}
+        self.undo.enter_context(on_instance(self.network, **on_network, **reliable))
+        tiled = {name: StandIn(self._in_tiles, name) for name in _TILED if name not in vars(vae)}
+        estimates = {f"memory_used_{m}": StandIn(self._scaled_estimate, m) for m in self._estimates}
+        # Stock puts the network's input on its device.
+        self.undo.enter_context(on_instance(vae, device=_CPU, **tiled, **estimates))
+
+    def free_memory(self) -> float:
+        """With none, stock takes a batch picture by picture, each of which all workers share. But
+        a picture VAE with 3D convolutions, as SVD's, takes the batch for time."""
+        is_temporal = any(isinstance(layer, torch.nn.Conv3d) for layer in self.network.modules())
+        if self._vae.latent_dim != 2 or not is_temporal:
+            return 0
+        return self._scale() * sum(worker.free_bytes for worker in self.runtime.pool.workers)
 
     @property
     def speeds(self) -> Sequence[float]:
-        return self._runtime.pool.machine.speeds
-
-    def load_stock(self) -> Any:
-        return self.component.load_stock().patcher
+        return self.runtime.pool.machine.speeds
 
     def estimate(self, method: str, piece: Tensor) -> float:
         """The bytes that one worker needs to compute the piece."""
         one = float(self._estimates[method](piece.shape, self.skeleton.dtypes.compute))
         return _MARGIN * one * len(piece)
 
-    def estimate_for_fallback(self) -> Callable[[Sequence[int], torch.dtype], float]:
-        """Stock's estimate of a decode, by which it sizes its tiles once memory has run out. It
-        holds that against the CPU's memory here, so it is scaled from the smallest worker's."""
-        self._runtime.start_workers(self.layout.devices)
-        ram = comfy.model_management.get_total_memory(torch.device("cpu"))
-        scale = ram / min(worker.total_bytes for worker in self._runtime.pool.workers)
-        return lambda shape, dtype: scale * self._estimates["decode"](shape, dtype)
-
-    def call(
+    def compute(
         self,
         schedule: Schedule,
         method: str,
@@ -105,21 +103,38 @@ class RemoteVAE(Remote[VAECall, VAEResult]):
             method=method,
             way=way,
             pieces=[distinct[id(own)] for own in pieces],
-            arguments=serialize.dumps((*arguments, self._snapshot.plain_values()), self.device),
+            arguments=serialize.dumps((*arguments, self.changes()), self.device),
             channel_dim=channel_dim,
             rows=rows,
             generators=read_generators(self.device),
         )
-        results = [r.outputs for r in self.weights.call(schedule, call, stage=f"VAE {method}")]
+        results = [r.outputs for r in self.call(schedule, call, stage=f"VAE {method}")]
         if any(result.ran_out_of_memory for result in results):
-            advice = self.component.memory_advice(self.layout)
+            advice = self.weights.component.memory_advice(self.layout)
             raise OutOfMemory(f"A worker ran out of memory. {advice}")
         if obstacle := max(result.obstacle for result in results):
-            self._obstacles[method] = obstacle
+            self._obstacle = obstacle
             if results[0].pieces is None:
                 raise _NoStrips
+        outputs = [serialize.loads(r.pieces, serialize.NO_DEVICE) for r in results if r.pieces]
+        self.require_whole_file(outputs)
         apply_generators(results[0].generators, self.device)
-        return [serialize.loads(r.pieces, serialize.NO_DEVICE) for r in results if r.pieces]
+        return outputs
+
+    def _scale(self) -> float:
+        """Stock holds its estimates against the CPU's memory here, and not a worker's."""
+        self.runtime.start_workers(self.layout.devices)
+        ram: float = comfy.model_management.get_total_memory(_CPU)
+        return ram / min(worker.total_bytes for worker in self.runtime.pool.workers)
+
+    def _scaled_estimate(self, method: str, shape: Sequence[int], dtype: torch.dtype) -> float:
+        """By this stock sizes its tiles, once memory has run out."""
+        return self._scale() * float(self._estimates[method](shape, dtype))
+
+    def _in_tiles(self, name: str, *args: Any, **kwargs: Any) -> Tensor:
+        stock = getattr(type(self._vae), name)
+        method = name.partition("_")[0]
+        return tiles.spread(self, self._vae, method, lambda vae: stock(vae, *args, **kwargs))
 
     def _compute(self, method: str, whole: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Stock's `VAE` arrives here. If this runs out of memory, that goes on with tiles."""
@@ -130,28 +145,43 @@ class RemoteVAE(Remote[VAECall, VAEResult]):
             output = self._the_fastest_way(method, whole, (args, kwargs))
         except OutOfMemory:
             slowdown = f"The {method} ran out of memory, and was done again in tiles."
-            self._notify(slowdown, f"Use VAE {method.title()} (Tiled), to spare the first try.")
+            self.notify(slowdown, f"Use VAE {method.title()} (Tiled), to spare the first try.")
             raise
         return output if buffer is None else buffer.copy_(output)
 
     def _the_fastest_way(self, method: str, whole: Tensor, arguments: Any) -> Any:
+        if self.layout.workers == 1:
+            return self._on_one_worker(method, whole, arguments)
+        self.open()
+        given = serialize.dumps((arguments, self.changes()), self.device)
+        key = (method, whole.shape[1], hash(given.data))
+        self._obstacle = self.remote.obstacles.get(key) or self._obstacle_by_structure(method)
         output = None
-        if self.layout.workers > 1:
-            if method not in self._obstacles:
-                is_tiled = has_own_tiles(self.skeleton.network, method)
-                way = self._in_own_tiles if is_tiled else self._in_strips
-                with contextlib.suppress(_NoStrips):
-                    output = way(method, whole, arguments)
-            if method in self._obstacles:
-                slowdown = f"One worker does the {method}, since {self._obstacles[method]}."
-                self._notify(slowdown, "For pictures, the tiled nodes use all workers.")
-        return self._on_one_worker(method, whole, arguments) if output is None else output
+        if not self._obstacle:
+            way = self._in_own_tiles if has_own_tiles(self.network, method) else self._in_strips
+            with contextlib.suppress(_NoStrips):
+                output = way(method, whole, arguments)
+        if output is None:
+            output = self._on_one_worker(method, whole, arguments)
+        if self._obstacle:  # only now, since a bad input fails in strips too
+            self.remote.obstacles[key] = self._obstacle
+            slowdown = f"One worker does the {method}, since {self._obstacle}."
+            self.notify(slowdown, "For pictures, the tiled nodes use all workers.")
+        return output
+
+    def _obstacle_by_structure(self, method: str) -> str:
+        vae = self._vae
+        if vae.latent_dim < 2 or vae.extra_1d_channel or vae.output_channels < 3:
+            return "it does not work on pictures"
+        if getattr(vae, "handles_tiling", False) and not has_own_tiles(self.network, method):
+            return "it has a tiling of its own"  # a trial is too small to see that
+        return ""
 
     def _in_own_tiles(self, method: str, whole: Tensor, arguments: Any) -> Any:
         work = Workload(rows=(1,), tokens=1, row_bytes=self.estimate(method, whole))
         with self.running(work) as schedule:
             pieces = [[whole]] * self.layout.workers
-            return self.call(schedule, method, Way.OWN_TILES, pieces, arguments)[0][0]
+            return self.compute(schedule, method, Way.OWN_TILES, pieces, arguments)[0][0]
 
     def _on_one_worker(self, method: str, whole: Tensor, arguments: Any) -> Any:
         workers = self.layout.workers
@@ -159,12 +189,12 @@ class RemoteVAE(Remote[VAECall, VAEResult]):
         work = Workload(rows=(1,), tokens=1, split=TokenSplit.NONE, row_bytes=estimate)
         with self.running(work) as schedule:
             pieces = [[whole] if worker == 0 else [] for worker in range(workers)]
-            return self.call(schedule, method, Way.APART, pieces, arguments)[0][0]
+            return self.compute(schedule, method, Way.APART, pieces, arguments)[0][0]
 
     def _in_strips(self, method: str, whole: Tensor, arguments: Any) -> Tensor | None:
         """None for an input that is too small to split."""
         workers = self.layout.workers
-        scale = self._pixels_per_row if method == "encode" else 1
+        scale = self._vae.spacial_compression_encode() if method == "encode" else 1
         if whole.shape[-2] % scale or whole.shape[-2] < FEWEST_ROWS * workers * scale:
             return None
         height = whole.shape[-2] // scale
@@ -175,9 +205,5 @@ class RemoteVAE(Remote[VAECall, VAEResult]):
             if min(map(len, rows)) < FEWEST_ROWS:
                 rows = divide(height, [1] * workers)
             strips = [[whole.narrow(-2, own.start * scale, len(own) * scale)] for own in rows]
-            outputs = self.call(schedule, method, Way.STRIPS, strips, arguments, tuple(rows))
+            outputs = self.compute(schedule, method, Way.STRIPS, strips, arguments, tuple(rows))
         return torch.cat([strip for [strip] in outputs], dim=-2)
-
-    def _notify(self, slowdown: str, remedy: str) -> None:
-        file = self.skeleton.mapped.name
-        self._runtime.job.notify(Notice(file, slowdown, remedy, file=file))

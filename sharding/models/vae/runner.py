@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ...changes import serialize
 from ...changes.ambient import apply_generators, read_generators
-from ...changes.attributes import assigned
+from ...changes.applier import applied
+from ...protocol import doubts
 from ...tensors import heap
 from ...worker.component import Assignment, Runner
 from ...worker.sharded import ShardedModel
@@ -28,7 +29,7 @@ class VAERunner(Runner[VAECall, VAEResult]):
 
     def run(self, inputs: VAECall, assignment: Assignment) -> VAEResult:
         device = self._model.device
-        args, kwargs, attributes = serialize.loads(inputs.arguments, device)
+        args, kwargs, changes = serialize.loads(inputs.arguments, device)
         workers = assignment.groups.tokens
         rank = assignment.replica if inputs.way is Way.APART else workers.rank
         sent = serialize.loads(inputs.pieces[rank], device)
@@ -44,7 +45,7 @@ class VAERunner(Runner[VAECall, VAEResult]):
             apply_generators(inputs.generators, device)
         # Strips would gain a few percent by it, but its holes can double their peak.
         reusing = contextlib.nullcontext() if inputs.way is Way.STRIPS else heap.reusing(device)
-        with reusing, assigned(self._network, attributes):
+        with reusing, applied(self._network, changes):
             try:
                 if inputs.way is Way.STRIPS:
                     outputs = [
@@ -60,9 +61,11 @@ class VAERunner(Runner[VAECall, VAEResult]):
             except NoStrips as error:
                 return VAEResult(obstacle=str(error))
             except Exception as error:
-                # Only there have all workers stopped in step, or need not.
-                if inputs.way is Way.OWN_TILES or not comfy.model_management.is_oom(error):
+                # In strips all workers have stopped in step, and apart they need not.
+                if inputs.way is Way.OWN_TILES:
                     raise
+                if not comfy.model_management.is_oom(error):
+                    doubts.note(f"It fails on the workers, with {error!r:.200}.")
                 return VAEResult(ran_out_of_memory=True)
         generators = read_generators(device) if inputs.generators else {}
         return VAEResult(serialize.dumps(outputs, serialize.NO_DEVICE), generators, obstacle)

@@ -11,7 +11,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import comfy.model_patcher
 import comfy.sd
@@ -21,7 +21,9 @@ from torch import Tensor
 
 from ...planner.inputs import TokenSplit, Workload
 from .messages import Way
-from .remote import RemoteVAE
+
+if TYPE_CHECKING:
+    from .remote import VAERun
 
 _CPU = torch.device("cpu")
 _CALL_BYTES = 1 << 29
@@ -29,7 +31,7 @@ _CALL_BYTES = 1 << 29
 _CALL_TILES = 16
 
 
-def spread(remote: RemoteVAE, vae: Any, method: str, tiled: Callable[[Any], Tensor]) -> Tensor:
+def spread(run: VAERun, vae: Any, method: str, tiled: Callable[[Any], Tensor]) -> Tensor:
     """`tiled` is stock's code, which calls that `method` of the network of the VAE it is given."""
     tiles: list[Tensor] = []
 
@@ -40,25 +42,25 @@ def spread(remote: RemoteVAE, vae: Any, method: str, tiled: Callable[[Any], Tens
     with _no_progress():
         whole = tiled(_with_network(vae, method, note_tile, torch.device("meta")))
     growth = max(whole.numel() / sum(tile.numel() for tile in tiles), 1)
-    computed = deque(_on_workers(remote, method, tiles, growth))
+    computed = deque(_on_workers(run, method, tiles, growth))
     with _no_progress():
         return tiled(_with_network(vae, method, lambda _: computed.popleft(), vae.output_device))
 
 
-def _on_workers(remote: RemoteVAE, method: str, tiles: list[Tensor], growth: float) -> list[Tensor]:
+def _on_workers(run: VAERun, method: str, tiles: list[Tensor], growth: float) -> list[Tensor]:
     """`growth` is about the size of what crosses for a tile, over the tile's."""
     work = Workload(
-        rows=(remote.layout.workers,),
+        rows=(run.layout.workers,),
         tokens=1,
         split=TokenSplit.NONE,
-        row_bytes=max(remote.estimate(method, tile) for tile in tiles),
+        row_bytes=max(run.estimate(method, tile) for tile in tiles),
     )
     computed: dict[int, Tensor] = {}
     bar = comfy.utils.ProgressBar(len(tiles))
-    with remote.running(work) as schedule:
-        for by_worker in _assign_tiles([tile.nbytes * growth for tile in tiles], remote.speeds):
+    with run.running(work) as schedule:
+        for by_worker in _assign_tiles([tile.nbytes * growth for tile in tiles], run.speeds):
             pieces = [[tiles[index] for index in own] for own in by_worker]
-            results = remote.call(schedule, method, Way.APART, pieces)
+            results = run.compute(schedule, method, Way.APART, pieces)
             for own, outputs in zip(by_worker, results, strict=True):
                 computed.update(zip(own, outputs, strict=True))
             bar.update_absolute(len(computed))
@@ -88,7 +90,7 @@ def _with_network(
     vae: Any, method: str, network: Callable[[Tensor], Tensor], output: torch.device
 ) -> Any:
     """A stock copy of the VAE that loads nothing, and evicts nothing, on ComfyUI's device."""
-    stand_in = object.__new__(comfy.sd.VAE)
+    stand_in = object.__new__(type(vae))
     vars(stand_in).update(vars(vae))
     stand_in.first_stage_model = SimpleNamespace(**{method: network})
     stand_in.patcher = comfy.model_patcher.ModelPatcher(torch.nn.Module(), _CPU, _CPU)

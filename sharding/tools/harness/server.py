@@ -75,6 +75,10 @@ class Server:
     """Writes nothing into `comfyui`. Its own files go to `base`, and it reads `models`, and
     the diffusion models in `checkpoints`."""
 
+    may_leave = False
+    """Whether a model of ours may be left to stock. Otherwise that fails the job, since its result
+    would equal stock's and prove nothing."""
+
     def __init__(
         self,
         comfyui: Path,
@@ -164,6 +168,10 @@ class Server:
     def status(self) -> Any:
         return self.request("/shardweave/status")
 
+    def left_to_stock(self) -> list[dict[str, Any]]:
+        """Those notices of the latest job."""
+        return [notice for notice in self.status()["notices"] if notice["left_to_stock"]]
+
     def run(self, graph: Graph) -> Job:
         """Raises `JobFailed` with the node's error."""
         before = len(self.log())
@@ -179,6 +187,8 @@ class Server:
         latents = [load(file.read_bytes())["latent_tensor"] for file in files]
         for file in files:
             file.unlink()
+        if not self.may_leave and (left := self.left_to_stock()):
+            raise JobFailed(f"The workers did not compute it: {left[0]['slowdown']}", left[0])
         took = data["execution_success"]["timestamp"] - data["execution_start"]["timestamp"]
         return Job(latents, took / 1000, events, self.log()[before:])
 

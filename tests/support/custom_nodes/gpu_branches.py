@@ -63,11 +63,25 @@ def read_safetensors(path):
         return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
 
 
+def vram_patches():
+    """The workers get these too, or they would take them for a node's. They have no `_v`."""
+    cast = comfy.ops.cast_bias_weight
+    is_cpu = comfy.model_management.is_device_cpu
+
+    def cast_to_vram(layer, *arguments, **options):
+        if hasattr(layer, "_v"):
+            options["device"] = VRAM
+        return cast(layer, *arguments, **options)
+
+    return [
+        (comfy.ops, "cast_bias_weight", cast_to_vram),
+        (comfy.model_management, "is_device_cpu", lambda d: d is not VRAM and is_cpu(d)),
+    ]
+
+
 def dynamic_vram_patches():
     """Stock's own dynamic patcher and layers run. Only the library below them is replaced."""
     dynamic = comfy.model_patcher.ModelPatcherDynamic
-    cast = comfy.ops.cast_bias_weight
-    is_cpu = comfy.model_management.is_device_cpu
 
     class DynamicOnCpu(dynamic):
         def __new__(cls, *_, **__):
@@ -76,19 +90,12 @@ def dynamic_vram_patches():
         def _vbar_get(self, create=False):
             return self.model.dynamic_vbars.setdefault(self.load_device, Vbar())
 
-    def cast_to_vram(layer, *arguments, **options):
-        if hasattr(layer, "_v"):
-            options["device"] = VRAM
-        return cast(layer, *arguments, **options)
-
     def nothing(*_, **__):
         return 0
 
     return [
         (comfy.memory_management, "aimdo_enabled", True),
         (comfy.model_patcher, "CoreModelPatcher", DynamicOnCpu),
-        (comfy.ops, "cast_bias_weight", cast_to_vram),
-        (comfy.model_management, "is_device_cpu", lambda d: d is not VRAM and is_cpu(d)),
         (comfy.utils, "load_safetensors", read_safetensors),
         (comfy.pinned_memory, "pin_memory", nothing),
         (comfy_aimdo.torch, "aimdo_to_tensor", lambda place, _: place[0].allocations[place[1]]),
@@ -115,6 +122,7 @@ def switch(
     dynamic_vram=False,
     batch=True,
     nvfp4_matmul=False,
+    fast=False,
 ):
     """`flags` are as in ComfyUI's `args`. `worker` is None in ComfyUI's process."""
     memory = comfy.model_management
@@ -143,10 +151,12 @@ def switch(
             (memory, "supports_nvfp4_compute", lambda *_: True),
             (comfy_kitchen, "scaled_mm_nvfp4", nvfp4_product),
         ]
+    if fast:
+        patches.append((comfy.cli_args.args, "fast", set(comfy.cli_args.PerformanceFeature)))
     if not batch:  # as where stock has memory for one prompt at a time
         patches.append((comfy.model_patcher.ModelPatcher, "get_free_memory", lambda *_: 0))
-    if dynamic_vram and worker is None:
-        patches += dynamic_vram_patches()
+    if dynamic_vram:
+        patches += vram_patches() + ([] if worker else dynamic_vram_patches())
     for owner, name, value in patches:
         undo.enter_context(mock.patch.object(owner, name, value))
 

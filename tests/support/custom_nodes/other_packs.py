@@ -470,7 +470,12 @@ def with_triton(model, launches=False):
     def nothing(pointer):
         pass
 
-    after_block(model, 1, lambda x: nothing[(1,)](x) if launches else 1.2 * x)
+    def scale(x):
+        if launches:
+            nothing[(1,)]  # to call this would take a GPU
+        return 1.2 * x
+
+    after_block(model, 1, scale)
 
 
 @patch

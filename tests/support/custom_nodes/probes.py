@@ -431,11 +431,18 @@ async def host(_):
         [patcher.loaded_size(), patcher.model_size()]
         for patcher in comfy.model_management.loaded_models()
     ]
-    held = [
-        sum(p.nbytes for p in patcher.model.parameters() if type(p).__name__ != "Absent")
-        for patcher in comfy.model_management.loaded_models()
-        if hasattr(patcher, "remote")
-    ]
+    remote = importlib.import_module("shardweave.sharding.host.remote").Remote
+    take_apart = importlib.import_module("shardweave.sharding.tensors.weights").take_apart
+
+    def in_memory(part):
+        return type(part).__name__ != "Deferred" or part.notes.memory is not None
+
+    def bytes_in(weights):
+        parts = (part for slot in weights.slots.values() for part in take_apart(slot.get())[1])
+        return sum(part.nbytes for part in parts if in_memory(part))
+
+    remotes = (each for each in gc.get_objects() if issubclass(type(each), remote))
+    held = [bytes_in(each.file_weights) for each in remotes if each.weights.is_loaded]
     return web.json_response({"ray": "ray" in sys.modules, "held": held, "sizes": sizes})
 
 

@@ -93,6 +93,7 @@ class ThirdKindEncode:
 
     def encode(self, encoder, strength, endless, nonce):
         from shardweave.sharding.changes import serialize
+        from shardweave.sharding.host.run import Run
         from shardweave.sharding.planner.inputs import TokenSplit, Workload
         from shardweave.sharding.weights.merge import WeightPatches
 
@@ -100,10 +101,17 @@ class ThirdKindEncode:
         patcher = stock_patcher(encoder.component.file.path, strength)
         marker = endless and str(Path(folder_paths.base_path, "running"))
         work = Workload(rows=(1, 1), tokens=9, split=TokenSplit.NONE)
-        with encoder.running(work, WeightPatches(fixed=patcher.patches)) as schedule:
+        run = Run(encoder)
+        try:
+            encoder.open()
+            encoder.latest_work = work
+            encoder.store(WeightPatches(fixed=patcher.patches))
+            schedule = run.reserve(work)[0].schedule
             serialized = (serialize.dumps(ids, CPU) for ids in prompts)
             inputs = dict(zip(schedule.busy_replicas, serialized, strict=True))
-            results = encoder.call(schedule, (inputs, marker))
+            results = run.call(schedule, (inputs, marker))
+        finally:
+            run.end()
         ours = [serialize.loads(results[r].outputs, CPU) for r in schedule.busy_replicas]
 
         network = patcher.patch_model(CPU)

@@ -85,7 +85,7 @@ def needs_10_gib_a_row(model):
 @patch
 def text_on_the_host(model):
     """As third-party NAG does, it embeds a prompt with the model's own layer in this process."""
-    comfy.model_management.load_models_gpu([model.parent])
+    model.model.diffusion_model.text_embedding.to(model.load_device)
     text = model.model.diffusion_model.text_embedding(torch.ones(1, 1, 4096))
 
     def replace(args, extra):
@@ -190,7 +190,9 @@ def replaces_a_weight_directly(model):
 
 @patch
 def copies_deeply(model):
-    copy.deepcopy(model)
+    copied = copy.deepcopy(model)
+    copied.model.diffusion_model.blocks[0].modulation.data.zero_()
+    return copied
 
 
 @patch
@@ -236,14 +238,15 @@ def unpicklable(model):
 
     def locked_attention(func, *args, **kwargs):
         with lock:
-            return func(*args, **kwargs)
+            return 1.2 * func(*args, **kwargs)
 
     set_override(model, locked_attention)
 
 
 @patch
 def reads_a_weight(model):
-    model.get_model_object("diffusion_model.blocks.0.ffn.0.bias").sum()
+    total = model.get_model_object("diffusion_model.blocks.0.ffn.0.bias").abs().mean()
+    set_override(model, lambda func, q, *args, **kwargs: func(q * (2 + total), *args, **kwargs))
 
 
 @patch
@@ -255,13 +258,15 @@ def replaces_a_weight(model):
 @patch
 def copies_to_a_device(model):
     """What MultiGPU CFG Split does where there is a second GPU."""
-    model.deepclone_multigpu(new_load_device=torch.device("cpu"))
+    second = model.deepclone_multigpu(new_load_device=torch.device("cpu"))
+    second.is_multigpu_base_clone = True
+    model.set_additional_models("multigpu", [second])
 
 
 @patch
 def fails_on_one_worker(model):
     def faulty_attention(func, *args, **kwargs):
-        if torch.distributed.get_rank() == 1:
+        if torch.distributed.is_initialized() and torch.distributed.get_rank() == 1:
             raise ValueError("a fault in the kernel")
         return func(*args, **kwargs)
 
@@ -341,8 +346,7 @@ class ThirdPartyPatch(Node):
 
     def run(self, model, patch):
         model = model.clone()
-        PATCHES[patch](model)
-        return (model,)
+        return (PATCHES[patch](model) or model,)
 
 
 class ThirdPartySampler(Node):

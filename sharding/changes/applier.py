@@ -1,0 +1,103 @@
+"""On a worker: puts in place what ComfyUI's process has, for the length of one request."""
+
+from __future__ import annotations
+
+import os
+import pkgutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import comfy.utils
+import torch
+
+from ..protocol.messages import Surroundings
+from . import ambient, serialize, tripwires
+from .verdict import Changes
+
+UNSET = object()
+
+_KNOWN_OF_THE_PATCHER = {
+    "model",
+    "load_device",
+    "offload_device",
+    "get_model_object",
+    "model_dtype",
+}
+
+
+@contextmanager
+def surrounded(surroundings: Surroundings, device: torch.device) -> Iterator[None]:
+    """The state of the process: torch's switches, the environment, settings and replaced code."""
+    ambient.apply_flags(surroundings.torch_flags)
+    with ExitStack() as undo:
+        undo.callback(_set_variables, {k: os.environ.get(k) for k in surroundings.variables})
+        _set_variables(surroundings.variables)
+        values = serialize.loads(surroundings.values, device) if surroundings.values else {}
+        for place in surroundings.tripwires:
+            for owner, name, wire in tripwires.wires(pkgutil.resolve_name(place[0]), place):
+                _set(undo, owner, name, wire)
+        for (owner, name), value in values.items():
+            _set(undo, pkgutil.resolve_name(owner), name, value)
+        yield
+
+
+@contextmanager
+def applied(model: Any, changes: Changes, patcher: Any = None) -> Iterator[None]:
+    """The state of one model. Patches that run inside may hold the `patcher`, and its model."""
+    with ExitStack() as undo:
+        for (owner, name), value in changes.code.items():
+            _set(undo, pkgutil.resolve_name(owner), name, value)
+        for path, value in changes.objects.items():
+            _set(undo, model, path, value)
+        for hook in changes.hooks:
+            module = model.get_submodule(hook.path)
+            register = getattr(
+                module, f"register_forward_{'pre_hook' if hook.is_before else 'hook'}"
+            )
+            undo.enter_context(register(hook.function, with_kwargs=hook.takes_kwargs))
+        for key, functions in changes.weight_functions.items():
+            _set(undo, model, f"{key}_function", functions)
+        if changes.force_cast:
+            for module in model.modules():
+                if hasattr(module, "comfy_cast_weights"):
+                    _set(undo, module, "comfy_force_cast_weights", True)
+                    _set(undo, module, "comfy_cast_weights", True)
+        if patcher:
+            undo.enter_context(tripwires.watching(model, changes.only_in_comfyui.__contains__))
+            undo.enter_context(
+                tripwires.watching(patcher, lambda n: n not in _KNOWN_OF_THE_PATCHER)
+            )
+        for injections in changes.injections.values():
+            for injection in injections:
+                injection.inject(patcher)
+                undo.callback(injection.eject, patcher)
+        yield
+
+
+def restore(owner: Any, name: str, value: Any) -> None:
+    if value is not UNSET:
+        setattr(owner, name, value)
+    else:
+        with suppress(AttributeError):  # a patch has removed it
+            delattr(owner, name)
+
+
+def _set(undo: ExitStack, root: Any, path: str, value: Any) -> None:
+    """Unlike stock's undoing, this leaves no method of the class behind on an instance, where it
+    would hide a later patch of the class."""
+    parent, _, name = path.rpartition(".")
+    owner = comfy.utils.get_attr(root, parent) if parent else root
+    own = getattr(owner, "__dict__", {})
+    before = own[name] if name in own else getattr(owner, name, UNSET)
+    was_own = name in own
+    setattr(owner, name, value)
+    undo.callback(restore, owner, name, UNSET if name in own and not was_own else before)
+
+
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -1,0 +1,191 @@
+"""Keeps the weights of one of stock's models in their files, for as long as stock does not need
+them, and tells which of them nodes have changed."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any, NamedTuple
+
+import comfy.utils
+import torch
+from torch import Tensor
+
+from ..changes.verdict import NeedsStock
+from ..tensors.deferred import READER, Deferred, bytes_of, gguf_formats, plain, whole_source
+from ..tensors.views import as_bytes
+from ..tensors.weights import Absent, Recipe, Slot, slots_of, take_apart
+from ..weights.mapped import MappedFile
+
+_MOST_HELD_BYTES = 1 << 28
+"""Weights whose memory a node holds are compared at every step, up to this size."""
+
+
+class _Part(NamedTuple):
+    """One deferred tensor of a weight, with what it was made of at first."""
+
+    tensor: Deferred
+    place: Tensor
+    notes: Any
+    writes: Any
+
+    def is_untouched(self) -> bool:
+        notes = self.notes
+        return self.tensor.notes is notes and notes.writes is self.writes and notes.memory is None
+
+    def first_values(self) -> Tensor:
+        return Deferred(self.place, type(self.notes)(self.writes)).compute()
+
+
+class _Weight(NamedTuple):
+    slot: Slot
+    tensor: Tensor
+    recipe: Recipe
+    parts: tuple[_Part, ...]
+
+    def is_untouched(self, now: Tensor | None) -> bool:
+        if now is not self.tensor or not all(map(_Part.is_untouched, self.parts)):
+            return False
+        names = zip(self.recipe.names, self.parts, strict=False)
+        return all(getattr(now, name) is part.tensor for name, part in names)
+
+    def has_first_values(self, now: Tensor) -> bool:
+        recipe, tensors = take_apart(now)
+        if (recipe.shape, recipe.subclass) != (self.recipe.shape, self.recipe.subclass):
+            return False
+        # Under dynamic VRAM, stock casts some parameters to the model's dtype for good.
+        cast = vars(self.slot.module).get(f"{self.slot.name}_comfy_model_dtype")
+        if recipe.dtype not in (self.recipe.dtype, cast) or recipe.context != self.recipe.context:
+            return False
+        firsts = (part.first_values() for part in self.parts)
+        return all(
+            torch.equal(as_bytes(plain(one)).cpu(), as_bytes(first.to(one.dtype)))
+            for one, first in zip(tensors, firsts, strict=True)
+        )
+
+
+class FileWeights:
+    def __init__(self, network: torch.nn.Module) -> None:
+        """Make it as stock's loader returns. The few plain weights become deferred too, so that
+        every write to any of them shows."""
+        self.slots = slots_of(network)
+        self._weights: dict[str, _Weight] = {}
+        deferred: dict[int, Tensor] = {}
+        originals = {key: slot.get() for key, slot in self.slots.items()}
+        for key, slot in self.slots.items():
+            tensor = originals[key]
+            if id(tensor) not in deferred:  # two layers may share one
+                deferred[id(tensor)] = _all_deferred(slot, tensor)
+            slot.set(tensor := deferred[id(tensor)])
+            recipe, inner = take_apart(tensor)
+            parts = (_Part(t, t.place, t.notes, t.notes.writes) for t in _only_deferred(inner))
+            self._weights[key] = _Weight(slot, tensor, recipe, tuple(parts))
+        self._held: list[str] = []
+        """The weights that equal the file's, but whose memory a node could write to unseen."""
+        self._edits_seen = -1
+        self._edited: dict[str, Tensor] = {}
+
+    def give_back(self, files: tuple[MappedFile, ...] = ()) -> None:
+        """Makes the weights ordinary tensors, for stock to load. Where dynamic VRAM is to page
+        them in from `files`, they are those that stock's own reader maps. A GGUF's stay deferred,
+        or they would take several times the file's size."""
+        mappings = {id(t): (mapped, name) for mapped in files for name, t in mapped.tensors.items()}
+        read = functools.cache(_stocks_tensors)
+        for weight in self._weights.values():
+            if isinstance(now := weight.slot.peek(), Absent):  # a node has put it back there
+                now = weight.tensor
+            recipe, parts = take_apart(now) if now is not None else (weight.recipe, [])
+            deferred = _only_deferred(parts)
+            if not deferred or gguf_formats(deferred):
+                continue
+            for part in deferred:
+                source = whole_source(part) if part.notes.memory is None else None
+                if source is not None and READER in vars(source) and id(source) in mappings:
+                    mapped, name = mappings[id(source)]
+                    part.notes.memory = as_bytes(read(mapped)[name])
+            held = [part.hold() if isinstance(part, Deferred) else part for part in parts]
+            with torch.inference_mode(weight.tensor.is_inference()), torch.no_grad():
+                weight.slot.set(weight.slot.adopt(recipe.build(held)))
+
+    def is_edited(self, key: str) -> bool:
+        weight = self._weights[key]
+        now = weight.slot.peek()
+        return now is None or not (weight.is_untouched(now) or weight.has_first_values(now))
+
+    def take_back(self) -> dict[str, Tensor]:
+        """Frees each weight that equals the file's, whatever has been done to it. Returns the
+        others by key. Stock must have unloaded the model."""
+        self._edited = {}
+        references = {}
+        for key, weight in self._weights.items():
+            if weight.is_untouched(weight.slot.peek()) or weight.slot.peek() is None:
+                continue
+            if self.is_edited(key):
+                self._edited[key] = weight.slot.get()
+            else:
+                references[key] = _release(weight)
+        self._held = [k for k, each in references.items() if _keep_if_held(self._weights[k], *each)]
+        if sum(self._weights[key].tensor.nbytes for key in self._held) > _MOST_HELD_BYTES:
+            raise NeedsStock("A node holds on to its weights in ComfyUI's process.")
+        self._edits_seen = Deferred.edits
+        return self._edited
+
+    def written_behind(self, lent: dict[str, Tensor]) -> str | None:
+        """During a run: a weight that a node has written to through a reference from before.
+        `lent` is what the slots held when the run began."""
+        keys = self._held
+        if Deferred.edits != self._edits_seen:
+            self._edits_seen = Deferred.edits
+            untouched = (k for k, now in lent.items() if self._weights[k].is_untouched(now))
+            keys = self._held = list(lent.keys() - untouched)
+        return next((k for k in keys if not self._weights[k].has_first_values(lent[k])), None)
+
+
+def _only_deferred(tensors: list[Tensor]) -> list[Deferred]:
+    return [tensor for tensor in tensors if isinstance(tensor, Deferred)]
+
+
+def _all_deferred(slot: Slot, tensor: Tensor) -> Tensor:
+    recipe, parts = take_apart(tensor)
+    if all(isinstance(part, Deferred) and part.notes.memory is None for part in parts):
+        return tensor
+    frozen = (part.frozen() if isinstance(part, Deferred) else part for part in parts)
+    return slot.adopt(recipe.build([Deferred.of(part) for part in frozen]))
+
+
+def _stocks_tensors(mapped: MappedFile) -> dict[str, Tensor]:
+    mapped.check_path()
+    tensors: dict[str, Tensor] = comfy.utils.load_torch_file(mapped.path)
+    return tensors
+
+
+def _release(weight: _Weight) -> tuple[Any, list[Any]]:
+    """Puts the first tensor back. Returns weak references to the tensor and the memory that it
+    replaces."""
+    now = weakref.ref(weight.slot.get())
+    storages = []
+    for part in weight.parts:
+        memory = part.notes.memory
+        storages.append(None if memory is None else weakref.ref(memory.untyped_storage()))
+        part.notes.memory = None
+        part.notes.writes = part.writes
+        if part.tensor.notes is not part.notes:
+            part.tensor.data = Deferred(part.place, part.notes)
+    weight.slot.set(weight.tensor)
+    return now, storages
+
+
+def _keep_if_held(weight: _Weight, reference: Any, storages: list[Any]) -> bool:
+    """What is still alive is held by a node, whose later writes must reach the model."""
+    is_held = False
+    for part, storage in zip(weight.parts, storages, strict=True):
+        alive = storage and storage()
+        # Dynamic VRAM's mapping is read-only.
+        if alive is not None and not hasattr(alive, "_comfy_tensor_file_slice"):
+            part.notes.memory = bytes_of(alive)
+            is_held = True
+    tensor = reference()
+    if tensor is not None and tensor is not weight.tensor and not isinstance(tensor, Absent):
+        weight.slot.set(tensor)
+        is_held = True
+    return is_held

@@ -1,0 +1,65 @@
+"""Which of ComfyUI's and torch's code and settings differ between this process and the workers."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from itertools import islice
+
+from ..changes.sweep import Entries, Entry, Sweep, is_from_a_node
+from ..cluster.pool import Pool
+from ..protocol.api import WorkerApi
+from ..protocol.doubts import Place
+from ..protocol.request import Request
+
+
+class ReplacedCode:
+    """The workers are asked once about each name, and again when it changes here."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._sweep = Sweep()
+        self._generation = -1
+        self._asked = 0
+        """How many of the sweep's first entries the running workers have compared."""
+        self._from_the_start: dict[Place, Entry] = {}
+        self._later: dict[tuple[Place, int], bool] = {}
+        """For each mark that a place has had since, whether the workers' is another."""
+
+    def changed(self) -> Entries:
+        """Stands for the present state of this process. It asks no worker."""
+        return self._sweep.changed()
+
+    def fingerprint(self) -> Hashable:
+        """Two of a node's functions may have the same code, and hold other values."""
+        return frozenset(
+            (place, entry.mark, is_from_a_node(entry.value) and id(entry.value))
+            for place, entry in self.changed().items()
+        )
+
+    def differing(self, changed: Entries) -> Entries:
+        """All that the running workers have otherwise than this process had in that state."""
+        if self._generation != self._pool.generation:
+            self._generation = self._pool.generation
+            self._asked = 0
+            self._from_the_start = {}
+            self._later = {}
+        first = self._sweep.first
+        if self._asked < len(first):
+            self._from_the_start |= self._compare(dict(islice(first.items(), self._asked, None)))
+            self._asked = len(first)
+        if new := {p: entry for p, entry in changed.items() if (p, entry.mark) not in self._later}:
+            found = self._compare(new)
+            self._later |= {(place, entry.mark): place in found for place, entry in new.items()}
+        since = {p: entry for p, entry in changed.items() if self._later[p, entry.mark]}
+        return {p: entry for p, entry in self._from_the_start.items() if p not in changed} | since
+
+    def _compare(self, entries: Entries) -> dict[Place, Entry]:
+        marks = {place: entry.mark for place, entry in entries.items()}
+        replies = self._pool.call(Request(WorkerApi.differing_code, marks))
+        # A worker that has not imported a module yet would get the file's code.
+        return {
+            place: entries[place]
+            for reply in replies
+            for place, is_imported in reply.items()
+            if is_imported or is_from_a_node(entries[place].value)
+        }

@@ -1,0 +1,96 @@
+"""Sends one component's requests on ComfyUI's terms: with its cancel button, its out-of-memory
+error, and whatever nodes have changed in its process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Collection
+
+import comfy.model_management
+import torch
+
+from ..changes import serialize
+from ..changes.ambient import read_flags
+from ..changes.sweep import Entries
+from ..changes.verdict import NeedsStock
+from ..errors import WorkerMemoryError
+from ..protocol.api import WorkerApi
+from ..protocol.cancel import Cancelled
+from ..protocol.doubts import DoubtedResult, Place
+from ..protocol.messages import Onlooker, Surroundings
+from ..protocol.request import Request, Result
+from .progress import show_steps
+from .runtime import Runtime
+
+
+class OutOfMemory(WorkerMemoryError, torch.OutOfMemoryError):
+    """ComfyUI knows this error by torch's class, and then unloads its models."""
+
+
+class Requests:
+    def __init__(self, runtime: Runtime, memory_advice: str, device: torch.device) -> None:
+        self._runtime = runtime
+        self._memory_advice = memory_advice
+        self._device = device
+        self._needed: set[Place] = set()
+        """The replaced functions that building or merging has been seen to call."""
+
+    def send(self, request: Request[WorkerApi, Result], stage: str = "") -> list[Result]:
+        """Only a request with a `stage`, which computes, can be cancelled."""
+        memory = comfy.model_management
+        onlooker = Onlooker(memory.processing_interrupted, show_steps) if stage else Onlooker()
+        try:
+            with self._runtime.job.timing(stage or "placing weights"):
+                return self._runtime.pool.call(request, onlooker)
+        except WorkerMemoryError as error:
+            raise OutOfMemory(
+                f"A worker ran out of memory. {self._memory_advice}\n\n{error}"
+            ) from None
+        except Cancelled:
+            memory.interrupt_current_processing(False)
+            raise memory.InterruptProcessingException from None
+        except DoubtedResult as doubted:
+            code = self._runtime.code
+            doubt = doubted.doubts[0]
+            entry = doubt.replaced and code.differing(code.changed()).get(doubt.replaced)
+            raise NeedsStock(doubt.reason, entry and entry.value) from doubted
+
+    def send_with_code(
+        self, request: Callable[[Surroundings], Request[WorkerApi, Result]], changed: Entries
+    ) -> list[Result]:
+        """For building and merging, which work on whole tensors. A replaced function that they
+        call can therefore simply be sent, and the request made again."""
+        replaced = self._runtime.code.differing(changed)
+        while True:
+            try:
+                return self.send(request(self.surroundings(replaced, sent=self._needed)))
+            except NeedsStock as error:
+                doubts = (
+                    error.__cause__.doubts if isinstance(error.__cause__, DoubtedResult) else []
+                )
+                places = {doubt.replaced for doubt in doubts}
+                sendable = {p for p in replaced.keys() - self._needed if replaced[p].can_be_sent}
+                if not places or not places <= sendable:
+                    raise
+                self._needed |= sendable & places
+
+    def surroundings(self, replaced: Entries, sent: Collection[Place] = ()) -> Surroundings:
+        values = {p: entry.value for p, entry in replaced.items() if entry.is_setting or p in sent}
+        before = self._runtime.pool.environment
+        now = dict(os.environ)
+        try:
+            with serialize.node_code_by_value() if sent else contextlib.nullcontext():
+                serialized = serialize.dumps(values, self._device) if values else None
+        except Exception as error:  # pickling runs the object's own code, which may raise anything
+            place = next(p for p in values if p in sent)
+            reason = (
+                f"A node has replaced {'.'.join(place)} with code that cannot be sent ({error})."
+            )
+            raise NeedsStock(reason, values[place]) from error
+        return Surroundings(
+            torch_flags=read_flags(),
+            variables={name: now.get(name) for name, _ in now.items() ^ before.items()},
+            values=serialized,
+            tripwires=tuple(replaced.keys() - values.keys()),
+        )

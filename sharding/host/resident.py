@@ -1,0 +1,63 @@
+"""Stands for a model's weights on the workers, among the models that ComfyUI's memory manager
+knows. So that can make room, and *Unload models* reaches the workers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import comfy.model_management
+import comfy.model_patcher
+import torch
+
+from ..worker.component import Precedence
+from .weight_manager import WeightManager
+
+
+class OnTheWorkers(torch.nn.Module):
+    """ComfyUI's log has this name."""
+
+
+class Resident(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
+    """Its sizes are those of the worker on ComfyUI's own device. Methods take unknown arguments,
+    since ComfyUI adds some with most releases."""
+
+    def __init__(self, weights: WeightManager[Any, Any], device: torch.device) -> None:
+        super().__init__(OnTheWorkers(), device, torch.device("cpu"))
+        self.weights = weights
+        devices = weights.layout.devices
+        self._worker = devices.index(str(device)) if str(device) in devices else None
+
+    def model_size(self) -> int:
+        """For a diffusion model, the least that it needs. For the others no more than they have,
+        or ComfyUI would evict the diffusion model for a new prompt."""
+        if self._worker is None or self.weights.component.precedence < Precedence.DIFFUSION:
+            return self.loaded_size()
+        return max(self.weights.smallest.sampling_bytes(), self.loaded_size())
+
+    def loaded_size(self) -> int:
+        if self._worker is None or not self.weights.is_loaded:
+            return 0
+        return self.weights.placement.resting_bytes(self._worker)
+
+    def partially_unload(self, _: Any, memory_to_free: float = 0, *__: Any, **___: Any) -> int:
+        """Where this frees too little, ComfyUI unloads the whole model."""
+        before = self.loaded_size()
+        workers = range(self.weights.layout.workers)
+        self.weights.give_up([memory_to_free if w == self._worker else 0 for w in workers])
+        return before - self.loaded_size()
+
+    def partially_load(self, device_to: torch.device, *_: Any, **__: Any) -> int:
+        """A run loads the weights, since it knows their patches."""
+        self.model.device = device_to
+        return 0
+
+    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
+        if unpatch_weights:
+            self.weights.unload()
+            self.model.device = self.offload_device
+
+
+def resident_entries() -> list[Any]:
+    """Those of all residents, in ComfyUI's memory manager."""
+    loaded = comfy.model_management.current_loaded_models
+    return [each for each in loaded if isinstance(each.model, Resident)]

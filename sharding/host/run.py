@@ -1,0 +1,153 @@
+"""One node's use of a component on the workers: its job, its decisions and its figures."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any, Generic
+
+from ..layout import Degrees
+from ..planner import search
+from ..planner.explain import explain
+from ..planner.inputs import Workload
+from ..planner.schedule import Schedule
+from ..protocol.api import WorkerApi
+from ..protocol.doubts import Place
+from ..protocol.messages import CallResult, ComponentCall
+from ..protocol.request import Request
+from ..worker.component import Inputs, Outputs
+from .job import Notice
+from .room import room_without_idle
+from .status import RunStatus
+from .weight_manager import GUESSED_WORK, WeightManager
+
+log = logging.getLogger("shardweave")
+
+
+class Run(Generic[Inputs, Outputs]):
+    """Once the weights are stored, a run is `reserve`, any number of `call`s, and `end`."""
+
+    def __init__(self, weights: WeightManager[Inputs, Outputs]) -> None:
+        self.weights = weights
+        self.runtime = weights.runtime
+        self.layout = weights.layout
+        self.skeleton = weights.skeleton
+        self.job = weights.runtime.job
+        self.status = RunStatus()
+        self._decisions: dict[tuple[int, Workload], tuple[search.Decision, str]] = {}
+        """The planner's choices with their reasons, by the weights' epoch and the workload."""
+        self._has_called = False
+        """Whether the workers keep anything for this run."""
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.weights.is_loaded
+
+    def notify(self, slowdown: str, remedy: str, cause: str = "") -> None:
+        """Tells the user what has slowed this model. With no `cause`, it is the model itself."""
+        file = self.skeleton.mapped.name
+        self.job.notify(Notice(cause or file, slowdown, remedy, file))
+
+    def reserve(self, work: Workload, may_move: bool = False) -> tuple[search.Decision, str]:
+        """Has the planner choose, and makes room for its choice. Returns the reason too.
+        Until `end`, no other component evicts this one, and after the first choice its weights
+        stay where they are, unless they do not fit or `may_move`."""
+        weights = self.weights
+        weights.store_postponed(work)
+        if (weights.epoch, work) not in self._decisions:
+            if may_move:
+                weights.holders.discard(id(self))
+            if formats := ", ".join(self.skeleton.slow_formats):
+                slowdown = f"Its {formats} weights are decoded on the CPU for each use."
+                self.notify(slowdown, "Use a variant in Q8_0, IQ4_XS or a K format.")
+            decision = weights.fit(work)
+            weights.latest_work = work
+            weights.holders.add(id(self))
+            reason = explain(decision, self.runtime.pool.machine, self.layout, work)
+            self._decisions[weights.epoch, work] = (decision, reason)
+        return self._decisions[weights.epoch, work]
+
+    def reserve_aside(self) -> Schedule:
+        """For a small call on one worker before a run's own, whose workload is to decide where
+        the weights are. So this moves none."""
+        self.weights.store_postponed(GUESSED_WORK)
+        workers = self.layout.workers
+        holders = (w for w in range(workers) if self.weights.placement.holds_all(w, workers))
+        return Schedule(
+            degrees=Degrees(replicas=workers, ring=1, ulysses=1),
+            parts=(1,),
+            busy_replicas=(next(holders, 0),),
+            shares=(1,) * workers,
+        )
+
+    def call(
+        self,
+        schedule: Schedule,
+        inputs: Inputs,
+        keeps_order: bool = False,
+        stage: str = "",
+        is_one_program: bool = False,
+        sent_code: Collection[Place] = (),
+    ) -> list[CallResult[Outputs]]:
+        """Runs the component's runner on every worker. With `keeps_order`, the caller is sure that
+        the blocks run in the plan's order. `stage` names the time in the job's record. `sent_code`
+        is the replaced code that the inputs carry."""
+        weights = self.weights
+        replaced = self.runtime.code.differing(self.runtime.code.changed())
+        unsent = {place: entry for place, entry in replaced.items() if place not in sent_code}
+        call = ComponentCall(
+            component=weights.id,
+            inputs=inputs,
+            schedule=schedule,
+            has_lone_worker=schedule.has_lone_worker(weights.placement),
+            block_order=weights.block_order,
+            keeps_order=keeps_order,
+            fp8_wire=self.layout.wire == "fp8",
+            surroundings=weights.requests.surroundings(unsent),
+            is_one_program=is_one_program,
+        )
+        self._has_called = True
+        stage = stage or weights.component.kind
+        results = weights.requests.send(Request(WorkerApi.call, call), stage)
+        if observed := max(result.block_order for result in results):
+            weights.block_order = tuple(dict.fromkeys((*observed, *weights.block_order)))
+        return results
+
+    def kept(self, rank: int, question: Any) -> list[Any]:
+        """What one worker's runner has kept in this run."""
+        request = Request(WorkerApi.kept, self.weights.id, rank, question)
+        return self.weights.requests.send(request)[rank]
+
+    def room_test(self) -> Callable[[Workload], bool]:
+        """Measures the room that there would be without the idle components. Returns a function
+        that tells whether a workload fits in it."""
+        room = room_without_idle(self.weights)
+        machine = self.runtime.pool.machine
+
+        def fits(work: Workload) -> bool:
+            return search.fits(machine, self.weights.sizes, self.layout, self._merging(work), room)
+
+        return fits
+
+    def side_by_side_pays(self, work: Workload) -> bool:
+        """Whether the calls of `work` end sooner at once than in turn."""
+        machine = self.runtime.pool.machine
+        room = room_without_idle(self.weights)
+        sizes = self.weights.sizes
+        return search.side_by_side_pays(machine, sizes, self.layout, self._merging(work), room)
+
+    def end(self) -> None:
+        weights = self.weights
+        if self.status.calls:
+            self.runtime.note_run(self.status)
+            log.info("Shardweave: %s", self.status)
+        has_used_workers = self._has_called or id(self) in weights.holders
+        weights.holders.discard(id(self))
+        if weights.is_transient:
+            weights.unload()
+        elif has_used_workers:
+            weights.tidy(Request(WorkerApi.end_run, weights.id))
+
+    def _merging(self, work: Workload) -> Workload:
+        return replace(work, merges_patches=self.weights.merges_patches)

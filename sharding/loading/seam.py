@@ -1,0 +1,140 @@
+"""Where ComfyUI's code meets ours, for all kinds of model. Nothing here is in place until one of
+our loaders has run, and a model from another loader passes straight through."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import comfy.model_management
+import comfy.model_patcher
+import comfy.sampler_helpers
+import comfy.samplers
+import comfy.sd
+
+from ..changes.ambient import apply_generators, read_generators
+from ..host.remote import CAUSES_TO_LEAVE
+from ..host.resident import resident_entries
+from ..monkeypatch import overridden, wrap
+from .loan import loan_of, say_if_a_copy
+
+_CALLS = {
+    "CLIP": ("cond_stage_model", "encode_from_tokens", "encode_from_tokens_scheduled", "generate"),
+    "VAE": ("first_stage_model", "decode", "encode", "decode_tiled", "encode_tiled"),
+}
+"""For each of these classes: the attribute with its network, and the methods that compute."""
+
+_SAMPLING: ContextVar[ExitStack | None] = ContextVar("shardweave_sampling", default=None)
+"""Ends the runs that the present sampler has begun."""
+
+
+def install() -> None:
+    """Each loader calls it, since a pack may have put its own function in the place of ours."""
+    _wrap_once(comfy.samplers.CFGGuider, "sample", _sample)
+    _wrap_once(comfy.samplers.CFGGuider, "outer_sample", _sample)
+    _wrap_once(comfy.sampler_helpers, "prepare_sampling", _prepare_sampling)
+    for kind, (network, *methods) in _CALLS.items():
+        for method in methods:
+            _wrap_once(getattr(comfy.sd, kind), method, functools.partial(_compute, network))
+    _wrap_once(comfy.model_management, "load_models_gpu", _load_models)
+    for kind in ("ModelPatcher", "ModelPatcherDynamic"):
+        _wrap_once(getattr(comfy.model_patcher, kind), "load", _load_weights)
+
+
+def _wrap_once(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    if not hasattr(getattr(owner, name), "is_shardweaves"):
+        wrap(owner, name, around)
+        getattr(owner, name).is_shardweaves = True
+
+
+@contextmanager
+def sampling(patcher: Any) -> Iterator[Any]:
+    """Makes one run of all samplers inside. Yields it, or None if it is stock's turn."""
+    if not (loan := loan_of(patcher)):
+        yield None
+        return
+    with loan.borrowed(patcher, None):
+        yield loan.run if loan.is_with_workers(patcher) else None
+
+
+def _sample(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Both of a guider's methods, since its subclass may prepare a second model between them."""
+    with ExitStack() as runs:
+        runs.callback(_SAMPLING.reset, _SAMPLING.set(runs))
+        return stock(*args, **kwargs)
+
+
+def _prepare_sampling(
+    stock: Callable[..., Any],
+    model: Any,
+    noise_shape: Any,
+    conds: Any,
+    model_options: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    runs = _SAMPLING.get()
+    say_if_a_copy(model)
+    if runs is not None and (loan := loan_of(model)):
+        wants_weights = any(args) or any(v for k, v in kwargs.items() if k.startswith("force_"))
+        obstacle = "A node trains it, or places its weights itself." if wants_weights else ""
+        runs.enter_context(loan.borrowed(model, model_options, obstacle))
+    return stock(model, noise_shape, conds, model_options, *args, **kwargs)
+
+
+def _compute(network: str, stock: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+    """The call of a text encoder or a VAE. Its way out is to be made again, by stock."""
+    patcher = getattr(owner, "patcher", None)
+    loan = loan_of(patcher)
+    if not loan or loan.run:
+        say_if_a_copy(patcher)
+        return stock(owner, *args, **kwargs)
+    is_replaced = getattr(owner, network) is not loan.model
+    with loan.borrowed(patcher, owner, "A node has replaced its network." if is_replaced else ""):
+        if loan.is_with_workers(patcher):
+            generators = read_generators(loan.remote.device)
+            try:
+                return stock(owner, *args, **kwargs)
+            except CAUSES_TO_LEAVE as error:
+                loan.leave(error)
+            apply_generators(generators, loan.remote.device)
+        return stock(owner, *args, **kwargs)
+
+
+def _load_models(
+    stock: Callable[..., Any], models: Any, memory_required: float = 0, *args: Any, **kwargs: Any
+) -> Any:
+    """A borrowed model is loaded on the workers. Any other of ours gets its weights back."""
+    models = list(models)
+    loans = [(patcher, loan) for patcher in models if (loan := loan_of(patcher))]
+    for patcher, loan in loans:
+        if not loan.is_with_workers(patcher):
+            loan.give_back(patcher)
+    borrowed = {patcher: loan for patcher, loan in loans if loan.is_with_workers(patcher)}
+    if not borrowed:
+        return stock(models, memory_required, *args, **kwargs)
+
+    memory = comfy.model_management
+    residents = [borrowed[each].remote.resident if each in borrowed else each for each in models]
+    with ExitStack() as stack:
+        # ComfyUI makes room by its estimate for one card. Our other models give way to the planner
+        # instead, unless ComfyUI has one of its own to load, such as a ControlNet.
+        if len(borrowed) == len(models):
+            sparing = functools.partial(memory.free_memory, keep_loaded=resident_entries())
+            stack.enter_context(overridden(memory, free_memory=sparing))
+        is_sampling = any(loan.run and loan.run.takes_code for loan in borrowed.values())
+        stock(residents, memory_required if is_sampling else 0, *args, **kwargs)
+    reload = functools.partial(_load_models, stock, models, memory_required, *args, **kwargs)
+    for loan in borrowed.values():
+        loan.load_on_workers(reload)
+    return None
+
+
+def _load_weights(stock: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a node that goes round ComfyUI's memory manager, as with `patch_model`."""
+    if loan := loan_of(patcher):
+        loan.give_back(patcher)
+    return stock(patcher, *args, **kwargs)
