@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from itertools import islice
 
+import comfy.model_management
+
 from ..changes.sweep import Entries, Entry, Sweep, is_from_a_node
 from ..cluster.pool import Pool
 from ..protocol.api import WorkerApi
@@ -45,7 +47,13 @@ class ReplacedCode:
             self._later = {}
         first = self._sweep.first
         if self._asked < len(first):
-            self._from_the_start |= self._compare(dict(islice(first.items(), self._asked, None)))
+            found = self._compare(dict(islice(first.items(), self._asked, None)))
+            # As it is imported, ComfyUI picks other kernels for CPU workers than for its own GPU.
+            own_kind = comfy.model_management.get_torch_device().type
+            is_alike = self._pool.devices[0].startswith(own_kind)
+            self._from_the_start |= {
+                p: entry for p, entry in found.items() if is_alike or is_from_a_node(entry.value)
+            }
             self._asked = len(first)
         if new := {p: entry for p, entry in changed.items() if (p, entry.mark) not in self._later}:
             found = self._compare(new)

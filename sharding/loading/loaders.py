@@ -111,7 +111,7 @@ class _Recording:
                 undo.callback(wrap(comfy.sd, name, functools.partial(self._call, name)))
             undo.callback(wrap(comfy.sd.VAE, "__init__", self._make_vae))
             undo.enter_context(overridden(comfy.utils, load_torch_file=self._open))
-            undo.enter_context(deferring_weights())
+            undo.enter_context(deferring_weights(self._opened))
             undo.enter_context(fitting_vocabularies())
             yield
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -52,18 +53,32 @@ _RESTING_PLACES = (
 
 
 @contextmanager
-def deferring_weights() -> Iterator[None]:
+def deferring_weights(files: Sequence[MappedFile]) -> Iterator[None]:
     """Inside, a loader of ComfyUI's that is given deferred tensors takes no memory for weights,
-    and puts nothing on a GPU."""
+    and puts nothing on a GPU. `files` are those that it has opened by then."""
     # A noise schedule is no weight. Stable Cascade's is filled one by one: 10,000 notes to replay.
     schedule = functools.partial(undeferred, comfy.model_base.model_sampling)
     in_ram = dict.fromkeys(_RESTING_PLACES, lambda *_, **__: torch.device("cpu"))
     with (
         overridden(comfy.model_management, load_models_gpu=lambda *_, **__: None, **in_ram),
         overridden(comfy.model_base, model_sampling=schedule),
+        _naming_files(files),
         DeferredAllocations(),
     ):
         yield
+
+
+def _naming_files(files: Sequence[MappedFile]) -> AbstractContextManager[None]:
+    """To learn how fast the disk is, newer loaders ask each tensor's storage for its file. That
+    would read all deferred tensors into memory."""
+    storage: Any = sys.modules.get("comfy.storage")
+    if not hasattr(storage, "state_dict_fast_disk"):
+        return nullcontext()
+
+    def is_fast(_: Any) -> Any:
+        return storage.model_fast_disk(sorted({mapped.path for mapped in files}))
+
+    return overridden(storage, state_dict_fast_disk=is_fast)
 
 
 @contextmanager
@@ -85,7 +100,7 @@ def loading_without_weights(*files: MappedFile, lazy_layers: bool = False) -> It
         torch.no_grad(),
         _reading(files),
         without_dynamic_vram(lazy_layers),
-        deferring_weights(),
+        deferring_weights(files),
     ):
         yield
 

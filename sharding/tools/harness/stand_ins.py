@@ -66,7 +66,8 @@ class LoadOnly:
         return {"required": {"model": ("MODEL", {})}}
 
     def load(self, model: Any) -> tuple[()]:
-        comfy.model_management.load_models_gpu([model])
+        with import_module("shardweave.sharding.loading.seam").sampling(model):
+            comfy.model_management.load_models_gpu([model])
         return ()
 
 
