@@ -127,7 +127,7 @@ def test_a_vae_is_tried_again_once_a_layer_has_been_set_to_read_across_rows(comf
 
 @pytest.mark.parametrize(
     ("flag", "seam"),
-    [("fp16_vae", 0), ("fp16_vae", 0.03), pytest.param("bf16_vae", 0, marks=thorough)],
+    [("fp16_vae", 0), ("fp16_vae", 0.01), pytest.param("bf16_vae", 0, marks=thorough)],
 )
 def test_in_16_bits_a_vaes_trial_is_held_to_stocks_own_rounding(comfy, library, flag, seam):
     """The edit has each strip round in its own way, as another kernel would. A seam is more."""
