@@ -16,6 +16,7 @@ from multiprocessing.connection import wait
 from shardweave.sharding.cluster.actor import Actor
 from shardweave.sharding.cluster.pool import Pool
 from shardweave.sharding.cluster.transport import Transport
+from shardweave.sharding.parallel.tokens.trials import Trial
 from shardweave.sharding.planner import activations, search
 from shardweave.sharding.planner.what_if import HypotheticalMachine
 from shardweave.sharding.protocol.messages import Rendezvous
@@ -222,6 +223,7 @@ def _work(gpu, machine, on_cards, rank, mailboxes, pipe, hosts_ends):
     gpu.join(machine.cards, on_cards, process=rank)
     network = Network(gpu, rank, mailboxes, machine.backends)
     network.install()
+    Trial.must_show_a_change = False  # a large result reads as zeros: see Note [Values]
     if machine.plant:
         machine.plant(rank)
     backend = "shared_memory" if machine.shares_memory else "torch"

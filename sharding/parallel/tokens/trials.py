@@ -110,6 +110,7 @@ def run(
 
 class Trial:
     fewest_tokens = 37
+    must_show_a_change = True
 
     def __init__(
         self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], written: Sequence[Tensor]
@@ -164,7 +165,7 @@ class Trial:
                 return None
             forms.append((axis, order_of(full)))
 
-        has_changed = False
+        has_changed = not self.must_show_a_change
         for own, others in ((1.0, _LOUDER), (_QUIET, self._loud), (self._loud, _QUIET)):
             alike = plain if own == 1 else among(own, own)[0]
             for one, other, (axis, _) in zip(alike, among(own, others)[0], forms, strict=True):
@@ -172,7 +173,7 @@ class Trial:
                 if differs.index_select(axis, index).any():
                     return None
                 has_changed = has_changed or bool(differs.any())
-        return Rule(guess, tuple(forms[:results])) if has_changed else None
+        return Rule(guess, tuple(forms[:results])) if forms and has_changed else None
 
     def guesses(self) -> Iterator[Guess]:
         """A dimension as long as the tokens may be a width all the same. Those guesses that cut
