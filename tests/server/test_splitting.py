@@ -1,10 +1,12 @@
 """What a split of tokens, rows or strips could get wrong, with nothing to show for it."""
 
+import re
+
 import pytest
 import torch
 
 from shardweave.sharding.tools.harness.graph import Graph
-from shardweave.sharding.tools.harness.server import JobFailed, relative_error
+from shardweave.sharding.tools.harness.server import relative_error
 from support import twins, vaes
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus
 from support.scene import FLUX2, WAN, third_party
@@ -48,12 +50,18 @@ def test_a_weight_function_may_use_tokens_that_a_patch_has_kept(comfy):
         ("one_worker_skips_blocks", ULYSSES),
         ("one_worker_skips_blocks", UNSPLIT),
         ("one_worker_scales", RING),
+        ("one_worker_has_other_gains", ULYSSES),
     ],
-    ids=["tokens", "rows and weights", "the same exchanges"],
+    ids=["tokens", "rows and weights", "the same exchanges", "the same operations"],
 )
 def test_workers_whose_paths_differ_find_that_out(comfy, patch, layout):
-    with pytest.raises(JobFailed, match="take different paths"):
-        comfy.ours(patched(patch, steps=1, cfg=3.0), layout)
+    comfy.forget()
+    with comfy.leaving():
+        assert comfy.compare(patched(patch, steps=2, cfg=3.0), layout).identical
+    [notice] = comfy.left_to_stock()
+    assert re.search("take different paths|other values on one worker", notice["slowdown"])
+    assert comfy.compare(WAN.but(steps=1, cfg=3.0), layout).error <= BOUND
+    assert comfy.status()["notices"] == []
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,9 @@ class Pair:
 
     def call(self, patch, others=(), is_dropped=False):
         """Runs the patch on the worker."""
-        [call], update = self.state.pack([ModelCall(arguments={"patches": [patch, *others]})], [0], True)
+        [call], update = self.state.pack(
+            [ModelCall(arguments={"patches": [patch, *others]})], [0], True
+        )
         self.worker.update(update)
         result = self.worker.open(call).arguments["patches"][0]()
         changes = self.worker.mirror.write({})

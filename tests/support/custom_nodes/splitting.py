@@ -72,6 +72,10 @@ def one_worker_scales(model):
     after_block(model, 1, lambda x: x * (2.0 if is_second_worker() else 0.5))
 
 
+def one_worker_has_other_gains(model):
+    after_block(model, 1, lambda x: x * torch.full(x.shape[-1:], 0.5 + is_second_worker()))
+
+
 class SplittingPatch:
     RETURN_TYPES = ("MODEL",)
     FUNCTION = "run"
