@@ -1,4 +1,7 @@
-"""One ComfyUI server for each release, shared by all tests, and one pool for each size."""
+"""One ComfyUI server for each release, shared by all tests, and one pool for each size.
+
+docs/contributing.md explains the marks that place a test.
+"""
 
 import contextlib
 import os
@@ -86,8 +89,8 @@ def place(item):
 def pytest_collection_modifyitems(config, items):
     items.sort(key=place)
     for item in items:
-        host, workers = place(item)
-        if host == 0 or (host == -1 and workers == 2):
+        host, _ = place(item)
+        if host == 0 or "simulate" in item.fixturenames:  # together, half of the default run
             item.add_marker(pytest.mark.first_lane)
     yield  # -m and -k now make their selection
     part, parts = map(int, config.getoption("part").split("/"))

@@ -97,7 +97,6 @@ def test_over_a_slow_link_workers_stream_from_ram_and_send_nothing(
     assert comfy.pids() == [worker["pid"] for worker in workers]
 
 
-@pytest.mark.thorough
 def test_over_a_slow_link_blocks_that_move_are_read_from_the_file_again(comfy, rooms):
     rooms(9, 9)
     comfy.ours(DEEP, None)
@@ -107,7 +106,6 @@ def test_over_a_slow_link_blocks_that_move_are_read_from_the_file_again(comfy, r
     assert comfy.probe("weight_bytes_sent") == before
 
 
-@pytest.mark.thorough
 def test_over_a_slow_link_the_first_load_waits_to_see_that_there_is_cfg(comfy, rooms):
     """Placed for one row, all blocks would go to one worker, and be read and merged again."""
     rooms(9, 9)

@@ -67,7 +67,6 @@ def test_the_attention_kernel_that_a_file_names_runs(comfy, library):
     assert change > 10 * BOUND
 
 
-@pytest.mark.thorough
 def test_the_attention_kernel_that_a_lora_names_runs_and_leaves_the_rows_free(comfy):
     scene = SCENE.but(rewire=third_party("chooses_a_kernel"))
     plan, change = compare_edited(comfy, releases.CHOSEN_KERNELS, scene)

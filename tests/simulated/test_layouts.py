@@ -295,7 +295,6 @@ def reservation(simulate, model, degrees):
     return beside_weights(simulate(Machine((RTX_3090,) * degrees.tokens), job))
 
 
-@pytest.mark.thorough
 def test_eight_workers_on_ring_get_their_peak_and_less_than_twice_it(simulate):
     peak, reserved = reservation(simulate, "Wan, 720p", Degrees(1, 8, 1))
     assert peak <= reserved < 2 * peak
