@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from shardweave.sharding.tools.harness.server import JobFailed, relative_error
+from shardweave.sharding.tools.harness.server import relative_error
 from support.comfy import BOUND, RING, ULYSSES
 from support.scene import FLUX2, WAN, third_party
 

@@ -106,14 +106,6 @@ def dynamic_vram_patches():
     ]
 
 
-def nvfp4_product(a, b, tensor_scale_a, tensor_scale_b, block_scale_a, block_scale_b, **options):
-    """torch has no such kernel for a CPU."""
-    dtype = options["out_dtype"]
-    a = comfy_kitchen.dequantize_nvfp4(a, tensor_scale_a, block_scale_a, dtype)
-    b = comfy_kitchen.dequantize_nvfp4(b, tensor_scale_b, block_scale_b, dtype)
-    return torch.nn.functional.linear(a, b, options["bias"])
-
-
 def switch(
     worker,
     flags=(),
@@ -147,6 +139,8 @@ def switch(
     if fp8_matmul:
         patches.append((memory, "SUPPORT_FP8_OPS", True))
     if nvfp4_matmul:
+        from cpu_kernels import nvfp4_product
+
         patches += [
             (memory, "supports_nvfp4_compute", lambda *_: True),
             (comfy_kitchen, "scaled_mm_nvfp4", nvfp4_product),
