@@ -154,3 +154,18 @@ def test_in_16_bits_a_vaes_trial_is_held_to_stocks_own_rounding(comfy, library, 
     assert len(notices) == bool(seam)
     assert torch.equal(ours, stock) == bool(seam)
     assert relative_error(ours, exact) < 1.25 * relative_error(stock, exact)
+
+
+def test_a_vae_that_nothing_has_changed_is_tried_once(comfy, library):
+    def workflow(graph, loaders):
+        vae = loaders.load("VAELoader", vae_name=vaes.write(library, "wan21"))
+        graph.save_image(graph.add("VAEDecode", samples=graph.latent((1, 16, 1, 5, 3)), vae=vae))
+
+    comfy.start_workers(2)
+    comfy.forget()
+    totals = [sum(comfy.probe("exchanged_bytes"))]
+    for _ in range(2):
+        twins.ours(comfy, workflow, cpus(2))
+        totals.append(sum(comfy.probe("exchanged_bytes")))
+    # The trial's input is as large as this one.
+    assert 0 < totals[2] - totals[1] < 0.6 * (totals[1] - totals[0])
