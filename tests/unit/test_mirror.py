@@ -30,6 +30,14 @@ LARGE = 20_000
 TOTAL = 0
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """As on a worker, or each end of a run would walk all that torch and ComfyUI have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 class Pair:
     """A run's state and one worker's. It stands for the weights and the snapshot too."""
 
