@@ -75,7 +75,8 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
             return (torch.compiler.disable if is_hidden else _itself), (inner,)
         if (ordinary := dynamic_vram.reduce(obj)) is not NotImplemented:
             return ordinary
-        reduced = super().reducer_override(obj)
+        is_namesake = type(obj) is FunctionType and _bears_anothers_name(obj)
+        reduced = (self._dynamic_function_reduce if is_namesake else super().reducer_override)(obj)
         if type(obj) is FunctionType and obj.__closure__ and reduced is not NotImplemented:
             return self._sharing_cells(obj.__closure__, reduced)
         return reduced
@@ -226,6 +227,14 @@ def _node_folders() -> tuple[str, ...]:
     import folder_paths  # it makes folders when it is imported, which no worker should do
 
     return tuple(os.path.join(p, "") for p in folder_paths.get_folder_paths("custom_nodes"))
+
+
+def _bears_anothers_name(function: FunctionType) -> bool:
+    """Whether its name may lead to another function on a worker: that which a node has replaced
+    with it, under `functools.wraps` or by `exec` in one of ComfyUI's files."""
+    home = str(function.__globals__.get("__name__"))
+    is_from_text = function.__code__.co_filename == "<string>" and home.startswith("comfy.")
+    return is_from_text or home in cloudpickle.list_registry_pickle_by_value()
 
 
 def _itself(value: T) -> T:

@@ -7,7 +7,6 @@ So it does not matter who has replaced a function, or when.
 from __future__ import annotations
 
 import functools
-import os
 import pkgutil
 import re
 import sys
@@ -40,6 +39,8 @@ _OF_THE_PROCESS = re.compile(
     rf"|{FLAGS}/(cpu|cuda_malloc)"
 )
 """What each process does in its own way: memory, devices and progress."""
+_LEFT_BY_DYNAMO = re.compile(r"__\w+_\d\w*|\w*_\d+_c\d+")
+"""`torch.compile` keeps its graphs under such names, in the files that it has traced."""
 _CODE_AND_DEFAULTS = (attrgetter("__code__"), attrgetter("__defaults__"))
 
 REMOVED = object()
@@ -173,17 +174,21 @@ def _entry(place: Place, value: Any, is_new: bool = False) -> Entry | None:
     is_dynamos = key.startswith("torch") and _home(inner).startswith("torch._dynamo")
     if (
         is_dynamos
+        or _LEFT_BY_DYNAMO.fullmatch(name)
         or issubclass(type(value), ModuleType)
         or _OF_THE_PROCESS.fullmatch(f"{key}/{name}")
     ):
         return None
     text = None if is_code else _plain_text(value)
     is_setting = text is not None
+    # A class that is defined anew under its own name would be pickled by that name.
+    is_namesake = is_new and isinstance(value, type) and _name_of(value) == f"{key}:{name}"
     if text is None:
         # Of two objects that are no functions, only their identity tells that they are equal.
-        is_opaque = is_new and not callable(inner) and value is not REMOVED
+        is_opaque = is_namesake or (is_new and not callable(inner) and value is not REMOVED)
         text = str(id(value)) if is_opaque else _code_text(inner)
-    return Entry(value, zlib.crc32(text.encode(errors="replace")), is_setting, value is not REMOVED)
+    mark = zlib.crc32(text.encode(errors="replace"))
+    return Entry(value, mark, is_setting, can_be_sent=value is not REMOVED and not is_namesake)
 
 
 def _unwrapped(value: Any) -> Any:
@@ -211,7 +216,8 @@ def _name_of(kind: type) -> str:
 def _code_text(value: Any) -> str:
     if type(value) is FunctionType:
         code = value.__code__
-        where = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}:{code.co_name}"
+        is_from_text = code.co_filename == "<string>"
+        where = f"{_home(value)} {is_from_text} {code.co_firstlineno} {code.co_name}"
         wrapped = vars(value).get("__wrapped__")
         inner = "" if wrapped is None else _code_text(_unwrapped(wrapped))
         return f"{where} {_plain_text(value.__defaults__)} {inner}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import comfy.utils
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..changes.verdict import NeedsStock
+from ..errors import CheckpointError
 from ..tensors.deferred import READER, Deferred, bytes_of, gguf_formats, plain, whole_source
 from ..tensors.views import as_bytes
 from ..tensors.weights import Absent, Recipe, Slot, slots_of, take_apart
@@ -33,8 +35,15 @@ class _Part(NamedTuple):
         notes = self.notes
         return self.tensor.notes is notes and notes.writes is self.writes and notes.memory is None
 
-    def first_values(self) -> Tensor:
-        return Deferred(self.place, type(self.notes)(self.writes)).compute()
+    def equals(self, now: Tensor) -> bool:
+        """Whether that tensor has this one's first values."""
+        memory = self.notes.memory
+        if memory is not None and _is_read_only(memory.untyped_storage()):
+            given = Deferred(self.place, self.notes).hold()
+            if not isinstance(now, Deferred) and _address(now) == _address(given):
+                return True  # comparing would read the whole file
+        first = Deferred(self.place, type(self.notes)(self.writes)).compute()
+        return torch.equal(as_bytes(plain(now)).cpu(), as_bytes(first.to(now.dtype)))
 
 
 class _Weight(NamedTuple):
@@ -57,17 +66,14 @@ class _Weight(NamedTuple):
         cast = vars(self.slot.module).get(f"{self.slot.name}_comfy_model_dtype")
         if recipe.dtype not in (self.recipe.dtype, cast) or recipe.context != self.recipe.context:
             return False
-        firsts = (part.first_values() for part in self.parts)
-        return all(
-            torch.equal(as_bytes(plain(one)).cpu(), as_bytes(first.to(one.dtype)))
-            for one, first in zip(tensors, firsts, strict=True)
-        )
+        return all(part.equals(one) for part, one in zip(self.parts, tensors, strict=True))
 
 
 class FileWeights:
-    def __init__(self, network: torch.nn.Module) -> None:
+    def __init__(self, network: torch.nn.Module, paged_from: Sequence[MappedFile] = ()) -> None:
         """Make it as stock's loader returns. The few plain weights become deferred too, so that
-        every write to any of them shows."""
+        every write to any of them shows. `paged_from` are its files, under dynamic VRAM."""
+        self._paged_from = paged_from
         self.slots = slots_of(network)
         self._weights: dict[str, _Weight] = {}
         deferred: dict[int, Tensor] = {}
@@ -85,10 +91,11 @@ class FileWeights:
         self._edits_seen = -1
         self._edited: dict[str, Tensor] = {}
 
-    def give_back(self, files: tuple[MappedFile, ...] = ()) -> None:
+    def give_back(self) -> None:
         """Makes the weights ordinary tensors, for stock to load. Where dynamic VRAM is to page
-        them in from `files`, they are those that stock's own reader maps. A GGUF's stay deferred,
-        or they would take several times the file's size."""
+        them in, they are those that stock's own reader maps. A GGUF's stay deferred, or they would
+        take several times the file's size."""
+        files = self._paged_from
         mappings = {id(t): (mapped, name) for mapped in files for name, t in mapped.tensors.items()}
         read = functools.cache(_stocks_tensors)
         for weight in self._weights.values():
@@ -102,7 +109,8 @@ class FileWeights:
                 source = whole_source(part) if part.notes.memory is None else None
                 if source is not None and READER in vars(source) and id(source) in mappings:
                     mapped, name = mappings[id(source)]
-                    part.notes.memory = as_bytes(read(mapped)[name])
+                    if (stocks := read(mapped).get(name)) is not None:
+                        part.notes.memory = as_bytes(stocks)
             held = [part.hold() if isinstance(part, Deferred) else part for part in parts]
             with torch.inference_mode(weight.tensor.is_inference()), torch.no_grad():
                 weight.slot.set(weight.slot.adopt(recipe.build(held)))
@@ -141,6 +149,15 @@ class FileWeights:
         return next((k for k in keys if not self._weights[k].has_first_values(lent[k])), None)
 
 
+def _is_read_only(storage: torch.UntypedStorage) -> bool:
+    """Dynamic VRAM's mapping of a file is."""
+    return hasattr(storage, "_comfy_tensor_file_slice")
+
+
+def _address(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def _only_deferred(tensors: list[Tensor]) -> list[Deferred]:
     return [tensor for tensor in tensors if isinstance(tensor, Deferred)]
 
@@ -154,7 +171,10 @@ def _all_deferred(slot: Slot, tensor: Tensor) -> Tensor:
 
 
 def _stocks_tensors(mapped: MappedFile) -> dict[str, Tensor]:
-    mapped.check_path()
+    try:
+        mapped.check_path()
+    except CheckpointError:  # it has been deleted or replaced, and only our descriptor leads to it
+        return {}
     tensors: dict[str, Tensor] = comfy.utils.load_torch_file(mapped.path)
     return tensors
 
@@ -180,8 +200,7 @@ def _keep_if_held(weight: _Weight, reference: Any, storages: list[Any]) -> bool:
     is_held = False
     for part, storage in zip(weight.parts, storages, strict=True):
         alive = storage and storage()
-        # Dynamic VRAM's mapping is read-only.
-        if alive is not None and not hasattr(alive, "_comfy_tensor_file_slice"):
+        if alive is not None and not _is_read_only(alive):
             part.notes.memory = bytes_of(alive)
             is_held = True
     tensor = reference()

@@ -7,7 +7,7 @@ and merged when it is first used. A block's weights are too large for that: stoc
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -46,6 +46,11 @@ class HostLayers:
         """The weights that have been used here, each with a checksum, which shows a write."""
         self._patches = WeightPatches()
         self._may_leave = True
+
+    @property
+    def modules(self) -> Iterable[Module]:
+        """Those with weights of their own."""
+        return self._keys.keys()
 
     @contextmanager
     def lending(self, run: Any, edited: dict[str, Tensor]) -> Iterator[None]:

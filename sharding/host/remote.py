@@ -6,7 +6,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NoReturn, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import comfy.model_management
 import torch
@@ -95,9 +95,8 @@ class BorrowedRun(Run[Inputs, Outputs]):
         self.is_active = False
         self.has_left = False
         """Whether stock has taken over in mid-run."""
-        self.leave: Callable[[Exception], None] = _raise
-        """Gives the model back to stock in mid-run, and returns. By default it ends the run with
-        the error, so that stock can do all of it again."""
+        self.leave: Callable[[Exception], None]
+        """Gives the model back to stock in mid-run, and returns. The loan sets it."""
         self.undo = contextlib.ExitStack()
         self._edited: dict[str, Tensor] = {}
         self._code: object = None
@@ -213,6 +212,8 @@ class BorrowedRun(Run[Inputs, Outputs]):
     @contextlib.contextmanager
     def running(self, work: Workload) -> Iterator[Schedule]:
         """For a kind that is loaded when it is called."""
+        if not self.is_active:  # a node's code has made it leave, between two of our steps
+            raise NeedsStock("It has been given back.")
         self.runtime.start_workers(self.layout.devices)
         self._evict_stock_models(work)
         self.open()
@@ -298,7 +299,3 @@ class BorrowedRun(Run[Inputs, Outputs]):
         activations = work.row_bytes + memory.extra_reserved_memory()
         needed = self.weights.missing_bytes() + max(activations, memory.minimum_inference_memory())
         memory.free_memory(needed, self.device, keep_loaded=resident_entries())
-
-
-def _raise(error: Exception) -> NoReturn:
-    raise error

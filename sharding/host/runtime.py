@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import comfy.model_management
 from comfy_execution.utils import get_executing_context
@@ -16,8 +17,10 @@ from .accounts import MemoryAccounts
 from .eviction import Residents
 from .job import Job, Notice, latest_job_id, running_job
 from .progress import doing
-from .replaced_code import ReplacedCode
 from .status import CallStatus, RunStatus
+
+if TYPE_CHECKING:
+    from .replaced_code import ReplacedCode
 
 
 class Runtime:
@@ -27,7 +30,6 @@ class Runtime:
         self.pool = pool
         self.accounts = MemoryAccounts(pool)
         self.residents = Residents(pool, self.accounts)
-        self.code = ReplacedCode(pool)
         self._job = Job()
         self._last_call: CallStatus | None = None
         self._last_run: RunStatus | None = None
@@ -35,6 +37,12 @@ class Runtime:
         self._splits: dict[ModelFile, str] = {}
         self.splits_noted = 0
         """It grows whenever `latest_split` has a new answer."""
+
+    @cached_property
+    def code(self) -> ReplacedCode:
+        from .replaced_code import ReplacedCode  # the pack loads without its requirements
+
+        return ReplacedCode(self.pool)
 
     @property
     def job(self) -> Job:

@@ -168,15 +168,18 @@ class _Recording:
                         dynamic_vram=is_dynamic,
                         lazy_layers=has_lazy_layers and not is_dynamic,
                     ),
-                    _born(patcher.model, NETWORK if kind is DiffusionModel else ""),
+                    _born(patcher, NETWORK if kind is DiffusionModel else "", files),
                 )
             )
         return made
 
 
-def _born(model: torch.nn.Module, network_path: str) -> Born:
+def _born(patcher: Any, network_path: str, files: list[MappedFile]) -> Born:
+    model = patcher.model
     with torch._C.DisableTorchFunction():  # out of the sight of `DeferredAllocations`
-        weights = FileWeights(model.get_submodule(network_path))
+        weights = FileWeights(
+            model.get_submodule(network_path), files if patcher.is_dynamic() else ()
+        )
         return Born(Detector(model, network_path), weights)
 
 

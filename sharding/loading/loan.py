@@ -13,6 +13,7 @@ from typing import Any
 import comfy.model_management
 from comfy.patcher_extension import CallbacksMP
 from torch import Tensor
+from torch.utils._pytree import tree_flatten
 
 from ..changes.verdict import NeedsStock
 from ..errors import WorkerRaisedError
@@ -20,11 +21,16 @@ from ..host.authors import Authors, note_clones, running_node, suspects
 from ..host.job import Notice
 from ..host.remote import CAUSES_TO_LEAVE, BorrowedRun, Remote
 from ..host.runtime import Runtime
-from ..monkeypatch import on_instance
+from ..monkeypatch import StandIn, on_instance
+from .node_end import at_nodes_end
 
 log = logging.getLogger("shardweave")
 
 _SOCKETS = {"diffusion": "MODEL", "text_encoder": "CLIP", "vae": "VAE"}
+_READ_BY_A_LOAD = (
+    "__class__", "load_device", "patches", "object_patches", "weight_wrapper_patches",
+    "force_cast_weights", "injections", "callbacks", "forced_hooks",
+)  # fmt: skip
 
 
 class _Backups(dict[str, Any]):
@@ -44,6 +50,14 @@ class _Backups(dict[str, Any]):
         return dict, (dict(self),)
 
 
+_BY_MODEL: weakref.WeakValueDictionary[int, _Backups] = weakref.WeakValueDictionary()
+
+
+def keep_loan(clone: Any) -> None:
+    """Stock gives its copy for another device a new `backup`, though `_Again` has loaded it."""
+    clone.backup = _BY_MODEL.get(id(clone.model), clone.backup)
+
+
 def loan_of(patcher: Any) -> Loan | None:
     loan: Loan | None = getattr(getattr(patcher, "backup", None), "loan", None)
     return loan if loan and loan.model is patcher.model else None
@@ -52,6 +66,19 @@ def loan_of(patcher: Any) -> Loan | None:
 def say_if_a_copy(patcher: Any) -> None:
     if not loan_of(patcher) and (say := getattr(getattr(patcher, "backup", None), "say", None)):
         say(NeedsStock("A node has made a copy of it."))
+
+
+class _LoadsFirst(StandIn):
+    """After a run stock's model is still loaded, with its LoRAs, and its node may call it."""
+
+    def __reduce__(self) -> Any:
+        _, module = self.args
+        return functools.partial, (type(module)._call_impl, module)
+
+
+def _load_and_call(patcher: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    comfy.model_management.load_models_gpu([patcher])
+    return module._call_impl(*args, **kwargs)
 
 
 class Loan:
@@ -73,21 +100,37 @@ class Loan:
         self._causes = weakref.WeakKeyDictionary()
         """For each patcher that has left in mid-run, the circumstances and the notice."""
         self._left_for: Notice | None = None
-        patcher.backup = _Backups()
+        self._for_the_node: contextlib.ExitStack | None = None
+        """What lasts until the executing node returns: a run of its own, or `_LoadsFirst`."""
+        patcher.backup = _BY_MODEL[id(self.model)] = _Backups()
         patcher.backup.loan = self
         patcher.backup.say = functools.partial(_say, self._runtime, self._file, self._socket, None)
         note_clones(patcher)
 
     @contextlib.contextmanager
     def borrowed(self, patcher: Any, owner: Any, obstacle: str = "") -> Iterator[None]:
-        """Inside, `run` is active unless it is stock's turn. A cause that has come up in mid-run is
-        remembered if stock then succeeds, so that only the first job pays for trying."""
+        """Inside, `run` is active unless it is stock's turn."""
+        self.end_nodes_use()
         if self.run:  # a run within a run
             if self.run.patcher is not patcher:
                 self.leave(NeedsStock("A node uses two versions of it at once."))
             yield
             return
+        with self._running(patcher, owner, obstacle):
+            yield
+            was_with_workers = self.is_with_workers(patcher)
+        if was_with_workers and at_nodes_end(self.end_nodes_use):
+            self._for_the_node = contextlib.ExitStack()
+            for module in (self.remote.detector.network, *self.remote.layers.modules):
+                first = _LoadsFirst(_load_and_call, patcher, module)
+                self._for_the_node.enter_context(on_instance(module, _call_impl=first))
+
+    @contextlib.contextmanager
+    def _running(self, patcher: Any, owner: Any, obstacle: str) -> Iterator[None]:
+        """A cause that has come up in mid-run is remembered if stock then succeeds, so that only
+        the first job pays for trying."""
         self.run = run = self.remote.begin(patcher, owner)
+        run.leave = self.leave
         self._left_for = None
         circumstances = self._circumstances()
         try:
@@ -106,8 +149,29 @@ class Loan:
             prefix = run.skeleton.prefix
             self._set({k: w for k, w in run.close().items() if prefix + k not in patches})
 
+    def begin_nodes_run(self, patcher: Any) -> None:
+        """For a node that loads a diffusion model itself, to call it or only to read its sigmas."""
+        if not self.run or self.run.patcher is not patcher:
+            self.end_nodes_use()
+        if not self.run and at_nodes_end(self.end_nodes_use):
+            run = contextlib.ExitStack()
+            run.enter_context(self._running(patcher, None, ""))
+            self._for_the_node = run
+
+    def end_nodes_use(self) -> None:
+        if use := self._for_the_node:
+            self._for_the_node = None
+            self._left_for = None  # what that node has needed is no cause for a sampler
+            use.close()
+
     def is_with_workers(self, patcher: Any) -> bool:
         return bool(self.run and self.run.is_active and self.run.patcher is patcher)
+
+    def to_load_for(self, patcher: Any) -> Any:
+        """A wrapper may load a clone of the run's patcher. If nothing tells the two apart, the
+        run's own is loaded in its place."""
+        own = self.run.patcher if self.run and self.run.is_active else patcher
+        return own if own is patcher or _loaded_state(own) == _loaded_state(patcher) else patcher
 
     def load_on_workers(self, reload: Callable[[], None]) -> None:
         """In place of stock's load, which `reload` would do."""
@@ -130,19 +194,20 @@ class Loan:
         slots = self.remote.file_weights.slots
         for key in changed:  # a node's change comes after the merge, as it did in time
             slots[key].set(self.remote.layers.lent[key])
-        if self._reload and run.takes_code:
+        if self._reload:
             self._load_in_mid_run(run.patcher, self._reload)
         self._set(changed)
 
     def give_back(self, patcher: Any) -> None:
         """Call it before any load of stock's."""
+        if not self.run:
+            self.end_nodes_use()
         if self.run:
             self.leave(NeedsStock("A node loads it in ComfyUI's process.", cause=running_node()))
-        else:
+        elif not patcher.is_multigpu_base_clone:  # the first copy has had its notice
             self._say(NeedsStock("It uses the weights itself.", cause=running_node()), patcher)
         self.remote.weights.unload()
-        skeleton = self.remote.skeleton
-        self.remote.file_weights.give_back(skeleton.files if patcher.is_dynamic() else ())
+        self.remote.file_weights.give_back()
 
     def _start(self, run: BorrowedRun[Any, Any], obstacle: str) -> None:
         patcher = run.patcher
@@ -153,8 +218,6 @@ class Loan:
                 raise NeedsStock("A node such as Select Model Device has put it on the CPU.")
             self._undo_latest_load(patcher)
             run.start(functools.partial(self._take_back, patcher))
-            if run.takes_code:
-                run.leave = self.leave
         except CAUSES_TO_LEAVE as error:
             run.close()
             self._say(error, patcher)
@@ -211,6 +274,11 @@ class Loan:
 
     def _say(self, error: Exception, patcher: Any) -> Notice:
         return _say(self._runtime, self._file, self._socket, patcher, error)
+
+
+def _loaded_state(patcher: Any) -> object:
+    leaves, shape = tree_flatten([getattr(patcher, name) for name in _READ_BY_A_LOAD])
+    return shape, list(map(id, leaves))
 
 
 def _say(runtime: Runtime, file: str, socket: str, patcher: Any, error: Exception) -> Notice:

@@ -14,12 +14,13 @@ import comfy.model_patcher
 import comfy.sampler_helpers
 import comfy.samplers
 import comfy.sd
+from comfy_execution.utils import CurrentNodeContext
 
-from ..changes.ambient import apply_generators, read_generators
-from ..host.remote import CAUSES_TO_LEAVE
 from ..host.resident import resident_entries
-from ..monkeypatch import overridden, wrap
-from .loan import loan_of, say_if_a_copy
+from ..models.diffusion.forward import RemoteModel
+from ..monkeypatch import on_instance, overridden, wrap
+from .loan import keep_loan, loan_of, say_if_a_copy
+from .node_end import end_node
 
 _CALLS = {
     "CLIP": ("cond_stage_model", "encode_from_tokens", "encode_from_tokens_scheduled", "generate"),
@@ -40,6 +41,8 @@ def install() -> None:
         for method in methods:
             _wrap_once(getattr(comfy.sd, kind), method, functools.partial(_compute, network))
     _wrap_once(comfy.model_management, "load_models_gpu", _load_models)
+    _wrap_once(CurrentNodeContext, "__exit__", end_node)
+    _wrap_once(comfy.model_patcher.ModelPatcher, "clone", _clone)
     for kind in ("ModelPatcher", "ModelPatcherDynamic"):
         _wrap_once(getattr(comfy.model_patcher, kind), "load", _load_weights)
 
@@ -79,38 +82,57 @@ def _prepare_sampling(
     runs = _SAMPLING.get()
     say_if_a_copy(model)
     if runs is not None and (loan := loan_of(model)):
-        wants_weights = any(args) or any(v for k, v in kwargs.items() if k.startswith("force_"))
-        obstacle = "A node trains it, or places its weights itself." if wants_weights else ""
+        is_forced = _is_forced(args, kwargs)
+        obstacle = "A node trains it, or places its weights itself." if is_forced else ""
         runs.enter_context(loan.borrowed(model, model_options, obstacle))
     return stock(model, noise_shape, conds, model_options, *args, **kwargs)
 
 
+def _is_forced(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a load's further arguments ask for the weights themselves."""
+    return any(a is True for a in args) or any(kwargs[k] for k in kwargs if k.startswith("force_"))
+
+
 def _compute(network: str, stock: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
-    """The call of a text encoder or a VAE. Its way out is to be made again, by stock."""
+    """The call of a text encoder or a VAE."""
     patcher = getattr(owner, "patcher", None)
     loan = loan_of(patcher)
     if not loan or loan.run:
         say_if_a_copy(patcher)
         return stock(owner, *args, **kwargs)
     is_replaced = getattr(owner, network) is not loan.model
+    if is_replaced and (first := _first_copy(patcher, getattr(owner, network))):
+        with on_instance(owner, patcher=first):
+            return _compute(network, stock, owner, *args, **kwargs)
     with loan.borrowed(patcher, owner, "A node has replaced its network." if is_replaced else ""):
-        if loan.is_with_workers(patcher):
-            generators = read_generators(loan.remote.device)
-            try:
-                return stock(owner, *args, **kwargs)
-            except CAUSES_TO_LEAVE as error:
-                loan.leave(error)
-            apply_generators(generators, loan.remote.device)
         return stock(owner, *args, **kwargs)
+
+
+def _first_copy(patcher: Any, network: Any) -> Any:
+    """Select CLIP Device gives a `CLIP` the patcher of a second copy, and yet stock computes with
+    the first. Unless there are patches, which would then go astray, its patcher serves as well."""
+    if patcher.load_device.type == "cpu" or patcher.hook_patches or patcher.patches:
+        return None
+    if patcher.injections or patcher.weight_wrapper_patches:
+        return None
+    first = patcher
+    while first and first.model is not network:
+        first = first.parent
+    return first if first and first.object_patches == patcher.object_patches else None
 
 
 def _load_models(
     stock: Callable[..., Any], models: Any, memory_required: float = 0, *args: Any, **kwargs: Any
 ) -> Any:
     """A borrowed model is loaded on the workers. Any other of ours gets its weights back."""
-    models = list(models)
+    models = [loan.to_load_for(each) if (loan := loan_of(each)) else each for each in models]
     loans = [(patcher, loan) for patcher in models if (loan := loan_of(patcher))]
+    may_borrow = not _SAMPLING.get() and not _is_forced(args, kwargs)
     for patcher, loan in loans:
+        if may_borrow and isinstance(loan.remote, RemoteModel):
+            loan.begin_nodes_run(patcher)
+        else:
+            loan.end_nodes_use()
         if not loan.is_with_workers(patcher):
             loan.give_back(patcher)
     borrowed = {patcher: loan for patcher, loan in loans if loan.is_with_workers(patcher)}
@@ -131,6 +153,12 @@ def _load_models(
     for loan in borrowed.values():
         loan.load_on_workers(reload)
     return None
+
+
+def _clone(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    clone = stock(*args, **kwargs)
+    keep_loan(clone)
+    return clone
 
 
 def _load_weights(stock: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:

@@ -171,6 +171,9 @@ class Absent(Tensor):
     def data_ptr(self) -> int:
         return self.fetched().data_ptr()
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.fetched().untyped_storage()
+
     def tolist(self) -> Any:
         return self.fetched().tolist()
 

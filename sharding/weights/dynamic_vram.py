@@ -30,6 +30,8 @@ PRELOADED_BYTES = 16 * 1024
 AIMDO_STATE = re.compile(
     r"_v(_.*)?|_pins?(_.*)?|_prefetch|dynamic_(vbars|pins|patchers)|.*_lowvram_function"
 )
+_DTYPE_IN_VRAM = "shardweave_dtype_in_vram"
+"""On a layer whose FP8 weight stock widens, merges its LoRAs into, and narrows for each use."""
 
 
 def casts(module: torch.nn.Module) -> bool:
@@ -43,6 +45,7 @@ def multiply_as_assigned(weight: Slot, in_file: Tensor) -> None:
     if is_plain_fp8_matmul(layer):
         layer.__class__ = comfy.ops.manual_cast.Linear
     elif isinstance(layer, comfy.ops.fp8_ops.Linear) and in_file.dtype == torch.float8_e4m3fn:
+        vars(layer)[_DTYPE_IN_VRAM] = layer.weight.dtype
         weight.set(weight.adopt(Deferred.of(in_file)))
         weight.reshape(in_file.shape, in_file.dtype)
 
@@ -60,6 +63,8 @@ def merge(
     weight: Tensor, module: torch.nn.Module, name: str, patches: list[Any], dtype: torch.dtype
 ) -> Tensor:
     """The weight as stock leaves it in VRAM after its first use, by stock's own code."""
+    if weight.dtype == torch.float8_e4m3fn and (wide := vars(module).get(_DTYPE_IN_VRAM)):
+        return merge(weight.to(wide), module, name, patches, dtype).to(weight.dtype)
     memory = comfy.memory_management
     buffer = empty_bytes(memory.vram_aligned_size(weight), weight.device)
     [staged] = memory.interpret_gathered_like([weight], buffer)

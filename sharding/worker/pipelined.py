@@ -17,7 +17,7 @@ from ..parallel.pipeline import Pipeline
 from ..planner.placement import BlockPlacement
 from ..protocol.messages import ComponentCall, MergeGroup
 from ..weights.merge import WeightPatches, merged
-from ..weights.structure import other_methods
+from ..weights.structure import late_bound, other_methods
 from .sharded import ShardedModel
 
 
@@ -63,7 +63,7 @@ class PipelinedModel(ShardedModel):
 
     def run_with(self, block: str | None, owner: Any, method: str) -> None:
         """Has a method run on the holder of a block, or else on the first worker."""
-        vars(owner)[method] = functools.partial(self._run, block, getattr(owner, method))
+        vars(owner)[method] = functools.partial(self._run, block, late_bound(owner, method))
 
     def _hook_block(self, path: str) -> None:
         block = self.skeleton.network.get_submodule(path)

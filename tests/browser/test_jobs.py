@@ -44,12 +44,12 @@ def slowed(front, comfy):
     graph = Graph()
     for file, device in ((name, "cpu"), (plain, "default")):
         clip = graph.add(LOADER, clip_name=file, type="stable_diffusion", device=device)
-        graph.add("PreviewAny", source=clip)
+        graph.add("PreviewAny", source=graph.add("CLIPTextEncode", clip=clip, text="a fox"))
     comfy.forget()
     front.open_prompt(graph.nodes)
     return (
-        f"{MARKUP}.safetensors: With device=cpu, it runs in ComfyUI's own process, on the CPU. "
-        "Set device=default on its loader."
+        f"{MARKUP}.safetensors: Its loader has device=cpu. So {MARKUP}.safetensors runs in ComfyUI "
+        "itself, at the speed and in the memory of one device. Set device=default there."
     )
 
 

@@ -67,7 +67,8 @@ def test_it_uses_the_samplers_pool_and_leaves_its_model_loaded(comfy, library):
 
 
 def test_a_vae_that_a_node_has_changed_is_decoded_here(comfy, library):
-    both(comfy, library.wan_vae(), (1, 16, 1, 11, 9), cpus(2), change=True)
+    with comfy.leaving():
+        both(comfy, library.wan_vae(), (1, 16, 1, 11, 9), cpus(2), change=True)
 
 
 @pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "before_torch_1_6"])

@@ -104,7 +104,7 @@ def test_gguf_is_never_rounded_to_fp8(comfy, flag):
     with comfy.like_a_gpu(flags=flags):
         job = comfy.ours(scene.but(weight_dtype="fp8_e4m3fn"), UNSPLIT)
     assert torch.equal(job.latent, stock)
-    assert "weight_dtype=fp8_e4m3fn has no effect on a GGUF file" in job.log
+    assert "weight_dtype has no effect on a GGUF file" in job.log
 
 
 @pytest.mark.by_default("mixed", "gguf")
@@ -312,7 +312,9 @@ def test_a_vae_whose_file_is_deleted_decodes_in_tiles_as_in_stock(comfy, library
     graph.save_image(graph.add("ShardweaveVAEDecode", vae=vae, **inputs))
     comfy.start_workers(2)
     pids = comfy.pids()
-    assert torch.equal(*comfy.run(graph).latents)
+    with comfy.leaving():
+        assert torch.equal(*comfy.run(graph).latents)
+    assert bool(comfy.left_to_stock()) == (loader == "VAELoader")  # it cannot be read again
     assert not target.exists()
     assert comfy.pids() == pids
 

@@ -309,3 +309,12 @@ def test_rows_and_tokens_are_split_at_once_under_patches(comfy):
     assert result.degrees == {"ulysses": 2, "replicas": 2}
     assert result.plan == "learned."
     assert notices(comfy) == []
+
+
+@pytest.mark.serverless
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_clone_that_a_wrapper_loads_is_left_to_stock_only_if_it_differs(comfy, is_changed):
+    scene = WAN.but(rewire=other_packs(("loads_a_clone", {"is_changed": is_changed})))
+    with comfy.leaving():
+        assert comfy.compare(scene, ULYSSES).error <= BOUND
+    assert bool(comfy.left_to_stock()) == is_changed

@@ -83,7 +83,7 @@ def test_a_sampler_from_a_file_loaded_by_path_works(comfy):
 @pytest.mark.parametrize(
     ("patch", "reason"),
     [
-        ("copies_deeply", r"has made a copy of it"),
+        ("copies_deeply", r"has replaced the whole network"),
         ("unpicklable", r"locked_attention.*cannot be sent to the workers"),
         ("replaces_a_weight", r"changed the weight blocks\.0\.modulation"),
         ("copies_to_a_device", r"MultiGPU CFG Split has copied it"),

@@ -146,7 +146,9 @@ def test_a_saved_checkpoint_holds_its_merges(comfy, library):
         graph.add("CheckpointSave", **parts, filename_prefix="saved_whole")
 
     for layout in (None, cpus(2)):
-        twins.ours(comfy, workflow, layout)
+        with comfy.leaving():
+            twins.ours(comfy, workflow, layout)
+    assert comfy.left_to_stock()[0]["cause"].startswith("CheckpointSave (node")
     stock, ours = map(load_file, sorted(comfy.base.glob("output/saved_whole*")))
     assert_close(ours, stock, rtol=0, atol=0)
 

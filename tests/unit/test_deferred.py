@@ -10,7 +10,6 @@ from torch.profiler import ProfilerActivity, profile
 
 from shardweave.sharding.errors import CheckpointError
 from shardweave.sharding.tensors.deferred import Deferred, DeferredAllocations, plain
-from shardweave.sharding.tensors.encoded import Encoded, Encoding
 from shardweave.sharding.tools.harness import synthetic
 
 pytestmark = pytest.mark.quick
@@ -76,16 +75,14 @@ def test_a_module_of_deferred_weights_can_be_cast_copied_and_given_new_data():
     with torch.no_grad(), DeferredAllocations():
         got = build()
     for name, wanted in build().items():
-        assert isinstance(got[name], Deferred)
-        torch.testing.assert_close(plain(got[name]), wanted, rtol=0, atol=0)
+        torch.testing.assert_close(got[name], wanted, rtol=0, atol=0)
 
 
-def test_asking_for_a_storage_computes_nothing():
-    """ComfyUI after 0.33 looks on each tensor's storage for the file that it came from."""
-    unreadable = torch.empty(4, 8, dtype=torch.float16, device="meta")
-    for tensor in (Deferred.of(unreadable), Encoded(unreadable, (4, 8), Encoding(torch.float32))):
-        assert tensor.untyped_storage().nbytes() == 32 * tensor.element_size()
-        assert getattr(tensor.untyped_storage(), "_comfy_source_path", None) is None
+def test_a_write_through_a_deferred_tensors_address_reaches_it_and_its_views():
+    tensor = Deferred.of(torch.ones(2, 4))
+    view = tensor[1]
+    tensor.numpy()[1] = 3
+    assert view.tolist() == [3, 3, 3, 3]
 
 
 def test_torchs_own_kernels_keep_real_buffers():

@@ -102,5 +102,5 @@ def test_a_weight_that_is_elsewhere_raises_when_used():
     layer = torch.nn.Linear(4, 3)
     slots_of(layer)["weight"].clear()
     assert layer.state_dict()["weight"].shape == (3, 4)
-    with pytest.raises(PatchError, match="used the weight weight directly"):
+    with pytest.raises(PatchError, match="uses the weight weight outside its block"):
         layer(torch.ones(4))

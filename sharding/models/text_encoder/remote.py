@@ -54,7 +54,13 @@ class EncodingRun(BorrowedRun[Serialized[EncoderCall], _Result]):
         stand_ins = {method: StandIn(self._compute, method) for method in methods}
         self.undo.enter_context(on_instance(self.network, **stand_ins))
 
-    def _compute(self, method: str, tokens: Any, *args: Any, **kwargs: Any) -> Any:
+    def _compute(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self.or_stock(
+            lambda: self._on_workers(method, *args, **kwargs),
+            lambda: getattr(self.network, method)(*args, **kwargs),
+        )
+
+    def _on_workers(self, method: str, tokens: Any, *args: Any, **kwargs: Any) -> Any:
         self._check_vision(tokens)
         if kwargs.get("mtp"):
             self._require_no_drafts()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -72,6 +73,7 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
     def free_memory(self) -> float:
         """With none, stock takes a batch picture by picture, each of which all workers share. But
         a picture VAE with 3D convolutions, as SVD's, takes the batch for time."""
+        self.find()  # so that a run which leaves has stock's own batches
         is_temporal = any(isinstance(layer, torch.nn.Conv3d) for layer in self.network.modules())
         if self._vae.latent_dim != 2 or not is_temporal:
             return 0
@@ -134,10 +136,34 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
     def _in_tiles(self, name: str, *args: Any, **kwargs: Any) -> Tensor:
         stock = getattr(type(self._vae), name)
         method = name.partition("_")[0]
-        return tiles.spread(self, self._vae, method, lambda vae: stock(vae, *args, **kwargs))
+        generators = read_generators(self.device)
+
+        def tiled(vae: Any) -> Tensor:
+            output: Tensor = stock(vae, *args, **kwargs)
+            return output
+
+        def from_the_first_tile() -> Tensor:
+            apply_generators(generators, self.device)
+            return tiled(self._vae)
+
+        ours = functools.partial(tiles.spread, self, self._vae, method, tiled)
+        return self.or_stock(ours, from_the_first_tile)
 
     def _compute(self, method: str, whole: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Stock's `VAE` arrives here. If this runs out of memory, that goes on with tiles."""
+        return self.or_stock(
+            lambda: self._on_workers(method, whole, *args, **kwargs),
+            lambda: self._by_stock(method, whole, *args, **kwargs),
+        )
+
+    def _by_stock(self, method: str, whole: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:  # the network moves its input piece by piece
+            kwargs["device"] = self._vae.device
+        else:
+            whole = whole.to(self._vae.device)
+        return getattr(self.network, method)(whole, *args, **kwargs)
+
+    def _on_workers(self, method: str, whole: Tensor, *args: Any, **kwargs: Any) -> Any:
         buffer = kwargs.pop("output_buffer", None)
         if "device" in kwargs:
             kwargs["device"] = self.device

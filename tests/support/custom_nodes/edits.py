@@ -22,8 +22,11 @@ def apply(edits, worker=None):
     for module, name, old, new in edits:
         namespace = vars(importlib.import_module(module))
         if name is None:
+            before = set(namespace)
             exec(new, namespace)  # noqa: S102
-            undo.append(namespace.pop("undo", lambda: None))
+            own_undo = namespace.pop("undo", lambda: None)
+            undo += [functools.partial(namespace.pop, key) for key in namespace.keys() - before]
+            undo.append(own_undo)
             continue
         source = sources.get((module, name)) or inspect.getsource(namespace[name])
         assert old in source, f"{name} does not hold {old!r}"

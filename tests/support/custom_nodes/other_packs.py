@@ -489,6 +489,20 @@ def converts_a_layer(model):
     model.get_model_object("diffusion_model.text_embedding").double()
 
 
+@patch
+def loads_a_clone(model, is_changed):
+    """KJNodes' override of the memory factor loads an unchanged one."""
+
+    def wrapper(prepare, patcher, *args, **kwargs):
+        clone = patcher.clone()
+        if is_changed:
+            key = "diffusion_model.head.head.bias"
+            clone.add_patches({key: (torch.ones(clone.model.state_dict()[key].shape),)})
+        return prepare(clone, *args, **kwargs)
+
+    model.add_wrapper(comfy.patcher_extension.WrappersMP.PREPARE_SAMPLING, wrapper)
+
+
 class OtherPacksPatch:
     RETURN_TYPES = ("MODEL",)
     FUNCTION = "run"

@@ -85,7 +85,7 @@ def needs_10_gib_a_row(model):
 @patch
 def text_on_the_host(model):
     """As third-party NAG does, it embeds a prompt with the model's own layer in this process."""
-    model.model.diffusion_model.text_embedding.to(model.load_device)
+    comfy.model_management.load_models_gpu([model.parent])
     text = model.model.diffusion_model.text_embedding(torch.ones(1, 1, 4096))
 
     def replace(args, extra):
@@ -190,9 +190,9 @@ def replaces_a_weight_directly(model):
 
 @patch
 def copies_deeply(model):
-    copied = copy.deepcopy(model)
-    copied.model.diffusion_model.blocks[0].modulation.data.zero_()
-    return copied
+    network = copy.deepcopy(model.model.diffusion_model)  # stock cannot copy the model around it
+    network.blocks[0].modulation.data.zero_()
+    model.add_object_patch("diffusion_model", network)
 
 
 @patch
