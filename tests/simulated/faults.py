@@ -29,5 +29,9 @@ class OverReservation(Fault):
     """A worker's peak is above what was reserved for it."""
 
 
+class LeftToStock(Fault):
+    """A model has run in ComfyUI's own process, where the test did not expect that."""
+
+
 class Crash(Fault):
     """The code under test raised an ordinary error, or a process ended."""

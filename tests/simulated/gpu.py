@@ -55,12 +55,15 @@ class Gpu:
     def join(self, cards, on_cards, process):
         self.cards = cards
         self.index = 0
+        self.may_use_any_card = False
         self.host = Stream("the host")
         self.streams = []
         self.default_stream = self.new_stream("the compute stream")
         self._of_thread = threading.local()
         self.allocated = 0
         self.peak = 0
+        self.overflows = 0
+        """How often the card was too full. ComfyUI and comfy-aimdo may go on in silence."""
         self.registered = {}
         """RAM that was pinned with `cudaHostRegister`: address to size and buffer."""
         self.late_faults = []
@@ -102,17 +105,24 @@ class Gpu:
         used = self._on_cards[index :: len(self.cards)]
         return self.cards[index].total_memory - sum(n + CONTEXT_BYTES for n in used if n)
 
+    def taken_bytes(self):
+        """On all cards: by this process, and by the others."""
+        count = len(self.cards)
+        own = sum(self._on_cards[self._process * count : (self._process + 1) * count])
+        return own, sum(self._on_cards) - own
+
     def allocate(self, device, size, pages=None, cached=True):
         """A storage. `cached` is False for memory that does not come from torch's allocator."""
-        if device != self.device:
+        if device != self.device and not self.may_use_any_card:
             raise MixedDevices(f"a tensor is made on {device}, but this process has {self.device}")
         taken = -(-size // _ROUNDING) * _ROUNDING
-        if taken > (free := self.free_bytes(self.index)):
+        if taken > (free := self.free_bytes(device.index)):
+            self.overflows += 1
             raise torch.OutOfMemoryError(f"{device} is out of memory: {taken} > {free} bytes free.")
         owner = self.stream if cached else None
         if cached:
             self._reuse_freed_blocks(owner)
-        slot = self._process * len(self.cards) + self.index
+        slot = self._process * len(self.cards) + device.index
         self._on_cards[slot] += taken
         self.allocated += taken * cached
         self.peak = max(self.peak, self.allocated)

@@ -18,6 +18,9 @@ class Host:
 
     runtime: object
     folder: Path
+    gpu: object
+    report: object
+    """As far as the job has come."""
 
     def devices(self):
         from shardweave.sharding.host import machine

@@ -150,8 +150,8 @@ class Kernels(TorchDispatchMode):
             torch._C._pop_torch_dispatch_stack(None)
 
     def _check_devices(self, func, name, reads, written):
-        if name in ("copy_", "_foreach_copy_") or not any(tensor.is_cpu for tensor in reads):
-            return  # a process has tensors on one GPU only: see `Gpu.allocate`
+        if name in ("copy_", "_foreach_copy_") or len({tensor.device for tensor in reads}) < 2:
+            return
         takes_scalars = torch.Tag.pointwise in func.tags or name in _TAKE_CPU_SCALARS
 
         def may_be_in_ram(tensor):
@@ -160,7 +160,7 @@ class Kernels(TorchDispatchMode):
             return is_scalar or (is_index and tensor is not reads[0])
 
         placed = [t for t in reads if not (t.is_cpu and may_be_in_ram(t))] + written
-        if any(tensor.is_cpu for tensor in placed):
+        if any(tensor.is_cpu for tensor in placed) or len({t.device for t in placed}) > 1:
             described = ", ".join(f"{tuple(t.shape)} on {t.device}" for t in reads)
             raise MixedDevices(f"{name} gets {described}")
 
@@ -287,6 +287,11 @@ def _view(func, args, kwargs):
     """The meta device's kernels make views of any tensor, and need no driver."""
     if args[0].is_cpu:
         return func(*args, **kwargs)
+    if func is aten.set_.source_Storage:  # the meta kernel would resize the storage
+        tensor, storage = args
+        size = (storage.nbytes() // tensor.itemsize,)
+        place = aten.set_.source_Storage_storage_offset
+        return place._op_dk(DispatchKey.CPU, tensor, storage, 0, size, (1,))
     with torch._C._PreserveDispatchKeyGuard():
         torch._C._set_meta_in_tls_dispatch_include(True)
         return func(*args, **kwargs)

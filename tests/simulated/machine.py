@@ -31,6 +31,8 @@ class Machine:
     """Changes a worker's code before it starts. It is given the rank."""
     holds_to_reservations: bool = True
     """Turn it off for a job with several models: a reservation counts only the latest."""
+    may_leave: bool = False
+    """Whether a model may be left to stock. Otherwise that is a fault."""
 
 
 class Simulator(contextlib.ExitStack):

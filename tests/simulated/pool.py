@@ -13,6 +13,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
 
+import torch
+
 from shardweave.sharding.cluster.actor import Actor
 from shardweave.sharding.cluster.pool import Pool
 from shardweave.sharding.cluster.transport import Transport
@@ -23,7 +25,8 @@ from shardweave.sharding.protocol.messages import Rendezvous
 from shardweave.sharding.protocol.request import Reply, pack, unpack
 
 from .cards import GIB
-from .faults import Crash, Fault, OverReservation
+from .faults import Crash, Fault, LeftToStock, OverReservation
+from .kernels import SMALL
 from .network import Network
 
 FORK = multiprocessing.get_context("fork")
@@ -54,6 +57,8 @@ class Report:
     """How often the first worker issued each operation, by back end and name."""
     warnings: list[str] = field(default_factory=list)
     """Of all processes. ComfyUI only logs it when a LoRA fails to merge."""
+    left_to_stock: list[str] = field(default_factory=list)
+    """The notices that say so, which are not among the `warnings`."""
     result: object = None
 
     def of(self, method):
@@ -120,12 +125,14 @@ class SimulatedTransport(Transport):
         gpu.join(machine.cards, on_cards, process=count)
 
     def watch_host(self):
-        """Notes its warnings, and what the planner reserves."""
+        """Notes its warnings, what it leaves to stock, and what the planner reserves."""
+        from shardweave.sharding.host.job import Job
         from shardweave.sharding.host.run import Run
 
         logging.root.handlers = [_Warnings(self.report.warnings)]
         search.choose = self._noting_decision(search.choose)
         Run.reserve = self._noting_component(Run.reserve)
+        Job.notify = self._noting_way_out(Job.notify)
 
     def spawn(self, devices, variables):
         assert not self._has_spawned, "A simulated machine starts its workers once."
@@ -182,6 +189,17 @@ class SimulatedTransport(Transport):
                     f"{usage.reserved / GIB:.2f} were reserved, {usage.weights / GIB:.2f} of "
                     "them for weights"
                 )
+
+    def _noting_way_out(self, notify):
+        def noting(job, notice):
+            if not notice.left_to_stock:
+                notify(job, notice)
+            elif self.machine.may_leave:
+                self.report.left_to_stock.append(str(notice))
+            else:
+                raise LeftToStock(notice)
+
+        return noting
 
     def _noting_decision(self, choose):
         def noting(**given):
@@ -246,6 +264,21 @@ def _work(gpu, machine, on_cards, rank, mailboxes, pipe, hosts_ends):
                 pinned = sum(size for size, _ in gpu.registered.values())
                 usage = Usage(gpu.peak, gpu.allocated, pinned, network.sent)
                 pipe.send(_Reply(result, usage, network.log, warnings))
+
+
+def leave_large_tensors_unread():
+    """The files hold only zeros, and reading those would take most of the time."""
+    from shardweave.sharding.weights.mapped import _OpenFile
+
+    read = _OpenFile.read
+
+    def read_if_small(file, entry, dtype, shape):
+        if shape.numel() <= SMALL:
+            return read(file, entry, dtype, shape)
+        with torch.inference_mode(False):
+            return torch.zeros(shape, dtype=dtype)
+
+    _OpenFile.read = read_if_small
 
 
 def as_fault(error, where):

@@ -16,7 +16,7 @@ from .cards import ARC_B60, GIB, RTX_3090
 from .faults import Crash, Fault
 from .gpu import Gpu
 from .jobs import Host
-from .pool import FORK, SimulatedPool, SimulatedTransport, as_fault
+from .pool import FORK, SimulatedPool, SimulatedTransport, as_fault, leave_large_tensors_unread
 
 _RAM_BYTES = 128 * GIB
 _PRELOADED = (
@@ -45,6 +45,7 @@ def main():
     # Its CUDA kernels need a driver. Its eager code, which other cards run, takes more memory.
     sys.modules["comfy_kitchen"].registry.disable("cuda")
     sys.modules["comfy.utils"].set_progress_bar_enabled(False)
+    leave_large_tensors_unread()
     gc.freeze()
     gc.enable()
     while sys.stdin.buffer.peek(1):
@@ -78,7 +79,7 @@ def _host(gpu, request, folder, sender):
         if gpu.card.kind == "cuda":  # it is ComfyUI's default there, and does not exist for Intel
             aimdo.turn_on(gpu)
         with torch.inference_mode():
-            transport.report.result = job(Host(runtime, folder))
+            transport.report.result = job(Host(runtime, folder, gpu, transport.report))
         gpu.raise_late_faults()
         sender.send(transport.report)
     except Fault as fault:

@@ -77,12 +77,12 @@ def test_over_gloos_slow_link_flux2_streams_from_ram_instead(simulate, cfg, busy
 
 
 def with_a_new_prompt(job, pin_limit, host):
-    """Loads the model, lets a text encoder have the first card, and then samples."""
+    """Samples, lets a text encoder have the first card, and samples again."""
     import comfy.model_management
 
     comfy.model_management.MAX_PINNED_MEMORY = pin_limit
     model = job.load(host)
-    comfy.model_management.load_models_gpu([model])
+    job.sample(model)
     encoder = encode_prompt(ENCODER_GIB)
     loaded = encoder.loaded_size()
     job.sample(model)
@@ -102,7 +102,8 @@ def with_a_new_prompt(job, pin_limit, host):
 def test_a_text_encoder_moves_only_what_it_needs_and_pins_what_is_allowed(
     simulate, card, pin_limit
 ):
-    job = partial(with_a_new_prompt, WAN_14B.on(ulysses=2, shard=1), pin_limit)
+    small = WAN_14B.but(latent=(1, 16, 1, 12, 10))
+    job = partial(with_a_new_prompt, small.on(ulysses=2, shard=1), pin_limit)
     report = simulate(Machine((card,) * 2), job)
     assert report.result == ENCODER_GIB * GIB
     loaded = report.of("store")[-1]

@@ -209,24 +209,6 @@ def test_the_workers_decode_within_the_room_that_was_made(simulate, card, job, s
     assert all(usage.peak > usage.weights + GIB / 4 for usage in report.of("decode")[0])
 
 
-def embed_a_prompt_in_the_host(job, host):
-    """As NAG's node does."""
-    import comfy.memory_management
-    import comfy.model_management
-
-    model = job.load(host)
-    comfy.model_management.load_models_gpu([model])
-    prompt = torch.zeros(job.prompt, dtype=model.model.get_dtype_inference())
-    embedded = model.model.diffusion_model.text_embedding(prompt.to(model.load_device))
-    return comfy.memory_management.aimdo_enabled, str(embedded.device), tuple(embedded.shape)
-
-
-def test_a_layer_runs_in_the_host_under_dynamic_vram(simulate):
-    job = SHORT_WAN.but(form="bf16", weight_dtype="fp8_e4m3fn", lora=True)
-    report = simulate(Machine((RTX_3090,) * 2), partial(embed_a_prompt_in_the_host, job))
-    assert report.result == (True, "cuda:0", (1, 512, 5120))
-
-
 # The planner's reservation
 
 

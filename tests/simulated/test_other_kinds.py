@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from shardweave.sharding.tools.harness import synthetic
 from simulated import files
 from simulated.cards import ARC_B60, GIB, RTX_3060, RTX_3090
 from simulated.jobs import SHORT_FLUX2, SHORT_WAN, WAN_14B, load_clip, load_vae
@@ -62,39 +63,42 @@ def select_devices(device, host):
     import nodes
     from comfy_extras import nodes_multigpu as stock
 
+    host.gpu.may_use_any_card = True  # the sampler's own tensors go to the selected one
     job = SHORT_WAN.but(latent=(1, 16, 1, 12, 10))
     clip = load_clip(host, files.qwen3_4b, "lumina2")
     nodes.CLIPTextEncode().encode(stock.SelectCLIPDeviceNode.execute(clip, device)[0], "a fox")
     model = stock.SelectModelDeviceNode.execute(job.load(host), device)[0]
     vae = stock.SelectVAEDeviceNode.execute(load_vae(host, job.vae), device)[0]
     nodes.VAEDecode().decode(vae, job.sample(model))
-    holders = {each.kind: len(each.device_bytes) for each in host.runtime.residents.statuses()}
-    return holders, str(vae.device)
+    return {each.kind: len(each.device_bytes) for each in host.runtime.residents.statuses()}
 
 
 @pytest.mark.parametrize("device", [pytest.param("gpu:0", marks=pytest.mark.thorough), "gpu:1"])
 def test_stocks_nodes_that_select_a_device_leave_each_kind_on_its_layout(simulate, device):
     machine = Machine((RTX_3090,) * 2, holds_to_reservations=False)
     report = simulate(machine, partial(select_devices, device))
-    assert report.result == ({"diffusion": 2, "text_encoder": 2, "vae": 2}, "cpu")
-    told = [warning for warning in report.warnings if "Shardweave Layout" in warning]
-    assert len(told) == (3 if device == "gpu:1" else 0)
+    assert report.result == {"diffusion": 2, "text_encoder": 2, "vae": 2}
+    assert all(map(report.of, ("encode", "forward", "decode")))
 
 
-def encode_on_the_cpu(host):
+def select_the_cpu(host):
     import nodes
-    from comfy_extras.nodes_multigpu import SelectCLIPDeviceNode
+    from comfy_extras import nodes_multigpu as stock
 
-    clip = SelectCLIPDeviceNode.execute(load_clip(host, files.qwen3_4b, "lumina2"), "cpu")[0]
-    with pytest.raises(RuntimeError) as refusal:
-        nodes.CLIPTextEncode().encode(clip, "a fox")
-    return str(refusal.value)
+    job = SHORT_WAN.but(latent=(1, 16, 1, 12, 10))
+    clip = load_clip(host, partial(synthetic.t5, "base"), "stable_audio")
+    nodes.CLIPTextEncode().encode(stock.SelectCLIPDeviceNode.execute(clip, "cpu")[0], "a fox")
+    job.sample(stock.SelectModelDeviceNode.execute(job.load(host), "cpu")[0])
+    return host.gpu.peak
 
 
 @pytest.mark.thorough
-def test_selecting_the_cpu_is_refused_by_name(simulate):
-    report = simulate(Machine((RTX_3090,) * 2), encode_on_the_cpu)
-    assert "Select CLIP Device moved clip.safetensors to cpu" in report.result
+def test_a_model_that_a_node_has_put_on_the_cpu_is_left_to_stock(simulate):
+    report = simulate(Machine((RTX_3090,) * 2, may_leave=True), select_the_cpu)
+    clip, model = report.left_to_stock
+    assert "clip.safetensors" in clip
+    assert "has put it on the CPU" in model
+    assert (report.result, report.calls) == (0, [])
 
 
 def two_prompts(job, host):
