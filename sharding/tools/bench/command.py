@@ -136,6 +136,7 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
             if "overhead" in parts and not own:
                 overhead.run(rig, WAN, _WIDTH, models, options.rounds, figures)
                 overhead.first_call(rig, _H3, options.rounds, figures)
+                overhead.checks(ours, models, rig.layout(ulysses=len(devices)), figures)
             cases = [(case, rig.layout(shard=0))] if case else list(_cases(rig, parts, demo))
             _speed(
                 rig,
@@ -277,7 +278,7 @@ def _memory(server: Server, file: Path, devices: tuple[str, ...], figures: Figur
         "A worker's private memory grows by": result.worker_growth,
         "At its peak, with activations, by": result.worker_peak,
         "ComfyUI's private memory grows by": result.host_growth,
-        "At its peak by": result.host_peak,
+        "At its peak by (the target is under 0.05)": result.host_peak,
     }
     for title, size in rows.items():
         figures.row(title, f"{size / _MIB:,.0f}", f"{size / result.file:.3f}")

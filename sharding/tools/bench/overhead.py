@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from ..harness import synthetic
+from ..harness.server import Server
 from . import memory, rivals
 from .figures import Figures
 from .speed import Case, Rig, Settings
@@ -40,6 +41,25 @@ def run(rig: Rig, wan: Case, width: int, models: Path, rounds: int, figures: Fig
             "Gathering 32 MiB, against `fully_shard`", measured, "2x", theirs >= 2 * ours
         )
     _one_worker(rig, replace(wan, latent=(1, 16, 3, 48, 48)), rounds, figures)
+
+
+def checks(server: Server, models: Path, layout: Settings, figures: Figures) -> None:
+    """Their cost follows the number of layers, so the models are as deep as the real ones."""
+    flux2 = Case("FLUX.2 with 56", "deep_flux2.safetensors", None, (1, 128, 4, 4), (1, 4, 512))
+    wan = replace(_TINY, title="Wan with 40", checkpoint="deep_wan.safetensors")
+    for case, shapes, form in (
+        (wan, synthetic.wan(256, 40), "scaled"),
+        (flux2, synthetic.flux2(256, 8, 48), "mixed"),
+    ):
+        synthetic.write_checkpoint(models / "diffusion_models" / case.checkpoint, shapes, form)
+        graph = case.graph(layout, steps=1)
+        [sampler] = (key for key, node in graph.nodes.items() if node["class_type"] == "KSampler")
+        graph.add("TimeChecks", model=graph.nodes[sampler]["inputs"]["model"], after=[sampler, 0])
+        outputs = (e["data"]["output"] for e in server.run(graph).events if e["type"] == "executed")
+        before, step = next(output["seconds"] for output in outputs if "seconds" in output)
+        measured = f"{1000 * before:.1f} ms, and {1000 * step:.1f} in each step"
+        title = f"The checks before a run: {case.title} blocks"
+        figures.verdict(title, measured, "under 30 ms", before < 0.03)
 
 
 def first_call(rig: Rig, case: Case, rounds: int, figures: Figures) -> None:

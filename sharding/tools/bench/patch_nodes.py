@@ -1,10 +1,13 @@
-"""A node that patches Wan as three popular ones of other packs do, for the benchmark.
+"""The benchmark's nodes: one patches Wan as three popular ones do, and one times our checks.
 
 This file is copied into a scratch ComfyUI's `custom_nodes`. It is not part of the pack's nodes.
 """
 
 from __future__ import annotations
 
+import time
+from importlib import import_module
+from statistics import median
 from types import MethodType
 from typing import Any
 
@@ -17,6 +20,7 @@ _CHUNKS = 4
 _SCALE = 5.0
 _MOST_GROWTH = 2.5
 _BLEND = 0.25
+_RUNS = 21
 
 
 def in_chunks(layers: Any, tokens: Tensor) -> Tensor:
@@ -76,4 +80,33 @@ class PopularPatches:
         return (model,)
 
 
-NODE_CLASS_MAPPINGS = {"PopularPatches": PopularPatches}
+class TimeChecks:
+    """Reports the median seconds that the checks take before a run, and in each further step."""
+
+    RETURN_TYPES = ()
+    FUNCTION = "measure"
+    CATEGORY = "shardweave/stand-ins"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": ("MODEL", {}), "after": ("LATENT", {})}}
+
+    def measure(self, model: Any, after: Any) -> dict[str, Any]:
+        sampling = import_module("shardweave.sharding.loading.seam").sampling
+
+        def checked(run: Any, since: float) -> float:
+            run.find()
+            code = run.runtime.code
+            run.weights.requests.surroundings(code.differing(code.changed()))
+            return time.perf_counter() - since
+
+        times = []
+        for _ in range(_RUNS):
+            began = time.perf_counter()
+            with sampling(model) as run:
+                times.append((checked(run, began), checked(run, time.perf_counter())))
+        return {"ui": {"seconds": list(map(median, zip(*times, strict=True)))}}
+
+
+NODE_CLASS_MAPPINGS = {"PopularPatches": PopularPatches, "TimeChecks": TimeChecks}
