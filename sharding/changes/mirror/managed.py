@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...weights.dynamic_vram import AIMDO_STATE
+from ..snapshot import LOAD_STATE
 from .watch import Attributes, Edit, NotMirrored, mark, ram_bytes
 
 _ON_MODULES = (
-    r"_parameters|_buffers|(weight|bias)_function|(prev_)?comfy_(force_)?cast_weights|seed_key"
-    r"|comfy_patched_weights|.*_comfy_model_dtype|device|current_(patcher|weight_patches_uuid)"
-    r"|model_(lowvram|loaded_weight_memory|offload_buffer_memory)|lowvram_patch_counter"
-    rf"|{AIMDO_STATE.pattern}"
+    rf"{LOAD_STATE.pattern}|_parameters|_buffers|.*_comfy_model_dtype|device|lowvram_patch_counter"
+    r"|current_(patcher|weight_patches_uuid)"
+    r"|model_(lowvram|loaded_weight_memory|offload_buffer_memory)"
 )
 _ON_HOLDERS = {
     "comfy.model_patcher": (
