@@ -13,7 +13,7 @@ import numpy
 import torch
 from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from ..protocol import doubts
 from .serialize import is_node_code
@@ -99,6 +99,34 @@ def drawing_nothing(device: torch.device) -> Iterator[None]:
     yield
     if _torchs(device) != before:
         doubts.note("The model draws random numbers as it runs.")
+
+
+class OnUnlikeCards(TorchDispatchMode):
+    """On a worker, notes a doubt if noise is drawn on its device. Comparing the generator's state
+    after the call would miss a patch's own generator, and one that it has set back."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or torch would compile no block under this mode."""
+        return True
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+            return func(*args, **kwargs)
+        kind = self._device.type
+        before = _torchs(self._device).get(kind)
+        result = func(*args, **kwargs)  # attention has the tag too, for its dropout
+        own = kwargs.get("generator")
+        if (own and own.device.type == kind) or _torchs(self._device).get(kind) != before:
+            doubts.note("A patch draws noise, and unlike cards draw unlike numbers from a seed.")
+        return result
 
 
 def _torchs(device: torch.device) -> dict[str, bytes]:

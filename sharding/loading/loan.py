@@ -108,7 +108,9 @@ class Loan:
         note_clones(patcher)
 
     @contextlib.contextmanager
-    def borrowed(self, patcher: Any, owner: Any, obstacle: str = "") -> Iterator[None]:
+    def borrowed(
+        self, patcher: Any, owner: Any, obstacle: NeedsStock | None = None
+    ) -> Iterator[None]:
         """Inside, `run` is active unless it is stock's turn."""
         self.end_nodes_use()
         if self.run:  # a run within a run
@@ -126,7 +128,7 @@ class Loan:
                 self._for_the_node.enter_context(on_instance(module, _call_impl=first))
 
     @contextlib.contextmanager
-    def _running(self, patcher: Any, owner: Any, obstacle: str) -> Iterator[None]:
+    def _running(self, patcher: Any, owner: Any, obstacle: NeedsStock | None) -> Iterator[None]:
         """A cause that has come up in mid-run is remembered if stock then succeeds, so that only
         the first job pays for trying."""
         self.run = run = self.remote.begin(patcher, owner)
@@ -155,7 +157,7 @@ class Loan:
             self.end_nodes_use()
         if not self.run and at_nodes_end(self.end_nodes_use):
             run = contextlib.ExitStack()
-            run.enter_context(self._running(patcher, None, ""))
+            run.enter_context(self._running(patcher, None, None))
             self._for_the_node = run
 
     def end_nodes_use(self) -> None:
@@ -209,11 +211,11 @@ class Loan:
         self.remote.weights.unload()
         self.remote.file_weights.give_back()
 
-    def _start(self, run: BorrowedRun[Any, Any], obstacle: str) -> None:
+    def _start(self, run: BorrowedRun[Any, Any], obstacle: NeedsStock | None) -> None:
         patcher = run.patcher
         try:
             if obstacle:
-                raise NeedsStock(obstacle)
+                raise copy.copy(obstacle)  # or its traceback would hold the frames that hold it
             if patcher.load_device.type == "cpu" != self._device.type:
                 raise NeedsStock("A node such as Select Model Device has put it on the CPU.")
             self._undo_latest_load(patcher)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import comfy.controlnet
 import comfy.model_management
 import comfy.model_patcher
 import comfy.sampler_helpers
@@ -16,6 +17,8 @@ import comfy.samplers
 import comfy.sd
 from comfy_execution.utils import CurrentNodeContext
 
+from ..changes.verdict import NeedsStock
+from ..host.authors import running_node
 from ..host.resident import resident_entries
 from ..models.diffusion.forward import RemoteModel
 from ..monkeypatch import on_instance, overridden, wrap
@@ -82,10 +85,27 @@ def _prepare_sampling(
     runs = _SAMPLING.get()
     say_if_a_copy(model)
     if runs is not None and (loan := loan_of(model)):
-        is_forced = _is_forced(args, kwargs)
-        obstacle = "A node trains it, or places its weights itself." if is_forced else ""
+        obstacle = None
+        if _is_forced(args, kwargs):
+            reason = "A node trains it, or places its weights itself."
+            obstacle = NeedsStock(reason, cause=running_node())
+        elif _has_control_lora(conds):
+            reason = "A Control-LoRA is built from its weights."
+            remedy = "With a full ControlNet, it uses all devices."
+            obstacle = NeedsStock(reason, cause=running_node(), remedy=remedy)
         runs.enter_context(loan.borrowed(model, model_options, obstacle))
     return stock(model, noise_shape, conds, model_options, *args, **kwargs)
+
+
+def _has_control_lora(conds: Any) -> bool:
+    """It keeps the weights as stock's load leaves them, which under dynamic VRAM is with no LoRA.
+    So stock must have loaded them before it takes any."""
+    controls = [cond.get("control") for group in conds.values() for cond in group or ()]
+    while controls := [control for control in controls if control is not None]:
+        if any(isinstance(control, comfy.controlnet.ControlLora) for control in controls):
+            return True
+        controls = [getattr(control, "previous_controlnet", None) for control in controls]
+    return False
 
 
 def _is_forced(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -104,7 +124,8 @@ def _compute(network: str, stock: Callable[..., Any], owner: Any, *args: Any, **
     if is_replaced and (first := _first_copy(patcher, getattr(owner, network))):
         with on_instance(owner, patcher=first):
             return _compute(network, stock, owner, *args, **kwargs)
-    with loan.borrowed(patcher, owner, "A node has replaced its network." if is_replaced else ""):
+    obstacle = NeedsStock("A node has replaced its network.") if is_replaced else None
+    with loan.borrowed(patcher, owner, obstacle):
         return stock(owner, *args, **kwargs)
 
 

@@ -22,6 +22,7 @@ from comfy.quant_ops import QUANT_ALGOS
 from comfy.utils import load_torch_file  # the real one, also while ours stands in for it
 from safetensors import SafetensorError
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ..checkpoint.containers import container_of, read_header
 from ..checkpoint.families import model_prefix
@@ -32,7 +33,6 @@ from ..monkeypatch import overridden
 from ..tensors import ggml
 from ..tensors.deferred import READER, Deferred, gguf_formats, undeferred
 from ..tensors.encoded import Encoded, Encoding
-from ..tensors.views import from_bytes
 
 
 @dataclass(frozen=True)
@@ -77,19 +77,17 @@ class _OpenFile:
         if stamp(self.descriptor) != self._stamp:
             _refuse_as_changed(self.path)
 
-    def read(self, entry: Entry, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    def read(self, start: int, like: Tensor) -> Tensor:
+        """The values of a mapped tensor whose first byte is at `start`."""
+        steps = zip(like.shape, like.stride(), strict=True)
+        span = 1 + sum((size - 1) * stride for size, stride in steps)
         with torch.inference_mode(False):
-            data = undeferred(torch.empty, entry.nbytes, dtype=torch.uint8)
+            data = undeferred(torch.empty, span * like.element_size(), dtype=torch.uint8)
             with self._position, open(self.descriptor, "rb", closefd=False) as file:
-                file.seek(entry.start)
+                file.seek(start)
                 file.readinto(data.numpy().data)
             self.check()
-            return from_bytes(data, dtype, shape)
-
-    def copy(self, mapped: Tensor) -> Tensor:
-        """For a tensor whose place in the file only torch knows."""
-        self.check()
-        return mapped.clone()
+            return data.view(like.dtype).as_strided(like.shape, like.stride())
 
 
 class MappedFile:
@@ -171,8 +169,8 @@ class MappedFile:
 
     def _map_pickled(self, location: str) -> dict[str, Tensor]:
         tensors = _load_pickled(location)
-        for tensor in tensors.values():
-            vars(tensor)[READER] = functools.partial(self._open.copy, tensor.detach())
+        for name, start in _starts_in_archive(location).items():
+            self._readable(tensors[name], start)
         return tensors
 
     def _map_tensors(self, location: str) -> dict[str, Tensor]:
@@ -199,17 +197,17 @@ class MappedFile:
             flat = torch.frombuffer(data, dtype=torch.uint8, count=entry.nbytes, offset=entry.start)
         if self.container == "gguf" and not is_torchs:
             encoding = Encoding(torch.float32, entry.dtype)
-            return Encoded(self._readable(flat, entry), entry.shape, encoding)
+            return Encoded(self._readable(flat, entry.start), entry.shape, encoding)
         dtype = getattr(torch, entry.dtype) if is_torchs else _ask_safetensors(entry.dtype)
         if not entry.nbytes:
             return torch.empty(entry.shape, dtype=dtype)
         # The last size is left open, since torch counts FP4 in pairs.
         shape = (*entry.shape[:-1], -1) if entry.shape else ()
-        return self._readable(flat.view(dtype).view(shape), entry)
+        return self._readable(flat.view(dtype).view(shape), entry.start)
 
-    def _readable(self, tensor: Tensor, entry: Entry) -> Tensor:
-        read = functools.partial(self._open.read, entry, tensor.dtype, tensor.shape)
-        vars(tensor)[READER] = read
+    def _readable(self, tensor: Tensor, start: int) -> Tensor:
+        if tensor.numel():
+            vars(tensor)[READER] = functools.partial(self._open.read, start, tensor.detach())
         return tensor
 
 
@@ -233,6 +231,20 @@ def _load_pickled(path: str) -> dict[str, Tensor]:
     if not isinstance(loaded, dict):
         refuse(path, "holds no table of weights", "Pick another file.")
     return {name: value.detach() for name, value in loaded.items() if isinstance(value, Tensor)}
+
+
+def _starts_in_archive(path: str) -> dict[str, int]:
+    """Where the mapped tensors of a torch file begin in it. torch tells that of fake ones only."""
+    if not _can_map(path):
+        return {}
+    with FakeTensorMode(), overridden(comfy.utils, MMAP_TORCH_FILES=False):
+        loaded = undeferred(load_torch_file, path)
+    return {
+        name: fake.untyped_storage()._checkpoint_offset  # type: ignore[attr-defined]
+        + int(fake.storage_offset()) * fake.element_size()
+        for name, fake in loaded.items()
+        if isinstance(fake, Tensor) and fake.numel()
+    }
 
 
 def _can_map(path: str) -> bool:

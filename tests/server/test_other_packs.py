@@ -311,6 +311,18 @@ def test_rows_and_tokens_are_split_at_once_under_patches(comfy):
     assert notices(comfy) == []
 
 
+@pytest.mark.thorough
+@pytest.mark.serverless
+@pytest.mark.parametrize(
+    ("patch", "is_in_vain"),
+    [("compiles_the_network_itself", True), ("compiles_blocks_with_stocks_helper", False)],
+)
+def test_a_notice_says_that_nothing_is_compiled_only_where_that_is_so(comfy, patch, is_in_vain):
+    comfy.ours(WAN.but(steps=1, rewire=other_packs(patch)), ULYSSES)
+    causes = [notice["cause"] for notice in notices(comfy) if "no effect" in notice["slowdown"]]
+    assert [cause.partition(" ")[0] for cause in causes] == ["OtherPacksPatch"] * is_in_vain
+
+
 @pytest.mark.serverless
 @pytest.mark.parametrize("is_changed", [False, True])
 def test_a_clone_that_a_wrapper_loads_is_left_to_stock_only_if_it_differs(comfy, is_changed):

@@ -1,6 +1,7 @@
 """Small models of every variant, with random weights. Each file is written on first use."""
 
 import json
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -162,5 +163,7 @@ class Library:
     def once(self, kind, stem, write, suffix=None):
         path = self.path(f"{stem}.{suffix or 'safetensors'}", kind)
         if not path.exists():
-            write(path)
+            # With no server, dynamic VRAM may be on here, and its layers have no weights.
+            with mock.patch("comfy.memory_management.aimdo_enabled", False):
+                write(path)
         return path.name

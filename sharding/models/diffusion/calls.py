@@ -10,7 +10,8 @@ import torch
 from comfy.patcher_extension import WrappersMP
 
 from ...changes.sweep import is_from_a_node
-from ...changes.verdict import Changes
+from ...changes.verdict import Changes, NeedsStock
+from ...host.authors import running_node
 from ...monkeypatch import StandIn
 from ...split.attention import OPTIONS
 from ...weights.structure import entry_of
@@ -25,7 +26,9 @@ class CallWriter:
         """Make it before any node has seen the network."""
         self._network = network
         self.entry = entry_of(network)
-        self._parameters = list(inspect.signature(getattr(network, self.entry)).parameters)
+        parameters = inspect.signature(getattr(network, self.entry)).parameters
+        self._parameters = list(parameters)
+        self._is_detector = sum(p.kind is not p.VAR_KEYWORD for p in parameters.values()) < 2
         forward = type(network).forward
         self._stocks_forward = None if is_from_a_node(forward) else forward
 
@@ -41,6 +44,8 @@ class CallWriter:
     def step(
         self, patcher: Any, changes: Changes, args: Any, kwargs: Any, replaces_forward: bool
     ) -> ModelCall:
+        if self._is_detector:
+            raise NeedsStock("It is no diffusion model.", cause=running_node())
         arguments = {**dict(zip(self._parameters, args, strict=False)), **kwargs}
         options = arguments.get(OPTIONS) or {}
         arguments[OPTIONS] = {k: v for k, v in options.items() if k not in HOST_ONLY}

@@ -24,7 +24,6 @@ from torch.utils._pytree import tree_leaves
 
 from ...changes import serialize
 from ...changes.ambient import apply_generators, read_generators
-from ...changes.serialize import uncompiled
 from ...changes.snapshot import is_own_method
 from ...changes.verdict import NeedsStock
 from ...host.authors import Authors
@@ -160,14 +159,15 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             raise NeedsStock("A node computes gradients through it.")
         self.sync_weights()
         found = self.find()
-        # TorchCompileModel wraps the network itself, and the workers follow its settings.
-        self._compiled = [part for part in found.compiled if uncompiled(part) is not self.network]
         call = self.remote.calls.step(self.patcher, found.changes, args, kwargs, replaces_forward)
+        # The workers follow a node that leaves its settings, as TorchCompileModel does.
+        self._compiled = found.compiled if call.compile is None else []
         constraints = constraints_of(call, self.skeleton, self._authors)
         if constraints.on_workers:  # that code may read these
             call.objects = call.objects | found.for_patches.objects
             call.code = call.code | found.for_patches.code
             call.generators = read_generators(self.device)
+            call.on_unlike_cards = len({worker.name for worker in self.runtime.pool.workers}) > 1
         pending = PendingCall(call, constraints)
         take_over = submit.get()
         return take_over(pending) if take_over else self.run([pending])[0]
@@ -206,13 +206,11 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             return self._run_without_plan(pending, is_in_order, mismatch)
 
         self.require_whole_file(outputs)
-        if generators := predictions[0].generators:
-            self._require_like_cards(calls[0].generators, generators)
         replies = [result.outputs for result in results]
         if constraints.on_workers and not is_in_order:
             self._state().require_unchanged(parts, predictions, replies, constraints.on_workers)
         self._state().take_changes(replies, first)
-        if generators:
+        if generators := predictions[0].generators:
             apply_generators(generators, self.device)
         self._report(pending, decision, reason, split, results)
         in_order = iter(outputs)
@@ -382,14 +380,6 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             slowdown = "It compiles the model in ComfyUI's process, which has no effect."
             remedy = "Use TorchCompileModel, which the workers follow."
             self.notify(slowdown, remedy, cause=self._authors.of_patch(part))
-
-    def _require_like_cards(self, before: dict[str, bytes] | None, after: dict[str, bytes]) -> None:
-        kind = self.device.type
-        has_drawn = before is not None and before.get(kind) != after.get(kind)
-        if has_drawn and len({worker.name for worker in self.runtime.pool.workers}) > 1:
-            raise NeedsStock(
-                "A patch draws noise, and unlike cards draw unlike numbers from a seed."
-            )
 
     def _state(self) -> RunState:
         if self._mirrored is None:

@@ -31,6 +31,8 @@ class ModelCall(Changes):
     """Arguments of `torch.compile`, for the blocks."""
     generators: dict[str, bytes] | None = None
     """The random state, where a patch might draw from it."""
+    on_unlike_cards: bool = False
+    """Whether such a patch would draw other numbers on each worker."""
     method: str = ""
     """Another method of the network than its entry, such as one that prepares a prompt."""
     given_options: dict[str, Any] = field(default_factory=dict)

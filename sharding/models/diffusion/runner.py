@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ...changes import serialize
-from ...changes.ambient import apply_generators, drawing_nothing, read_generators
+from ...changes.ambient import OnUnlikeCards, apply_generators, drawing_nothing, read_generators
 from ...changes.applier import applied
 from ...changes.mirror.watch import Edit
 from ...errors import PlanError
@@ -149,6 +149,8 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
                 apply_generators(call.generators, self._device)
             else:
                 stack.enter_context(drawing_nothing(self._device))
+            if call.on_unlike_cards:
+                stack.enter_context(OnUnlikeCards(self._device))
             is_held = constraints.on_workers or call.injections
             stack.enter_context(applied(self._model, call, self._patcher if is_held else None))
             for block, forward in self._compiled.forwards(call.compile if compiles else None):

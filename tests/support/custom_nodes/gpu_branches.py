@@ -87,6 +87,12 @@ def dynamic_vram_patches():
         def __new__(cls, *_, **__):
             return object.__new__(cls)
 
+        def partially_unload(self, *arguments, **options):
+            """Stock's asserts that it is not on the CPU."""
+            vbar = self._vbar_get()
+            with mock.patch.multiple(self, load_device=VRAM, _vbar_get=lambda: vbar):
+                return super().partially_unload(*arguments, **options)
+
         def _vbar_get(self, create=False):
             return self.model.dynamic_vbars.setdefault(self.load_device, Vbar())
 

@@ -13,6 +13,7 @@ import pointer_kernels
 import pointer_layers
 import torch
 from comfy.ldm.modules.attention import optimized_attention
+from comfy_api.torch_helpers import set_torch_compile_wrapper
 
 PATCHES = {}
 SEEN = {}
@@ -482,6 +483,18 @@ def with_triton(model, launches=False):
 def compiles_blocks_itself(model):
     for index, block in enumerate(blocks(model)):
         model.add_object_patch(f"diffusion_model.blocks.{index}", torch.compile(block))
+
+
+@patch
+def compiles_the_network_itself(model):
+    network = model.get_model_object("diffusion_model")
+    model.add_object_patch("diffusion_model", torch.compile(network, backend="eager"))
+
+
+@patch
+def compiles_blocks_with_stocks_helper(model):
+    keys = [f"diffusion_model.blocks.{index}" for index in range(len(blocks(model)))]
+    set_torch_compile_wrapper(model, backend="eager", keys=keys)
 
 
 @patch
