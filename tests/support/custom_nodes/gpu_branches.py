@@ -96,10 +96,6 @@ def dynamic_vram_patches():
         def _vbar_get(self, create=False):
             return self.model.dynamic_vbars.setdefault(self.load_device, Vbar())
 
-        def partially_unload(self, *arguments, **options):
-            with mock.patch.object(self, "load_device", VRAM):  # stock asserts that it is no CPU
-                return super().partially_unload(*arguments, **options)
-
     def nothing(*_, **__):
         return 0
 
