@@ -47,5 +47,5 @@ def test_the_lane_passes_on_cpu_workers(tmp_path, devices, own_checks):
     ):
         assert f"## {title}\n" in text
     assert re.search(r"The devices have it, and [1-9]\d* layers used it", text)
-    assert re.search(r"FLUX.2's VAE decodes: \S+ from stock", text)
+    assert re.search(r"FLUX.2's VAE decodes: the bound is \S+\n.*: \S+ from stock", text)
     assert re.search(r"ring=2: \S+ from stock", text)
