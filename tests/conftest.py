@@ -35,7 +35,7 @@ synthetic.import_comfyui(workbench.comfyui())
 
 
 def pytest_addoption(parser):
-    parser.addoption("--pack", help="for packs.py: the folder of another node pack")
+    parser.addoption("--pack", action="append", help="for packs.py: another node pack's folder")
     parser.addoption("--node", action="append", help="for packs.py: try only that node")
     parser.addoption("--part", default="1/1", help="as in 2/6: every sixth test, from the second")
 

@@ -1,197 +1,212 @@
-"""Tries another pack's nodes that take and give a MODEL, against the stock loader:
+"""Tries other packs, all installed at once, against the stock loaders:
 
-    python tests/run.py tests/packs.py -s --pack=FOLDER
+    python tests/run.py tests/packs.py -s --pack=FOLDER --pack=FOLDER
 
-It runs the pack's code, so read that first, and put its requirements on PYTHONPATH. It prints the
-pack's rows for docs/compatibility.md, and fails if a node gives another picture than with stock.
+It runs the packs' code, so read that first, and put their requirements on PYTHONPATH. It prints
+their rows for docs/compatibility.md, and fails if a node gives another result than with stock.
 """
 
-import re
-import shutil
 import subprocess
 from collections import defaultdict
 from pathlib import Path
 
-from shardweave.sharding.tools.harness.graph import randn
+import pytest
+import torch
+
 from shardweave.sharding.tools.harness.server import JobFailed, relative_error
-from support import encoders
-from support.comfy import BOUND, ULYSSES, UNSPLIT, Comfy
-from support.compatibility import default_inputs, takes_and_gives_a_model
-from support.families import FAMILIES
-from support.scene import FLUX1, WAN, rand
-from support.variants import VARIANTS
+from support import checkpoints, encoders, pack_uses, twins, vaes
+from support.comfy import BOUND, cpus
+from support.compatibility import default_inputs
+from support.pack_copies import server_with
 
-SCENES = {
-    "LTX2": FAMILIES["LTX-2"],
-    "LTX": FAMILIES["LTX-Video"],
-    "MiniMax": FAMILIES["MiniMax H3"],
-    "Ideogram": FAMILIES["Ideogram 4"],
-    "Krea2": FAMILIES["Krea 2"],
-    "Flux": FLUX1,
-    "ClownInpaint": FLUX1.but(form="bf16"),
-    "Hunyuan": FAMILIES["HunyuanVideo"],
-    "Hunuyan": FAMILIES["HunyuanVideo"],  # as one of KJNodes' ids has it
-    "Chroma": FAMILIES["Chroma"],
-    "HiDream": FAMILIES["HiDream"],
-    "SD35": FAMILIES["SD3"],
-    "ReSD": FAMILIES["SDXL"],
-    "Aura": FAMILIES["AuraFlow"],
-    "Qwen": FAMILIES["Qwen-Image"],
-    "NABLA": FAMILIES["Kandinsky 5"],
-    "PiD": FAMILIES["PiD"],
-    "ChunkFeedForward": WAN.but(latent=(1, 16, 3, 38, 38)),
+VERDICTS = DIFFERS, FAILS, LEFT, NOTICE, ON_WORKERS, NO_WORKERS, NOT_WITH_STOCK = (
+    "DIFFERS",
+    "FAILS",
+    "Left to stock",
+    "Works, with a notice",
+    "Works on all workers",
+    "Works, and gives the workers nothing to compute",
+    "Does not run here with the stock loader either",
+)
+"""Of a node's several uses, the one whose verdict comes first counts."""
+
+MAY_BE_LEFT = {
+    *("easy fullLoader", "easy pipeEdit", "DecodeAndSaveVideo"),  # they call a model's layers
+    "PatchTritonVAE",  # it puts its own layers into a VAE
+    "ACN_AdvancedControlNetApply_v2",  # its reference cannot be pickled
 }
-"""A node gets the first whose key is in its name, or else Wan."""
-CHANGES = {
-    "LTXVChunkFeedForward": {"latent": (1, 128, 3, 19, 19)},
-    "Ideogram4OptimizationsKJ": {"latent": (1, 128, 17, 17)},
-    **{name: {"cfg": 1.0} for name in ("LeapfusionHunyuanI2VPatcher", "LatentInpaintTTM")},
-    **{f"ReFluxPatcher{more}": {"cfg": 1.0} for more in ("", "Advanced")},
-}
-"""To that scene, where the node would fail or do nothing. It has CFG and four steps otherwise."""
+"""Any other node that is left to stock is a fault, though its result is right."""
 
 
-def krea2_encoder(wires):
-    file = encoders.write(wires.library, "qwen3_vl")
-    return wires.graph.add("CLIPLoader", clip_name=file, type="stable_diffusion")
+@pytest.fixture(scope="module")
+def packs(request):
+    if not (folders := request.config.getoption("--pack")):
+        pytest.fail("Name a pack's folder with --pack=FOLDER.", pytrace=False)
+    return [Path(folder).resolve() for folder in folders]
 
 
-_CACHING = {"rel_l1_thresh": 10.0, "start_percent": 0.3, "cache_device": "cpu"}
-INPUTS = {
-    "TeaCache": {"model_type": "wan2.1_i2v_720p_14B", **_CACHING},
-    "PathchSageAttentionKJ": {"sage_attention": "auto"},
-    "WanChunkFeedForward": {"dim_threshold": 1024},
-    "LTXVChunkFeedForward": {"dim_threshold": 1024},
-    "Ideogram4OptimizationsKJ": {"ffn_seq_threshold": 256, "bf16_rope": False},
-    "MiniMaxChunkFeedForward": {"seq_threshold": 256},
-    "NABLA_AttentionKJ": {"torch_compile": False},
-    "SkipLayerGuidanceWanVideo": {"blocks": "1"},
-    "LTX2AttentionTunerPatch": {"video_scale": 1.5, "triton_kernels": False},
-    "LTX2_NAG": {"nag_cond_video": lambda wires: wires.negative},
-    "DiTBlockLoraLoader": {"lora_name": lambda wires: wires.library.lora("wan", 0)},
-    "LTX2LoraLoaderAdvanced": {"lora_name": lambda wires: wires.library.lora("ltx2", 0)},
-    "ContextWindowsVisualizerKJ": {
-        "frame_units": "latent",
-        "context_length": 2,
-        "context_overlap": 1,
-        "dim": 2,
-    },
-    "LatentInpaintTTM": {"steps": 3, "mask": lambda wires: wires.value(rand(1, 18, 14))},
-    "Krea2PromptWeight": {"text": "a (red:0.3) fox (jumps:1.4)", "clip": krea2_encoder},
-    "HunyuanVideoEncodeKeyframesToCond": {"num_frames": 9},
-}
-"""Where they differ from the node's defaults. A function is given the `Wires`."""
-MORE_USES = {
-    "TeaCache": [
-        (FLUX1, {"model_type": "flux", **_CACHING}),
-        (FAMILIES["HunyuanVideo"], {"model_type": "hunyuan_video", **_CACHING}),
-        (FAMILIES["Lumina 2"], {"model_type": "lumina_2", **_CACHING}),
-        (FAMILIES["HiDream"], {"model_type": "hidream_i1_full", **_CACHING}),
-    ],
-    "WanVideoNAG": [(VARIANTS["Wan 2.1 I2V"], {})],
-    "PathchSageAttentionKJ": [(FLUX1, {"sage_attention": "auto"})],
-}
-
-VERDICTS = ("DIFFERS", "FAILS", "Refused", "Works, with a notice", "Works on all workers")
-"""The worst first."""
-
-PREAMBLE = """\
-import comfy.ldm.lightricks.model as _ltx; vars(_ltx).setdefault("precompute_freqs_cis", None)
-"""
-"""TeaCache imports that name, which ComfyUI has removed, for LTX-Video alone."""
-ON_A_GPU = re.compile(r"""(?<=[(=]["'])cuda(?=["'][,)])|(?<=\.)cuda(?=\(\))""")
-"""RES4LYF names that device in its source. The copy names the CPU in its place."""
-
-
-def install(pack, folder):
-    """A copy of the pack, and stand-ins for two kernels that run on no CPU."""
-    copy = folder / pack.name
-    shutil.copytree(pack, copy, ignore=shutil.ignore_patterns(".git"))
-    for file in copy.rglob("*.py"):
-        preamble = PREAMBLE if file == copy / "__init__.py" else ""
-        file.write_text(preamble + ON_A_GPU.sub("cpu", file.read_text("utf-8")), "utf-8")
-    (folder / "sageattention.py").write_text("from pointer_kernels import sageattn\n")
-    (folder / "flash_attn.py").write_text("from pointer_kernels import flash_attn_func\n")
-    return copy
-
-
-def with_node(name, node, scene, given):
-    def rewire(wires):
-        by_type = {
-            "MODEL": lambda: wires.model,
-            "LATENT": lambda: wires.latent,
-            "CONDITIONING": lambda: wires.value([[randn(*scene.prompt), scene.conditions]], 5),
-            "MASK": lambda: wires.value(rand(1, *scene.latent[-2:])),
-            "IMAGE": lambda: wires.value(rand(1, 144, 112, 3)),
-            "VAE": lambda: wires.graph.add("VAELoader", vae_name=wires.library.wan_vae()),
-        }
-        inputs = default_inputs(node)
-        sockets = {**node["input"].get("optional", {}), **node["input"].get("required", {})}
-        for key, (kind, *_) in sockets.items():
-            if kind == "MODEL" or key == "latent_image" or (key in inputs and str(kind) in by_type):
-                inputs[key] = by_type[kind]()
-        if "backend" in inputs:  # it compiles nothing on a CPU, where inductor takes minutes
-            inputs["backend"] = "cudagraphs"
-        inputs |= {key: value(wires) if callable(value) else value for key, value in given.items()}
-        wires.model = [wires.graph.add(name, **inputs)[0], node["output"].index("MODEL")]
-        return scene.rewire and scene.rewire(wires)
-
-    return scene.but(rewire=rewire)
-
-
-def verdict(comfy, name, plain, given):
-    """It is None if the node does not run with the stock loader."""
-    plain = plain.but(cfg=3.0, steps=4).but(**CHANGES.get(name, {}))
-    if name.startswith("Re"):  # RES4LYF's patchers know only torch's own linear layers
-        plain = plain.but(form="bf16")
-    scene = with_node(name, comfy.nodes[name], plain, given)
-    comfy.forget()
-    try:
-        without = comfy.stock(plain)
-        stock = comfy.stock(scene)
-    except JobFailed as error:
-        print(f"{name} fails with stock: {str(error).strip()[:160]!r}")
-        print(*error.details.get("traceback", [])[-1:], end="")
-        return None
-    slowdowns = []
-    for layout in (ULYSSES, UNSPLIT) if plain.settings["cfg"] > 1 else [ULYSSES]:
-        comfy.forget()
-        try:
-            error = relative_error(comfy.ours(scene, layout).latent, stock)
-        except JobFailed as failure:
-            print(f"{name} fails with ours: {failure}")
-            return "Refused" if "Use the stock loader" in str(failure) else "FAILS"
-        if not error <= BOUND:
-            print(f"{name} on {plain.model} is {error:.1e} from stock, with {layout}")
-            return "DIFFERS"
-        notices = comfy.status()["notices"]
-        of_nodes = (notice for notice in notices if notice["cause"] != notice["file"])
-        slowdowns += [notice["slowdown"] for notice in of_nodes]
-    print(
-        f"{name} on {plain.model}: {relative_error(stock, without):.0e} from no patch", *slowdowns
-    )
-    return "Works, with a notice" if slowdowns else "Works on all workers"
-
-
-def test_the_packs_nodes_give_stocks_latent_or_are_refused(request, library, tmp_path):
-    pack = Path(request.config.getoption("--pack")).resolve()
-    git = ["git", "-C", pack, "rev-parse", "--short", "HEAD"]
-    commit = subprocess.run(git, capture_output=True, text=True, check=True).stdout.strip()
+@pytest.fixture(scope="module")
+def server(packs, library, tmp_path_factory):
     library.lora("wan", 0)  # a loader's list of files must not be empty
-    packs = [install(pack, tmp_path)]
-    by_verdict = defaultdict(list)
-    with Comfy(
-        "0.30", tmp_path / "base", library, {"PYTHONPATH": str(tmp_path)}, packs=packs
-    ) as comfy:
-        nodes = {k: v for k, v in comfy.nodes.items() if v["python_module"].endswith(pack.name)}
-        assert nodes, comfy.log()[-3000:]
-        wanted = request.config.getoption("--node")
-        for name in sorted(wanted or (k for k, v in nodes.items() if takes_and_gives_a_model(v))):
-            scene = next((scene for key, scene in SCENES.items() if key in name), WAN)
-            uses = [(scene, INPUTS.get(name, {})), *MORE_USES.get(name, ())]
-            verdicts = {verdict(comfy, name, *use) for use in uses} - {None}
-            worst = next((found for found in VERDICTS if found in verdicts), None)
-            by_verdict[worst or "Does not run here with the stock loader either"].append(name)
-    for found, names in sorted(by_verdict.items(), reverse=True):
-        print(f"| {pack.name} at {commit} | {found} | {', '.join(f'`{n}`' for n in names)} |")
-    assert not by_verdict.keys() & VERDICTS[:2]
+    with server_with(packs, tmp_path_factory.mktemp("packs"), library) as comfy:
+        for pack in packs:
+            assert nodes_of(comfy, pack), f"{pack.name} was not imported:\n{comfy.log()[-3000:]}"
+        yield comfy
+
+
+def nodes_of(comfy, pack):
+    return {k: v for k, v in comfy.nodes.items() if v["python_module"].endswith(f".{pack.name}")}
+
+
+def save_picture(graph, model, prompts, vae, latent):
+    positive, negative = prompts
+    inputs = {"positive": positive, "negative": negative, "latent_image": graph.latent(latent)}
+    samples = graph.sample(model=model, cfg=3.0, **inputs)
+    graph.save_image(graph.add("VAEDecode", samples=samples, vae=vae))
+
+
+def encoded(graph, clip):
+    return [graph.add("CLIPTextEncode", clip=clip, text=graph.value(t)) for t in ("a fox", "snow")]
+
+
+@pytest.mark.parametrize("workers", [3, 2])
+def test_an_ordinary_job_gives_stocks_picture_on_every_worker(server, library, workers):
+    network = "short_flux2_for_small_mistral"
+
+    def workflow(graph, loaders):
+        file = library.checkpoint(network, "mixed")
+        model = loaders.load("UNETLoader", unet_name=file, weight_dtype="default")
+        clip = encoders.load(loaders, library, ["mistral"])
+        vae = loaders.load("VAELoader", vae_name=vaes.write(library, "flux2"))
+        for lora in (library.lora(network, 0), encoders.lora(library, "mistral")):
+            strengths = {"strength_model": 1.0, "strength_clip": 1.0}
+            node, _ = graph.add("LoraLoader", model=model, clip=clip, lora_name=lora, **strengths)
+            model, clip = [node, 0], [node, 1]
+        save_picture(graph, model, encoded(graph, clip), vae, (1, 128, 9, 7))
+
+    twins.compare(server, workflow, cpus(workers, ulysses=workers))
+    status = server.status()
+    assert status["notices"] == []
+    assert status["last_call"]["ulysses"] == workers
+    assert status["last_job"]["stages"].keys() >= {"text encoding", "sampling", "VAE decode"}
+    kinds = sorted(model["kind"] for model in status["models"] if all(model["device_bytes"]))
+    assert kinds == ["diffusion", "text_encoder", "vae"]
+
+
+def test_easy_uses_loader_applies_a_clip_lora_and_the_next_jobs_have_none(server, library):
+    """It has ComfyUI load the encoder, and then calls the encoder's parts itself."""
+    if "easy fullLoader" not in server.nodes:
+        pytest.skip("Easy-Use is not among the packs.")
+    file = checkpoints.sdxl(library)
+
+    def job(lora):
+        def workflow(graph, loaders):
+            node, _ = loaders.load("CheckpointLoaderSimple", ckpt_name=file)
+            model, clip, vae = ([node, n] for n in range(3))
+            if lora:
+                inputs = default_inputs(server.nodes["easy fullLoader"])
+                inputs |= {"model_override": model, "clip_override": clip, "vae_override": vae}
+                inputs |= {"lora_name": lora, "positive": graph.value("a fox"), "negative": "snow"}
+                easy, _ = graph.add("easy fullLoader", **inputs)
+                model, vae, prompts = [easy, 1], [easy, 2], ([easy, 4], [easy, 5])
+            else:
+                prompts = encoded(graph, clip)
+            graph.save(graph.add("TensorsAsLatent", value=prompts[0]))
+            save_picture(graph, model, prompts, vae, (1, 4, 11, 7))
+
+        return twins.compare(server, workflow, cpus(2)).latent
+
+    with server.leaving():
+        with_lora = job(encoders.lora(library, "clip_l"))
+        [notice] = server.status()["notices"]
+        assert notice["left_to_stock"]
+        assert notice["cause"].startswith("easy fullLoader (node")
+        assert server.status()["last_job"]["stages"].keys() >= {"sampling", "VAE decode"}
+        assert relative_error(job("None"), with_lora) > 100 * BOUND
+    job(None)
+    assert server.status()["notices"] == []
+    assert "text encoding" in server.status()["last_job"]["stages"]
+
+
+def results(comfy, workflow, layout):
+    """The job's latents, and the frames of any video that a node has saved."""
+    found = twins.ours(comfy, workflow, layout).latents
+    for file in comfy.base.glob("output/video/*"):
+        found.append(torch.load(file))
+        file.unlink()
+    return found
+
+
+def is_the_nodes(notice):
+    """Some models have a notice with no node too, as HiDream has for its experts."""
+    names_a_node = notice["cause"] != notice["file"]
+    return names_a_node or notice["left_to_stock"] or "It compiles" in notice["slowdown"]
+
+
+def verdict(comfy, workflow, layout, stock):
+    """Gives it with what has led to it."""
+    earlier = comfy.status()["last_job"]["id"]
+    try:
+        with comfy.leaving():
+            ours = results(comfy, workflow, layout)
+    except JobFailed as failure:
+        return FAILS, "".join([str(failure), *failure.details.get("traceback", [])[-3:]])
+    for result, expected in zip(ours, stock, strict=True):
+        if result.shape != expected.shape:
+            return DIFFERS, f"{result.shape} in place of {expected.shape}"
+        error = 0 if torch.equal(result, expected) else relative_error(result, expected)
+        if not error <= BOUND:
+            return DIFFERS, f"{error:.1e} from stock, with {layout}"
+    status = comfy.status()
+    if notices := list(filter(is_the_nodes, status["notices"])):
+        found = LEFT if any(notice["left_to_stock"] for notice in notices) else NOTICE
+        return found, " ".join(f"{notice['cause']}: {notice['slowdown']}" for notice in notices)
+    stages = status["last_job"]["stages"] if status["last_job"]["id"] != earlier else {}
+    return ON_WORKERS if stages else NO_WORKERS, ", ".join(stages)
+
+
+def verdicts(comfy, name):
+    """Each job has other loaders than the one before, so ComfyUI loads its models afresh."""
+    for model, workflow, layouts in pack_uses.uses(comfy.library, name, comfy.nodes[name]):
+        try:
+            stock = results(comfy, workflow, None)
+        except JobFailed as failure:
+            comfy.forget()
+            yield model, NOT_WITH_STOCK, repr(str(failure).strip()[-300:])
+            continue
+        assert stock, f"Nothing of {name} is compared."
+        for layout in layouts:
+            yield model, *verdict(comfy, workflow, layout, stock)
+
+
+def commit_of(pack):
+    git = ["git", "-C", pack, "rev-parse", "--short", "HEAD"]
+    return subprocess.run(git, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def test_the_packs_nodes_give_stocks_results_on_the_workers(request, server, packs):
+    chosen = request.config.getoption("--node")
+    assert set(chosen or ()) <= server.nodes.keys()
+    rows = []
+    faults = {}
+    for pack in packs:
+        by_verdict = defaultdict(list)
+        for name, node in sorted(nodes_of(server, pack).items()):
+            if not pack_uses.is_wanted(node) or (chosen and name not in chosen):
+                continue
+            if not pack_uses.may_be_queued(name):
+                by_verdict["Not tried"].append(name)
+                continue
+            found = []
+            for model, each, reason in verdicts(server, name):
+                print(f"{name} on {model}: {each}. {reason}")
+                found.append(each)
+            worst = min(found, key=VERDICTS.index)
+            by_verdict[worst].append(name)
+            if worst in (DIFFERS, FAILS) or (worst == LEFT and name not in MAY_BE_LEFT):
+                faults[name] = worst
+        label = f"{pack.name} at {commit_of(pack)}"
+        for worst, names in sorted(by_verdict.items(), reverse=True):
+            rows.append(f"| {label} | {worst} | {', '.join(f'`{name}`' for name in names)} |")
+    print(*rows, sep="\n")
+    assert not faults
