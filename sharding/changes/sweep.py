@@ -105,7 +105,7 @@ class Sweep:
                 self.first[key, name] = entry
                 self._watch_inside((key, name), entry)
             inner = f"{qualified}.{name}".lstrip(".")
-            if issubclass(type(value), type) and _name_of(value) == f"{module}:{inner}":
+            if _is_class_named(value, f"{module}:{inner}"):
                 self._add(_name_of(value), value)
         if key == "torch._tensor":
             self._add("torch:Tensor", owner.Tensor)
@@ -134,7 +134,10 @@ class Sweep:
                     continue
                 if name not in before and _is_inherited(owner, name, value):
                     continue
-                if entry := _entry((key, name), value, is_new=True):
+                if name in before and _is_class_named(value, f"{key}:{name}"):
+                    # It is defined anew, and its mark or its pickle would lead to the first.
+                    yield (key, name), Entry(value, id(value), False, can_be_sent=False)
+                elif entry := _entry((key, name), value, is_new=True):
                     yield (key, name), entry
 
 
@@ -181,14 +184,12 @@ def _entry(place: Place, value: Any, is_new: bool = False) -> Entry | None:
         return None
     text = None if is_code else _plain_text(value)
     is_setting = text is not None
-    # A class that is defined anew under its own name would be pickled by that name.
-    is_namesake = is_new and isinstance(value, type) and _name_of(value) == f"{key}:{name}"
     if text is None:
         # Of two objects that are no functions, only their identity tells that they are equal.
-        is_opaque = is_namesake or (is_new and not callable(inner) and value is not REMOVED)
+        is_opaque = is_new and not callable(inner) and value is not REMOVED
         text = str(id(value)) if is_opaque else _code_text(inner)
     mark = zlib.crc32(text.encode(errors="replace"))
-    return Entry(value, mark, is_setting, can_be_sent=value is not REMOVED and not is_namesake)
+    return Entry(value, mark, is_setting, can_be_sent=value is not REMOVED)
 
 
 def _unwrapped(value: Any) -> Any:
@@ -211,6 +212,10 @@ def _home(value: Any) -> str:
 
 def _name_of(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _is_class_named(value: Any, name: str) -> bool:
+    return issubclass(type(value), type) and _name_of(value) == name
 
 
 def _code_text(value: Any) -> str:

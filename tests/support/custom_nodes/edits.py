@@ -25,7 +25,7 @@ def apply(edits, worker=None):
             before = set(namespace)
             exec(new, namespace)  # noqa: S102
             own_undo = namespace.pop("undo", lambda: None)
-            undo += [functools.partial(namespace.pop, key) for key in namespace.keys() - before]
+            undo += [functools.partial(namespace.pop, k, None) for k in namespace.keys() - before]
             undo.append(own_undo)
             continue
         source = sources.get((module, name)) or inspect.getsource(namespace[name])
