@@ -165,13 +165,14 @@ def switch(
 async def gpu_branches(request):
     function = functools.partial(switch, **await request.json())
     function(None)
-    pool = importlib.import_module("shardweave.nodes.runtime").RUNTIME.pool
+    runtime = importlib.import_module("shardweave.nodes.runtime").RUNTIME
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     try:
-        if pool.workers:
-            pool.run_function(cloudpickle.dumps(function))
+        if runtime.pool.workers:
+            runtime.pool.run_function(cloudpickle.dumps(function))
     finally:
         cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
+    vars(runtime).pop("code", None)  # it has compared the workers as they were
     return web.json_response(None)
 
 
