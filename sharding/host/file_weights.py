@@ -91,10 +91,10 @@ class FileWeights:
         self._edits_seen = -1
         self._edited: dict[str, Tensor] = {}
 
-    def give_back(self) -> None:
+    def give_back(self, decodes: bool = False) -> None:
         """Makes the weights ordinary tensors, for stock to load. Where dynamic VRAM is to page
-        them in, they are those that stock's own reader maps. A GGUF's stay deferred, or they would
-        take several times the file's size."""
+        them in, they are those that stock's own reader maps. Unless it `decodes`, a GGUF's stay
+        deferred, since they would take several times the file's size."""
         files = self._paged_from
         mappings = {id(t): (mapped, name) for mapped in files for name, t in mapped.tensors.items()}
         read = functools.cache(_stocks_tensors)
@@ -103,7 +103,7 @@ class FileWeights:
                 now = weight.tensor
             recipe, parts = take_apart(now) if now is not None else (weight.recipe, [])
             deferred = _only_deferred(parts)
-            if not deferred or gguf_formats(deferred):
+            if not deferred or (gguf_formats(deferred) and not decodes):
                 continue
             for part in deferred:
                 source = whole_source(part) if part.notes.memory is None else None

@@ -20,6 +20,7 @@ from ..changes.verdict import NeedsStock
 from ..errors import AbsentWeightError
 from ..monkeypatch import StandIn, on_instance
 from ..protocol.messages import OUTSIDE
+from ..tensors.deferred import plain
 from ..tensors.weights import Absent, Slot
 from ..weights.merge import WeightPatches, merged
 from ..weights.skeleton import Skeleton
@@ -162,7 +163,7 @@ class HostLayers:
         if key not in self._read:
             with self._skeleton.reading(), torch.no_grad():
                 weight = merged(self._skeleton, key, self._patches, run.device)
-                tensor = self._slots[key].adopt(weight.load(run.device))
+                tensor = self._slots[key].adopt(plain(weight.load(run.device)))
             self._read[key] = (tensor, checksum(tensor))
         return self._read[key][0]
 

@@ -158,7 +158,14 @@ class Loan:
         if not self.run and at_nodes_end(self.end_nodes_use):
             run = contextlib.ExitStack()
             run.enter_context(self._running(patcher, None, None))
+            patcher.model_size()  # which stock takes from a state dict, once
+            network = self.remote.detector.network
+            run.enter_context(network.register_state_dict_pre_hook(self.leave_for_the_weights))
             self._for_the_node = run
+
+    def leave_for_the_weights(self, *_: Any) -> None:
+        """A state dict of stand-ins would lack the scales of quantized layers."""
+        self.leave(NeedsStock("It uses the weights itself.", cause=running_node()))
 
     def end_nodes_use(self) -> None:
         if use := self._for_the_node:

@@ -46,6 +46,7 @@ def install() -> None:
     _wrap_once(comfy.model_management, "load_models_gpu", _load_models)
     _wrap_once(CurrentNodeContext, "__exit__", end_node)
     _wrap_once(comfy.model_patcher.ModelPatcher, "clone", _clone)
+    _wrap_once(comfy.model_patcher.ModelPatcher, "model_state_dict_for_saving", _save)
     for kind in ("ModelPatcher", "ModelPatcherDynamic"):
         _wrap_once(getattr(comfy.model_patcher, kind), "load", _load_weights)
 
@@ -120,26 +121,25 @@ def _compute(network: str, stock: Callable[..., Any], owner: Any, *args: Any, **
     if not loan or loan.run:
         say_if_a_copy(patcher)
         return stock(owner, *args, **kwargs)
-    is_replaced = getattr(owner, network) is not loan.model
-    if is_replaced and (first := _first_copy(patcher, getattr(owner, network))):
+    first = patcher
+    while first and first.model is not getattr(owner, network):
+        first = first.parent
+    if first and first is not patcher and _serves_as_well(first, patcher):
         with on_instance(owner, patcher=first):
             return _compute(network, stock, owner, *args, **kwargs)
-    obstacle = NeedsStock("A node has replaced its network.") if is_replaced else None
+    obstacle = None if first is patcher else NeedsStock("Its network is no longer its patcher's.")
     with loan.borrowed(patcher, owner, obstacle):
+        if first and obstacle:  # stock's may be loaded still, from an earlier use
+            comfy.model_management.load_models_gpu([first])
         return stock(owner, *args, **kwargs)
 
 
-def _first_copy(patcher: Any, network: Any) -> Any:
-    """Select CLIP Device gives a `CLIP` the patcher of a second copy, and yet stock computes with
-    the first. Unless there are patches, which would then go astray, its patcher serves as well."""
-    if patcher.load_device.type == "cpu" or patcher.hook_patches or patcher.patches:
-        return None
-    if patcher.injections or patcher.weight_wrapper_patches:
-        return None
-    first = patcher
-    while first and first.model is not network:
-        first = first.parent
-    return first if first and first.object_patches == patcher.object_patches else None
+def _serves_as_well(first: Any, second: Any) -> bool:
+    """Select CLIP Device and Set CLIP Hooks give a `CLIP` the patcher of a second copy, and yet
+    stock computes with the first. Any patches of the second go astray."""
+    tables = (second.patches, second.hook_patches, second.injections, second.weight_wrapper_patches)
+    is_plain = not any(tables) and first.object_patches == second.object_patches
+    return is_plain and second.load_device.type != "cpu"
 
 
 def _load_models(
@@ -180,6 +180,14 @@ def _clone(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     clone = stock(*args, **kwargs)
     keep_loan(clone)
     return clone
+
+
+def _save(stock: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stock merges LoRAs as it writes each weight, but only into ordinary tensors."""
+    if loan := loan_of(patcher):
+        loan.leave_for_the_weights()
+        loan.remote.file_weights.give_back(decodes=True)
+    return stock(patcher, *args, **kwargs)
 
 
 def _load_weights(stock: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:

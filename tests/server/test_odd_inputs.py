@@ -163,7 +163,7 @@ def test_after_a_latent_with_the_wrong_channels_all_workers_sample(comfy, librar
         def workflow(graph, loaders):
             name = library.checkpoint("wan", "scaled")
             model = loaders.load("UNETLoader", unet_name=name, weight_dtype="default")
-            scene = WAN.but(latent=(1, channels, 2, 6, 10), loras=1, steps=1)
+            scene = WAN.but(latent=(1, channels, 2, 14, 18), loras=1, steps=1)
             graph.save(scene.sample(graph, library, model, cached=False))
 
         return workflow

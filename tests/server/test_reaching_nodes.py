@@ -194,7 +194,8 @@ def test_a_difference_controlnet_reads_the_model_and_the_workers_then_sample(com
 @pytest.mark.parametrize("kind", ["InstantX", "Fun"])
 def test_a_controlnets_vae_encodes_on_the_workers_in_mid_run(comfy, kind, vram):
     def scene(loader):
-        return QWEN.but(loras=1, rewire=qwen_controlnet(kind, loader))
+        # Under dynamic VRAM the encode makes stock load the model again, and a LoRA is cold.
+        return QWEN.but(loras=int(vram == "plain"), rewire=qwen_controlnet(kind, loader))
 
     with under(comfy, vram):
         result = comfy.compare(scene("ShardweaveVAELoader"), ULYSSES, oracle=scene("VAELoader"))
@@ -218,12 +219,13 @@ def test_the_training_node_learns_stocks_lora(comfy, form, mode, vram):
         return wires.graph.add("TensorsAsLatent", value=lora)
 
     scene = PLAIN_WAN.but(form=form, loras=1, rewire=rewire)
-    with under(comfy, vram):
+    with under(comfy, "plain" if form == "gguf" else vram):  # a GGUF never has dynamic VRAM
         stock = comfy.stock(for_stock(scene))
+    with under(comfy, vram):
         with comfy.leaving():
             ours = comfy.ours(scene, ULYSSES).latent
         assert causes(comfy) == {"TrainLoraNode"}
-        after = scene.but(rewire=None, steps=1)
+        after = scene.but(rewire=None, steps=1, loras=0)
         assert comfy.compare(after, ULYSSES, for_stock(after)).error <= BOUND
     assert torch.equal(ours, stock)
     assert stock.count_nonzero() > 0.8 * stock.numel()  # half of a LoRA begins as zeros
@@ -383,7 +385,7 @@ def test_the_copy_that_stock_loads_to_compile_it_runs_on_the_workers(
 
 @pytest.mark.by_default("fp16")
 @pytest.mark.parametrize("form", ["fp16", "fp32", "fp8_e4m3fn", "checkpoint"])
-def test_the_copy_that_stock_loads_for_clip_hooks_runs_on_the_workers(comfy, library, form):
+def test_a_clip_whose_patcher_has_a_second_copy_for_hooks_is_left_to_stock(comfy, library, form):
     def workflow(graph, loaders):
         if form == "checkpoint":
             node, _ = loaders.load("CheckpointLoaderSimple", ckpt_name=checkpoints.sdxl(library))
@@ -396,8 +398,8 @@ def test_the_copy_that_stock_loads_for_clip_hooks_runs_on_the_workers(comfy, lib
         encoders.encode(graph, graph.add("SetClipHooks", clip=clip, **inputs), "a red fox")
         encoders.encode(graph, clip, "a red fox")
 
-    with comfy.like_a_gpu(dynamic_vram=True):
-        hooked, plain = twins.compare(comfy, workflow, cpus(2), bound=0).latents
-        assert [model["kind"] for model in comfy.status()["models"]] == ["text_encoder"] * 2
-        assert comfy.request("/host")["held"] == [0, 0]
-    assert relative_error(hooked, plain) > 100 * BOUND
+    with comfy.like_a_gpu(dynamic_vram=True), comfy.leaving():
+        twins.compare(comfy, workflow, cpus(2), bound=0)
+        notice = comfy.left_to_stock()[0]
+        assert "text encoding" in comfy.status()["last_job"]["stages"]  # the second prompt
+    assert "its patcher's" in notice["slowdown"]

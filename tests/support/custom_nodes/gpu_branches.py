@@ -172,7 +172,7 @@ async def gpu_branches(request):
             runtime.pool.run_function(cloudpickle.dumps(function))
     finally:
         cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
-    vars(runtime).pop("code", None)  # it has compared the workers as they were
+    runtime.code._later.clear()  # it has compared the workers as they were
     return web.json_response(None)
 
 
