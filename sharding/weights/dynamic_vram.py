@@ -27,6 +27,9 @@ from .structure import is_plain_fp8_matmul
 PRELOADED_BYTES = 16 * 1024
 """`ModelPatcherDynamic.load` puts layers of up to this size on the device as the file has them."""
 
+READ_DIRECTLY = ".position_embedding"
+"""CLIP and SigLIP read this layer's weight, as the file has it, and never call the layer."""
+
 AIMDO_STATE = re.compile(
     r"_v(_.*)?|_pins?(_.*)?|_prefetch|dynamic_(vbars|pins|patchers)|.*_lowvram_function"
 )

@@ -56,7 +56,9 @@ def stock_merges(skeleton: Skeleton, name: str, dynamic: bool) -> bool:
     """Stock's loader patches only the parameters of modules with none below them. So it passes
     over Wan's `modulation`, for one, though it accepts a patch for it."""
     slot = skeleton.slots.get(name.removeprefix(skeleton.prefix))
-    if slot is None or not slot.is_parameter or (dynamic and not dynamic_vram.casts(slot.module)):
+    if slot is None or not slot.is_parameter:
+        return False
+    if dynamic and (slot.module in skeleton.read_directly or not dynamic_vram.casts(slot.module)):
         return False
     return not any(True for child in slot.module.children() for _ in child.parameters())
 
@@ -174,7 +176,8 @@ def _pristine(skeleton: Skeleton, key: str, patches: WeightPatches) -> Weight:
 def _is_preloaded(skeleton: Skeleton, key: str, patches: WeightPatches) -> bool:
     """Whether dynamic VRAM leaves this weight in the file's dtype, and to the ordinary merge."""
     slot = skeleton.slots[key]
-    if slot.module in skeleton.preloaded or slot.name not in ("weight", "bias"):
+    is_as_in_file = slot.module in skeleton.preloaded or slot.module in skeleton.read_directly
+    if is_as_in_file or slot.name not in ("weight", "bias"):
         return True
     siblings = (key.removesuffix(slot.name) + name for name in ("weight", "bias"))
     return any(_is_resized(skeleton, k, patches) for k in siblings if k in skeleton.weights)

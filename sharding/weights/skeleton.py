@@ -147,6 +147,8 @@ class Skeleton:
         """Under dynamic VRAM, the weights that stock's loader leaves in another dtype."""
         self.preloaded: set[torch.nn.Module] = set()
         """The layers that are small enough for dynamic VRAM to keep them so."""
+        self.read_directly: set[torch.nn.Module] = set()
+        """Larger ones that are never called, so that it neither casts them nor merges into them."""
         self.missing: list[str] = []
         """The weights that the files lack, such as a vision tower's. They take no memory."""
         formats: set[str] = set()
@@ -249,6 +251,10 @@ class Skeleton:
             vars(layer)["comfy_cast_weights"] = True
             if size <= dynamic_vram.PRELOADED_BYTES:
                 self.preloaded.add(layer)
+        tables = (
+            self.modules[path] for path in self.modules if path.endswith(dynamic_vram.READ_DIRECTLY)
+        )
+        self.read_directly = set(tables) - self.preloaded
 
 
 def _part(tensor: torch.Tensor) -> Part:

@@ -6,6 +6,7 @@ import torch
 from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import relative_error
+from support import encoders, twins
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus
 from support.compatibility import WORKS
 from support.quantized import QUANTIZED
@@ -189,3 +190,15 @@ def test_under_dynamic_vram_a_patch_may_hold_a_vae_that_has_encoded(comfy):
     with comfy.like_a_gpu(dynamic_vram=True):
         stock, ours = warm_stock_and_ours(comfy, WORKS[name].scene.but(rewire=rewire), ULYSSES)
     assert relative_error(ours, stock) <= BOUND
+
+
+@pytest.mark.serverless
+def test_under_dynamic_vram_clips_positions_are_read_as_the_file_has_them(comfy, library):
+    def workflow(graph, loaders):
+        clip = encoders.load(loaders, library, ["clip_l"], form="fp32")
+        encoders.encode(graph, clip, "a red fox")
+        encoders.encode(graph, graph.add("CLIPMergeAdd", clip1=clip, clip2=clip), "a red fox")
+
+    with comfy.like_a_gpu(dynamic_vram=True):
+        twins.ours(comfy, workflow, None)  # so that stock is warm
+        twins.compare(comfy, workflow, cpus(2), bound=0)

@@ -272,11 +272,11 @@ def leave_large_tensors_unread():
 
     read = _OpenFile.read
 
-    def read_if_small(file, entry, dtype, shape):
-        if shape.numel() <= SMALL:
-            return read(file, entry, dtype, shape)
+    def read_if_small(file, start, like):
+        if like.numel() <= SMALL:
+            return read(file, start, like)
         with torch.inference_mode(False):
-            return torch.zeros(shape, dtype=dtype)
+            return torch.zeros(like.shape, dtype=like.dtype)
 
     _OpenFile.read = read_if_small
 
