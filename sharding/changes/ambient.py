@@ -108,7 +108,7 @@ class OnUnlikeCards(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._device = device
 
     @classmethod

@@ -82,7 +82,7 @@ class _OpenFile:
         steps = zip(like.shape, like.stride(), strict=True)
         span = 1 + sum((size - 1) * stride for size, stride in steps)
         with torch.inference_mode(False):
-            data = undeferred(torch.empty, span * like.element_size(), dtype=torch.uint8)
+            data: Tensor = undeferred(torch.empty, span * like.element_size(), dtype=torch.uint8)
             with self._position, open(self.descriptor, "rb", closefd=False) as file:
                 file.seek(start)
                 file.readinto(data.numpy().data)
@@ -240,7 +240,7 @@ def _starts_in_archive(path: str) -> dict[str, int]:
     with FakeTensorMode(), overridden(comfy.utils, MMAP_TORCH_FILES=False):
         loaded = undeferred(load_torch_file, path)
     return {
-        name: fake.untyped_storage()._checkpoint_offset  # type: ignore[attr-defined]
+        name: vars(fake.untyped_storage())["_checkpoint_offset"]
         + int(fake.storage_offset()) * fake.element_size()
         for name, fake in loaded.items()
         if isinstance(fake, Tensor) and fake.numel()

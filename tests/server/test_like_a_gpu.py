@@ -193,11 +193,14 @@ def test_under_dynamic_vram_a_patch_may_hold_a_vae_that_has_encoded(comfy):
 
 
 @pytest.mark.serverless
-def test_under_dynamic_vram_clips_positions_are_read_as_the_file_has_them(comfy, library):
+@pytest.mark.parametrize("is_merged", [False, True])
+def test_under_dynamic_vram_an_fp32_clip_is_rounded_but_not_its_positions(
+    comfy, library, is_merged
+):
     def workflow(graph, loaders):
         clip = encoders.load(loaders, library, ["clip_l"], form="fp32")
+        clip = graph.add("CLIPMergeAdd", clip1=clip, clip2=clip) if is_merged else clip
         encoders.encode(graph, clip, "a red fox")
-        encoders.encode(graph, graph.add("CLIPMergeAdd", clip1=clip, clip2=clip), "a red fox")
 
     with comfy.like_a_gpu(dynamic_vram=True):
         twins.ours(comfy, workflow, None)  # so that stock is warm

@@ -81,8 +81,6 @@ class TextEncoder(Component[Serialized[EncoderCall], Serialized[Any] | None]):
             follows_dynamic_vram=self.dynamic_vram,
             more_files=files[1:],
         )
-        # Layers compute in float32, so it shows whether stock has rounded the file's dtype.
-        skeleton.weights.update(skeleton.assigned)
         if any(map(skeleton.lacks, skeleton.blocks)):
             self._check_kinds(files)
         if all(map(skeleton.lacks, skeleton.blocks)):
