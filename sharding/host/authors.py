@@ -21,6 +21,7 @@ _TABLES = (
     "model_options", "object_patches", "injections", "wrappers", "callbacks",
     "weight_wrapper_patches",
 )  # fmt: skip
+_SOCKETS = {"diffusion": "MODEL", "text_encoder": "CLIP", "vae": "VAE"}
 _ATTACHMENT = "shardweave_made_by"
 
 
@@ -44,8 +45,8 @@ def running_node() -> str:
     return _title(job.graph, context.node_id) if context and job else ""
 
 
-def suspects(socket: str, culprit: Any) -> str:
-    """The nodes of other packs that the running job gives a `socket` such as "VAE". Where the
+def suspects(kind_of_model: str, culprit: Any) -> str:
+    """The nodes of other packs that the running job gives that kind of model. Where the
     `culprit` is one pack's code, they are those of that pack, whatever they are given."""
     job = running_job()
     graph = job.graph if job else {}
@@ -56,7 +57,7 @@ def suspects(socket: str, culprit: Any) -> str:
     def is_given_one(key: str) -> bool:
         links = filter(is_link, graph[key].get("inputs", {}).values())
         outputs = ((getattr(kinds.get(source), "RETURN_TYPES", ()), slot) for source, slot in links)
-        return any(socket in types[slot : slot + 1] for types, slot in outputs)
+        return any(_SOCKETS[kind_of_model] in types[slot : slot + 1] for types, slot in outputs)
 
     of_its_pack = [key for key, pack in packs.items() if pack and home.split(".")[0] == pack]
     given_one = [key for key in of_its_pack or packs if packs[key] and is_given_one(key)]

@@ -24,6 +24,7 @@ from ..planner.schedule import Schedule
 from ..protocol.messages import OUTSIDE
 from ..weights.merge import WeightPatches, stock_merges
 from ..worker.component import Component, Inputs, Outputs
+from .authors import suspects
 from .file_weights import FileWeights
 from .layers import HostLayers
 from .resident import Resident, resident_entries
@@ -190,7 +191,8 @@ class BorrowedRun(Run[Inputs, Outputs]):
         findings = self.find()
         if findings.compiled:
             slowdown = "It compiles the model in ComfyUI's process, which has no effect."
-            self.notify(slowdown, "Remove the node that compiles it.")
+            cause = suspects(self.weights.component.kind, None)
+            self.notify(slowdown, "Remove the node that compiles it.", cause)
         return findings.changes
 
     def sync_weights(self, show_progress: bool = False) -> None:

@@ -26,7 +26,6 @@ from .node_end import at_nodes_end
 
 log = logging.getLogger("shardweave")
 
-_SOCKETS = {"diffusion": "MODEL", "text_encoder": "CLIP", "vae": "VAE"}
 _READ_BY_A_LOAD = (
     "__class__", "load_device", "patches", "object_patches", "weight_wrapper_patches",
     "force_cast_weights", "injections", "callbacks", "forced_hooks",
@@ -89,7 +88,7 @@ class Loan:
         """The present run, also after it has left for stock."""
         self._runtime = remote.weights.runtime
         self._file = remote.skeleton.mapped.name
-        self._socket = _SOCKETS[remote.weights.component.kind]
+        self._kind = remote.weights.component.kind
         self._device = patcher.load_device
         self._previous: Callable[[], Any] = lambda: None
         """A weak reference to the patcher of the latest run."""
@@ -104,7 +103,7 @@ class Loan:
         """What lasts until the executing node returns: a run of its own, or `_LoadsFirst`."""
         patcher.backup = _BY_MODEL[id(self.model)] = _Backups()
         patcher.backup.loan = self
-        patcher.backup.say = functools.partial(_say, self._runtime, self._file, self._socket, None)
+        patcher.backup.say = functools.partial(_say, self._runtime, self._file, self._kind, None)
         note_clones(patcher)
 
     @contextlib.contextmanager
@@ -282,7 +281,7 @@ class Loan:
         return kinds, self._runtime.code.fingerprint()
 
     def _say(self, error: Exception, patcher: Any) -> Notice:
-        return _say(self._runtime, self._file, self._socket, patcher, error)
+        return _say(self._runtime, self._file, self._kind, patcher, error)
 
 
 def _loaded_state(patcher: Any) -> object:
@@ -290,7 +289,7 @@ def _loaded_state(patcher: Any) -> object:
     return shape, list(map(id, leaves))
 
 
-def _say(runtime: Runtime, file: str, socket: str, patcher: Any, error: Exception) -> Notice:
+def _say(runtime: Runtime, file: str, kind: str, patcher: Any, error: Exception) -> Notice:
     reason = str(error)
     if isinstance(error, WorkerRaisedError):
         log.warning("Shardweave: %s", error)
@@ -299,7 +298,7 @@ def _say(runtime: Runtime, file: str, socket: str, patcher: Any, error: Exceptio
     cause = (
         getattr(error, "cause", "")
         or (culprit is not None and Authors(patcher).known(culprit))
-        or suspects(socket, culprit)
+        or suspects(kind, culprit)
         or running_node()
         or file
     )

@@ -118,6 +118,7 @@ def test_it_is_left_to_stock_and_a_notice_names_the_node(comfy, kind, habit, rea
 def test_a_compiled_decoder_runs_on_the_workers_and_a_notice_says_that_it_is_not_compiled(comfy):
     compare(comfy, "vae", cpus(2), "compiles_the_decoder")
     [notice] = comfy.status()["notices"]
+    assert notice["cause"].startswith("PackHabit (node")
     assert "compiles the model in ComfyUI's process" in notice["slowdown"]
 
 

@@ -26,7 +26,8 @@ from ...changes.mirror.ends import HostEnd, Update, WorkerEnd, Workers
 from ...changes.mirror.store import IDLE_BYTES, IDLE_CALLS, Store
 from ...changes.mirror.watch import Edit, NotMirrored, edit_between, ram_bytes
 from ...changes.serialize import describe, node_code_by_value, opaque_objects
-from ...errors import PatchError, ShardweaveError
+from ...changes.verdict import NeedsStock
+from ...errors import ShardweaveError
 from ...protocol.messages import Serialized
 from ...split.attention import OPTIONS
 from . import options
@@ -151,11 +152,10 @@ class CacheSender:
         except (ShardweaveError, NotMirrored):
             raise
         except Exception as error:  # pickling runs the object's own code, which may raise anything
-            failing = (patch for patch in self._patches.values() if not self._pickles(patch.value))
-            names = (f"{describe(patch.value)} in {patch.label}" for patch in failing)
-            raise PatchError(
-                f"{next(names, 'A patch')} cannot be sent to the workers: {error}."
-            ) from error
+            failing = next((p for p in self._patches.values() if not self._pickles(p.value)), None)
+            name = f"{describe(failing.value)} in {failing.label}" if failing else "A patch"
+            reason = f"{name} cannot be sent to the workers ({error})."
+            raise NeedsStock(reason, failing and failing.value) from error
 
     def _pickles(self, value: Any) -> bool:
         try:
