@@ -113,6 +113,7 @@ class Serverless(Comfy):
         import server
 
         made = server.PromptServer(asyncio.get_running_loop())
+        await nodes.init_extra_nodes(init_custom_nodes=False, init_api_nodes=False)  # for the twins
         assert await nodes.load_custom_node(str(ROOT)), self.log()
-        await nodes.init_extra_nodes(init_api_nodes=False)
+        await nodes.init_external_custom_nodes()
         return made
