@@ -129,8 +129,8 @@ def _compute(network: str, stock: Callable[..., Any], owner: Any, *args: Any, **
             return _compute(network, stock, owner, *args, **kwargs)
     obstacle = None if first is patcher else NeedsStock("Its network is no longer its patcher's.")
     with loan.borrowed(patcher, owner, obstacle):
-        if first and obstacle:  # stock's may be loaded still, from an earlier use
-            comfy.model_management.load_models_gpu([first])
+        if first and obstacle and first.load_device == patcher.load_device:
+            comfy.model_management.load_models_gpu([first])  # as stock's is, after any earlier use
         return stock(owner, *args, **kwargs)
 
 
