@@ -116,7 +116,7 @@ def _is_forced(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def _compute(network: str, stock: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
     """The call of a text encoder or a VAE."""
-    patcher = getattr(owner, "patcher", None)
+    patcher: Any = getattr(owner, "patcher", None)
     loan = loan_of(patcher)
     if not loan or loan.run:
         say_if_a_copy(patcher)

@@ -78,12 +78,13 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
         edits: dict[Hashable, Edit] = {}
 
         def run(compiles: bool) -> Any:
+            edits.clear()  # an earlier try's have been undone, so the call may be repeated
             call = unused.pop() if unused else self._cache.open(serialized)
             return self._forward(call, compiles, inputs.constraints, edits)
 
         forward = Forward(
             run=run,
-            has_left_traces=lambda: bool(edits) or self._cache.mirror.may_have_changed(),
+            has_left_traces=self._cache.mirror.may_have_changed,
             size=size,
             constraints=inputs.constraints,
             layers=inputs.layers,
