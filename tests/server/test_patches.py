@@ -101,3 +101,8 @@ def test_what_the_workers_cannot_follow_is_left_to_stock_and_they_stay(comfy, pa
     assert re.search(reason, notice["slowdown"])
     assert comfy.compare(scene, ULYSSES).error <= BOUND
     assert comfy.pids() == pids
+    # A copy and its patcher refer to each other, until ComfyUI collects, as it does after this.
+    comfy.request("/free", {"free_memory": True})
+    comfy.forget()
+    comfy.forget()
+    assert comfy.status()["models"] == []
