@@ -45,9 +45,7 @@ class SharedPipe:
     def read(self, size: int, /) -> bytes:
         if self._ring is None or size <= _SMALL_BYTES:
             return self._file.read(size)
-        data = io.BytesIO(
-            bytes(size)
-        )  # it never has to move, and hands over its bytes with no copy
+        data = io.BytesIO(bytes(size))  # it never moves, and hands over its bytes with no copy
         with memoryview(self._ring) as ring:
             for number, start in enumerate(range(0, size, _SLOT_BYTES)):
                 _require(self._file.read(len(_WORD)))

@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 import comfy.memory_management
 import comfy.sd
 import comfy.utils
-import torch
 
 from ..changes.detector import Detector
 from ..errors import ShardweaveError
@@ -33,6 +32,7 @@ from ..models.text_encoder.remote import RemoteEncoder
 from ..models.vae.component import Autoencoder
 from ..models.vae.remote import RemoteVAE
 from ..monkeypatch import overridden, wrap
+from ..tensors.deferred import undeferred
 from ..weights import loader_call
 from ..weights.gguf_encoder import EncoderFile, fitting_vocabularies
 from ..weights.loader_call import CHECKPOINT, MODEL, TEXT_ENCODER, VAE
@@ -168,7 +168,7 @@ class _Recording:
                         dynamic_vram=is_dynamic,
                         lazy_layers=has_lazy_layers and not is_dynamic,
                     ),
-                    _born(patcher, NETWORK if kind is DiffusionModel else "", files),
+                    undeferred(_born, patcher, NETWORK if kind is DiffusionModel else "", files),
                 )
             )
         return made
@@ -176,11 +176,8 @@ class _Recording:
 
 def _born(patcher: Any, network_path: str, files: list[MappedFile]) -> Born:
     model = patcher.model
-    with torch._C.DisableTorchFunction():  # out of the sight of `DeferredAllocations`
-        weights = FileWeights(
-            model.get_submodule(network_path), files if patcher.is_dynamic() else ()
-        )
-        return Born(Detector(model, network_path), weights)
+    weights = FileWeights(model.get_submodule(network_path), files if patcher.is_dynamic() else ())
+    return Born(Detector(model, network_path), weights)
 
 
 def _components(

@@ -29,7 +29,7 @@ from ...weights.gguf_encoder import EncoderFile, fitting_vocabularies
 from ...weights.loader_call import CHECKPOINT
 from ...weights.mapped import MappedFile
 from ...weights.skeleton import LOADER_ERRORS, Skeleton, loading_without_weights
-from ...weights.structure import find_stages
+from ...weights.structure import find_stages, late_bound
 from ...worker.component import Assignment, Component, Precedence, Runner
 from ...worker.pipelined import PipelinedModel
 from ...worker.sharded import ShardedModel
@@ -130,7 +130,8 @@ class EncoderRunner(Runner[Serialized[EncoderCall], Serialized[Any] | None]):
                 model.run_with(next(heads, None), module, "logits")
             if hasattr(module, "sample_token"):  # unlike cards may draw different tokens
                 if skeleton.missing:
-                    vars(module)["sample_token"] = functools.partial(_checked, module.sample_token)
+                    sample = late_bound(module, "sample_token")
+                    vars(module)["sample_token"] = functools.partial(_checked, sample)
                 model.run_with(None, module, "sample_token")
 
     def run(
