@@ -70,12 +70,14 @@ def test_a_module_of_deferred_weights_can_be_cast_copied_and_given_new_data():
         torch.manual_seed(0)
         layer = torch.nn.Conv2d(3, 4, 2).to(torch.bfloat16, memory_format=torch.channels_last)
         layer.bias.data = torch.arange(4.0)
-        return copy.deepcopy(layer).state_dict()
+        return layer.state_dict(), copy.deepcopy(layer).state_dict()
 
     with torch.no_grad(), DeferredAllocations():
-        got = build()
-    for name, wanted in build().items():
-        torch.testing.assert_close(got[name], wanted, rtol=0, atol=0)
+        got, copied = build()
+    for name, wanted in build()[0].items():
+        assert isinstance(got[name], Deferred)
+        torch.testing.assert_close(plain(got[name]), wanted, rtol=0, atol=0)
+        torch.testing.assert_close(copied[name], wanted, rtol=0, atol=0)
 
 
 def test_a_write_through_a_deferred_tensors_address_reaches_it_and_its_views():

@@ -72,6 +72,7 @@ class Pair:
         self.doubts = doubts.take()
         if not (is_dropped or self.doubts):
             self.state.take_changes([ForwardOutputs(state=changes)], 0)
+            assert self.state._cache.mirror.count == self.worker.mirror.count
         self.sent = update.patches.nbytes + len(changes)
         return result
 
