@@ -97,6 +97,8 @@ class Workload:
     """The activations of one part."""
     merges_patches: bool = False
     """Whether some weight takes its LoRAs at each use, as an encoded one does."""
+    may_trace: bool = False
+    """Whether the blocks may be traced. A patch that runs on the workers rules that out."""
     may_gather: bool = False
     """Whether a patch may need all tokens inside a block."""
     keeps_full_length: bool = False

@@ -52,6 +52,8 @@ class Schedule:
     layers: LayerSplit = _BY_TOKENS
     staggers: bool = False
     """Whether Ulysses hides more of its exchange, for the price of two more kernels."""
+    traces: bool = False
+    """Whether the split blocks are traced, since Python would otherwise hold up the step."""
 
     def members(self, replica: int) -> range:
         """The ranks of a replica's workers."""

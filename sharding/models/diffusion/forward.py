@@ -268,6 +268,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
                 cache_update=cache_update,
                 stale_ranks=state.stale_ranks,
                 constraints=constraints,
+                traces=schedule.traces,
                 layers=schedule.layers,
                 attention=self.layout.attention,
                 trusts_plan=self._trusts_plan,

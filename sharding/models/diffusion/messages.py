@@ -86,6 +86,8 @@ class ForwardInputs:
     stale_ranks: frozenset[int]
     """The workers that have missed a change to the patches' state, and so take no more updates."""
     constraints: PatchConstraints
+    traces: bool
+    """See `Schedule.traces`."""
     layers: LayerSplit
     attention: str
     """The layout's choice of kernel."""

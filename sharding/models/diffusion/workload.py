@@ -40,6 +40,7 @@ def workload_of(
         rows=rows,
         tokens=max(_tokens(skeleton, call) for call in calls),
         batch=max(_batch_size(call) // parts for call, parts in pairs),
+        may_trace=not constraints.on_workers,
         split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
         row_bytes=max(_activation_bytes(model, call) / parts for call, parts in pairs),
         may_gather=may_gather,
