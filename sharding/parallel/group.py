@@ -9,9 +9,10 @@ workers post lone transfers in one agreed order, which ends even if every call b
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -28,29 +29,101 @@ _TAG = 1
 Announce = Callable[[Mapping[int, object]], None]
 """It takes a description of a transfer for each peer, which that peer must give of it too."""
 
+_Sizes = tuple[tuple[int, int], ...]
+"""Pairs of a rank and a number of bytes."""
 
-def _do_nothing() -> None:
-    pass
+_KEPT_EXCHANGES = 256
+_UNTIMED = nullcontext()
+_NBYTES = attrgetter("nbytes")
 
 
-@dataclass
 class Pending:
     """A transfer in flight. On a GPU, `wait` orders the current stream and does not block."""
 
-    works: Sequence[Any] = ()
-    buffers: Sequence[Tensor] = field(default=(), repr=False)  # alive until the transfer ends
-    then: Callable[[], Any] = _do_nothing
-    timed: AbstractContextManager[Any] = field(default_factory=nullcontext)
+    def __init__(
+        self,
+        works: Sequence[Any] = (),
+        buffers: object = (),
+        then: Callable[[], Any] | None = None,
+        timed: AbstractContextManager[Any] = _UNTIMED,
+    ) -> None:
+        """`wait` waits for each of `works` and calls `then`, inside `timed`. Until that is over,
+        `buffers` are kept alive."""
+        self._works = works
+        self._buffers = buffers
+        self._then = then
+        self._timed = timed
 
     def wait(self) -> None:
-        with self.timed:
-            for work in self.works:
-                work.wait()
-            self.then()
-        self.works = ()
-        self.buffers = ()
-        self.then = _do_nothing
-        self.timed = nullcontext()
+        if self._works or self._then:
+            with self._timed:
+                for work in self._works:
+                    work.wait()
+                if self._then:
+                    self._then()
+        self._works = ()
+        self._buffers = ()
+        self._then = None
+
+
+class PreparedExchange:
+    """An exchange of fixed sizes, which may be started any number of times. It holds no tensor."""
+
+    def __init__(self, group: Group, sends: Mapping[int, int], receives: Mapping[int, int]) -> None:
+        self._group = group
+        self._sends = sends
+        self._receives = receives
+        self._sizes = (tuple(sends.values()), tuple(receives.values()))
+        self._sent_bytes = sum(sends.values())
+        # Both workers of a pair must describe it alike, so the lower rank's message comes first.
+        self._description = {
+            peer: [way.get(peer, 0) for way in (sends, receives)[:: 1 if group.rank < peer else -1]]
+            for peer in {*sends, *receives}
+        }
+        self._shared = group.shared
+        self._may_repeat = len(sends) > 1 and len(set(sends.values())) == 1
+        """Whether one tensor could go to all. It then leaves the device only once."""
+        if self._shared:
+            self._route = self._shared.route(sends, receives, is_one_message=False)
+            if self._may_repeat:
+                self._route_of_one = self._shared.route(sends, receives, is_one_message=True)
+
+    def start(self, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> Pending:
+        """Takes flat, contiguous bytes, in the order in which their sizes were given."""
+        group = self._group
+        sizes = (tuple(map(_NBYTES, sends)), tuple(map(_NBYTES, receives)))
+        if sizes != self._sizes:
+            raise ValueError(f"An exchange was prepared for {self._sizes} bytes, but got {sizes}.")
+        group.sent += self._sent_bytes
+        if group.paths.are_compared and group.announce:
+            group.announce(self._description)
+        shared = self._shared
+        if not shared:
+            return self._start_on_torch(sends, receives) if self._description else Pending()
+        is_one_message = self._may_repeat and len(set(map(id, sends))) == 1
+        route = self._route_of_one if is_one_message else self._route
+        if shared.is_inline(route):
+            with group.timed:
+                shared.move(route, sends, receives)
+            return Pending()
+        # As tuples, since the caller may use its lists again while the threads read them.
+        tensors = (tuple(sends), tuple(receives))
+        return Pending([shared.post(route, *tensors)], tensors, None, group.timed)
+
+    def _start_on_torch(self, sends: Sequence[Tensor], places: Sequence[Tensor]) -> Pending:
+        group = self._group
+        receives = places = tuple(places)
+        if group.staged:
+            distinct = {id(data): data for data in sends}
+            in_ram = {key: data.to("cpu", copy=True) for key, data in distinct.items()}
+            sends = [in_ram[id(data)] for data in sends]
+            receives = tuple(torch.empty_like(place, device="cpu") for place in places)
+        outgoing = dict(zip(self._sends, sends, strict=True))
+        incoming = dict(zip(self._receives, receives, strict=True))
+        with group.timed:  # some back ends block here
+            works = group.post(group, outgoing, incoming)
+        fill = functools.partial(_copy_each, places, receives) if group.staged else None
+        return Pending(works, (outgoing, incoming), fill, group.timed)
 
 
 class Group:
@@ -69,16 +142,17 @@ class Group:
         self.device = device
         self.staged = staged
         self.shared: SharedMemory | None = None
-        """Once it is set, it carries all traffic in place of torch's back end."""
-        self._post = POSTING["cpu" if staged else device.type]
+        """It carries all traffic in place of torch's back end, after `use_shared_memory`."""
+        self.post = POSTING["cpu" if staged else device.type]
         self.rank = 0 if handle is None else handle.rank()
         self.size = 1 if handle is None else handle.size()
         self.others = [rank for rank in range(self.size) if rank != self.rank]
-        self.timed = timed or nullcontext()
+        self.timed = timed or _UNTIMED
         self.sent = 0
         self.paths = Paths()
         self.announce: Announce | None = None
         """Is told of each transfer while `paths` are compared. See Note [Stated paths]."""
+        self._prepared = functools.lru_cache(_KEPT_EXCHANGES)(self._prepare)
 
     @property
     def backend(self) -> str:
@@ -87,52 +161,51 @@ class Group:
             return "shared memory"
         return "gloo, staged through RAM" if self.staged else BACKENDS[self.device.type]
 
+    def use_shared_memory(self, shared: SharedMemory | None) -> None:
+        """It carries all exchanges that are prepared from now on."""
+        self.shared = shared
+        self._prepared.cache_clear()
+
+    def prepare(self, sends: Mapping[int, int], receives: Mapping[int, int]) -> PreparedExchange:
+        """Takes the bytes that go to each rank and come from each, all above 0. No other worker
+        takes part in preparing."""
+        return self._prepared(tuple(sends.items()), tuple(receives.items()))
+
     def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> Pending:
         """Sends to some workers and receives from some, by rank. Both sides know the sizes."""
-        # By tensor, so that one which goes to several workers leaves the device only once.
-        distinct = {id(tensor): tensor for tensor in outgoing.values() if tensor.numel()}
-        ready = {key: self._outbound(as_bytes(tensor)) for key, tensor in distinct.items()}
-        sends = {rank: ready[id(tensor)] for rank, tensor in outgoing.items() if tensor.numel()}
-        places = {rank: as_bytes(tensor) for rank, tensor in incoming.items() if tensor.numel()}
-        receives = {rank: self._inbound(place) for rank, place in places.items()}
-        self.sent += sum(map(len, sends.values()))
-        if self.paths.are_compared:
-            self._announce(sends, receives)
-
-        def fill_places() -> None:
-            for rank, place in places.items():
-                if receives[rank] is not place:
-                    place.copy_(receives[rank])
-
-        with self.timed:
-            if self.shared:
-                works = [self.shared.post(sends, receives)]
-            else:
-                works = self._post(self, sends, receives) if sends or receives else []
-        return Pending(works, [*sends.values(), *places.values()], fill_places, self.timed)
+        send_sizes, sends = _flattened(outgoing)
+        receive_sizes, receives = _flattened(incoming)
+        return self._prepared(send_sizes, receive_sizes).start(sends, receives)
 
     def all_gather(self, gathered: Tensor, own: Tensor, sizes: Sequence[int] = ()) -> Pending:
         """`sizes` are each worker's bytes, where they differ. `own` may be in its place already."""
+        return self.prepare_gather(gathered, own, sizes)()
+
+    def prepare_gather(
+        self, gathered: Tensor, own: Tensor, sizes: Sequence[int] = ()
+    ) -> Callable[[], Pending]:
+        """Returns a function that starts this all-gather, on the same memory each time."""
         gathered = as_bytes(gathered)
         own = as_bytes(own)
-        sizes = list(sizes) or [len(own)] * self.size
+        sizes = sizes or [own.nbytes] * self.size
         native = self.handle is not None and gathered.device.type != "cpu" and not self.staged
         if native and not self.shared and len(set(sizes)) == 1:
-            self.sent += len(own) * (self.size - 1)
-            if self.paths.are_compared and self.announce:
-                self.announce(dict.fromkeys(self.others, ("all-gather", len(own))))
-            # torch 2.14 deprecates the old name in favour of one that 2.12 lacks.
-            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-            work = gather(gathered, own, group=self.handle, async_op=True)
-            return Pending([work], [gathered, own], timed=self.timed)
+            return functools.partial(self._gather_natively, gathered, own)
         # gloo's own gather copies everything twice more, and no back end's takes uneven sizes.
-        places = gathered.split(sizes)
-        pending = self.exchange(
-            dict.fromkeys(self.others, own), {rank: places[rank] for rank in self.others}
-        )
-        if places[self.rank].data_ptr() != own.data_ptr():
-            places[self.rank].copy_(own)
-        return pending
+        places = gathered.split_with_sizes(sizes)
+        send_sizes, sends = _flattened(dict.fromkeys(self.others, own))
+        receive_sizes, receives = _flattened({rank: places[rank] for rank in self.others})
+        exchange = self._prepared(send_sizes, receive_sizes)
+        own_place = places[self.rank]
+        is_in_place = own_place.data_ptr() == own.data_ptr()
+
+        def start() -> Pending:
+            pending = exchange.start(sends, receives)
+            if not is_in_place:
+                own_place.copy_(own)
+            return pending
+
+        return start
 
     def broadcast(self, tensor: Tensor, source: int) -> Pending:
         """Fills every worker's `tensor` with that of `source`."""
@@ -141,46 +214,42 @@ class Group:
         if self.shared:
             outgoing = dict.fromkeys(self.others if sending else (), place)
             return self.exchange(outgoing, {} if sending else {source: place})
-        data = self._outbound(place) if sending else self._inbound(place)
+        data = place
+        fill = None
         if sending:
-            self.sent += len(data) * (self.size - 1)
-
-        def fill_places() -> None:
-            if not sending and data is not place:
-                place.copy_(data)
-
+            self.sent += place.nbytes * (self.size - 1)
+            data = place.to("cpu", copy=True) if self.staged else place
+        elif self.staged:
+            data = torch.empty_like(place, device="cpu")
+            fill = functools.partial(place.copy_, data)
         if self.paths.are_compared and self.announce:
-            self.announce(dict.fromkeys(self.others, ("broadcast", len(data), source)))
+            self.announce(dict.fromkeys(self.others, ("broadcast", place.nbytes, source)))
         work = dist.broadcast(data, group=self.handle, group_src=source, async_op=True)
-        return Pending([work], [data, place], fill_places, self.timed)
+        return Pending([work], (data, place), fill, self.timed)
 
     def any(self, flag: bool) -> bool:
         """Whether any worker's flag is set. Blocks until all have answered."""
-        if self.size == 1:
-            return flag
-        flags = torch.empty(self.size, dtype=torch.uint8, device=self.device)
-        self.all_gather(flags, flags.new_full([1], flag)).wait()
-        return bool(flags.any())
+        return [1] in self.numbers([1 if flag else 0])
 
     def numbers(self, own: Sequence[int]) -> list[list[int]]:
         """Every worker's integers, of which all give equally many. Blocks until they have."""
-        table = torch.empty(self.size, len(own), dtype=torch.int64, device=self.device)
-        self.all_gather(table, torch.tensor(own, device=self.device)).wait()
+        if self.size == 1:
+            return [list(own)]
+        table = torch.tensor([own] * self.size, dtype=torch.int64, device=self.device)
+        self.all_gather(table, table[self.rank]).wait()
         return table.cpu().tolist()
 
-    def _announce(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
-        def sizes(peer: int) -> list[int]:
-            ways = (sends, receives) if self.rank < peer else (receives, sends)
-            return [len(way.get(peer, ())) for way in ways]
+    def _prepare(self, sends: _Sizes, receives: _Sizes) -> PreparedExchange:
+        return PreparedExchange(self, dict(sends), dict(receives))
 
-        if self.announce:
-            self.announce({peer: sizes(peer) for peer in {*sends, *receives}})
-
-    def _outbound(self, data: Tensor) -> Tensor:
-        return data.to("cpu", copy=True) if self.staged and not self.shared else data
-
-    def _inbound(self, place: Tensor) -> Tensor:
-        return torch.empty_like(place, device="cpu") if self.staged and not self.shared else place
+    def _gather_natively(self, gathered: Tensor, own: Tensor) -> Pending:
+        self.sent += own.nbytes * (self.size - 1)
+        if self.paths.are_compared and self.announce:
+            self.announce(dict.fromkeys(self.others, ("all-gather", own.nbytes)))
+        # torch 2.14 deprecates the old name in favour of one that 2.12 lacks.
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        work = gather(gathered, own, group=self.handle, async_op=True)
+        return Pending([work], (gathered, own), None, self.timed)
 
 
 class Subgroup(Group):
@@ -195,11 +264,32 @@ class Subgroup(Group):
         self.size = len(members)
         self.others = [rank for rank in range(self.size) if rank != self.rank]
 
-    def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> Pending:
-        return self._parent.exchange(
-            {self.members[rank]: tensor for rank, tensor in outgoing.items()},
-            {self.members[rank]: tensor for rank, tensor in incoming.items()},
+    def _prepare(self, sends: _Sizes, receives: _Sizes) -> PreparedExchange:
+        return self._parent.prepare(
+            {self.members[rank]: size for rank, size in sends},
+            {self.members[rank]: size for rank, size in receives},
         )
+
+
+def _flattened(tensors: Mapping[int, Tensor]) -> tuple[_Sizes, tuple[Tensor, ...]]:
+    """The sizes by rank and the bytes of those tensors that are not empty. A tensor that several
+    ranks have stays one tensor."""
+    flat: dict[int, Tensor] = {}
+    sizes: _Sizes = ()
+    messages: tuple[Tensor, ...] = ()
+    for rank, tensor in tensors.items():
+        if tensor.nbytes:
+            key = id(tensor)
+            if key not in flat:
+                flat[key] = as_bytes(tensor)
+            sizes += ((rank, tensor.nbytes),)
+            messages += (flat[key],)
+    return sizes, messages
+
+
+def _copy_each(places: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for place, source in zip(places, sources, strict=True):
+        place.copy_(source)
 
 
 def post_as_batch(

@@ -130,7 +130,7 @@ class Mesh:
             return None
         everyone = self.shard_group(self.workers)
         twin = Group(everyone.handle, self.device, self.staged)
-        twin.shared = joining.join(everyone, self.may_pin)
+        twin.use_shared_memory(joining.join(everyone, self.may_pin))
         self._groups["trial", self.workers, 1] = twin  # for good, even if it is never used
         return _connected(twin) if twin.shared else None
 
@@ -138,7 +138,7 @@ class Mesh:
         """For the groups that are formed from now on within so many neighbouring workers."""
         self._shared_spans = spans
         if self.workers in spans:
-            self.shard_group(self.workers).shared = twin.shared
+            self.shard_group(self.workers).use_shared_memory(twin.shared)
 
     def sent(self, *purposes: str) -> int:
         """The bytes that this worker has sent in groups of these purposes, since it started."""
@@ -159,7 +159,7 @@ class Mesh:
                 # By way of all workers, or NCCL would take memory for a group that it never serves.
                 members = dist.get_process_group_ranks(handle)
                 everyone = self.shard_group(self.workers)
-                group.shared = joining.join(Subgroup(everyone, members), self.may_pin)
+                group.use_shared_memory(joining.join(Subgroup(everyone, members), self.may_pin))
             self._groups[key] = _connected(group)
         return self._groups[key]
 

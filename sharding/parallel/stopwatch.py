@@ -19,32 +19,43 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._uses_events = device.type == "cuda"
-        self._marks: list[Any] = []
+        self._events: list[Any] = []
+        """The start and the end of each span, in turn."""
+        self._started = 0.0
+        self._seconds = 0.0
         self._depth = 0
 
     def __enter__(self) -> None:
         self._depth += 1
-        if self._depth == 1:
-            self._mark()
+        if self._depth > 1:
+            return
+        if self._uses_events:
+            self._record_event()
+        else:
+            self._started = time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
-        if self._depth == 0:
-            self._mark()
+        if self._depth > 0:
+            return
+        if self._uses_events:
+            self._record_event()
+        else:
+            self._seconds += time.perf_counter() - self._started
 
     def take(self) -> float:
         """The seconds since the last call."""
-        marks = self._marks
-        self._marks = []
-        spans = zip(marks[::2], marks[1::2], strict=True)
-        if not self._uses_events or not marks:
-            return float(sum(stop - start for start, stop in spans))
+        seconds = self._seconds
+        events = self._events
+        self._seconds = 0.0
+        self._events = []
+        if not events:
+            return seconds
         torch.cuda.synchronize(self._device)
+        spans = zip(events[::2], events[1::2], strict=True)
         return float(sum(start.elapsed_time(stop) for start, stop in spans)) / 1000
 
-    def _mark(self) -> None:
-        if self._uses_events:
-            self._marks.append(torch.cuda.Event(enable_timing=True))
-            self._marks[-1].record()
-        else:
-            self._marks.append(time.perf_counter())
+    def _record_event(self) -> None:
+        event: Any = torch.cuda.Event(enable_timing=True)
+        event.record()
+        self._events.append(event)

@@ -21,11 +21,15 @@ def aligned(size: int) -> int:
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """The tensor's bytes, flat and in row-major order: a view where it is contiguous."""
-    if tensor.numel() == 0:
+    is_flat = type(tensor) is Tensor and tensor.dtype is torch.uint8 and tensor.ndim == 1
+    if is_flat and tensor.is_contiguous():
+        return tensor
+    count = tensor.numel()
+    if count == 0:
         return torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    if tensor.element_size() == 1:
+    if tensor.dtype.itemsize == 1:
         tensor = tensor.view(torch.uint8)  # first, so that making it contiguous copies bytes
-    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    return tensor.contiguous().as_strided([count], [1]).view(torch.uint8)
 
 
 def from_bytes(data: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:

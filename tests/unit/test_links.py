@@ -146,7 +146,7 @@ def copies_off_the_device(mesh):
     everyone = mesh.shard_group(3)
     whole = torch.zeros(3, 8, dtype=torch.uint8)
     pending = everyone.all_gather(whole, torch.full([8], mesh.rank, dtype=torch.uint8))
-    first, second, *_ = pending.buffers
+    first, second = pending._buffers[0].values()
     pending.wait()
     return first is second, whole[:, 0].tolist()
 

@@ -15,6 +15,7 @@ import torch
 from shardweave.sharding.errors import WorkerError
 from shardweave.sharding.layout import Degrees
 from shardweave.sharding.parallel import link_check
+from shardweave.sharding.parallel.group import Subgroup
 from shardweave.sharding.parallel.shared import backend
 from shardweave.sharding.protocol import loopback, segment
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
@@ -70,12 +71,45 @@ def test_any_exchanges_arrive_though_many_are_in_flight_and_outboxes_fill(worker
         assert backends == ["shared memory"] * 2
 
 
+def start_again_and_again(mesh):
+    """The ranks are in no order, and there are small messages beside those of several chunks."""
+    backend.SLOT_BYTES["cpu"] = SLOT
+    link_check.bytes_at_start = lambda _: 2000
+    everyone = mesh.token_groups(Degrees(1, mesh.workers, 1)).ring
+    group = Subgroup(everyone, [2, 0, 1])
+    peers = group.others[::-1]
+    before = everyone.sent
+    expected_bytes = 0
+    for unit in (5, 2 * SLOT + 1):
+        sends = {rank: unit * (1 + rank) for rank in peers}
+        prepared = group.prepare(sends, dict.fromkeys(peers, unit * (1 + group.rank)))
+        for turn in range(6):
+            outgoing = [message(turn, group.rank, rank, size) for rank, size in sends.items()]
+            expected = [message(turn, rank, group.rank, unit * (1 + group.rank)) for rank in peers]
+            places = [torch.zeros_like(data) for data in expected]
+            pending = prepared.start(outgoing, places)
+            outgoing.clear()
+            pending.wait()
+            assert all(map(torch.equal, places, expected))
+            expected_bytes += sum(sends.values())
+        with pytest.raises(ValueError, match="was prepared for"):
+            prepared.start(places, places)
+    for size in range(1, 1001):
+        everyone.prepare({everyone.others[0]: size}, {})
+    return everyone.sent - before == expected_bytes, everyone._prepared.cache_info().currsize
+
+
+@pytest.mark.parametrize("way", [{"shares_memory": True}, {"staged": True}, {}], ids=str)
+def test_a_prepared_exchange_serves_many_times_and_few_are_kept(way):
+    assert run_on_workers(start_again_and_again, 3, **way) == [(True, 256)] * 3
+
+
 def count_slots_of_a_gather(mesh):
     group = mesh.shard_group(mesh.workers)
-    before = next(group.shared._slots)
+    before = group.shared._next_slot
     gathered = torch.zeros(3, 8, dtype=torch.uint8)
     group.all_gather(gathered, torch.full([8], mesh.rank, dtype=torch.uint8)).wait()
-    return (next(group.shared._slots) - before - 1) % backend.SLOTS, gathered[:, 0].tolist()
+    return (group.shared._next_slot - before) % backend.SLOTS, gathered[:, 0].tolist()
 
 
 def test_what_goes_to_all_workers_leaves_the_device_once():

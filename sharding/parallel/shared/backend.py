@@ -11,7 +11,8 @@ sender then waits only for an earlier chunk to be taken, and the earliest of all
 
 Note [Copies on the side]: a thread first waits for the kernels that came before the exchange, which
 may still write what is sent or read what is overwritten. Its copies block, on a stream of its own.
-So once a transfer has ended, no stream needs to wait for it.
+So once a transfer has ended, no stream needs to wait for it. A small exchange skips the threads.
+The caller makes the same blocking copies on its current stream, where they follow those kernels.
 """
 
 from __future__ import annotations
@@ -20,16 +21,15 @@ import contextlib
 import itertools
 import socket
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from queue import SimpleQueue
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from ...protocol.loopback import receive
-
-Key = TypeVar("Key")
 
 SLOTS = 4
 SLOT_BYTES = {"cpu": 1 << 20, "cuda": 8 << 20, "xpu": 8 << 20}
@@ -37,7 +37,7 @@ SLOT_BYTES = {"cpu": 1 << 20, "cuda": 8 << 20, "xpu": 8 << 20}
 
 _SMALL_BYTES = 1 << 16
 _FULL = struct.Struct("<BQ")
-"""The slot, and the size of the message of which it holds a chunk."""
+"""A chunk's header: its slot, and the size of the message that it belongs to."""
 _FREE = b"\0"
 
 
@@ -49,12 +49,41 @@ class Peer(NamedTuple):
     """For the slots of the peer's."""
 
 
-class Transfer(NamedTuple):
-    futures: Sequence[Future[None]]
+class _Chunk(NamedTuple):
+    message: int
+    """Its message's index among those that are sent, or among those that are received."""
+    span: slice | None
+    """Its bytes within that message, or None for all of them."""
+    ranks: Sequence[int]
+    """Who reads it, or who has written it."""
+    headers: Sequence[bytes]
+    views: Sequence[Tensor]
+    """For each slot that it may pass through, the header and the bytes that it would fill."""
+
+
+class Route(NamedTuple):
+    """The chunks of an exchange, which depend only on its sizes."""
+
+    sends: Sequence[_Chunk]
+    receives: Sequence[_Chunk]
+    is_small: bool
+    """Whether the caller's own thread is the quicker, and can send all before it receives."""
+
+
+class Transfer:
+    """An exchange that the copying threads have. Each reports its error, or None."""
+
+    def __init__(self) -> None:
+        self.reports: SimpleQueue[BaseException | None] = SimpleQueue()
+        self.threads = 0
 
     def wait(self) -> None:
-        for future in self.futures:
-            future.result()
+        while self.threads:
+            error = self.reports.get()
+            if error is not None:
+                self.reports.put(error)  # so that a second wait fails too
+                raise error
+            self.threads -= 1
 
 
 class SharedMemory:
@@ -66,124 +95,168 @@ class SharedMemory:
         self._outbox = outbox
         self._peers = peers
         self._device = device
-        self._slots = itertools.cycle(range(len(outbox)))
+        self._next_slot = 0
         self._readers: list[Sequence[int]] = [() for _ in outbox]
         """For each slot, the peers that have yet to report it free."""
-        self._sender = _Copier(device)
-        self._receiver = _Copier(device)
         self._first_error: BaseException | None = None
+        self._sender = _Copier(self._send, self._fail, device)
+        self._receiver = _Copier(self._receive, self._fail, device)
 
-    def post(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer:
-        """Takes flat bytes on the device, by rank. A small exchange may end before this returns."""
-        ready = _after_present_kernels(self._device)
-        sides = ((self._sender, self._send, sends), (self._receiver, self._receive, receives))
-        is_inline = self._is_idle and self._is_small(sends, receives)
-        futures = []
-        for copier, move, messages in sides:
-            if messages and is_inline:
-                self._run(copier, ready, move, dict(messages))
-            elif messages:
-                copier.latest = copier.thread.submit(self._run, copier, ready, move, dict(messages))
-                futures.append(copier.latest)
-        return Transfer(futures)
+    def route(
+        self, sends: Mapping[int, int], receives: Mapping[int, int], is_one_message: bool
+    ) -> Route:
+        """Takes sizes by rank. With `is_one_message`, one slot serves all who are sent to."""
+        readers = sorted(sends, key=lambda rank: (rank - self._rank) % self._size)
+        writers = sorted(receives, key=lambda rank: (self._rank - rank) % self._size)
+        audiences = [readers] if is_one_message else [[rank] for rank in readers]
+        outgoing = [self._chunks(sends, ranks, self._outbox) for ranks in audiences]
+        incoming = [self._chunks(receives, [rank], self._peers[rank].outbox) for rank in writers]
+        largest = max((*sends.values(), *receives.values()), default=0)
+        is_small = largest <= min(_SMALL_BYTES, len(self._outbox[0])) and len(outgoing) <= SLOTS
+        return Route(_interleaved(outgoing), _interleaved(incoming), is_small)
 
-    @property
-    def _is_idle(self) -> bool:
-        return all(not each.latest or each.latest.done() for each in (self._sender, self._receiver))
+    def is_inline(self, route: Route) -> bool:
+        """Whether `move` may run now. It must not overtake an exchange that the threads have."""
+        sender = self._sender
+        receiver = self._receiver
+        is_idle = sender.given == sender.done and receiver.given == receiver.done
+        return route.is_small and is_idle
 
-    def _is_small(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> bool:
-        """Whether the caller's own thread is the quicker, and can send all before it receives."""
-        most = min(_SMALL_BYTES, len(self._outbox[0]))
-        fits = _is_one_message(sends) or len(sends) <= len(self._outbox)
-        return fits and all(len(data) <= most for data in (*sends.values(), *receives.values()))
-
-    def _run(
-        self,
-        copier: _Copier,
-        ready: Any,
-        move: Callable[[Mapping[int, Tensor]], None],
-        messages: dict[int, Tensor],
-    ) -> None:
-        """See Note [Copies on the side]."""
+    def move(self, route: Route, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> None:
+        """Makes a small exchange on the caller's thread."""
+        if not torch.is_inference_mode_enabled():  # the tensors may have been made in it
+            with torch.inference_mode():
+                return self.move(route, sends, receives)
         try:
-            with torch.inference_mode(), copier.after(ready):
-                move(messages)
-            messages.clear()  # the executor keeps its arguments for a moment after the wait ends
+            self._send(route.sends, sends)
+            self._receive(route.receives, receives)
         except BaseException as error:
-            if isinstance(error, OSError):
-                error = ConnectionError(f"The shared memory's socket was closed by peer: {error}")
-            self._first_error = self._first_error or error
-            self._hang_up()  # or the other thread, and the peers, would wait for this one
-            raise self._first_error from None
+            raise self._fail(error) from None
 
-    def _send(self, messages: Mapping[int, Tensor]) -> None:
-        ranks = sorted(messages, key=lambda rank: (rank - self._rank) % self._size)
-        by_readers: dict[tuple[int, ...], Tensor] = {(rank,): messages[rank] for rank in ranks}
-        if _is_one_message(messages):
-            by_readers = {tuple(ranks): messages[ranks[0]]}
-        for readers, chunk, total in self._chunks(by_readers):
-            slot = next(self._slots)
+    def post(self, route: Route, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> Transfer:
+        """Hands an exchange to the copying threads. See Note [Copies on the side]."""
+        ready = _after_present_kernels(self._device)
+        transfer = Transfer()
+        for copier, chunks, messages in (
+            (self._sender, route.sends, sends),
+            (self._receiver, route.receives, receives),
+        ):
+            if chunks:
+                copier.given += 1
+                transfer.threads += 1
+                copier.queue.put((ready, chunks, messages, transfer))
+        return transfer
+
+    def _chunks(
+        self, sizes: Mapping[int, int], ranks: Sequence[int], slots: Sequence[Tensor]
+    ) -> list[_Chunk]:
+        """Cuts up the message that goes to `ranks`, or comes from there."""
+        index = list(sizes).index(ranks[0])
+        size = sizes[ranks[0]]
+        step = len(slots[0])
+        headers = [_FULL.pack(slot, size) for slot in range(len(slots))]
+        return [
+            _Chunk(
+                message=index,
+                span=slice(start, start + step) if size > step else None,
+                ranks=ranks,
+                headers=headers,
+                views=slots if start + step <= size else [slot[: size - start] for slot in slots],
+            )
+            for start in range(0, size, step)
+        ]
+
+    def _send(self, chunks: Sequence[_Chunk], messages: Sequence[Tensor]) -> None:
+        for index, span, readers, headers, views in chunks:
+            slot = self._next_slot
+            self._next_slot = (slot + 1) % SLOTS
             for rank in self._readers[slot]:
-                receive(self._peers[rank].sending, len(_FREE))
-            self._outbox[slot][: len(chunk)].copy_(chunk)
+                if not self._peers[rank].sending.recv(1):
+                    raise ConnectionResetError("It has not freed a slot.")
+            views[slot].copy_(messages[index][span] if span else messages[index])
             self._readers[slot] = readers
             for rank in readers:
-                self._peers[rank].sending.sendall(_FULL.pack(slot, total))
+                self._peers[rank].sending.sendall(headers[slot])
 
-    def _receive(self, places: Mapping[int, Tensor]) -> None:
-        ranks = sorted(places, key=lambda rank: (self._rank - rank) % self._size)
-        for rank, chunk, total in self._chunks({rank: places[rank] for rank in ranks}):
-            peer = self._peers[rank]
-            slot, sent = _FULL.unpack(receive(peer.receiving, _FULL.size))
-            if sent != total:
-                raise RuntimeError(
-                    f"The workers are out of step: member {rank} of a group sent {sent:,} bytes, "
-                    f"where {total:,} were expected."
-                )
-            chunk.copy_(peer.outbox[slot][: len(chunk)])
-            with contextlib.suppress(ConnectionError):  # it may have ended after its last send
-                peer.receiving.sendall(_FREE)
+    def _receive(self, chunks: Sequence[_Chunk], places: Sequence[Tensor]) -> None:
+        for index, span, [rank], headers, views in chunks:
+            connection = self._peers[rank].receiving
+            header = connection.recv(_FULL.size)
+            if header not in headers:
+                header += receive(connection, _FULL.size - len(header))  # TCP may cut it in two
+                if header not in headers:
+                    _out_of_step(rank, header, headers[0])
+            (places[index][span] if span else places[index]).copy_(views[header[0]])
+            try:
+                connection.sendall(_FREE)
+            except ConnectionError:
+                continue  # the peer may have ended after its last send
 
-    def _chunks(self, messages: Mapping[Key, Tensor]) -> Iterator[tuple[Key, Tensor, int]]:
-        """Each with its message's key and size. See Note [Chunk order]."""
-        step = len(self._outbox[0])
-        sizes = {key: len(message) for key, message in messages.items()}
-        for start in range(0, max(sizes.values()), step):
-            for key, size in sizes.items():
-                if start < size:
-                    yield key, messages[key][start : start + step], size
-
-    def _hang_up(self) -> None:
+    def _fail(self, error: BaseException) -> BaseException:
+        """Hangs up, or the other thread and the peers would wait for good. Returns the first error,
+        of which any later one is only a result."""
+        if isinstance(error, OSError):
+            error = ConnectionError(f"The shared memory's socket was closed by peer: {error}")
+        self._first_error = self._first_error or error
         for peer in self._peers.values():
             for connection in (peer.sending, peer.receiving):
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
+        return self._first_error
 
 
 class _Copier:
-    """A thread with its latest work, and on a GPU its stream."""
+    """A thread that copies in one direction, on a stream of its own where the device is a GPU."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.thread = ThreadPoolExecutor(1, "shardweave-copier")
-        self.latest: Future[None] | None = None
+    def __init__(
+        self,
+        copy: Callable[[Sequence[_Chunk], Sequence[Tensor]], None],
+        fail: Callable[[BaseException], BaseException],
+        device: torch.device,
+    ) -> None:
+        self.queue: SimpleQueue[tuple[Any, Sequence[_Chunk], Sequence[Tensor], Transfer]]
+        self.queue = SimpleQueue()
+        self.given = 0
+        self.done = 0
+        """Only the caller's thread counts `given`, and only this one `done`."""
+        self._copy = copy
+        self._fail = fail
         self._device = device
         self._module = torch.get_device_module(device)
         self._stream = None if device.type == "cpu" else self._module.Stream(device)
+        threading.Thread(target=self._serve, name="shardweave-copier", daemon=True).start()
 
-    @contextlib.contextmanager
-    def after(self, ready: Any) -> Iterator[None]:
-        if self._stream is None:
-            yield
-            return
-        self._module.set_device(self._device)  # a new thread would make a context on the first GPU
-        ready.synchronize()
-        with self._module.stream(self._stream):
-            yield
+    @torch.inference_mode()
+    def _serve(self) -> None:
+        with contextlib.ExitStack() as on_own_stream:
+            while True:
+                ready, chunks, messages, transfer = self.queue.get()
+                report = None
+                try:
+                    if self._stream is not None:
+                        if not self.done:
+                            # Without this, a new thread would make a context on the first GPU.
+                            self._module.set_device(self._device)
+                            on_own_stream.enter_context(self._module.stream(self._stream))
+                        ready.synchronize()
+                    self._copy(chunks, messages)
+                except BaseException as error:
+                    report = self._fail(error)
+                del messages  # the caller expects their memory back as soon as it has waited
+                self.done += 1
+                transfer.reports.put(report)
 
 
-def _is_one_message(sends: Mapping[int, Tensor]) -> bool:
-    """Then one slot serves all of its readers."""
-    return len(set(map(id, sends.values()))) == 1
+def _interleaved(messages: Sequence[Sequence[_Chunk]]) -> list[_Chunk]:
+    """Each message's first chunk, then each one's second, and so on. See Note [Chunk order]."""
+    return [chunk for turn in itertools.zip_longest(*messages) for chunk in turn if chunk]
+
+
+def _out_of_step(rank: int, header: bytes, expected: bytes) -> NoReturn:
+    raise RuntimeError(
+        f"The workers are out of step: member {rank} of a group sent {_FULL.unpack(header)[1]:,} "
+        f"bytes, where {_FULL.unpack(expected)[1]:,} were expected."
+    )
 
 
 def _after_present_kernels(device: torch.device) -> Any:

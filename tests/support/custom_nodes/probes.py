@@ -83,8 +83,9 @@ def guard(worker):
             return handle(*arguments)
 
     vars(dist).update({name: bytes_only(name, call) for name, call in originals.items()})
-    worker.guard = (counts, originals, shared, shared.post)
+    worker.guard = (counts, originals, shared, shared.post, shared.move)
     shared.post = bytes_only("shared memory", shared.post)
+    shared.move = bytes_only("shared memory", shared.move)
     worker.handle = guarded
 
 
@@ -105,8 +106,9 @@ def trip_guard(worker):
 
 
 def unguard(worker):
-    counts, originals, shared, post = worker.guard
+    counts, originals, shared, post, move = worker.guard
     shared.post = post
+    shared.move = move
     vars(dist).update(originals)
     del worker.handle, worker.guard
     return dict(counts)
