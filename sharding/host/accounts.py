@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import comfy.model_management
 import psutil
 import torch
 
 from ..cluster.pool import Pool
+from ..monkeypatch.comfyui import adjust_free_memory, count_as_pinned
 from ..protocol.api import WorkerApi
 from ..protocol.messages import MemoryReport
 from ..protocol.request import Request
@@ -56,29 +55,20 @@ class MemoryAccounts:
         ]
 
     def show_workers_to_comfyui(self) -> None:
-        """Acts where ComfyUI would take the workers' memory for free, and so evict nothing. It has
-        no hook for that, so its one function that counts is wrapped."""
+        """Acts where ComfyUI would take the workers' memory for free, and so evict nothing."""
         if not self._has_wrapped_comfyui and any(map(_is_blind, self._local_devices())):
-            memory = comfy.model_management
-            memory.get_free_memory = functools.partial(self._free_memory, memory.get_free_memory)
+            adjust_free_memory(self._less_the_workers)
             self._has_wrapped_comfyui = True
 
     def _record_pins(self, pinned: list[int]) -> None:
-        comfy.model_management.TOTAL_PINNED_MEMORY += sum(pinned) - sum(self._pinned)
+        count_as_pinned(sum(pinned) - sum(self._pinned))
         self._pinned = pinned
 
-    def _free_memory(
-        self,
-        stock: Callable[..., Any],
-        dev: torch.device | None = None,
-        torch_free_too: bool = False,
-    ) -> Any:
-        device = dev or comfy.model_management.get_torch_device()
-        free, in_torch = stock(device, torch_free_too=True)
+    def _less_the_workers(self, device: torch.device, free: int, in_torch: int) -> tuple[int, int]:
         for worker in self._pool.workers:
             if worker.device == str(device) and _is_blind(torch.device(worker.device)):
                 free -= worker.total_bytes - worker.free_bytes
-        return (free, in_torch) if torch_free_too else free
+        return free, in_torch
 
     def _local_devices(self) -> list[torch.device]:
         """Each worker's device. On a cluster, one of that name here may well be another."""

@@ -15,8 +15,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import comfy.memory_management
-import comfy.sd
-import comfy.utils
 
 from ..changes.detector import Detector
 from ..errors import ShardweaveError
@@ -31,13 +29,13 @@ from ..models.text_encoder.component import TextEncoder
 from ..models.text_encoder.remote import RemoteEncoder
 from ..models.vae.component import Autoencoder
 from ..models.vae.remote import RemoteVAE
-from ..monkeypatch import overridden, wrap
+from ..monkeypatch import comfyui
 from ..tensors.deferred import undeferred
 from ..weights import loader_call
 from ..weights.gguf_encoder import EncoderFile, fitting_vocabularies
 from ..weights.loader_call import CHECKPOINT, MODEL, TEXT_ENCODER, VAE
 from ..weights.mapped import MappedFile, ModelFile
-from ..weights.skeleton import LOADER_ERRORS, deferring_weights, without_dynamic_vram
+from ..weights.skeleton import LOADER_ERRORS, deferring_weights
 from ..worker.component import Component
 from . import seam
 from .loan import Loan
@@ -108,9 +106,10 @@ class _Recording:
     def in_place(self) -> Iterator[None]:
         with ExitStack() as undo:
             for name in (MODEL, CHECKPOINT, TEXT_ENCODER):
-                undo.callback(wrap(comfy.sd, name, functools.partial(self._call, name)))
-            undo.callback(wrap(comfy.sd.VAE, "__init__", self._make_vae))
-            undo.enter_context(overridden(comfy.utils, load_torch_file=self._open))
+                call = functools.partial(self._call, name)
+                undo.enter_context(comfyui.wrapping_model_builder(name, call))
+            undo.enter_context(comfyui.wrapping_vae_builder(self._make_vae))
+            undo.enter_context(comfyui.opening_files_with(self._open))
             undo.enter_context(deferring_weights(self._opened))
             undo.enter_context(fitting_vocabularies())
             yield
@@ -143,7 +142,7 @@ class _Recording:
         with ExitStack() as stack:
             arguments = dict(rest)
             if is_gguf:
-                stack.enter_context(without_dynamic_vram())
+                stack.enter_context(comfyui.without_dynamic_vram())
                 if name in (MODEL, CHECKPOINT):
                     arguments = stack.enter_context(as_gguf_needs(arguments))
                     if "dtype" in dict(rest).get("model_options", {}):

@@ -11,25 +11,14 @@ from typing import Any
 
 import comfy.controlnet
 import comfy.model_management
-import comfy.model_patcher
-import comfy.sampler_helpers
-import comfy.samplers
-import comfy.sd
-from comfy_execution.utils import CurrentNodeContext
 
 from ..changes.verdict import NeedsStock
 from ..host.authors import running_node
 from ..host.resident import resident_entries
 from ..models.diffusion.forward import RemoteModel
-from ..monkeypatch import on_instance, overridden, wrap
+from ..monkeypatch import comfyui, on_instance
 from .loan import keep_loan, loan_of, say_if_a_copy
 from .node_end import end_node
-
-_CALLS = {
-    "CLIP": ("cond_stage_model", "encode_from_tokens", "encode_from_tokens_scheduled", "generate"),
-    "VAE": ("first_stage_model", "decode", "encode", "decode_tiled", "encode_tiled"),
-}
-"""For each of these classes: the attribute with its network, and the methods that compute."""
 
 _SAMPLING: ContextVar[ExitStack | None] = ContextVar("shardweave_sampling", default=None)
 """Ends the runs that the present sampler has begun."""
@@ -37,24 +26,15 @@ _SAMPLING: ContextVar[ExitStack | None] = ContextVar("shardweave_sampling", defa
 
 def install() -> None:
     """Each loader calls it, since a pack may have put its own function in the place of ours."""
-    _wrap_once(comfy.samplers.CFGGuider, "sample", _sample)
-    _wrap_once(comfy.samplers.CFGGuider, "outer_sample", _sample)
-    _wrap_once(comfy.sampler_helpers, "prepare_sampling", _prepare_sampling)
-    for kind, (network, *methods) in _CALLS.items():
-        for method in methods:
-            _wrap_once(getattr(comfy.sd, kind), method, functools.partial(_compute, network))
-    _wrap_once(comfy.model_management, "load_models_gpu", _load_models)
-    _wrap_once(CurrentNodeContext, "__exit__", end_node)
-    _wrap_once(comfy.model_patcher.ModelPatcher, "clone", _clone)
-    _wrap_once(comfy.model_patcher.ModelPatcher, "model_state_dict_for_saving", _save)
-    for kind in ("ModelPatcher", "ModelPatcherDynamic"):
-        _wrap_once(getattr(comfy.model_patcher, kind), "load", _load_weights)
-
-
-def _wrap_once(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    if not hasattr(getattr(owner, name), "is_shardweaves"):
-        wrap(owner, name, around)
-        getattr(owner, name).is_shardweaves = True
+    comfyui.wrap_samplers(_sample)
+    comfyui.wrap_prepare_sampling(_prepare_sampling)
+    comfyui.wrap_text_encoding(functools.partial(_compute, "cond_stage_model"))
+    comfyui.wrap_vae_coding(functools.partial(_compute, "first_stage_model"))
+    comfyui.wrap_load_models_gpu(_load_models)
+    comfyui.wrap_patcher_load(_load_weights)
+    comfyui.wrap_patcher_clone(_clone)
+    comfyui.wrap_patcher_save(_save)
+    comfyui.wrap_node_exit(end_node)
 
 
 @contextmanager
@@ -68,7 +48,6 @@ def sampling(patcher: Any) -> Iterator[Any]:
 
 
 def _sample(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Both of a guider's methods, since its subclass may prepare a second model between them."""
     with ExitStack() as runs:
         runs.callback(_SAMPLING.reset, _SAMPLING.set(runs))
         return stock(*args, **kwargs)
@@ -160,14 +139,12 @@ def _load_models(
     if not borrowed:
         return stock(models, memory_required, *args, **kwargs)
 
-    memory = comfy.model_management
     residents = [borrowed[each].remote.resident if each in borrowed else each for each in models]
     with ExitStack() as stack:
         # ComfyUI makes room by its estimate for one card. Our other models give way to the planner
         # instead, unless ComfyUI has one of its own to load, such as a ControlNet.
         if len(borrowed) == len(models):
-            sparing = functools.partial(memory.free_memory, keep_loaded=resident_entries())
-            stack.enter_context(overridden(memory, free_memory=sparing))
+            stack.enter_context(comfyui.never_evicting(resident_entries()))
         is_sampling = any(loan.run and loan.run.takes_code for loan in borrowed.values())
         stock(residents, memory_required if is_sampling else 0, *args, **kwargs)
     reload = functools.partial(_load_models, stock, models, memory_required, *args, **kwargs)
@@ -183,7 +160,6 @@ def _clone(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _save(stock: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stock merges LoRAs as it writes each weight, but only into ordinary tensors."""
     if loan := loan_of(patcher):
         loan.leave_for_the_weights()
         loan.remote.file_weights.give_back(decodes=True)
@@ -191,7 +167,6 @@ def _save(stock: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) ->
 
 
 def _load_weights(stock: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:
-    """For a node that goes round ComfyUI's memory manager, as with `patch_model`."""
     if loan := loan_of(patcher):
         loan.give_back(patcher)
     return stock(patcher, *args, **kwargs)

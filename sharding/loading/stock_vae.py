@@ -19,9 +19,9 @@ from ..changes.verdict import NeedsStock
 from ..host.job import Notice
 from ..host.runtime import Runtime
 from ..layout import Layout
+from ..monkeypatch.comfyui import without_dynamic_vram
 from ..tensors.deferred import plain
 from ..tensors.views import as_bytes
-from ..weights.skeleton import without_dynamic_vram
 from .loaders import load
 from .loan import loan_of
 

@@ -15,7 +15,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
-import comfy.utils
 import safetensors.torch
 import torch
 from comfy.quant_ops import QUANT_ALGOS
@@ -29,7 +28,7 @@ from ..checkpoint.families import model_prefix
 from ..checkpoint.header import Entry, Header, refuse, stamp
 from ..checkpoint.quantization import missing_scales, quantized_layers
 from ..errors import FormatError
-from ..monkeypatch import overridden
+from ..monkeypatch.comfyui import mapping_torch_files
 from ..tensors import ggml
 from ..tensors.deferred import READER, Deferred, gguf_formats, undeferred
 from ..tensors.encoded import Encoded, Encoding
@@ -223,7 +222,7 @@ def _ask_safetensors(name: str) -> torch.dtype:
 
 def _load_pickled(path: str) -> dict[str, Tensor]:
     try:
-        with overridden(comfy.utils, MMAP_TORCH_FILES=_can_map(path)):
+        with mapping_torch_files(_can_map(path)):
             loaded = load_torch_file(path)
     except Exception as error:  # a damaged pickle can raise anything
         cause = f"cannot be read as a torch file ({str(error).partition(chr(10))[0]:.200})"
@@ -237,7 +236,7 @@ def _starts_in_archive(path: str) -> dict[str, int]:
     """Where the mapped tensors of a torch file begin in it. torch tells that of fake ones only."""
     if not _can_map(path):
         return {}
-    with FakeTensorMode(), overridden(comfy.utils, MMAP_TORCH_FILES=False):
+    with FakeTensorMode(), mapping_torch_files(False):
         loaded = undeferred(load_torch_file, path)
     return {
         name: vars(fake.untyped_storage())["_checkpoint_offset"]

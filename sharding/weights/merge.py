@@ -17,7 +17,7 @@ import comfy.model_patcher
 import torch
 from torch import Tensor
 
-from ..monkeypatch import overridden
+from ..monkeypatch.comfyui import merging_with_originals
 from ..parallel import collectives
 from ..parallel.group import Group
 from ..tensors.deferred import plain
@@ -135,11 +135,9 @@ def _merge_by_patcher(
         patcher.patches = patches.fixed
         patcher.patch_weight_to_device(name, device_to=device)
         if name in patches.hooked and hasattr(slot.module, f"set_{slot.name}"):
-            # Stock's merge for hooks writes in place, which its quantized layers refuse.
             patcher.patches = patches.hooked
             original = {name: [(pristine.load(device).dequantize(), None)]}
-            calculate = functools.partial(comfy.lora.calculate_weight, original_weights=original)
-            with overridden(comfy.lora, calculate_weight=calculate):
+            with merging_with_originals(original):
                 patcher.patch_weight_to_device(name, device_to=device)
         elif name in patches.hooked:
             original = {name: [(plain(pristine.load(device)), None)]}

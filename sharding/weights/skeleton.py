@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import comfy.memory_management
-import comfy.model_base
 import comfy.model_management
-import comfy.model_patcher
-import comfy.utils
 import torch
 
 from ..checkpoint.dtypes import is_narrow, stored_dtype
 from ..layout import XFUSER_KERNELS, Layout
-from ..monkeypatch import overridden
+from ..monkeypatch import comfyui
 from ..planner.inputs import ModelSizes, aside_parameters_of, width_of
 from ..planner.projections import attention_width_of, projections_of
 from ..plans.vocabulary import Blocks, Plan, reach
@@ -42,52 +36,17 @@ LOADER_ERRORS = (
     AssertionError,
 )
 """What ComfyUI's loaders raise for a file that does not fit the model that they take it for."""
-_RESTING_PLACES = (
-    "unet_inital_load_device",
-    "unet_offload_device",
-    "text_encoder_initial_device",
-    "text_encoder_offload_device",
-    "vae_offload_device",
-)
-"""The functions by which ComfyUI's loaders choose where a model's weights begin."""
 
 
 @contextmanager
 def deferring_weights(files: Sequence[MappedFile]) -> Iterator[None]:
     """Inside, a loader of ComfyUI's that is given deferred tensors takes no memory for weights,
     and puts nothing on a GPU. `files` are those that it has opened by then."""
-    # A noise schedule is no weight. Stable Cascade's is filled one by one: 10,000 notes to replay.
-    schedule = functools.partial(undeferred, comfy.model_base.model_sampling)
-    in_ram = dict.fromkeys(_RESTING_PLACES, lambda *_, **__: torch.device("cpu"))
     with (
-        overridden(comfy.model_management, load_models_gpu=lambda *_, **__: None, **in_ram),
-        overridden(comfy.model_base, model_sampling=schedule),
-        _naming_files(files),
+        comfyui.keeping_models_in_ram(),
+        comfyui.wrapping_noise_schedule(undeferred),
+        comfyui.judging_the_disk_by(lambda: sorted({mapped.path for mapped in files})),
         DeferredAllocations(),
-    ):
-        yield
-
-
-def _naming_files(files: Sequence[MappedFile]) -> AbstractContextManager[None]:
-    """To learn how fast the disk is, newer loaders ask each tensor's storage for its file. That
-    would read all deferred tensors into memory."""
-    storage: Any = sys.modules.get("comfy.storage")
-    if not hasattr(storage, "state_dict_fast_disk"):
-        return nullcontext()
-
-    def is_fast(_: Any) -> Any:
-        return storage.model_fast_disk(sorted({mapped.path for mapped in files}))
-
-    return overridden(storage, state_dict_fast_disk=is_fast)
-
-
-@contextmanager
-def without_dynamic_vram(lazy_layers: bool = False) -> Iterator[None]:
-    """With it, layers would keep the file's dtype until stock's patcher loads them. `lazy_layers`
-    keep it for good, as in the second copy that stock loads for hooks and for compiling."""
-    with (
-        overridden(comfy.memory_management, aimdo_enabled=lazy_layers),
-        overridden(comfy.model_patcher, CoreModelPatcher=comfy.model_patcher.ModelPatcher),
     ):
         yield
 
@@ -99,7 +58,7 @@ def loading_without_weights(*files: MappedFile, lazy_layers: bool = False) -> It
         torch.inference_mode(False),
         torch.no_grad(),
         _reading(files),
-        without_dynamic_vram(lazy_layers),
+        comfyui.without_dynamic_vram(lazy_layers),
         deferring_weights(files),
     ):
         yield

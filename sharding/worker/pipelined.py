@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..monkeypatch import overridden
+from ..monkeypatch.pytorch import drawing_tokens_with
 from ..parallel.fsdp.shard import Shard
 from ..parallel.group import Group
 from ..parallel.pipeline import Pipeline
@@ -56,9 +56,8 @@ class PipelinedModel(ShardedModel):
     def in_step(self, workers: Group) -> Iterator[None]:
         """Encloses a forward, which all workers run. See Note [Pipeline replay]."""
         self._pipeline = Pipeline(workers)
-        # Unlike cards draw unlike numbers from one seed, and all must go on with one token.
         draw = functools.partial(self._run, None, torch.multinomial)
-        with self._pipeline.running(), overridden(torch, multinomial=draw):
+        with self._pipeline.running(), drawing_tokens_with(draw):
             yield
 
     def run_with(self, block: str | None, owner: Any, method: str) -> None:

@@ -10,13 +10,12 @@ from typing import Any
 
 import comfy.model_management
 import comfy.sd  # with it come all the models' files, whose code ComfyUI's process compares
-import comfy.utils
 import torch
 
 from ..changes import serialize, sweep
 from ..changes.applier import surrounded
 from ..checkpoint.header import digest
-from ..monkeypatch import overridden
+from ..monkeypatch.comfyui import FAST_FORMATS, multiplying_only_in, reporting_progress_to
 from ..parallel.mesh import Mesh
 from ..planner.placement import BlockPlacement
 from ..protocol import doubts
@@ -44,9 +43,6 @@ from ..weights.merge import WeightPatches
 from . import profiling
 from .component import Assignment, Component, Runner
 from .sharded import ShardedModel
-
-_FAST_FORMATS = {name: f"supports_{name}_compute" for name in ("fp8", "nvfp4", "mxfp8")}
-"""For each format, the function by which ComfyUI decides whether to multiply in it."""
 
 
 class Worker(WorkerApi):
@@ -116,7 +112,7 @@ class Worker(WorkerApi):
     def fast_formats(self) -> list[str]:
         return [
             name
-            for name, function in _FAST_FORMATS.items()
+            for name, function in FAST_FORMATS.items()
             if getattr(comfy.model_management, function)(self.device)
         ]
 
@@ -137,11 +133,7 @@ class Worker(WorkerApi):
         surroundings: Surroundings,
     ) -> Dtypes:
         described = serialize.loads(description, self.device)
-        unused = [function for name, function in _FAST_FORMATS.items() if name not in fast_formats]
-        with (
-            surrounded(surroundings, self.device),
-            overridden(comfy.model_management, **dict.fromkeys(unused, _unsupported)),
-        ):
+        with surrounded(surroundings, self.device), multiplying_only_in(fast_formats):
             skeleton = described.build()
         self.models[component] = described.model_class(
             skeleton, self.mesh, self._barrier, self._ram
@@ -212,7 +204,7 @@ class Worker(WorkerApi):
             self.steps = Steps(done, total)
 
         try:
-            with overridden(comfy.utils, PROGRESS_BAR_HOOK=note):
+            with reporting_progress_to(note):
                 yield
         finally:
             self.steps = None
@@ -231,7 +223,3 @@ class Worker(WorkerApi):
             pinned_bytes=self._ram.pinned,
             free_bytes=self.free_bytes(),
         )
-
-
-def _unsupported(*_: object) -> bool:
-    return False

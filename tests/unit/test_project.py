@@ -26,7 +26,7 @@ _WORKER = {*_CHANGES, "changes", "psutil"}
 _HOST = {*_WORKER, "worker", "cluster", "comfy_execution", "comfyui_version", "nodes"}
 MAY_IMPORT = {
     "errors": set(),
-    "monkeypatch": {"errors"},
+    "monkeypatch": {"comfy", "comfy_execution", "torch"},
     "plans": set(),
     "layout": {"errors"},
     "planner": {"errors", "layout"},

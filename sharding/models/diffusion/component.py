@@ -7,15 +7,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import comfy.cli_args
-import comfy.sd
-import comfy.utils
 import torch
 
 from ...checkpoint.dtypes import is_narrow
 from ...checkpoint.families import family_of
 from ...checkpoint.header import refuse
-from ...monkeypatch import overridden
+from ...monkeypatch.comfyui import without_fp8_flags
 from ...plans import Plan, plan_for
 from ...protocol.messages import Dtypes
 from ...weights.loader_call import CHECKPOINT
@@ -26,8 +23,6 @@ from ...worker.component import Component
 from ...worker.sharded import ShardedModel
 from .messages import NETWORK, ForwardInputs, ForwardOutputs
 from .runner import DiffusionRunner
-
-_FP8_FLAGS = ("fp8_e4m3fn_unet", "fp8_e5m2_unet", "fp8_e8m0fnu_unet")
 
 
 @dataclass(frozen=True)
@@ -96,5 +91,5 @@ def as_gguf_needs(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
     FP8 would round it again and save nothing."""
     given = arguments.get("model_options", {})
     options = {k: v for k, v in given.items() if k not in ("dtype", "fp8_optimizations")}
-    with overridden(comfy.cli_args.args, **dict.fromkeys(_FP8_FLAGS, False)):
+    with without_fp8_flags():
         yield {**arguments, "model_options": options}

@@ -19,7 +19,8 @@ from ...changes.ambient import OnUnlikeCards, apply_generators, drawing_nothing,
 from ...changes.applier import applied
 from ...changes.mirror.watch import Edit
 from ...errors import PlanError
-from ...monkeypatch import on_instance, overridden
+from ...monkeypatch import on_instance
+from ...monkeypatch.comfyui import without_pinning
 from ...split import libraries, xfuser
 from ...split.attention import OPTIONS
 from ...split.constraints import PatchConstraints
@@ -156,8 +157,7 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
             stack.enter_context(applied(self._model, call, self._patcher if is_held else None))
             for block, forward in self._compiled.forwards(call.compile if compiles else None):
                 stack.enter_context(on_instance(block, forward=forward))
-            # A patch's cache would never be unpinned, since its node's clean-up runs in ComfyUI.
-            stack.enter_context(overridden(comfy.model_management, MAX_PINNED_MEMORY=-1))
+            stack.enter_context(without_pinning())
             if constraints.on_workers:
                 stack.enter_context(self._edits.taking_edits(edits))
             if call.method or constraints.sees_tokens:  # TeaCache runs a block's norm by itself

@@ -17,7 +17,7 @@ from ...changes.verdict import Changes
 from ...checkpoint.families import family_of
 from ...checkpoint.header import refuse
 from ...layout import Degrees, Layout
-from ...monkeypatch import overridden
+from ...monkeypatch.comfyui import building_text_encoders_as
 from ...parallel.pipeline import shared
 from ...planner import pipeline
 from ...planner.schedule import Schedule
@@ -59,7 +59,7 @@ class TextEncoder(Component[Serialized[EncoderCall], Serialized[Any] | None]):
         files = [EncoderFile(file, has_tokenizer=False) for file in self.files]
         with (
             loading_without_weights(*files, lazy_layers=self.lazy_layers),
-            overridden(comfy.sd, CLIP=_WithoutTokenizer),
+            building_text_encoders_as(_WithoutTokenizer),
             fitting_vocabularies(),
         ):
             try:

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...monkeypatch import on_instance, overridden
+from ...monkeypatch import on_instance
+from ...monkeypatch.comfyui import adjust_free_memory
 from ...parallel.group import Group
 from ...worker.sharded import ShardedModel
 
@@ -64,7 +65,7 @@ def run(
 
     # It batches tiles by the free memory. Both runs and all workers must cut the same ones.
     [free] = min(workers.numbers([int(comfy.model_management.get_free_memory(workers.device))]))
-    with overridden(comfy.model_management, get_free_memory=_giving(free)):
+    with adjust_free_memory(lambda *_: (free, 0)):
         with on_instance(network, **{name: note_tile}), _StaysMeta():
             output = compute(whole)
         if not tiles:
@@ -91,10 +92,3 @@ class _StaysMeta(TorchFunctionMode):
             args, kwargs = tree_map_only(devices, lambda _: _META, (args, kwargs))
             args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(_META), (args, kwargs))
         return func(*args, **kwargs)
-
-
-def _giving(free: int) -> Callable[..., Any]:
-    def get_free_memory(dev: Any = None, torch_free_too: bool = False) -> Any:
-        return (free, 0) if torch_free_too else free
-
-    return get_free_memory

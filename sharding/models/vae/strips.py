@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +20,7 @@ from torch.utils._pytree import tree_map
 
 from ...changes.ambient import apply_generators, read_flags, read_generators
 from ...layout.shares import divide_evenly
-from ...monkeypatch import overridden
+from ...monkeypatch import comfyui
 from ...parallel.group import Group
 from ...parallel.lockstep import FAILED, FINISHED, OUT_OF_MEMORY, Lockstep, OutOfStep
 from ...parallel.strips import Strips
@@ -158,19 +157,13 @@ class StripRunner:
     def _adapted(self, strips: Strips, rows: Sequence[range], workers: Group) -> Iterator[None]:
         modules = self._model.skeleton.modules.values()
         with contextlib.ExitStack() as stack:
-            for source in {sys.modules.get(type(module).__module__) for module in modules}:
-                if cut := getattr(source, "strip_apply", None):
-                    in_bands = functools.partial(_in_bands, strips, cut)
-                    stack.enter_context(overridden(source, strip_apply=in_bands))
-            for module in modules:
-                if kernel := vars(module).get("optimized_attention"):
-                    attend = functools.partial(_attend, strips, kernel)
-                    stack.enter_context(overridden(module, optimized_attention=attend))
+            stack.enter_context(comfyui.wrapping_vae_bands(modules, strips.for_bands))
+            attend = functools.partial(_attend, strips)
+            stack.enter_context(comfyui.wrapping_vae_attention(modules, attend))
             if isinstance(self._model.skeleton.network, ltx.VideoVAE):
-                # It cuts time into chunks of so many bytes, which must be the same frames on all.
                 sizes = workers.numbers([ltx.get_max_chunk_size(workers.device)])
                 size = min(sizes)[0] // rows[-1].stop * len(rows[workers.rank])
-                stack.enter_context(overridden(ltx, get_max_chunk_size=lambda _: size))
+                stack.enter_context(comfyui.chunking_ltx_vae_by(size))
             with strips:
                 yield
 
@@ -184,15 +177,6 @@ def _attend(strips: Strips, kernel: Callable[..., Tensor], q: Tensor, k: Tensor,
     tokens = (tensor.flatten(2).transpose(1, 2) for tensor in (q, k, v))
     output = comfy.ldm.modules.attention.attention_split(*tokens, heads=1)
     return output.transpose(1, 2).reshape(q.shape)
-
-
-def _in_bands(strips: Strips, cut: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """`cut` is `strip_apply`, by which Qwen-Image 2.1's VAE saves memory in ComfyUI after 0.33."""
-    call = inspect.signature(cut).bind(*args, **kwargs)
-    call.apply_defaults()
-    given = call.arguments
-    given["fn"] = strips.for_bands(given["fn"], given["x"], given["halo"], given["scale"])
-    return cut(*call.args, **call.kwargs)
 
 
 def _settings(module: torch.nn.Module) -> dict[str, Any]:

@@ -6,7 +6,6 @@ The second is handed the computed ones, and blends them. So nothing of its tilin
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ import comfy.utils
 import torch
 from torch import Tensor
 
+from ...monkeypatch.comfyui import reporting_progress_to
 from ...planner.inputs import TokenSplit, Workload
 from .messages import Way
 
@@ -39,11 +39,11 @@ def spread(run: VAERun, vae: Any, method: str, tiled: Callable[[Any], Tensor]) -
         tiles.append(tile)
         return torch.empty([1] * tile.ndim, device="meta")
 
-    with _no_progress():
+    with reporting_progress_to(None):
         whole = tiled(_with_network(vae, method, note_tile, torch.device("meta")))
     growth = max(whole.numel() / sum(tile.numel() for tile in tiles), 1)
     computed = deque(_on_workers(run, method, tiles, growth))
-    with _no_progress():
+    with reporting_progress_to(None):
         return tiled(_with_network(vae, method, lambda _: computed.popleft(), vae.output_device))
 
 
@@ -98,13 +98,3 @@ def _with_network(
     stand_in.device = _CPU
     stand_in.output_device = output
     return stand_in
-
-
-@contextlib.contextmanager
-def _no_progress() -> Iterator[None]:
-    hook = comfy.utils.PROGRESS_BAR_HOOK
-    comfy.utils.set_progress_bar_global_hook(None)
-    try:
-        yield
-    finally:
-        comfy.utils.set_progress_bar_global_hook(hook)

@@ -11,7 +11,7 @@ from statistics import median
 
 import torch
 
-from ...monkeypatch import overridden
+from ...monkeypatch.pytorch import posing_as_an_accelerator
 from ...parallel.fsdp.prefetch import Prefetcher
 from ...parallel.fsdp.shard import Shard
 from ...parallel.mesh import Mesh
@@ -44,10 +44,7 @@ def diffusers_speed_up(case: Case, width: int, blocks: int, workers: int) -> flo
             return _timed(mesh, lambda: [forward(latent) for _ in range(2) if taking_part])
 
         alone = two_forwards(mesh.rank == 0)
-        with (  # it takes for granted that there is an accelerator
-            overridden(torch._C, _get_accelerator=lambda: mesh.device),
-            overridden(torch.accelerator, device_count=lambda: 1),
-        ):
+        with posing_as_an_accelerator(mesh.device):
             model.enable_parallelism(config=config(ulysses_degree=workers))
         return alone / two_forwards(True)
 

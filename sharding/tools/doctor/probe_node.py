@@ -6,6 +6,7 @@ The pack may load after it, so it imports the pack only when it runs.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -20,7 +21,7 @@ import torch
 
 _OF_WORKERS = ("machine", "arithmetic", "check_links", "try_collectives")
 """Functions of `worker.diagnosis`. Any local user can reach the server, so it runs no others."""
-_VAE_DTYPE = comfy.model_management.vae_dtype
+_IN_FP32 = contextlib.ExitStack()
 
 
 def _part(name: str) -> Any:
@@ -54,7 +55,10 @@ def _start(devices: list[str]) -> dict[str, Any]:
 
 def _vaes_in_fp32(is_on: bool) -> None:
     """For those that are loaded from now on."""
-    comfy.model_management.vae_dtype = (lambda *_, **__: torch.float32) if is_on else _VAE_DTYPE
+    _IN_FP32.close()
+    if is_on:
+        choosing = _part("monkeypatch.comfyui").choosing_vae_dtype_with
+        _IN_FP32.enter_context(choosing(lambda *_, **__: torch.float32))
 
 
 def _ask_workers(question: str, **arguments: Any) -> Any:

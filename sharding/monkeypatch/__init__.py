@@ -1,11 +1,19 @@
-"""Changes another package's objects, where its code takes no parameter for that."""
+"""Changes another package's objects, where its code takes no parameter for that.
+
+Only this package replaces a name in another package's module or class. Each such name has one
+function in `comfyui.py` or `pytorch.py`, which gives the reason. Other code calls that function, or
+uses `on_instance` for a single object.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+
+Around = Callable[..., Any]
+"""It is called with the original function, and then with that function's arguments."""
 
 _UNSET = object()
 
@@ -20,8 +28,8 @@ def overridden(owner: Any, **values: Any) -> Iterator[None]:
         vars(owner).update(before)
 
 
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
-    """Calls of that function or method become `around(original, ...)`. Returns the undoing."""
+def wrap(owner: Any, name: str, around: Around) -> ExitStack:
+    """Sends calls of that function or method to `around`, from now until the result is closed."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -29,7 +37,16 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None
         return around(original, *args, **kwargs)
 
     setattr(owner, name, wrapper)
-    return functools.partial(setattr, owner, name, original)
+    undo = ExitStack()
+    undo.callback(setattr, owner, name, original)
+    return undo
+
+
+def wrap_once(owner: Any, name: str, around: Around) -> None:
+    """Wraps it for good, and again only if another pack has put its function in place of ours."""
+    if not hasattr(getattr(owner, name), "is_shardweaves"):
+        wrap(owner, name, around)
+        getattr(owner, name).is_shardweaves = True
 
 
 class StandIn(functools.partial[Any]):

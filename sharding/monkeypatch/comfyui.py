@@ -1,0 +1,283 @@
+"""Each internal of ComfyUI and comfy-kitchen that we replace, and why no public hook will do."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import comfy.cli_args
+import comfy.ldm.lightricks.vae.causal_video_autoencoder as ltx_vae
+import comfy.lora
+import comfy.memory_management
+import comfy.model_base
+import comfy.model_management
+import comfy.model_patcher
+import comfy.quant_ops
+import comfy.sampler_helpers
+import comfy.samplers
+import comfy.sd
+import comfy.utils
+import torch
+from comfy_execution.utils import CurrentNodeContext
+
+from . import Around, overridden, wrap, wrap_once
+
+Patch = AbstractContextManager[object]
+
+FAST_FORMATS = {name: f"supports_{name}_compute" for name in ("fp8", "nvfp4", "mxfp8")}
+"""For each format, the function by which ComfyUI decides whether to multiply in it."""
+
+# Where a model's use begins and ends. These stay in place once one of our loaders has run.
+
+
+def wrap_samplers(around: Around) -> None:
+    """Both methods, since a guider's subclass may prepare a second model between them. A patcher's
+    own wrappers would not do: they miss a model that another model's sampler prepares."""
+    wrap_once(comfy.samplers.CFGGuider, "sample", around)
+    wrap_once(comfy.samplers.CFGGuider, "outer_sample", around)
+
+
+def wrap_prepare_sampling(around: Around) -> None:
+    """It is the last place before a sampler loads its model, and it sees the ControlNets."""
+    wrap_once(comfy.sampler_helpers, "prepare_sampling", around)
+
+
+def wrap_text_encoding(around: Around) -> None:
+    """`CLIP` has no hook around the methods that compute."""
+    for method in ("encode_from_tokens", "encode_from_tokens_scheduled", "generate"):
+        wrap_once(comfy.sd.CLIP, method, around)
+
+
+def wrap_vae_coding(around: Around) -> None:
+    """`VAE` has no hook around the methods that compute."""
+    for method in ("decode", "encode", "decode_tiled", "encode_tiled"):
+        wrap_once(comfy.sd.VAE, method, around)
+
+
+def wrap_load_models_gpu(around: Around) -> None:
+    """Every model is loaded through it, so a borrowed one is sent to the workers from here."""
+    wrap_once(comfy.model_management, "load_models_gpu", around)
+
+
+def wrap_patcher_load(around: Around) -> None:
+    """A node that calls `patch_model` loads the weights without `load_models_gpu`."""
+    wrap_once(comfy.model_patcher.ModelPatcher, "load", around)
+    wrap_once(comfy.model_patcher.ModelPatcherDynamic, "load", around)
+
+
+def wrap_patcher_clone(around: Around) -> None:
+    """A clone for another device gets a new `backup`, which is where we keep a model's loan."""
+    wrap_once(comfy.model_patcher.ModelPatcher, "clone", around)
+
+
+def wrap_patcher_save(around: Around) -> None:
+    """Stock merges LoRAs as it saves each weight, but only into ordinary tensors."""
+    wrap_once(comfy.model_patcher.ModelPatcher, "model_state_dict_for_saving", around)
+
+
+def wrap_node_exit(around: Around) -> None:
+    """ComfyUI has no callback for the moment when the executing node returns."""
+    wrap_once(CurrentNodeContext, "__exit__", around)
+
+
+# While one of stock's loaders runs.
+
+
+def wrapping_model_builder(name: str, around: Around) -> Patch:
+    """All loaders end in a few functions of `comfy.sd`. Each worker repeats the call made here."""
+    return wrap(comfy.sd, name, around)
+
+
+def wrapping_vae_builder(around: Around) -> Patch:
+    """A VAE is built by its constructor alone, and each worker repeats that call."""
+    return wrap(comfy.sd.VAE, "__init__", around)
+
+
+def opening_files_with(function: Callable[..., Any]) -> Patch:
+    """Stock's function reads all of a file into RAM, and cannot read GGUF."""
+    return overridden(comfy.utils, load_torch_file=function)
+
+
+def mapping_torch_files(is_on: bool) -> Patch:
+    """`load_torch_file` takes this from a flag of the process, and we choose for each file."""
+    return overridden(comfy.utils, MMAP_TORCH_FILES=is_on)
+
+
+def keeping_models_in_ram() -> Patch:
+    """Loaders put a model on the GPU at once where it fits, or with `--highvram`."""
+    choices = (
+        "unet_inital_load_device",
+        "unet_offload_device",
+        "text_encoder_initial_device",
+        "text_encoder_offload_device",
+        "vae_offload_device",
+    )
+    in_ram = dict.fromkeys(choices, lambda *_, **__: torch.device("cpu"))
+    return overridden(comfy.model_management, load_models_gpu=lambda *_, **__: None, **in_ram)
+
+
+def wrapping_noise_schedule(around: Around) -> Patch:
+    """A noise schedule is no weight, and must be computed at once. Stable Cascade's is filled one
+    number at a time, which would leave 10,000 deferred writes to replay."""
+    return wrap(comfy.model_base, "model_sampling", around)
+
+
+def judging_the_disk_by(paths: Callable[[], list[str]]) -> Patch:
+    """To learn how fast the disk is, loaders after 0.30 ask each tensor's storage for its file.
+    That would read all deferred tensors into memory."""
+    storage: Any = sys.modules.get("comfy.storage")
+    if not hasattr(storage, "state_dict_fast_disk"):
+        return nullcontext()
+    return overridden(storage, state_dict_fast_disk=lambda _: storage.model_fast_disk(paths()))
+
+
+@contextmanager
+def without_dynamic_vram(lazy_layers: bool = False) -> Iterator[None]:
+    """With it, layers would keep the file's dtype until stock's patcher loads them. `lazy_layers`
+    keep it for good, as in the second copy that stock loads for hooks and for compiling."""
+    with (
+        overridden(comfy.memory_management, aimdo_enabled=lazy_layers),
+        overridden(comfy.model_patcher, CoreModelPatcher=comfy.model_patcher.ModelPatcher),
+    ):
+        yield
+
+
+def without_fp8_flags() -> Patch:
+    """These flags win over a loader's arguments, and would round a GGUF file's weights again."""
+    flags = ("fp8_e4m3fn_unet", "fp8_e5m2_unet", "fp8_e8m0fnu_unet")
+    return overridden(comfy.cli_args.args, **dict.fromkeys(flags, False))
+
+
+def multiplying_only_in(formats: Collection[str]) -> Patch:
+    """A loader asks its own card which narrow formats it multiplies in. All workers must build the
+    same layers, so the weakest card decides."""
+    unused = [function for name, function in FAST_FORMATS.items() if name not in formats]
+    return overridden(comfy.model_management, **dict.fromkeys(unused, lambda *_: False))
+
+
+def building_text_encoders_as(kind: type) -> Patch:
+    """`CLIP` always builds a tokenizer, which is slow, and a worker is sent only tokens."""
+    return overridden(comfy.sd, CLIP=kind)
+
+
+def choosing_vae_dtype_with(function: Callable[..., torch.dtype]) -> Patch:
+    """The doctor needs a float32 VAE for reference, and `--fp32-vae` would take a restart."""
+    return overridden(comfy.model_management, vae_dtype=function)
+
+
+# Memory.
+
+
+def adjust_free_memory(adjust: Callable[[torch.device, Any, Any], Iterable[Any]]) -> ExitStack:
+    """`adjust` is given a device, its free bytes, and those of them in torch's cache. It returns
+    the two numbers that ComfyUI is to see. This lasts until the result is closed.
+
+    ComfyUI evicts by these numbers, which on some devices leave out other processes. And models
+    choose their chunks and caches by them, which all workers must choose alike.
+    """
+
+    def around(stock: Callable[..., Any], dev: Any = None, torch_free_too: bool = False) -> Any:
+        device = comfy.model_management.get_torch_device() if dev is None else dev
+        free, in_torch = adjust(device, *stock(device, torch_free_too=True))
+        return (free, in_torch) if torch_free_too else free
+
+    return wrap(comfy.model_management, "get_free_memory", around)
+
+
+def wrapping_pin_budget(around: Around) -> Patch:
+    """A model may keep a cache only if it can pin it, and all workers must decide alike."""
+    if not hasattr(comfy.model_management, "ensure_pin_budget"):
+        return nullcontext()
+    return wrap(comfy.model_management, "ensure_pin_budget", around)
+
+
+def never_evicting(loaded_models: list[Any]) -> Patch:
+    """`load_models_gpu` makes room by its estimate for one card, and cannot be told to spare any
+    model."""
+    sparing = functools.partial(comfy.model_management.free_memory, keep_loaded=loaded_models)
+    return overridden(comfy.model_management, free_memory=sparing)
+
+
+def count_as_pinned(more_bytes: int) -> None:
+    """ComfyUI caps the RAM that it pins, but counts only its own process, and not the workers."""
+    comfy.model_management.TOTAL_PINNED_MEMORY += more_bytes
+
+
+def without_pinning() -> Patch:
+    """On a worker, a patch's cache would never be unpinned: its node cleans up in ComfyUI."""
+    return overridden(comfy.model_management, MAX_PINNED_MEMORY=-1)
+
+
+# While a model computes.
+
+
+def reporting_progress_to(hook: Callable[..., None] | None) -> Patch:
+    """Each progress bar takes the process's one hook as it is made, and has no parameter for it."""
+    return overridden(comfy.utils, PROGRESS_BAR_HOOK=hook)
+
+
+def merging_with_originals(weights: Mapping[str, Any]) -> Patch:
+    """A hook's patch may need the unpatched weight, which `patch_weight_to_device` does not pass
+    on. Stock's own merge for hooks does, but it writes in place, which quantized layers refuse."""
+    calculate = functools.partial(comfy.lora.calculate_weight, original_weights=weights)
+    return overridden(comfy.lora, calculate_weight=calculate)
+
+
+def replacing_kitchen_kernels(stand_in: Callable[[Any], Callable[..., Any]]) -> Patch:
+    """Some of comfy-kitchen's functions, such as the int8 matmul, call a back end without torch's
+    dispatcher. A tensor subclass would never see them."""
+    return overridden(comfy.quant_ops.ck, **_kitchen_stand_ins(stand_in))
+
+
+@functools.cache
+def _kitchen_stand_ins(stand_in: Callable[[Any], Any]) -> Mapping[str, Callable[..., Any]]:
+    return {
+        name: stand_in(function)
+        for name, function in vars(comfy.quant_ops.ck).items()
+        if "get_implementation" in getattr(getattr(function, "__code__", None), "co_names", ())
+        if not name.endswith("_")  # those write to their arguments
+    }
+
+
+@contextmanager
+def wrapping_vae_attention(modules: Iterable[torch.nn.Module], around: Around) -> Iterator[None]:
+    """A strip of a picture must attend to all of it. Each attention layer of a VAE holds its own
+    kernel, and `optimized_attention_override` does not reach that."""
+    with ExitStack() as stack:
+        for module in modules:
+            if kernel := vars(module).get("optimized_attention"):
+                attend = functools.partial(around, kernel)
+                stack.enter_context(overridden(module, optimized_attention=attend))
+        yield
+
+
+@contextmanager
+def wrapping_vae_bands(
+    modules: Iterable[torch.nn.Module], adapt: Callable[[Any, torch.Tensor, int, int], Any]
+) -> Iterator[None]:
+    """After 0.33, Qwen-Image 2.1's VAE saves memory with `strip_apply`, which calls a function on
+    bands of the picture. A band at a strip's edge needs the neighbour's pixels, so `adapt` is given
+    the function, the input, the halo and the scale, and returns the function to call."""
+
+    def around(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(stock).bind(*args, **kwargs)
+        call.apply_defaults()
+        given = call.arguments
+        given["fn"] = adapt(given["fn"], given["x"], given["halo"], given["scale"])
+        return stock(*call.args, **call.kwargs)
+
+    with ExitStack() as stack:
+        for file in {sys.modules.get(type(module).__module__) for module in modules}:
+            if hasattr(file, "strip_apply"):
+                stack.enter_context(wrap(file, "strip_apply", around))
+        yield
+
+
+def chunking_ltx_vae_by(size: int) -> Patch:
+    """LTX's VAE cuts time into chunks of so many bytes, which it takes from the card's size. All
+    workers must cut at the same frames."""
+    return overridden(ltx_vae, get_max_chunk_size=lambda _: size)
