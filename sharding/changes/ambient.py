@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from ..protocol import doubts
+from ..protocol import rejections
 from .serialize import is_node_code
 from .verdict import NeedsStock
 
@@ -98,11 +98,11 @@ def drawing_nothing(device: torch.device) -> Iterator[None]:
     before = _torchs(device)
     yield
     if _torchs(device) != before:
-        doubts.note("The model draws random numbers as it runs.")
+        rejections.note("The model draws random numbers as it runs.")
 
 
 class OnUnlikeCards(TorchDispatchMode):
-    """On a worker, notes a doubt if noise is drawn on its device. Comparing the generator's state
+    """Rejects the result if noise is drawn on the worker's device. Comparing the generator's state
     after the call would miss a patch's own generator, and one that it has set back."""
 
     supports_higher_order_operators = True
@@ -125,7 +125,9 @@ class OnUnlikeCards(TorchDispatchMode):
         result = func(*args, **kwargs)  # attention has the tag too, for its dropout
         own = kwargs.get("generator")
         if (own and own.device.type == kind) or _torchs(self._device).get(kind) != before:
-            doubts.note("A patch draws noise, and unlike cards draw unlike numbers from a seed.")
+            rejections.note(
+                "A patch draws noise, and unlike cards draw unlike numbers from a seed."
+            )
         return result
 
 

@@ -11,7 +11,7 @@ from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 from torch.nn import Module
 
-from ..protocol.doubts import Place
+from ..protocol.rejections import Place
 from ..weights.structure import code_owners
 from . import ambient
 from .mirror.watch import Edit

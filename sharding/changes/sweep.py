@@ -16,7 +16,7 @@ from operator import attrgetter
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from ..protocol.doubts import Place
+from ..protocol.rejections import Place
 from .identities import Identities, Mapped
 from .mirror.watch import holds_the_same
 from .serialize import VALUES, is_node_code, uncompiled

@@ -1,4 +1,4 @@
-"""On a worker: notes a doubt when code uses something that ComfyUI's process has otherwise.
+"""Rejects a worker's result when its code uses something that differs in ComfyUI's process.
 
 Most of what packs replace is never called here, and so costs no speed.
 """
@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..protocol import doubts
-from ..protocol.doubts import Place
+from ..protocol import rejections
+from ..protocol.rejections import Place
 
 _IS_UNKNOWN = "_shardweave_is_unknown"
 
@@ -42,7 +42,7 @@ def _wire(place: Place, original: Any) -> Callable[..., Any]:
     label = ".".join(place).replace(":", ".")
 
     def wire(*args: Any, **kwargs: Any) -> Any:
-        doubts.note(f"A node has replaced {label}.", place)
+        rejections.note(f"A node has replaced {label}.", place)
         return original(*args, **kwargs)
 
     return functools.wraps(original)(wire) if inspect.isroutine(original) else wire
@@ -68,11 +68,11 @@ def watching(obj: Any, is_unknown: Callable[[str], bool]) -> Iterator[None]:
 def _watched(kind: Any) -> type:
     def read(self: Any, name: str) -> Any:
         if not name.startswith("__") and vars(self)[_IS_UNKNOWN](name):
-            doubts.note(f"A patch reads {name} of the {kind.__name__}, which only ComfyUI has.")
+            rejections.note(f"A patch reads {name} of the {kind.__name__}, which only ComfyUI has.")
         return kind.__getattribute__(self, name)
 
     def write(self: Any, name: str, value: Any) -> None:
-        doubts.note(f"A patch sets {name} on the {kind.__name__}, which ComfyUI would not see.")
+        rejections.note(f"A patch sets {name} on the {kind.__name__}, which ComfyUI would not see.")
         kind.__setattr__(self, name, value)
 
     members = {"__getattribute__": read, "__setattr__": write, "__module__": kind.__module__}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..errors import PatchError
-from ..protocol.doubts import Place
+from ..protocol.rejections import Place
 
 
 class Hook(NamedTuple):
@@ -32,7 +32,7 @@ class Changes:
     force_cast: bool = False
     only_in_comfyui: frozenset[str] = frozenset()
     """The changed attributes of the model around the network. They are not sent, since only a
-    patch would read them there, and a worker notes a doubt if one does."""
+    patch would read them there, and a worker rejects its result if one does."""
 
 
 class NeedsStock(PatchError):

@@ -25,8 +25,8 @@ from ..errors import (
 from ..planner.inputs import Link, Machine
 from ..protocol.api import StartupApi, WorkerApi
 from ..protocol.cancel import Cancelled, never
-from ..protocol.doubts import DoubtedResult, Doubts
 from ..protocol.messages import DeviceProfile, Launch, MemoryReport, Onlooker, TimeLimits
+from ..protocol.rejections import RejectedResult, Rejections
 from ..protocol.request import Fault, Reply, Request, Result, pack, unpack
 from .fallbacks import next_fallback
 from .transport.base import UNKNOWN_DEATH, Transport
@@ -219,8 +219,8 @@ class Pool:
         if onlooker.has_cancelled() or not all(reply.result for reply in replies.values()):
             raise Cancelled
         results = [unpack(replies[rank].result) for rank in sorted(replies)]
-        if doubts := [doubt for each in results if type(each) is Doubts for doubt in each.noted]:
-            raise DoubtedResult(doubts)
+        if noted := [one for each in results if type(each) is Rejections for one in each.noted]:
+            raise RejectedResult(noted)
         return results
 
     def _in_background(self, work: Callable[[], T]) -> Future[T]:

@@ -10,7 +10,7 @@ import comfy.model_management
 from ..changes.sweep import Entries, Entry, Sweep, is_from_a_node
 from ..cluster.pool import Pool
 from ..protocol.api import WorkerApi
-from ..protocol.doubts import Place
+from ..protocol.rejections import Place
 from ..protocol.request import Request
 
 

@@ -17,8 +17,8 @@ from ..changes.verdict import NeedsStock
 from ..errors import WorkerMemoryError
 from ..protocol.api import WorkerApi
 from ..protocol.cancel import Cancelled
-from ..protocol.doubts import DoubtedResult, Place
 from ..protocol.messages import Onlooker, Surroundings
+from ..protocol.rejections import Place, RejectedResult
 from ..protocol.request import Request, Result
 from .progress import show_steps
 from .runtime import Runtime
@@ -50,11 +50,11 @@ class Requests:
         except Cancelled:
             memory.interrupt_current_processing(False)
             raise memory.InterruptProcessingException from None
-        except DoubtedResult as doubted:
+        except RejectedResult as rejected:
             code = self._runtime.code
-            doubt = doubted.doubts[0]
-            entry = doubt.replaced and code.differing(code.changed()).get(doubt.replaced)
-            raise NeedsStock(doubt.reason, entry and entry.value) from doubted
+            rejection = rejected.rejections[0]
+            entry = rejection.replaced and code.differing(code.changed()).get(rejection.replaced)
+            raise NeedsStock(rejection.reason, entry and entry.value) from rejected
 
     def send_with_code(
         self, request: Callable[[Surroundings], Request[WorkerApi, Result]], changed: Entries
@@ -66,10 +66,9 @@ class Requests:
             try:
                 return self.send(request(self.surroundings(replaced, sent=self._needed)))
             except NeedsStock as error:
-                doubts = (
-                    error.__cause__.doubts if isinstance(error.__cause__, DoubtedResult) else []
-                )
-                places = {doubt.replaced for doubt in doubts}
+                cause = error.__cause__
+                rejections = cause.rejections if isinstance(cause, RejectedResult) else []
+                places = {rejection.replaced for rejection in rejections}
                 sendable = {p for p in replaced.keys() - self._needed if replaced[p].can_be_sent}
                 if not places or not places <= sendable:
                     raise

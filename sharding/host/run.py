@@ -13,8 +13,8 @@ from ..planner.explain import explain
 from ..planner.inputs import Workload
 from ..planner.schedule import Schedule
 from ..protocol.api import WorkerApi
-from ..protocol.doubts import Place
 from ..protocol.messages import CallResult, ComponentCall
+from ..protocol.rejections import Place
 from ..protocol.request import Request
 from ..worker.component import Inputs, Outputs
 from .job import Notice

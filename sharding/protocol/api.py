@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..planner.placement import BlockPlacement
-from .doubts import Place
 from .messages import (
     CallResult,
     ComponentCall,
@@ -30,6 +29,7 @@ from .messages import (
     Surroundings,
     TimeLimits,
 )
+from .rejections import Place
 from .request import Frames, Reply
 
 if TYPE_CHECKING:

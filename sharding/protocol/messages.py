@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Generic, NewType, TypeVar
 from ..planner.inputs import Link, Machine
 from ..planner.schedule import Schedule
 from .cancel import never
-from .doubts import Place
 from .loopback import Address
+from .rejections import Place
 
 if TYPE_CHECKING:
     import torch

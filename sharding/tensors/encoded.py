@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..protocol import doubts
+from ..protocol import rejections
 from . import ggml
 from .views import as_bytes
 
@@ -94,7 +94,7 @@ class Encoded(Tensor):
         if func is torch.ops.aten.embedding.default:
             return args[0].look_up(args[1])
         if func._schema.is_mutable and isinstance(args[0], cls):
-            doubts.note("A patch writes to a weight that the workers decode anew for each use.")
+            rejections.note("A patch writes to a weight that the workers decode anew for each use.")
         args, kwargs = tree_map_only(cls, cls.decode, (args, kwargs or {}))
         return func(*args, **kwargs)
 

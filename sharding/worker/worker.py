@@ -18,7 +18,7 @@ from ..checkpoint.header import digest
 from ..monkeypatch.comfyui import FAST_FORMATS, multiplying_only_in, reporting_progress_to
 from ..parallel.mesh import Mesh
 from ..planner.placement import BlockPlacement
-from ..protocol import doubts
+from ..protocol import rejections
 from ..protocol.api import WorkerApi
 from ..protocol.cancel import CancelBarrier
 from ..protocol.messages import (
@@ -59,14 +59,14 @@ class Worker(WorkerApi):
         gc.freeze()  # or each unloading would walk all that torch and ComfyUI have imported
         gc.enable()
 
-    def handle(self, request: Request[WorkerApi, Result]) -> Result | doubts.Doubts:
+    def handle(self, request: Request[WorkerApi, Result]) -> Result | rejections.Rejections:
         if self.device.type != "cpu":  # both this and inference mode belong to the thread
             torch.get_device_module(self.device).set_device(self.device)
-        doubts.take()  # those of a request that was cancelled
+        rejections.take()  # those of a request that was cancelled
         with torch.inference_mode():
             result = request.run(self)
-        noted = doubts.take()
-        return doubts.Doubts(noted) if noted else result
+        noted = rejections.take()
+        return rejections.Rejections(noted) if noted else result
 
     def call(self, call: ComponentCall[Any]) -> CallResult[Any]:
         model = self.models[call.component]
@@ -122,7 +122,7 @@ class Worker(WorkerApi):
     def try_attention_kernel(self, name: str, dtype: torch.dtype) -> str:
         return xfuser.why_not(name, self.device, dtype)
 
-    def differing_code(self, marks: Mapping[doubts.Place, int]) -> dict[doubts.Place, bool]:
+    def differing_code(self, marks: Mapping[rejections.Place, int]) -> dict[rejections.Place, bool]:
         return sweep.differing(marks)
 
     def open(

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shardweave.sharding.checkpoint.dtypes import NARROW, STANDARD, stored_dtype
-from shardweave.sharding.protocol import doubts
+from shardweave.sharding.protocol import rejections
 from shardweave.sharding.tensors import ggml
 from shardweave.sharding.tensors.encoded import Encoded, Encoding
 from shardweave.sharding.tensors.weights import Part, Weight, take_apart
@@ -67,10 +67,10 @@ def test_a_gguf_format_decodes_as_the_package_does(name, monkeypatch):
 def test_a_write_to_an_encoded_weight_is_not_lost_in_silence():
     weight = Encoded(torch.ones(2).to(torch.float8_e4m3fn), [2], Encoding(torch.float32))
     assert (weight * 2).tolist() == [2, 2]
-    assert not doubts.take()
+    assert not rejections.take()
     weight.mul_(2)
-    [doubt] = doubts.take()
-    assert "writes to a weight" in doubt.reason
+    [rejection] = rejections.take()
+    assert "writes to a weight" in rejection.reason
 
 
 def test_a_dynamic_activation_scale_is_that_of_all_workers_rows():

@@ -21,7 +21,7 @@ from shardweave.sharding.errors import PatchError
 from shardweave.sharding.models.diffusion import state as run_state
 from shardweave.sharding.models.diffusion.cache import CacheReceiver
 from shardweave.sharding.models.diffusion.messages import ForwardOutputs, ModelCall
-from shardweave.sharding.protocol import doubts
+from shardweave.sharding.protocol import rejections
 
 pytestmark = pytest.mark.quick
 
@@ -49,7 +49,7 @@ class Pair:
         self.state = run_state.RunState(self, self, CPU, dict(here), {})
         self.fetched = []
         self.sent = 0
-        self.doubts = ()
+        self.rejections = ()
 
     def kept(self, _, question):
         self.fetched += getattr(question, "numbers", [])
@@ -69,8 +69,8 @@ class Pair:
         self.worker.update(update)
         result = self.worker.open(call).arguments["patches"][0]()
         changes = self.worker.mirror.write({})
-        self.doubts = doubts.take()
-        if not (is_dropped or self.doubts):
+        self.rejections = rejections.take()
+        if not (is_dropped or self.rejections):
             self.state.take_changes([ForwardOutputs(state=changes)], 0)
             assert self.state._cache.mirror.count == self.worker.mirror.count
         self.sent = update.patches.nbytes + len(changes)
@@ -343,7 +343,7 @@ def test_a_lock_that_a_patch_makes_is_mirrored_and_serves_the_next_run(make):
     pair = Pair()
     pair.call(patch)
     pair.end_run()
-    assert (pair.call(patch), pair.doubts) == (2, ())
+    assert (pair.call(patch), pair.rejections) == (2, ())
     assert [type(lock) for lock in locks] == [type(make())] * 2
 
 
@@ -356,13 +356,13 @@ def test_a_lock_that_a_patch_makes_is_mirrored_and_serves_the_next_run(make):
     ],
     ids=["generator", "cycle", "weakref"],
 )
-def test_what_would_be_lost_is_a_doubt_and_none_of_the_calls_changes_arrive(change, reason):
+def test_what_would_be_lost_is_rejected_and_none_of_the_calls_changes_arrive(change, reason):
     held = [itertools.cycle("ab")]
     calls = []
     pair = Pair()
     pair.call(lambda: (calls.append(1), change(held)))
-    [doubt] = pair.doubts
-    assert reason in doubt.reason
+    [rejection] = pair.rejections
+    assert reason in rejection.reason
     assert (calls, len(held), next(held[0])) == ([], 1, "a")
 
 
@@ -417,13 +417,13 @@ def managed_model():
     return patcher, read
 
 
-def test_a_managed_model_loads_by_itself_on_a_worker_and_a_write_there_is_a_doubt():
+def test_a_managed_model_loads_by_itself_on_a_worker_and_a_write_there_is_rejected():
     patcher, read = managed_model()
     pair = Pair()
     pair.call(lambda: patcher.patch_model(CPU), [read])
-    assert (pair.doubts, pair.call(read), read(), pair.sent) == ((), 2, 1, 0)
+    assert (pair.rejections, pair.call(read), read(), pair.sent) == ((), 2, 1, 0)
     pair.call(lambda: patcher.model[0].weight.data.zero_())
-    assert "changes the weight of a layer in Sequential" in pair.doubts[0].reason
+    assert "changes the weight of a layer in Sequential" in pair.rejections[0].reason
 
 
 def test_a_change_here_to_a_managed_model_reaches_the_worker():

@@ -14,7 +14,7 @@ from shardweave.sharding.parallel import paths
 from shardweave.sharding.parallel.tokens.call import SplitCall, nobody
 from shardweave.sharding.parallel.tokens.rows import RowCall
 from shardweave.sharding.parallel.tokens.tensor import whole
-from shardweave.sharding.protocol import doubts
+from shardweave.sharding.protocol import rejections
 from shardweave.sharding.tools.harness import gloo_workers
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 
@@ -101,7 +101,7 @@ def test_workers_on_one_path_find_nothing(degrees):
     assert all(run_on_workers(work, degrees.replicas * degrees.tokens))
 
 
-def test_a_path_that_shows_only_in_a_tensors_values_is_a_doubt():
+def test_a_path_that_shows_only_in_a_tensors_values_is_rejected():
     def work(mesh):
         noted = []
         for gain in (2.0, 2.0 + 1e-3 * mesh.rank, 2.0 + mesh.rank):
@@ -111,7 +111,7 @@ def test_a_path_that_shows_only_in_a_tensors_values_is_a_doubt():
                 call = SplitCall(groups, {}, culprit=lambda: "a patch")
                 call.split(torch.ones(1, 10, 4), 1).mul_(torch.full([4], gain))
                 call.finish()
-            noted.append(len(doubts.take()))
+            noted.append(len(rejections.take()))
         return noted
 
     assert run_on_workers(work, 2) == [[0, 0, 1]] * 2

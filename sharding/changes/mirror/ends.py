@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from ...errors import PatchError
-from ...protocol import doubts
+from ...protocol import rejections
 from ...tensors.views import as_bytes
 from .. import serialize
 from .kept import KeptTensor, Piece, SentPiece, arrive, frozen, pieces_of
@@ -412,8 +412,8 @@ class WorkerEnd(_End):
         self._before = {update.call: list(map(frozen, self._pieces()))}
 
     def write(self, edits: Mapping[Hashable, Edit]) -> bytes:
-        """The call's changes to the patches, and its `edits` to the model, if there are any. It is
-        a doubt if one cannot be sent, and the ends are then out of step."""
+        """The call's changes to the patches, and its `edits` to the model, if there are any. If one
+        cannot be sent, the result is rejected, and the two copies are then out of step."""
         file = io.BytesIO()
         try:
             changes = self._changes()
@@ -423,13 +423,15 @@ class WorkerEnd(_End):
                 values = [value for edit in edits.values() for value in edit.values.values()]
                 self._write(writer, changes, edits, values)
         except NotMirrored as change:
-            doubts.note(f"A patch changes {change}, which ComfyUI's process cannot be told.")
+            rejections.note(f"A patch changes {change}, which ComfyUI's process cannot be told.")
         except PatchError as error:
-            doubts.note(str(error))
+            rejections.note(str(error))
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # pickling runs the object's own code, which may raise anything
-            doubts.note(f"A patch keeps a value that cannot be sent to ComfyUI's process: {error}.")
+            rejections.note(
+                f"A patch keeps a value that cannot be sent to ComfyUI's process: {error}."
+            )
         else:
             return file.getvalue()
         return b""

@@ -28,7 +28,7 @@ _DEVICE_PIECE = 1 << 25
 
 class NotMirrored(Exception):
     """A watch has found a change that cannot be made in place. ComfyUI's process then sends all
-    anew, and a worker has a doubt. The message says what has changed."""
+    anew, and a worker rejects its result. The message says what has changed."""
 
 
 class Watch:

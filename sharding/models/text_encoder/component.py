@@ -22,7 +22,7 @@ from ...parallel.pipeline import shared
 from ...planner import pipeline
 from ...planner.schedule import Schedule
 from ...planner.search import Decision, Problem
-from ...protocol import doubts
+from ...protocol import rejections
 from ...protocol.messages import Dtypes, Serialized
 from ...tensors import heap
 from ...weights.gguf_encoder import EncoderFile, fitting_vocabularies
@@ -161,7 +161,7 @@ class _WithoutTokenizer(comfy.sd.CLIP):  # type: ignore[misc]
 def _checked(sample: Callable[..., Any], logits: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """A token would not show the NaN by which a missing weight is known."""
     if logits.isnan().any():
-        doubts.note("The file lacks weights that the text depends on.")
+        rejections.note("The file lacks weights that the text depends on.")
     return sample(logits.nan_to_num(), *args, **kwargs)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...changes import serialize
 from ...changes.ambient import apply_generators, read_generators
 from ...changes.applier import applied
-from ...protocol import doubts
+from ...protocol import rejections
 from ...tensors import heap
 from ...worker.component import Assignment, Runner
 from ...worker.sharded import ShardedModel
@@ -65,7 +65,7 @@ class VAERunner(Runner[VAECall, VAEResult]):
                 if inputs.way is Way.OWN_TILES:
                     raise
                 if not comfy.model_management.is_oom(error):
-                    doubts.note(f"It fails on the workers, with {error!r:.200}.")
+                    rejections.note(f"It fails on the workers, with {error!r:.200}.")
                 return VAEResult(ran_out_of_memory=True)
         generators = read_generators(device) if inputs.generators else {}
         return VAEResult(serialize.dumps(outputs, serialize.NO_DEVICE), generators, obstacle)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...errors import PatchError
-from ...protocol import doubts
+from ...protocol import rejections
 from ..group import Group
 from ..mesh import TokenGroups
 from ..sequence.partition import Partition
@@ -219,7 +219,7 @@ class SplitCall:
         table = own.new_empty((self.group.size, len(own)))
         self.group.all_gather(table, own).wait()
         if not table.isclose(table[:1], rtol=_UNLIKE_CARDS, atol=1e-6, equal_nan=True).all():
-            doubts.note("A patch has computed other values on one worker than on another.")
+            rejections.note("A patch has computed other values on one worker than on another.")
 
 
 def _as_all_see(value: Any) -> object:

@@ -1,7 +1,8 @@
 """How a worker says that its result may not be stock's.
 
-An exception would leave the other workers waiting in a collective, and so cost a restart. A doubt
-is only noted: the request runs to its end, and ComfyUI's process drops the result.
+An exception would leave the other workers waiting in a collective, and so cost a restart. So the
+worker only notes that it rejects the result. The request runs to its end, and ComfyUI's process
+then drops the result.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ Place = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Doubt:
+class Rejection:
     reason: str
     """A sentence for the user, such as "A patch reads the patcher's model_options."."""
     replaced: Place | None = None
@@ -21,28 +22,28 @@ class Doubt:
 
 
 @dataclass(frozen=True)
-class Doubts:
+class Rejections:
     """What a worker replies in place of its result."""
 
-    noted: tuple[Doubt, ...]
+    noted: tuple[Rejection, ...]
 
 
-class DoubtedResult(Exception):
+class RejectedResult(Exception):
     """Raised in ComfyUI's process for such a reply. The workers are still in step."""
 
-    def __init__(self, doubts: list[Doubt]) -> None:
-        super().__init__(doubts[0].reason)
-        self.doubts = doubts
+    def __init__(self, rejections: list[Rejection]) -> None:
+        super().__init__(rejections[0].reason)
+        self.rejections = rejections
 
 
-_NOTED: dict[Doubt, None] = {}
+_NOTED: dict[Rejection, None] = {}
 
 
 def note(reason: str, replaced: Place | None = None) -> None:
-    _NOTED[Doubt(reason, replaced)] = None
+    _NOTED[Rejection(reason, replaced)] = None
 
 
-def take() -> tuple[Doubt, ...]:
+def take() -> tuple[Rejection, ...]:
     """Those of the present request, which are then forgotten."""
     noted = tuple(_NOTED)
     _NOTED.clear()
