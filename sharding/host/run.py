@@ -85,14 +85,12 @@ class Run(Generic[Inputs, Outputs]):
         self,
         schedule: Schedule,
         inputs: Inputs,
-        keeps_order: bool = False,
         stage: str = "",
         is_one_program: bool = False,
         sent_code: Collection[Place] = (),
     ) -> list[CallResult[Outputs]]:
-        """Runs the component's runner on every worker. With `keeps_order`, the caller is sure that
-        the blocks run in the plan's order. `stage` names the time in the job's record. `sent_code`
-        is the replaced code that the inputs carry."""
+        """Runs the component's runner on every worker. `stage` names the time in the job's record.
+        `sent_code` is the replaced code that the inputs carry."""
         weights = self.weights
         replaced = self.runtime.code.differing(self.runtime.code.changed())
         unsent = {place: entry for place, entry in replaced.items() if place not in sent_code}
@@ -102,7 +100,6 @@ class Run(Generic[Inputs, Outputs]):
             schedule=schedule,
             has_lone_worker=schedule.has_lone_worker(weights.placement),
             block_order=weights.block_order,
-            keeps_order=keeps_order,
             fp8_wire=self.layout.wire == "fp8",
             surroundings=weights.requests.surroundings(unsent),
             is_one_program=is_one_program,

@@ -19,7 +19,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from ..errors import PatchError, PlanError
+from ..errors import PatchError
 from ..protocol import segment
 
 _SLOTS = 4096
@@ -64,9 +64,6 @@ class Paths:
         try:
             yield
             self.state_to_all("the end")
-        except PlanError:  # the worker goes on after it, which is right only if all have met it
-            self.state_to_all("a plan's failure")
-            raise
         finally:
             self.are_compared = False
 

@@ -106,7 +106,7 @@ class Workload:
     counts_tokens: bool = True
     """False where `tokens` may be far too many, as for an unknown model that works on pixels."""
     may_split_heads: bool = False
-    """Whether tensors can be split by heads, as they cannot be if compiled or split by rows."""
+    """Whether tensors can be split by heads, as they cannot be if split by rows."""
 
 
 @dataclass(frozen=True)

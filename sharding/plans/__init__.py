@@ -1,4 +1,4 @@
-"""The shard registry: for each model family, a plan that says how its tokens are split.
+"""The shard registry: for a model family, its blocks, their order, its embedders and its heads.
 
 Other packs may use all that this module exports. See docs/adding-a-model.md.
 """
@@ -6,27 +6,12 @@ Other packs may use all that this module exports. See docs/adding-a-model.md.
 from __future__ import annotations
 
 import sys
+from typing import Any
 
-from . import chroma, cosmos, ernie, flux, hunyuan, kandinsky, ltx, lumina, qwen, wan
-from .vocabulary import Band, Blocks, Custom, Frames, Mask, Plan, Positions, Stage, Tokens
+from .built_in import PLANS
+from .plan import Blocks, Plan
 
-__all__ = [
-    "PLANS",
-    "Band",
-    "Blocks",
-    "Custom",
-    "Frames",
-    "Mask",
-    "Plan",
-    "Positions",
-    "Stage",
-    "Tokens",
-    "plan_for",
-    "register",
-]
-
-_FILES = (flux, wan, qwen, ltx, lumina, hunyuan, chroma, kandinsky, ernie, cosmos)
-PLANS: tuple[Plan, ...] = tuple(plan for file in _FILES for plan in file.PLANS)
+__all__ = ["PLANS", "Blocks", "Plan", "plan_for", "register"]
 
 _HOOK = "shardweave_plans"
 _registered = {name: plan for plan in PLANS for name in plan.classes}
@@ -41,8 +26,26 @@ def register(*plans: Plan) -> None:
 
 
 def plan_for(model_class: type) -> Plan | None:
-    # A pack that ComfyUI loads before ours cannot import `register`, so it is asked instead.
-    for module in list(sys.modules.values()):
-        if type(module) is type(sys) and (hook := vars(module).get(_HOOK)):
-            register(*hook())
+    _ask_other_packs()
     return _registered.get(f"{model_class.__module__}.{model_class.__qualname__}")
+
+
+def fitting_plan(model: Any) -> tuple[Plan | None, dict[str, str]]:
+    """Also gives what is wrong with each entry that cannot be used, by its pack or its family."""
+    problems = _ask_other_packs()
+    plan = plan_for(type(model))
+    if plan and (cause := plan.mismatch(model)):
+        return None, {**problems, plan.family: cause}
+    return plan, problems
+
+
+def _ask_other_packs() -> dict[str, str]:
+    """A pack that ComfyUI loads before ours cannot import `register`. Returns those that fail."""
+    problems = {}
+    for name, module in sys.modules.copy().items():
+        if type(module) is type(sys) and (hook := vars(module).get(_HOOK)):
+            try:
+                register(*hook())
+            except Exception as error:  # as where it was written for another release
+                problems[name.replace("\\", "/").rpartition("/")[2]] = str(error)
+    return problems

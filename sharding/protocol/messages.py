@@ -182,8 +182,6 @@ class ComponentCall(Generic[T]):
     """Whether one worker computes, and holds all that it needs."""
     block_order: tuple[str, ...]
     """The blocks, as the call is expected to run them."""
-    keeps_order: bool
-    """Whether the call is sure to. See Note [Gather passes]."""
     fp8_wire: bool
     surroundings: Surroundings
     is_one_program: bool = False

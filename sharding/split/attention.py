@@ -28,10 +28,10 @@ from ..checkpoint.dtypes import dtype_name
 from ..parallel.sequence.attention import Kernel, Plain
 from ..parallel.sequence.kernels import partial_kernel
 from ..parallel.sequence.ring import Partial
-from ..parallel.tokens.attention import attend
-from ..parallel.tokens.call import SplitCall
-from ..parallel.tokens.tensor import SplitTensor, is_split
+from .call import SplitCall
 from .forms import in_form_of, merge_heads, name_arguments, split_heads
+from .rules.exchanges import attend
+from .tensor import SplitTensor, is_split
 from .xfuser import XfuserKernel
 
 OPTIONS = "transformer_options"
@@ -139,13 +139,6 @@ class AttentionCall:
 
 Route = Callable[[AttentionCall], Any]
 """Computes one call, and gives what ComfyUI's function would."""
-Lift = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-"""Calls an override with those arguments, whose tensors it makes split ones where they are not."""
-
-
-def call_directly(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The `Lift` of a learned plan."""
-    return function(*args, **kwargs)
 
 
 def attend_split(call: AttentionCall, running: Sequence[SplitCall], quantizes: bool) -> Any:
@@ -169,7 +162,6 @@ class AttentionInterceptor:
         self._route: Route | None = None
         self._xfuser: XfuserKernel | None = None
         self._is_attending = False
-        self._lift: Lift | None = None
         files = (vars(m) for name, m in list(sys.modules.items()) if name.startswith("comfy."))
         self._places = [
             (namespace, name, value)
@@ -185,19 +177,16 @@ class AttentionInterceptor:
         self,
         route: Route | None,
         xfuser: XfuserKernel | None = None,
-        lift: Lift | None = None,
     ) -> Iterator[None]:
         """A patch that is unpickled inside, with no `route`, finds the stand-ins in its imports."""
         self._route = route
         self._xfuser = xfuser
-        self._lift = lift
         for namespace, name, function in self._places:
             namespace[name] = self._stand_ins[function]
         try:
             yield
         finally:
             self._route = None
-            self._lift = None
             for namespace, name, function in self._places:
                 namespace[name] = function
 
@@ -207,9 +196,9 @@ class AttentionInterceptor:
                 return function(*args, **kwargs)
             if _PAST_OVERRIDE in kwargs:
                 return kernel(*args, **kwargs)
-            if self._lift and OVERRIDE in (kwargs.get(OPTIONS) or {}):
+            if OVERRIDE in (kwargs.get(OPTIONS) or {}):
                 # Given containers, ComfyUI would go round the override, straight to a kernel.
-                return self._lift(with_override, (*map(_taken, args[:3]), *args[3:]), kwargs)
+                return with_override(*map(_taken, args[:3]), *args[3:], **kwargs)
             return self._routed(function, args, kwargs)
 
         @functools.wraps(function.__wrapped__)

@@ -13,7 +13,7 @@ class PatchConstraints:
     """The patch's code runs on the workers. It may mix rows, so all replicas run one program, and
     it may keep state, which forbids running the call a second time."""
     sees_tokens: str = ""
-    """It is handed tokens, of which a written plan would give it only one worker's."""
+    """It is handed tokens, and so may run a block's layers by itself."""
     inside_blocks: str = ""
     """All that are handed them inside a block, where a gather takes an unsplit one's memory."""
     scales_by_batch: str = ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from types import FrameType
 
-from ..parallel.tokens.call import Code
+from .call import Code
 
 _MODELS = "comfy.ldm."
 _OUTERMOST = f"{__package__}.splitter"

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..monkeypatch import comfyui
-from ..parallel.tokens import operations
-from ..parallel.tokens.call import SplitCall
-from ..parallel.tokens.tensor import of_one_call, tensors_in
+from .call import SplitCall
+from .rules import operations
+from .tensor import of_one_call, tensors_in
 
 
 @contextmanager

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..parallel.sequence.partition import Partition
-from ..parallel.tokens import embedding
-from ..parallel.tokens.call import SplitCall
-from ..parallel.tokens.tensor import SplitTensor, is_split, whole
+from . import embedding
+from .call import SplitCall
+from .tensor import SplitTensor, is_split, whole
 
 FEWEST_EMBEDDED = 128
 """For fewer tokens, gathering an embedder's output takes longer than computing all of it."""

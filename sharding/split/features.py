@@ -1,7 +1,7 @@
 """Runs the linear layers of which each worker computes only some output features.
 
 One kind makes queries, keys and values, where Ulysses sends the hidden state: see
-`parallel.tokens.heads`. The other has an input that every worker holds in full, such as a prompt or
+`split.heads`. The other has an input that every worker holds in full, such as a prompt or
 the timestep. Each worker would widen all of its weight, and compute the same result.
 """
 
@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 
 from ..parallel.sequence.partition import Partition
-from ..parallel.tokens import ownership, trials
-from ..parallel.tokens.call import SplitCall
-from ..parallel.tokens.heads import HeadCall
-from ..parallel.tokens.tensor import SplitTensor
 from ..planner.projections import Projection, find_projections
 from ..planner.schedule import ExchangeCost
 from ..tensors.features import can_cut, format_of, with_features
+from .call import SplitCall
+from .heads import HeadCall
+from .rules import ownership, trials
 from .scales import with_common_scale
+from .tensor import SplitTensor
 
 Forward = Callable[[Tensor], Tensor]
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import comfy.model_management
 
-from ..parallel.tokens import foreign
-from ..parallel.tokens.tensor import SplitTensor, tensors_in
+from .rules import foreign
+from .tensor import SplitTensor, tensors_in
 
 _FOLLOWED = ("torch", "comfy", "einops", "numpy", "cloudpickle", "shardweave")
 """The beginnings of the packages' names that reach a tensor through torch's dispatcher, or are

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..parallel.tokens.call import Code, Gather
+from .call import Code, Gather
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,14 @@ def findings_of(what: str, gathers: Sequence[Gather]) -> Iterator[Finding]:
 @dataclass(frozen=True)
 class SplitReport:
     was_split: bool = False
-    is_written: bool = False
-    """Whether the split was a written plan's, and not a learned one."""
     findings: tuple[Finding, ...] = ()
     """One for the model, and one for each patch, at most, of tokens and of rows."""
     without_ring: Gather | None = None
     """The first attention whose kernel has needed Ulysses in Ring's place."""
     mixes_heads: bool = False
     """Whether something has needed all heads, so that the hidden state was sent no further."""
-    uncompiled: str = ""
-    """Why the blocks were not compiled, though a node asked for that."""
 
     def __str__(self) -> str:
-        plan = "written, and passed its trial" if self.is_written else "learned"
         findings = "; ".join(map(str, self.findings))
         heads = "Something mixes heads, so Q, K and V are sent. " if self.mixes_heads else ""
-        return f"{heads}The plan is {plan}{': ' if findings else ''}{findings}."
+        return f"{heads}The plan is learned{': ' if findings else ''}{findings}."

@@ -55,15 +55,6 @@ def scales_by_batch(network: torch.nn.Module) -> bool:
     return _BY_BATCH[network]
 
 
-def share_scales(
-    network: torch.nn.Module, device: torch.device, splitting: Callable[[], Group | None]
-) -> None:
-    """The same by hooks. `splitting` gives the workers that share the tokens, while they do."""
-    for layer in network.modules():
-        if needs_common_scale(layer, device):
-            _hook(layer, splitting)
-
-
 def needs_common_scale(layer: Any, device: torch.device) -> bool:
     return _quantizes_with_no_scale(layer) and _scale_spans_tokens(layer.layout_type, device)
 
@@ -89,19 +80,3 @@ def _scale_spans_tokens(layout: str, device: torch.device) -> bool:
     louder = torch.cat([tokens[:-1], tokens[-1:] * 37])
     one, other = (QuantizedTensor.from_float(x, layout, scale=None) for x in (tokens, louder))
     return not torch.equal(one.dequantize()[0], other.dequantize()[0])
-
-
-def _hook(layer: torch.nn.Module, splitting: Callable[[], Group | None]) -> None:
-    shapes: list[torch.Size] = []
-
-    def lengthen(_: Any, args: Any) -> Any:
-        if (group := splitting()) is None:
-            return None
-        shapes.append(args[0].shape[:-1])
-        return _appended(args[0], peak_of(args[0], group)), *args[1:]
-
-    def shorten(_: Any, __: Any, output: Tensor) -> Tensor | None:
-        return torch.unflatten(output[:-1], 0, shapes.pop()) if shapes else None
-
-    layer.register_forward_pre_hook(lengthen)
-    layer.register_forward_hook(shorten, prepend=True)  # inside those that split the layer

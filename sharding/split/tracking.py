@@ -23,11 +23,19 @@ from ..monkeypatch import overridden
 from ..parallel.group import Subgroup
 from ..parallel.mesh import TokenGroups
 from ..parallel.paths import Paths
-from ..parallel.tokens import trials
-from ..parallel.tokens.call import Culprit, SplitCall
-from ..parallel.tokens.heads import HeadCall
-from ..parallel.tokens.rows import RowCall
-from ..parallel.tokens.tensor import (
+from ..planner.schedule import ExchangeCost, LayerSplit
+from ..weights.structure import enclose_other_entries, linear_classes, quantizes_input
+from .attention import AttentionCall, attend_split
+from .batch import RowCall
+from .call import Culprit, SplitCall
+from .detours import detouring
+from .embedders import Embedders
+from .features import HeadProjections, shared_among_workers
+from .heads import HeadCall
+from .report import SplitReport, findings_of
+from .rules import trials
+from .scales import needs_common_scale, peak_of, with_common_scale, with_peak
+from .tensor import (
     Source,
     SplitTensor,
     at_least_one,
@@ -35,15 +43,6 @@ from ..parallel.tokens.tensor import (
     tensors_in,
     whole,
 )
-from ..planner.schedule import ExchangeCost, LayerSplit
-from ..plans.vocabulary import Stage, Tokens
-from ..weights.structure import enclose_other_entries, linear_classes, quantizes_input
-from .attention import AttentionCall, attend_split
-from .detours import detouring
-from .embedders import Embedders
-from .features import HeadProjections, shared_among_workers
-from .report import SplitReport, findings_of
-from .scales import needs_common_scale, peak_of, with_common_scale, with_peak
 
 _BALANCED = 1.03
 """The most that a worker may have over its share, before another dimension of a grid is split."""
@@ -71,7 +70,7 @@ class TokenTracker:
     def __init__(
         self,
         network: torch.nn.Module,
-        blocks: Mapping[str, Stage],
+        blocks: Mapping[str, Any],
         projections: HeadProjections,
         embedders: Sequence[str] = (),
     ) -> None:
@@ -180,13 +179,9 @@ class TokenTracker:
         """Those that are running, the outer one first."""
         return [call for call in (self._rows, self._call) if call]
 
-    def _hook(self, path: str, block: torch.nn.Module, stage: Stage) -> None:
+    def _hook(self, path: str, block: torch.nn.Module, stage: Any) -> None:
         widths = {getattr(layer, "in_features", None) for layer in block.modules()}
-        named = [
-            name
-            for name, rule in stage.arguments.items()
-            if isinstance(rule, Tokens) and rule.streams in stage.returns
-        ]
+        named = ["txt", "encoder_hidden_states"]
 
         def enter(_: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
             return self._enter(_Block(path, widths, named), args, kwargs)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
 import importlib
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from ..errors import PlanError
 from ..layout import Degrees
 from ..parallel.mesh import Mesh
+from ..planner.schedule import LayerSplit
 from ..plans import Plan
 from .harness.gloo_workers import run_on_workers
 from .harness.synthetic import import_comfyui, random_weight
@@ -42,13 +43,9 @@ def small_model(class_path: str, **config: Any) -> torch.nn.Module:
 
 
 def check_plan(plan: Plan, model: torch.nn.Module, inputs: Inputs) -> float:
-    """Runs Ulysses and Ring on two and three workers, with NaN in the other workers' tokens.
-    `inputs(height, width, words)` gives the arguments of a forward. Returns the largest error."""
-    from ..weights.structure import (
-        plan_mismatch,  # it imports ComfyUI, whose folder is known by now
-    )
-
-    if cause := plan_mismatch(plan, model):
+    """Runs Ulysses and Ring on two and three workers. `inputs(height, width, words)` gives the
+    arguments of a forward. Returns the largest error."""
+    if cause := plan.mismatch(model):
         raise PlanError(f"The plan {plan.family} does not fit the model: {cause}.")
     errors = {}
     for workers in (2, 3):
@@ -56,17 +53,18 @@ def check_plan(plan: Plan, model: torch.nn.Module, inputs: Inputs) -> float:
             errors.update(found)
     for case, error in errors.items():
         if isinstance(error, str) or not error <= BOUND:
-            raise PlanError(f"The plan {plan.family} fails with {case}: {_cause(error)}.")
+            raise PlanError(f"The plan {plan.family} fails with {case}: {error}.")
     return float(max(errors.values()))
 
 
 def _errors(mesh: Mesh, plan: Plan, model: torch.nn.Module, inputs: Inputs) -> dict[str, Any]:
     from ..split.attention import AttentionInterceptor
-    from ..split.written.hooks import TokenSplitter
+    from ..split.features import HeadProjections
+    from ..split.tracking import TokenTracker
     from ..weights.structure import entry_of
 
     attention = AttentionInterceptor()
-    splitter = TokenSplitter(model, plan)
+    tracker = TokenTracker(model, plan.block_order(model), HeadProjections(model, {}))
     entry = getattr(model, entry_of(model))
 
     def forward(arguments: dict[str, Any]) -> torch.Tensor:
@@ -81,21 +79,9 @@ def _errors(mesh: Mesh, plan: Plan, model: torch.nn.Module, inputs: Inputs) -> d
         for degrees in (Degrees(1, 1, mesh.workers), Degrees(1, mesh.workers, 1)):
             case = f"{degrees}, {height} x {width} and {words} words, on worker {mesh.rank}"
             groups = mesh.token_groups(degrees)
-            try:
-                with (
-                    attention.routing(splitter.router.route),
-                    splitter.splitting(groups) as split,
-                ):
-                    error = float((forward(arguments) - wanted).norm() / wanted.norm())
-                errors[case] = error if split.was_split else "no tokens were split"
-            except PlanError as cause:
-                errors[case] = str(cause)
+            with attention.routing(tracker.attend):
+                run = functools.partial(forward, arguments)
+                found, report = tracker.run(run, groups, case, None, LayerSplit(), lambda: None)
+            error = float((found - wanted).norm() / wanted.norm())
+            errors[case] = error if report.was_split else "no tokens were split"
     return errors
-
-
-def _cause(error: float | str) -> str:
-    if isinstance(error, str):
-        return error
-    if math.isnan(error):
-        return "the result holds NaN, so some code outside its blocks mixes tokens"
-    return f"the error is {error:.1e}, so an argument that follows tokens lacks its rule"

@@ -16,7 +16,7 @@ from ..layout import XFUSER_KERNELS, Layout
 from ..monkeypatch import comfyui
 from ..planner.inputs import ModelSizes, aside_parameters_of, width_of
 from ..planner.projections import attention_width_of, projections_of
-from ..plans.vocabulary import Blocks, Plan, reach
+from ..plans.plan import Blocks, Plan, reach
 from ..protocol.messages import OUTSIDE, Dtypes
 from ..tensors import ggml
 from ..tensors.deferred import Deferred, DeferredAllocations, gguf_formats, undeferred
@@ -98,6 +98,8 @@ class Skeleton:
         self.prefix = f"{network_path}." if network_path else ""
         """What the keys of ComfyUI's patches have in front of ours."""
         self.plan = plan
+        self.unusable_plans: dict[str, str] = {}
+        """What is wrong with entries of the shard registry, by their packs or families."""
         self.follows_dynamic_vram = follows_dynamic_vram
         self.modules = dict(model.named_modules())
 

@@ -1,4 +1,4 @@
-"""What a model's modules tell: its blocks, whether a plan fits, and how its layers multiply."""
+"""What a model's modules tell: its blocks, its heads, and how its layers multiply."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from typing import Any
 import comfy.ops
 import torch
 from torch.nn import Module, ModuleDict, ModuleList, Sequential
-
-from ..plans.vocabulary import Plan, Stage, reach
 
 _LISTS = (ModuleList, ModuleDict, Sequential)
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
@@ -125,23 +123,6 @@ def linear_classes(network: Module) -> set[Any]:
     kinds = {kind for layer in network.modules() for kind in type(layer).__mro__}
     ours = (kind for kind in kinds if kind.__module__ == "comfy.ops" and kind.__name__ == "Linear")
     return {kind for kind in ours if "forward" in vars(kind)}
-
-
-def plan_mismatch(plan: Plan, network: Module) -> str:
-    """How the model differs from the plan, as far as that shows before it runs."""
-    try:
-        int(reach(network, plan.heads))
-        stages: dict[str, Stage] = dict(plan.block_order(network))
-        if plan.final:
-            stages[plan.final.path] = plan.final
-        stages.update({path: Stage(path) for path in plan.embedders})
-        for path, stage in stages.items():
-            module = network.get_submodule(path)
-            for part in (stage.attention or "", *stage.split_keys, *stage.full_length):
-                module.get_submodule(part)
-    except (AttributeError, LookupError, TypeError) as error:
-        return str(error)
-    return ""
 
 
 def quantizes_input(layer: Any) -> bool:

@@ -116,7 +116,7 @@ class ShardedModel:
         with contextlib.ExitStack() as stack:
             if self._prefetcher:
                 in_step = call.is_one_program and is_everyone
-                stack.enter_context(self._prefetcher.running(call.keeps_order, in_step))
+                stack.enter_context(self._prefetcher.running(in_step))
             yield
 
     @contextlib.contextmanager
@@ -131,10 +131,10 @@ class ShardedModel:
             Absent.fetch = None
 
     def unexpected_order(self, expected: tuple[str, ...]) -> tuple[str, ...]:
-        """The blocks as the last call ran them, if no plan gives the order and it was another."""
+        """The blocks as the last call ran them, if that was in another order."""
         used = tuple(dict.fromkeys(self._used))
         as_expected = used == tuple(path for path in expected if path in used)
-        return () if as_expected or self.skeleton.plan else used
+        return () if as_expected else used
 
     def stop_if_cancelled(self) -> None:
         """Each block does this. A replica's workers must all call it equally often."""

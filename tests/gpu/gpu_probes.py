@@ -128,7 +128,7 @@ def streams(worker):
         prefetcher = part("parallel.fsdp.prefetch").Prefetcher([shard for _, _, shard in blocks])
         readings = []
         for slow in (False, True, True):
-            with prefetcher.running(keeps_order=True):
+            with prefetcher.running(in_step=True):
                 for number, module, shard in blocks:
                     prefetcher.use(shard)
                     readings.append((module.data == number).all())

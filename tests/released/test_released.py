@@ -34,6 +34,12 @@ def test_public_names_commands_flags_and_settings_are_kept(file):
     promised = released(file, "package")
     if file.stem == "0.2.0":  # it also holds names that no page has shown, and 0.3.0 has the others
         del promised["python"]
+    if file.stem == "0.3.0":  # CHANGELOG.md has the upgrade step
+        plans = promised["python"]["plans"]
+        for name in ("Band", "Custom", "Frames", "Mask", "Positions", "Stage", "Tokens"):
+            plans.pop(name, None)
+        plans["Blocks"]["parameters"][1:] = []
+        plans["Plan"]["parameters"][3:] = []
     assert list(surface.breaks(promised, surface.of_package())) == []
 
 

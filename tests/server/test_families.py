@@ -160,6 +160,29 @@ def test_prompts_of_unequal_length_run_side_by_side(comfy, scene, words):
     assert comfy.status()["last_run"]["calls"] == 2 + preparing
 
 
+@pytest.mark.parametrize(
+    ("plan", "problem"),
+    [
+        ("right", None),
+        ("wrong_order", None),
+        ("renamed_list", "has no attribute 'layers'"),
+        ("of_an_older_release", "has no attribute 'Tokens'"),
+    ],
+)
+def test_another_packs_plan_is_used_or_costs_a_notice(comfy, plan, problem):
+    comfy.request(f"/plan/{plan}", {})
+    comfy.forget()
+    try:
+        result = comfy.compare(families.AURA, ULYSSES)
+        notices = comfy.status()["notices"]
+    finally:
+        comfy.request("/plan/none", {})
+        comfy.forget()
+    assert result.error <= BOUND
+    assert result.degrees == {"ulysses": 2}
+    assert [problem in notice["slowdown"] for notice in notices] == [True] * bool(problem)
+
+
 def test_the_inspector_says_what_became_of_a_files_tokens(comfy, library):
     comfy.ours(FAMILIES["HiDream"], ULYSSES)
     report = comfy.inspect(library.checkpoint("hidream", "mixed"))

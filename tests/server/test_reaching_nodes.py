@@ -380,7 +380,7 @@ def test_the_copy_that_stock_loads_to_compile_it_runs_on_the_workers(
         call = comfy.status()["last_call"]
         assert comfy.request("/host")["held"] == [0]
     assert call["ulysses"] == 2
-    assert "The plan is written" in call["reason"]
+    assert "The plan is learned" in call["reason"]
 
 
 @pytest.mark.by_default("fp16")

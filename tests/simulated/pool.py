@@ -18,11 +18,11 @@ import torch
 from shardweave.sharding.cluster.actor import Actor
 from shardweave.sharding.cluster.pool import Pool
 from shardweave.sharding.cluster.transport import Transport
-from shardweave.sharding.parallel.tokens.trials import Trial
 from shardweave.sharding.planner import activations, search
 from shardweave.sharding.planner.what_if import HypotheticalMachine
 from shardweave.sharding.protocol.messages import Rendezvous
 from shardweave.sharding.protocol.request import Reply, pack, unpack
+from shardweave.sharding.split.rules.trials import Trial
 
 from .cards import GIB
 from .faults import Crash, Fault, LeftToStock, OverReservation

@@ -1,7 +1,6 @@
 """Split attention equals unsplit attention, for seeded random sizes, masks and layouts."""
 
 import random
-from itertools import pairwise
 
 import comfy.ldm.modules.attention
 import pytest
@@ -18,7 +17,6 @@ from shardweave.sharding.parallel.sequence.attention import (
 )
 from shardweave.sharding.parallel.sequence.exchange import from_fp8, to_fp8
 from shardweave.sharding.parallel.sequence.partition import Partition
-from shardweave.sharding.plans import Band
 from shardweave.sharding.split.attention import OPTIONS, OVERRIDE, AttentionCall
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 
@@ -58,19 +56,14 @@ def random_cases(mesh):
         repeats = rng.choice([1, *divisors(heads)])
         qkv[1:] = qkv[1:, :, ::repeats].repeat_interleave(repeats, 2)
         q, k, v = (partition.take(tensor, worker, 2) for tensor in qkv)
-        mask = given = random_mask(rng, batch, heads, partition.total)
-        if mask is not None and mask.shape[-2] > 1 and rng.random() < 0.5:
-            edges = pairwise(
-                [0, *sorted(rng.choices(range(partition.total), k=2)), partition.total]
-            )
-            given = [Band(start, stop, mask[..., start:stop, :]) for start, stop in edges]
+        mask = random_mask(rng, batch, heads, partition.total)
         kernel = kernels.partial_kernel(CPU, torch.float32, width)
         partial = rng.choice([None, lambda q, k, v, kernel=kernel: kernel(q, k, v, None)])
 
         got = split_attention(
             *(q, k[:, ::repeats], v[:, ::repeats], partition, groups, Plain(attend)),
             partial=partial,
-            mask=given,
+            mask=mask,
             in_order=rng.random() < 0.2,
         )
         wanted = partition.take(attend(*qkv, mask), worker, 2)

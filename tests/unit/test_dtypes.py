@@ -78,7 +78,7 @@ def test_a_dynamic_activation_scale_is_that_of_all_workers_rows():
     from comfy.quant_ops import QuantizedTensor
 
     from shardweave.sharding.parallel.group import Pending
-    from shardweave.sharding.split.scales import share_scales
+    from shardweave.sharding.split.scales import with_common_scale
 
     torch.manual_seed(0)
     weight = QuantizedTensor.from_float(torch.randn(32, 64), "TensorCoreNVFP4Layout")
@@ -99,6 +99,5 @@ def test_a_dynamic_activation_scale_is_that_of_all_workers_rows():
     with torch.inference_mode():
         wanted = layer(x)[:, :5]
         alone = layer(x[:, :5])
-        share_scales(layer, x.device, TwoWorkers)
-        torch.testing.assert_close(layer(x[:, :5]), wanted)
+        torch.testing.assert_close(with_common_scale(layer, layer, x[:, :5], TwoWorkers()), wanted)
     assert (alone - wanted).norm() > 0.01 * wanted.norm()

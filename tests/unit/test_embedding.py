@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from shardweave.sharding.layout import Degrees
-from shardweave.sharding.parallel.tokens.call import SplitCall
-from shardweave.sharding.parallel.tokens.tensor import is_split, whole
+from shardweave.sharding.split.call import SplitCall
 from shardweave.sharding.split.embedders import Embedders
+from shardweave.sharding.split.tensor import is_split, whole
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 
 pytestmark = pytest.mark.quick

@@ -5,11 +5,11 @@ import torch
 from comfy.ops import disable_weight_init
 
 from shardweave.sharding.layout import Degrees
-from shardweave.sharding.parallel.tokens.call import SplitCall
-from shardweave.sharding.parallel.tokens.heads import HeadCall
-from shardweave.sharding.parallel.tokens.tensor import is_split, whole
 from shardweave.sharding.planner.schedule import ExchangeCost
+from shardweave.sharding.split.call import SplitCall
 from shardweave.sharding.split.features import shared_among_workers
+from shardweave.sharding.split.heads import HeadCall
+from shardweave.sharding.split.tensor import is_split, whole
 from shardweave.sharding.tensors.features import take_features
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 from support.quantized import LAYOUTS, quantized

@@ -11,10 +11,10 @@ from torch.nn import functional
 from shardweave.sharding.errors import PatchError, WorkerError
 from shardweave.sharding.layout import Degrees
 from shardweave.sharding.parallel import paths
-from shardweave.sharding.parallel.tokens.call import SplitCall, nobody
-from shardweave.sharding.parallel.tokens.rows import RowCall
-from shardweave.sharding.parallel.tokens.tensor import whole
 from shardweave.sharding.protocol import rejections
+from shardweave.sharding.split.batch import RowCall
+from shardweave.sharding.split.call import SplitCall, nobody
+from shardweave.sharding.split.tensor import whole
 from shardweave.sharding.tools.harness import gloo_workers
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 

@@ -12,7 +12,6 @@ from torch import nn
 
 from shardweave.sharding import plans
 from shardweave.sharding.errors import PlanError
-from shardweave.sharding.plans import Blocks
 from shardweave.sharding.tools.plan_check import check_plan
 from shardweave.sharding.tools.setup.workbench import ROOT
 from shardweave.sharding.weights.structure import entry_of, find_blocks
@@ -45,9 +44,6 @@ def test_the_checker_can_be_imported_before_comfyui_is():
     ("spoil", "cause"),
     [
         (lambda single: replace(single, path="layers"), "does not fit the model"),
-        (lambda single: replace(single, whole=""), "argument global_cond"),
-        (lambda single: replace(single, attention=None), "the error is"),
-        (lambda single: Blocks(single.path), "mixes tokens"),
     ],
 )
 def test_the_checker_says_what_is_wrong_with_a_plan(example, spoil, cause):

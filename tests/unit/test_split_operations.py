@@ -9,10 +9,10 @@ import torch
 from torch.nn import functional
 
 from shardweave.sharding.layout import Degrees
-from shardweave.sharding.parallel.tokens import trials
-from shardweave.sharding.parallel.tokens.call import SplitCall, nobody
-from shardweave.sharding.parallel.tokens.rows import RowCall
-from shardweave.sharding.parallel.tokens.tensor import is_split, whole
+from shardweave.sharding.split.batch import RowCall
+from shardweave.sharding.split.call import SplitCall, nobody
+from shardweave.sharding.split.rules import trials
+from shardweave.sharding.split.tensor import is_split, whole
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 
 pytestmark = pytest.mark.quick

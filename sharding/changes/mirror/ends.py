@@ -442,13 +442,6 @@ class WorkerEnd(_End):
         wanted = (piece for piece in pieces if not piece.views.keys().isdisjoint(numbers))
         return [SentPiece(list(each.views), serialize.dumps(each, self.device)) for each in wanted]
 
-    def may_have_changed(self) -> bool:
-        """Whether a patch's state may have, since the call began. No kept tensor is watched."""
-        try:
-            return bool(self._kept or self._changes())
-        except Exception:  # `write` meets it again, and says why
-            return True
-
     def _pieces(self) -> Iterable[Piece]:
         numbers = (kept.number for kept in self._kept.values())
         return pieces_of({number: self.objects["kept", number] for number in numbers})

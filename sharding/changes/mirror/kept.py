@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ...errors import PatchError
-from ...parallel.tokens.tensor import whole
 from ...protocol.messages import Serialized
+from ...split.tensor import whole
 from .. import serialize
 
 _FROM_ITS_FORM = {"dim", "size", "numel", "nelement", "element_size", "is_inference", "__len__"}

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...parallel.tokens.tensor import whole
 from ...protocol.messages import Serialized
+from ...split.tensor import whole
 from ...tensors.views import as_bytes
 from .. import serialize
 

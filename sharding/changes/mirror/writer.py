@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...parallel.tokens.tensor import whole
+from ...split.tensor import whole
 from ...tensors.views import as_bytes, from_bytes
 from ...tensors.weights import Absent
 from .. import serialize

@@ -13,12 +13,11 @@ from ...checkpoint.dtypes import is_narrow
 from ...checkpoint.families import family_of
 from ...checkpoint.header import refuse
 from ...monkeypatch.comfyui import without_fp8_flags
-from ...plans import Plan, plan_for
+from ...plans import Plan, fitting_plan
 from ...protocol.messages import Dtypes
 from ...weights.loader_call import CHECKPOINT
 from ...weights.mapped import MappedFile
 from ...weights.skeleton import LOADER_ERRORS, Skeleton, loading_without_weights
-from ...weights.structure import plan_mismatch
 from ...worker.component import Component
 from ...worker.sharded import ShardedModel
 from .messages import NETWORK, ForwardInputs, ForwardOutputs
@@ -29,7 +28,7 @@ from .runner import DiffusionRunner
 class DiffusionModel(Component[ForwardInputs, ForwardOutputs]):
     kind = "diffusion"
 
-    find_plan: Callable[[type], Plan | None] = plan_for
+    find_plan: Callable[[Any], tuple[Plan | None, dict[str, str]]] = fitting_plan
     hosts_dtype: torch.dtype | None = None
     """On a worker, the weights' dtype in ComfyUI's process."""
 
@@ -41,10 +40,8 @@ class DiffusionModel(Component[ForwardInputs, ForwardOutputs]):
             dtype = self.hosts_dtype if is_narrow(self.hosts_dtype) else model.get_dtype_inference()
             model = self._load(mapped, {"dtype": dtype})
 
-        plan = self.find_plan(type(model.diffusion_model))
-        if plan and plan_mismatch(plan, model.diffusion_model):
-            plan = None
-        return Skeleton(
+        plan, problems = self.find_plan(model.diffusion_model)
+        skeleton = Skeleton(
             mapped,
             model,
             dtypes=Dtypes(weights=model.get_dtype(), compute=model.get_dtype_inference()),
@@ -52,13 +49,15 @@ class DiffusionModel(Component[ForwardInputs, ForwardOutputs]):
             plan=plan,
             follows_dynamic_vram=self.dynamic_vram,
         )
+        skeleton.unusable_plans = problems
+        return skeleton
 
     def runner(self, model: ShardedModel) -> DiffusionRunner:
         return DiffusionRunner(model)
 
     def for_workers(self, skeleton: Skeleton) -> DiffusionModel:
         plan = skeleton.plan  # it may be another pack's, which the workers have not loaded
-        return replace(self, find_plan=lambda _: plan, hosts_dtype=skeleton.dtypes.weights)
+        return replace(self, find_plan=lambda _: (plan, {}), hosts_dtype=skeleton.dtypes.weights)
 
     def _load(self, mapped: MappedFile, options: dict[str, Any]) -> Any:
         """Returns ComfyUI's `BaseModel`. `options` are added to the loader's."""

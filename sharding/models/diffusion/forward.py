@@ -20,7 +20,6 @@ from typing import Any
 import comfy.model_management
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ...changes import serialize
 from ...changes.ambient import apply_generators, read_generators
@@ -37,7 +36,7 @@ from ...protocol.messages import CallResult
 from ...split.attention import OPTIONS
 from ...split.constraints import PatchConstraints
 from ...split.report import SplitReport
-from ...weights.structure import late_bound, plan_mismatch
+from ...weights.structure import late_bound
 from . import prompts
 from .cache import shared_objects
 from .calls import CallWriter, method_call
@@ -47,11 +46,10 @@ from .patches import constraints_of
 from .preparation import Preparation
 from .slowdowns import Slowdowns
 from .state import RunState
-from .workload import batch_of_two, join_rows, keeps_rows_together, split_rows, workload_of
+from .workload import batch_of_two, join_rows, split_rows, workload_of
 
 log = logging.getLogger("shardweave")
 
-_NOT_A_NUMBER = "the result holds NaN, as it would if tokens were mixed between blocks"
 _BATCH_MARGIN = 1.5
 """The margin that stock's `calc_cond_batch` applies."""
 _TOKEN_COUNTS = range(64, 1 << 21, 64)
@@ -80,8 +78,6 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         if patcher.load_device.type != "cpu":  # Select Model Device may have named another
             self.device = patcher.load_device
         self._model_options = model_options
-        self._trusts_plan = True
-        """False for the rest of the run, once a call has not behaved as the written plan says."""
         self._mirrored: RunState | None = None
         self._logged_reasons: set[str] = set()
         self._batch_bytes: dict[Workload, float] = {}
@@ -106,9 +102,6 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         if self._model_options is not None:
             self.undo.enter_context(prompts.side_by_side_in(self._model_options, self))
         self.undo.callback(self._close_state)
-        plan = self.weights.component.find_plan(type(self.skeleton.network))  # type: ignore[attr-defined]
-        if plan and self.skeleton.plan is None:
-            self._say_mismatch(plan_mismatch(plan, self.skeleton.network))
 
     def load(self) -> None:
         self.open()
@@ -134,7 +127,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         self.sync_weights()
         call = method_call(self.find().changes, name, arguments)
         schedule = self.reserve_aside()
-        results = self._call_workers([call], schedule, PatchConstraints(), keeps_order=False)
+        results = self._call_workers([call], schedule, PatchConstraints())
         [prediction] = self._predictions(results, schedule)
         return prediction.output
 
@@ -190,21 +183,12 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         pairs = zip(calls, counts, strict=True)
         parts = [part for call, count in pairs for part in split_rows(call, count)]
 
-        has_order = self.skeleton.plan is not None and self._trusts_plan
-        keeps_order = has_order and not (constraints.on_workers or calls[0].compile)
-        results = self._call_workers(parts, schedule, constraints, keeps_order)
+        results = self._call_workers(parts, schedule, constraints)
 
         predictions = self._predictions(results, schedule)
         outputs = [prediction.output for prediction in predictions]
         first = schedule.members(min(schedule.busy_replicas))[0]
         split = results[first].outputs.split
-        mismatch = max(result.outputs.mismatch for result in results)
-        is_suspect = split.is_written and _has_nan(outputs)
-        if not mismatch and is_suspect and not _has_nan([call.arguments for call in calls]):
-            mismatch = _NOT_A_NUMBER
-        if mismatch:
-            return self._run_without_plan(pending, is_in_order, mismatch)
-
         self.require_whole_file(outputs)
         replies = [result.outputs for result in results]
         if constraints.on_workers and not is_in_order:
@@ -252,7 +236,6 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         calls: list[ModelCall],
         schedule: Schedule,
         constraints: PatchConstraints,
-        keeps_order: bool,
     ) -> list[CallResult[ForwardOutputs]]:
         """There is a call for each busy replica, or one that they all run."""
         busy = schedule.busy_replicas
@@ -271,10 +254,9 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
                 traces=schedule.traces,
                 layers=schedule.layers,
                 attention=self.layout.attention,
-                trusts_plan=self._trusts_plan,
             )
             sent = calls[0].code.keys()
-            results = self.call(schedule, inputs, keeps_order, "sampling", is_one_program, sent)
+            results = self.call(schedule, inputs, "sampling", is_one_program, sent)
         except BaseException:
             state.close()
             raise
@@ -297,8 +279,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         is_patched = bool(patcher.model_options[OPTIONS].get("patches")) or any(
             path.startswith(PREFIX) for path in patcher.object_patches
         )
-        stays_together = is_patched and "torch_compile_kwargs" in patcher.model_options
-        work = batch_of_two(self.skeleton, self.model, stays_together, may_gather=is_patched)
+        work = batch_of_two(self.skeleton, self.model, may_gather=is_patched)
         return _BATCH_MARGIN * self._most_activations(work)
 
     def _most_activations(self, like: Workload) -> float:
@@ -320,20 +301,6 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
     def compute_dtype(self) -> torch.dtype:
         dtype: torch.dtype = self.model.get_dtype_inference()
         return dtype
-
-    def _run_without_plan(
-        self, pending: Sequence[PendingCall], is_in_order: bool, mismatch: str
-    ) -> list[Tensor]:
-        self._state().close()  # a patch may have changed its state on the workers by now
-        self._say_mismatch(mismatch)
-        self._trusts_plan = False
-        return self.run(pending, is_in_order)
-
-    def _say_mismatch(self, mismatch: str) -> None:
-        self.say_once(
-            f"the written plan for {type(self.skeleton.network).__name__} does not fit this "
-            f"ComfyUI: {mismatch}. A learned plan takes its place."
-        )
 
     def _report(
         self,
@@ -363,8 +330,6 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         rows_together = ""
         if self._state().steps_in_turn:
             rows_together = "it keeps state from call to call, and so the prompts ran in turn"
-        elif keeps_rows_together(pending[0].call, constraints):
-            rows_together = "it must see all rows, which compiled blocks cannot share"
         slowdowns = Slowdowns(
             skeleton=self.skeleton,
             layout=self.layout,
@@ -409,7 +374,3 @@ def _constraints(pending: Sequence[PendingCall]) -> PatchConstraints:
 def _is_one_program(calls: Sequence[ModelCall], constraints: PatchConstraints) -> bool:
     """Under a patch, all replicas run the one call, and its rows are split as it runs."""
     return bool(constraints.needs_all_rows) and len(calls) == 1
-
-
-def _has_nan(outputs: Any) -> bool:
-    return any(leaf.isnan().any() for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))

@@ -91,8 +91,6 @@ class ForwardInputs:
     layers: LayerSplit
     attention: str
     """The layout's choice of kernel."""
-    trusts_plan: bool
-    """False once a call of this run has not behaved as the written plan says."""
 
     @property
     def nbytes(self) -> int:
@@ -112,8 +110,6 @@ class ForwardOutputs:
     options: Edit | None = None
     """The plain values that the call has set in `transformer_options`, from the first worker."""
     split: SplitReport = field(default_factory=SplitReport)
-    mismatch: str = ""
-    """How the model did not behave as its plan says. There is then no prediction."""
 
     @property
     def nbytes(self) -> int:

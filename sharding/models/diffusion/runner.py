@@ -18,7 +18,6 @@ from ...changes import serialize
 from ...changes.ambient import OnUnlikeCards, apply_generators, drawing_nothing, read_generators
 from ...changes.applier import applied
 from ...changes.mirror.watch import Edit
-from ...errors import PlanError
 from ...monkeypatch import on_instance
 from ...monkeypatch.comfyui import without_pinning
 from ...split import libraries, xfuser
@@ -85,19 +84,14 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
 
         forward = Forward(
             run=run,
-            has_left_traces=self._cache.mirror.may_have_changed,
             size=size,
             constraints=inputs.constraints,
             layers=inputs.layers,
             asks_to_compile=unused[0].compile is not None,
-            trusts_plan=inputs.trusts_plan,
             xfuser=kernel,
             shared_rows=SharedRows(assignment.rows, rows=size[0][0]) if assignment.rows else None,
         )
-        try:
-            output, report = self._splitter.run(forward, groups)
-        except PlanError as error:
-            return ForwardOutputs(mismatch=str(error))
+        output, report = self._splitter.run(forward, groups)
         if kernel and kernel.calls == kernel_calls:
             logging.warning(
                 "attention=%s is not used: the model or a patch has its own.", inputs.attention

@@ -34,7 +34,7 @@ _MORE_ROWS = "CFG, a larger batch or the parallel sampler gives them rows."
 
 @dataclass(frozen=True)
 class Slowdowns:
-    """Of one call."""
+    """All that is known of one call."""
 
     skeleton: Skeleton
     layout: Layout
@@ -47,7 +47,12 @@ class Slowdowns:
 
     def notices(self, with_idle: bool) -> Iterator[Notice]:
         idle = self._idle() if with_idle else ()
-        for cause, slowdown, remedy in (*idle, *self._offloaded(), *self._of_the_split()):
+        for cause, slowdown, remedy in (
+            *idle,
+            *self._offloaded(),
+            *self._of_the_split(),
+            *self._plans(),
+        ):
             yield Notice(cause, slowdown, remedy, self.skeleton.mapped.name)
 
     def _idle(self) -> Iterator[tuple[str, str, str]]:
@@ -83,6 +88,13 @@ class Slowdowns:
             remedy = "Use more devices, a smaller format, or fewer pixels or frames."
             yield self.skeleton.mapped.name, slowdown, remedy
 
+    def _plans(self) -> Iterator[tuple[str, str, str]]:
+        for owner, problem in self.skeleton.unusable_plans.items():
+            slowdown = (
+                f"Its entry in the shard registry is out of date, and is not used: {problem}."
+            )
+            yield owner, slowdown, "Update that pack and Shardweave. The picture is the same."
+
     def _of_the_split(self) -> Iterator[tuple[str, str, str]]:
         split = self.split
         file = self.skeleton.mapped.name
@@ -94,10 +106,6 @@ class Slowdowns:
                 if finding.what == "rows":
                     remedy = "Try replicas=1 on the layout, which may be faster."
                 yield cause, f"Its {finding}.", remedy
-        if split.uncompiled:
-            slowdown = f"The blocks are split but not compiled, since {split.uncompiled}."
-            remedy = "Remove the compile node, or use a layout with ulysses=1 and ring=1."
-            yield self.constraints.sees_tokens or file, slowdown, remedy
         degrees = self.decision.schedule.degrees
         if self.layout.ring > 1 and split.without_ring:
             patch = split.without_ring.patch

@@ -30,12 +30,11 @@ def workload_of(
     may_gather: bool,
 ) -> Workload:
     """`model` is stock's own, whose estimate of memory nodes may have changed."""
-    rows = tuple(1 if keeps_rows_together(c, constraints) else _most_parts(c) for c in calls)
+    rows = tuple(map(_most_parts, calls))
     if constraints.needs_all_rows and len(calls) > 1:  # only a lone call runs as one program
         rows = (1,) * len(calls)
     pairs = list(zip(calls, rows, strict=True))
     shares_rows = bool(constraints.needs_all_rows) and max(rows) > 1
-    is_compiled = any(call.compile is not None for call in calls)
     return Workload(
         rows=rows,
         tokens=max(_tokens(skeleton, call) for call in calls),
@@ -44,29 +43,20 @@ def workload_of(
         split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
         row_bytes=max(_activation_bytes(model, call) / parts for call, parts in pairs),
         may_gather=may_gather,
-        keeps_full_length=shares_rows or is_compiled,
+        keeps_full_length=shares_rows,
         counts_tokens=skeleton.plan is not None,
-        may_split_heads=not (shares_rows or is_compiled),
+        may_split_heads=not shares_rows,
     )
 
 
-def keeps_rows_together(call: ModelCall, constraints: PatchConstraints) -> bool:
-    """A patch must see all rows. That takes split tensors, which torch cannot compile."""
-    return bool(constraints.needs_all_rows) and call.compile is not None and _batch_size(call) > 1
-
-
-def batch_of_two(
-    skeleton: Skeleton, model: Any, stays_together: bool, may_gather: bool
-) -> Workload:
+def batch_of_two(skeleton: Skeleton, model: Any, may_gather: bool) -> Workload:
     """A prompt and a negative prompt, of some size."""
     side = 256
-    batch = 2 if stays_together else 1
     return Workload(
-        rows=(2 // batch,),
+        rows=(2,),
         tokens=side**2 // _patch_area(skeleton),
-        batch=batch,
         split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
-        row_bytes=float(model.memory_required([batch, 1, side, side])),
+        row_bytes=float(model.memory_required([1, 1, side, side])),
         may_gather=may_gather,
         counts_tokens=skeleton.plan is not None,
     )

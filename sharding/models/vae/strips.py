@@ -24,7 +24,7 @@ from ...monkeypatch import comfyui
 from ...parallel.group import Group
 from ...parallel.lockstep import FAILED, FINISHED, OUT_OF_MEMORY, Lockstep, OutOfStep
 from ...parallel.strips import Strips
-from ...parallel.tokens.trials import form_of
+from ...split.rules.trials import form_of
 from ...worker.sharded import ShardedModel
 from .messages import VAECall
 

@@ -3,9 +3,9 @@
 Note [Gather passes]: an all-gather needs every worker of the shard group, but they may run other
 rows, skip blocks or be idle. So a call makes a *gather pass*, in which each worker gathers every
 block in the expected order, whether it uses that block or not. A worker that must go back to an
-earlier block asks for another pass. That takes a vote at the end of each pass, so a call that is
-known to keep the order does without. So does one in which all workers run the same program, and it
-leaves out the blocks after the last that it uses: a step that a cache skips gathers little.
+earlier block asks for another pass. That takes a vote at the end of each pass. A call in which all
+workers run the same program does without, and leaves out the blocks after the last that it uses: a
+step that a cache skips gathers little.
 
 Note [Buffer reuse]: the fetch of block n + 1 overwrites block n - 1, whose kernels may still be
 queued on the GPU. So whatever fills a buffer must first wait for the compute stream. NCCL's and
@@ -20,7 +20,6 @@ from contextlib import contextmanager
 
 import torch
 
-from ...errors import PlanError
 from ...protocol.cancel import CancelBarrier, Cancelled
 from ...tensors.views import empty_bytes
 from ..group import Pending
@@ -48,7 +47,6 @@ class Prefetcher:
         for index, shard in enumerate(shards):
             shard.attach(self._buffers[index % 2])
         self._current = -1
-        self._keeps_order = False
         self._in_step = False
         self._pending = Pending()
 
@@ -64,10 +62,9 @@ class Prefetcher:
             shard.detach()
 
     @contextmanager
-    def running(self, keeps_order: bool = False, in_step: bool = False) -> Iterator[None]:
+    def running(self, in_step: bool = False) -> Iterator[None]:
         """Encloses one call. After an error the group is out of step, and unusable. With
         `in_step`, all workers use the same blocks in the same order."""
-        self._keeps_order = keeps_order
         self._in_step = in_step
         try:
             self._start_pass()
@@ -88,8 +85,6 @@ class Prefetcher:
         """Unshards a block's weights, until another block is used."""
         index = self._indices[shard]
         if index < self._current:
-            if self._keeps_order:
-                raise PlanError("its blocks run in another order")
             if self._in_step:
                 self._leave_pass()
             else:
@@ -102,8 +97,7 @@ class Prefetcher:
     def _serve_others(self) -> None:
         """Goes on gathering until no worker needs another pass."""
         self._finish_pass()
-        votes = not (self._keeps_order or self._in_step)
-        while votes and self._vote_on_another_pass(wanted=False):
+        while not self._in_step and self._vote_on_another_pass(wanted=False):
             self._start_pass()
             self._finish_pass()
 

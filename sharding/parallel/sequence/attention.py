@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from ...layout.shares import head_chunk_count
-from ...plans.vocabulary import Band
 from ..mesh import TokenGroups
 from .partition import Partition
 from .ring import Partial, gather_keys, merge_partials, ring_attention
@@ -56,7 +55,7 @@ def split_attention(
     kernel: Kernel,
     *,
     partial: Partial | None = None,
-    mask: Tensor | list[Band] | None = None,
+    mask: Tensor | None = None,
     in_order: bool = False,
     keys: Partition | None = None,
 ) -> Tensor:
@@ -69,10 +68,8 @@ def split_attention(
     where they are other tokens than the queries.
     """
     keys = keys or partition
-    bands = [Band(0, partition.total, mask)] if isinstance(mask, Tensor) else mask
-    if in_order and not bands:
-        bands = [Band(0, partition.total, None)]
-    if groups.ring.size == 1 or bands:
+    in_order = in_order or mask is not None
+    if groups.ring.size == 1 or in_order:
         partial = None
     gathers_keys = groups.ring.size > 1 and partial is None
 
@@ -85,7 +82,7 @@ def split_attention(
         heads,
         repeats=heads // k.shape[1],
         chunks=_chunk_count(q, heads, partition, groups) if is_sent else 1,
-        staggers=not bands and _staggers(kernel, partition, groups),
+        staggers=not in_order and _staggers(kernel, partition, groups),
     )
 
     def attend(chunk: HeadChunk, members: Sequence[int]) -> Tensor:
@@ -94,7 +91,7 @@ def split_attention(
             return chunk.q
         if partial:
             return ring_attention(chunk, keys, groups, partial)
-        return _attend_to_all_keys(chunk, partition, keys, groups, kernel, bands)
+        return _attend_to_all_keys(chunk, partition, keys, groups, kernel, mask, in_order)
 
     result = q.new_empty((batch, tokens, heads, width))
 
@@ -183,28 +180,20 @@ def _attend_to_all_keys(
     keys: Partition,
     groups: TokenGroups,
     kernel: Kernel,
-    bands: list[Band] | None,
+    mask: Tensor | None,
+    in_order: bool,
 ) -> Tensor:
     q = by_head(chunk.q)
     k, v = chunk.heads.keys_and_values(_in_models_order(chunk.kv, keys))
-    if not bands:
-        return by_token(kernel(q, k, v, None))
-    if len(bands) == 1 and groups.ring.size == 1 and _is_in_models_order(partition):
-        mask = _own_heads(bands[0].mask, chunk.heads.queries)
+    mask = _own_heads(mask, chunk.heads.queries)
+    if not in_order or (groups.ring.size == 1 and _is_in_models_order(partition)):
         return by_token(kernel(q, k, v, mask))
 
     members = ulysses_groups(groups)[groups.ring.rank]
     positions, order = partition.indices(members, q.device).sort()
-    q = q[:, :, order]
-    outputs = []
-    for band in bands:
-        # Counted from the ranges, since asking the tensor of positions would wait for the device.
-        first = sum(partition.count_before(band.start, worker) for worker in members)
-        last = sum(partition.count_before(band.stop, worker) for worker in members)
-        if first < last:
-            mask = _own_mask(band, positions[first:last], chunk.heads.queries)
-            outputs.append(kernel(q[:, :, first:last], k, v, mask))
-    return by_token(torch.cat(outputs, 2))[order.argsort()]
+    if mask is not None and mask.shape[-2] not in (1, len(positions)):
+        mask = mask.index_select(-2, positions)
+    return by_token(kernel(q[:, :, order], k, v, mask))[order.argsort()]
 
 
 def _by_worker(partition: Partition) -> list[range]:
@@ -222,14 +211,6 @@ def _in_models_order(kv: Tensor, partition: Partition) -> Tensor:
     ranges = _by_worker(partition)
     pieces = zip(ranges, kv.split([len(own) for own in ranges]), strict=True)
     return torch.cat([piece for _, piece in sorted(pieces, key=lambda pair: pair[0].start)])
-
-
-def _own_mask(band: Band, positions: Tensor, heads: range) -> Tensor | None:
-    """The band's mask for these queries and heads. Dimensions of size 1 broadcast, and stay."""
-    mask = _own_heads(band.mask, heads)
-    if mask is None or mask.shape[-2] in (1, len(positions)):
-        return mask
-    return mask.index_select(-2, positions - band.start)
 
 
 def _own_heads(mask: Tensor | None, heads: range) -> Tensor | None:

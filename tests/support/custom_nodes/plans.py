@@ -1,33 +1,27 @@
 """A pack that brings plans of its own for AuraFlow. `POST /plan/NAME` chooses one, or `none`."""
 
+import importlib
 import sys
-from dataclasses import replace
 
 from aiohttp import web
 from server import PromptServer
 
 _CLASS = "comfy.ldm.aura.mmdit.MMDiT"
+_LISTS = {
+    "right": ("double_layers", "single_layers"),
+    "renamed_list": ("double_layers", "layers"),
+    "wrong_order": ("single_layers", "double_layers"),
+}
 chosen = []
 
 
 def shardweave_plans():
-    from shardweave.sharding.plans import Blocks, Plan, Stage, Tokens
-
-    common = {"whole": "global_cond", "attention": "attn", "sequence": "txt+img"}
-    double = Blocks(
-        "double_layers", {"c": Tokens("txt"), "x": Tokens("img")}, ("txt", "img"), **common
-    )
-    single = Blocks("single_layers", {"cx": Tokens("txt+img")}, ("txt+img",), **common)
-    final = Stage("final_linear", {"input": Tokens("img")}, ("img",))
-    blocks = {
-        "right": (double, single),
-        "renamed_list": (double, replace(single, path="layers")),
-        "new_argument": (double, replace(single, whole="")),
-        "moved_attention": (double, replace(single, attention="mlp")),
-        "mixing_between_blocks": (double, Blocks("single_layers")),
-    }
+    plans = importlib.import_module("shardweave.sharding.plans")
+    if chosen == ["of_an_older_release"]:
+        return [plans.Blocks("single_layers", {"cx": plans.Tokens("txt+img")})]
+    lists = (tuple(map(plans.Blocks, _LISTS[name])) for name in chosen)
     heads = "double_layers.0.attn.n_heads"
-    return [Plan("AuraFlow", (_CLASS,), blocks[name], final, heads) for name in chosen]
+    return [plans.Plan("AuraFlow", (_CLASS,), blocks, heads=heads) for blocks in lists]
 
 
 @PromptServer.instance.routes.post("/plan/{name}")

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import attention, trials
+from ..tensor import of_one_call, tensors_in, whole
+from . import exchanges, trials
 from .operations import on_all_tokens
-from .tensor import of_one_call, tensors_in, whole
 
 _FEW = 2
 _QUERY_BLOCK = 256
@@ -51,7 +51,7 @@ def run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
 
     q, k, v = (tensor.transpose(1, verdict.heads_dim) for tensor in tensors[:3])
     places = _places(q) if extras else None
-    output = attention.attend(
+    output = exchanges.attend(
         q,
         k,
         v,

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import operations, ownership
 from .call import SplitCall
+from .rules import operations, ownership
 from .tensor import Source, SplitTensor, dense_strides, whole
 
 aten = torch.ops.aten

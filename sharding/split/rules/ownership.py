@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable
 
 from ...layout.shares import Shares, divide_heads
-from ..sequence.partition import Partition
+from ...parallel.sequence.partition import Partition
 
 _cached = functools.lru_cache(maxsize=4096)
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import Tensor
 
-from ..sequence.partition import Partition
+from ..parallel.sequence.partition import Partition
 
 if TYPE_CHECKING:
     from .call import SplitCall

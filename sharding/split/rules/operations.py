@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import attention, ownership, views
-from .tensor import (
+from ..tensor import (
     SHARING,
     SplitTensor,
     at_least_one,
@@ -25,6 +24,7 @@ from .tensor import (
     tensors_in,
     whole,
 )
+from . import exchanges, ownership, views
 
 aten = torch.ops.aten
 
@@ -83,7 +83,7 @@ def _handler(func: Any) -> Handler:
     if rule := _RULES.get(func):
         return functools.partial(_by_rule, rule)
     if func is aten.scaled_dot_product_attention.default:
-        return lambda _, args, kwargs: attention.scaled_dot_product(*args, **kwargs)
+        return lambda _, args, kwargs: exchanges.scaled_dot_product(*args, **kwargs)
     if func is aten._has_compatible_shallow_copy_type.default:
         return _before_sharing
     if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _MADE_OF_OTHERS):

@@ -14,11 +14,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..sequence.attention import Kernel, attention_on_own_heads
-from ..sequence.partition import Partition
-from ..sequence.ulysses import HiddenState
-from . import ownership, trials
+from ..parallel.sequence.attention import Kernel, attention_on_own_heads
+from ..parallel.sequence.partition import Partition
+from ..parallel.sequence.ulysses import HiddenState
 from .call import SplitCall
+from .rules import ownership, trials
 from .tensor import SplitTensor, is_split
 
 _HEADS = 1

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..sequence.attention import Kernel, attention_to_split_keys, split_attention
-from ..sequence.ring import Partial
+from ...parallel.sequence.attention import Kernel, attention_to_split_keys, split_attention
+from ...parallel.sequence.ring import Partial
+from ..tensor import SplitTensor, at_least_one, is_split, of_one_call, own_part, whole
 from . import ownership
-from .tensor import SplitTensor, at_least_one, is_split, of_one_call, own_part, whole
 
 _ROWS = 0
 _TOKENS = 2

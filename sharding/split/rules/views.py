@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..sequence.partition import Partition
+from ...parallel.sequence.partition import Partition
+from ..tensor import SplitTensor, dense_strides, resized
 from . import ownership
-from .tensor import SplitTensor, dense_strides, resized
 
 aten = torch.ops.aten
 

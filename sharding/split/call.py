@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ...errors import PatchError
-from ...protocol import rejections
-from ..group import Group
-from ..mesh import TokenGroups
-from ..sequence.partition import Partition
-from . import operations, ownership, trials
+from ..errors import PatchError
+from ..parallel.group import Group
+from ..parallel.mesh import TokenGroups
+from ..parallel.sequence.partition import Partition
+from ..protocol import rejections
+from .rules import operations, ownership, trials
 from .tensor import Order, Source, SplitTensor, in_order, is_split, order_of
 
 T = TypeVar("T")

@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..group import Group
-from ..mesh import TokenGroups
-from . import trials
+from ..parallel.group import Group
+from ..parallel.mesh import TokenGroups
 from .call import Culprit, SplitCall
+from .rules import trials
 from .tensor import at_least_one, is_split, tensors_in, whole
 
 _ROW_BY_ROW = ("convolution", "upsample", "pool", "reflection_pad", "replication_pad", "group_norm")

@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .tensor import (
+from ..tensor import (
     Order,
     SplitTensor,
     in_order,
