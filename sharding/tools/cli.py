@@ -36,6 +36,7 @@ _PARTS = (
     "text",
     "patches",
     "exchange",
+    "calls",
 )
 _BENCH_PACKAGES = ("diffusers==0.43.0", "matplotlib>=3.7")
 

@@ -74,13 +74,13 @@ class Comparison:
 
 
 class Comfy(Server):
-    def __init__(self, release, base, library, environment=(), comfyui=None, packs=()):
+    def __init__(self, release, base, library, environment=(), comfyui=None, packs=(), flags=()):
         self.release = release
         self.library = library
         environment = {"OMP_NUM_THREADS": "1", **dict(environment)}
         paths = (os.environ.get("PYTHONPATH"), environment.get("PYTHONPATH"), str(LIBRARIES))
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        flags = ["--cpu", "--preview-method", "latent2rgb"]
+        flags = ["--cpu", "--preview-method", "latent2rgb", *flags]
         if front_end := os.environ.get("FRONT_END"):
             flags += ["--front-end-root", front_end]
         super().__init__(

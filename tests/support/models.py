@@ -57,12 +57,12 @@ SHAPES = {
 }
 
 
-def named(model):
+def named(model, **changes):
     """The metadata that `probes.know_small_models` reads."""
     small = MODELS.get(model)
     if small is None:
         return {}
-    config = {"family": small.family, "fixed": small.fixed, **small.config}
+    config = {"family": small.family, "fixed": small.fixed, **small.config, **changes}
     return {"small_model": json.dumps(config)}
 
 

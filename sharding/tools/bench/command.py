@@ -7,16 +7,19 @@ import contextlib
 import functools
 import importlib.util
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 from ...layout import parse_devices
 from ..harness import synthetic
 from ..harness.server import Server, relative_error
+from ..setup.workbench import ROOT
 from . import exchange, memory, overhead, own_model, rivals, weights, whole_job
 from .figures import Figures
 from .speed import Case, Decoding, Rig, Settings, Timed
@@ -111,6 +114,8 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
         exchange.run(options.rounds, figures)
     within_bounds = True
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        if "calls" in parts and not own:
+            _from_tests("calls").run(comfyui, Path(scratch), figures)
         models = Path(scratch, "models")
         write_models(models)
         whole_job.write_models(models, [] if own else parts, _WIDTH, _BLOCKS)
@@ -128,8 +133,9 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
                 Server(comfyui, base, models, flags, variables, nodes, own and own.parent)
             )
 
-        ours = start("cpu" if on_cpu else "", "the workers")
-        if own or set(parts) - {"memory", "weights", "exchange"}:
+        if own or set(parts) - {"exchange", "calls"}:
+            ours = start("cpu" if on_cpu else "", "the workers")
+        if own or set(parts) - {"memory", "weights", "exchange", "calls"}:
             stock = start(devices[0], "the stock loader")
             others = [start(device, "the ceiling") for device in devices[1:]]
             rig = Rig(ours, stock, others, devices)
@@ -163,6 +169,11 @@ def run(comfyui: Path, options: argparse.Namespace) -> int:
     if not within_bounds:
         print("\nA result is further from stock's than its bound. Please report this.")
     return 0 if within_bounds else 1
+
+
+def _from_tests(name: str) -> ModuleType:
+    sys.path.append(str(ROOT / "tests"))
+    return importlib.import_module(f"benchmark.{name}")
 
 
 def compare_in_bf16(rig: Rig, figures: Figures) -> bool:

@@ -42,6 +42,8 @@ class Case:
     """The shape of the latent's second track."""
     is_patched: bool = False
     """Whether the model has those of `patch_nodes`."""
+    patch: str | None = None
+    """A node that takes the model and nothing else."""
 
     def graph(self, layout: Settings | None, steps: int = 2) -> Graph:
         graph = Graph()
@@ -53,6 +55,8 @@ class Case:
         if self.is_patched:  # once, as the node's output is cached in a user's warm job
             unwanted = graph.value([[randn(*self.prompt), {}]], seed=5, cached=True)
             model = graph.add("PopularPatches", model=model, unwanted=unwanted)
+        if self.patch:
+            model = graph.add(self.patch, model=model)
         prompts = (graph.prompt(self.prompt, seed, **self.conditions) for seed in (1, 2))
         inputs = dict(zip(("positive", "negative"), prompts, strict=True))
         samples: Any = randn(*self.latent)

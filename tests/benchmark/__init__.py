@@ -1,0 +1,1 @@
+"""The parts of `python . bench` that only make docs/performance.md. They need a git checkout."""
