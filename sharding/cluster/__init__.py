@@ -1,1 +1,1 @@
-"""The pool of workers. Only `broker`, `supervisor` and `joined` import Ray, never in ComfyUI."""
+"""The pool of workers. Only `broker` and `joined` import Ray, never in ComfyUI."""

@@ -1,21 +1,33 @@
-"""The Ray actor: a thin shell that hands requests to a worker and reports how they went."""
+"""A worker's process: it takes requests from a transport, and reports how each has ended."""
 
 from __future__ import annotations
 
 import gc
+import itertools
 import logging
 import os
 import re
 import threading
 import traceback
 from collections.abc import Sequence
+from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from ..protocol import loopback
-from ..protocol.api import StartupApi
+from ..protocol.api import ControlApi, Heartbeat, StartupApi
 from ..protocol.cancel import CancelBarrier, Cancelled, Progress
-from ..protocol.messages import Launch, Rendezvous, Site, Steps
-from ..protocol.request import Fault, Frames, Reply, Request, Result, pack, read, unpack, write
+from ..protocol.messages import Endpoint, Launch, Rendezvous, Site
+from ..protocol.request import (
+    Fault,
+    Frames,
+    Reply,
+    Request,
+    Result,
+    pack,
+    read_frames,
+    unpack,
+    write,
+)
 from . import shared_pipe, variables
 
 if TYPE_CHECKING:
@@ -47,9 +59,7 @@ class _Warnings(logging.Handler):
         self.messages.append(record.getMessage())
 
 
-class Actor(StartupApi):
-    """`ping`, `hold` and `release` run on a second thread, which answers during a collective."""
-
+class Actor(StartupApi, ControlApi):
     def __init__(self, rank: int, environment: variables.Changes) -> None:
         variables.apply(environment)
         variables.apply(variables.native_allocator(os.environ))  # torch reads it on import
@@ -73,8 +83,11 @@ class Actor(StartupApi):
     def answer(self, request: Request[Any, Result]) -> object:
         return self._worker.handle(request) if self._worker else request.run(self)
 
-    def ping(self) -> Steps | None:
-        return self._worker.steps if self._worker else None
+    def control(self, request: Request[ControlApi, Result]) -> Result:
+        return request.run(self)
+
+    def ping(self) -> Heartbeat:
+        return Heartbeat(self._worker.steps if self._worker else None)
 
     def hold(self, number: int) -> Progress:
         return self._barrier.hold(number)
@@ -93,37 +106,29 @@ class Actor(StartupApi):
 
 
 class LocalActor(Actor):
-    """On the embedded pool, requests come by a socket once the actor has said where it listens."""
+    """A worker on ComfyUI's machine. Ray calls only `listen`, and all else comes by sockets."""
 
-    def __init__(self, rank: int, environment: variables.Changes) -> None:
-        super().__init__(rank, environment)
-        self._finished = threading.Condition()
-        self._last_number = -1
-        self._last_reply = Reply()
-
-    def describe(self, comfyui: str) -> Site:
-        listener = loopback.Listener()
+    def listen(self) -> Endpoint:
+        requests = loopback.Listener()
+        control = loopback.Listener()
         offer = shared_pipe.Offer()
-        threading.Thread(target=self._serve, args=[listener, offer], daemon=True).start()
-        return Site(os.getpid(), address=listener.address, ring=offer.name)
+        threading.Thread(target=self._serve_requests, args=[requests, offer], daemon=True).start()
+        threading.Thread(target=self._serve_control, args=[control], daemon=True).start()
+        return Endpoint(os.getpid(), requests.address, control.address, offer.name)
 
-    def wait_for(self, number: int) -> Reply:
-        """Tells the broker how a request that came by the socket has ended, without its result."""
-        with self._finished:
-            self._finished.wait_for(lambda: self._last_number >= number)
-            return self._last_reply
-
-    def _serve(self, listener: loopback.Listener, offer: shared_pipe.Offer) -> None:
+    def _serve_requests(self, listener: loopback.Listener, offer: shared_pipe.Offer) -> None:
         try:
             pipe = offer.pipe(listener.accept())
+            for number in itertools.count():
+                write(pipe, self.run(number, read_frames(pipe)))
+        finally:
+            os._exit(1)
+
+    def _serve_control(self, listener: loopback.Listener) -> None:
+        try:
+            connection = Connection(listener.accept().detach())
             while True:
-                number, frames = read(pipe)
-                reply = self.run(number, frames)
-                with self._finished:
-                    self._last_number = number
-                    self._last_reply = Reply(fault=reply.fault, details=reply.details)
-                    self._finished.notify_all()
-                write(pipe, reply)
-                del frames, reply  # they may be large, and the next may be long in coming
+                number, request = connection.recv()
+                connection.send((number, self.control(request)))
         finally:
             os._exit(1)

@@ -8,6 +8,7 @@ That covers every way in which ComfyUI can go, a kill and a restart by `execv` i
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import queue
 import shutil
@@ -21,14 +22,14 @@ from typing import IO, Any, NoReturn
 
 import ray
 
-from ..errors import ShardweaveError
+from ..errors import ShardweaveError, WorkerError
 from ..protocol.api import CANCEL, BrokerApi, Deaths
-from ..protocol.messages import TimeLimits
+from ..protocol.messages import Callbacks, Endpoint, TimeLimits
 from ..protocol.request import Frames, Reply, Request, read, write
-from . import joined, leftovers, privacy, processes
+from . import housekeeping, joined, privacy, processes, temporary
 from .actor import LocalActor
 from .sites import cluster_address
-from .supervisor import CONTROL, DeathWatch, Supervisor, all_answer
+from .supervisor import Supervisor
 
 _OBJECT_STORE_BYTES = 1 << 30
 _WATCH_SECONDS = 1.0
@@ -45,22 +46,23 @@ for _ in range(100):
 class Broker(BrokerApi):
     def __init__(self, folder: str, requests: IO[bytes], replies: IO[bytes]) -> None:
         self._folder = folder
-        self._claim = leftovers.claim(Path(folder))
+        self._claim = housekeeping.claim(Path(folder))
         self._replies = replies
         self._requests: queue.SimpleQueue[Request[BrokerApi, Any]] = queue.SimpleQueue()
         self._cancel = threading.Event()
         self._leaving = threading.Lock()
         self._actors: list[Any] = []
+        self._numbers = itertools.count()
         self._reservation: Any = None
-        self._watch: DeathWatch | None = None
+        self._watch: joined.DeathWatch | None = None
         """On a cluster, whose processes ComfyUI cannot see."""
         threading.Thread(target=self._listen, args=[requests], daemon=True).start()
-        trim = functools.partial(leftovers.keep_trimming_logs, Path(folder))
+        trim = functools.partial(housekeeping.keep_trimming_logs, Path(folder))
         threading.Thread(target=trim, daemon=True).start()
 
     def serve(self) -> NoReturn:
         try:
-            leftovers.sweep(Path(self._folder).parent)
+            housekeeping.sweep(Path(self._folder).parent)
             self._connect()
             while True:
                 request = self._next_request()
@@ -81,16 +83,23 @@ class Broker(BrokerApi):
         if cluster_address():
             kind = joined.ClusterActor
             self._reservation, options = joined.reserve(devices)
-        remote = ray.remote(num_cpus=0, concurrency_groups={CONTROL: 1})(kind)  # type: ignore[call-overload]
+        remote = ray.remote(num_cpus=0, concurrency_groups={joined.CONTROL: 1})(kind)  # type: ignore[call-overload]
         self._actors = [
             remote.options(**options[rank]).remote(rank, environment)
             for rank in range(len(devices))
         ]
         if cluster_address():
-            self._watch = DeathWatch(self._actors)
+            self._watch = joined.DeathWatch(self._actors)
+
+    def endpoints(self) -> list[Endpoint]:
+        try:
+            return ray.get([actor.listen.remote() for actor in self._actors])
+        except ray.exceptions.RayError as error:
+            cause = temporary.full_disk(Path(self._folder).parent) or "The next job starts anew."
+            raise WorkerError(f"Shardweave: a worker did not start. {cause}\n\n{error}") from None
 
     def actors_answer(self) -> bool:
-        return all_answer(self._actors)
+        return joined.all_answer(self._actors)
 
     def stop(self) -> None:
         for actor in self._actors:
@@ -104,11 +113,10 @@ class Broker(BrokerApi):
         ray.nodes()  # type: ignore[no-untyped-call]  # by way of the GCS
         ray.put(None)  # by way of the raylet
 
-    def supervise(
-        self, number: int, request: Frames | None, limits: TimeLimits
-    ) -> dict[int, Reply]:
+    def deliver(self, request: Frames, limits: TimeLimits) -> dict[int, Reply]:
         beat = functools.partial(write, self._replies)
-        return Supervisor(self._actors, number, request).replies(limits, self._cancel, beat)
+        channel = joined.RayChannel(self._actors, next(self._numbers), request, beat)
+        return Supervisor(channel, limits, Callbacks(self._cancel.is_set)).replies()
 
     def _next_request(self) -> Request[BrokerApi, Any]:
         while self._watch:

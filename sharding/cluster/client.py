@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,8 @@ import psutil
 
 from ..errors import SetupError, ShardweaveError, WorkerError
 from ..protocol.api import CANCEL, BrokerApi, Deaths, Heartbeat
-from ..protocol.messages import Onlooker, TimeLimits
-from ..protocol.request import Frames, Reply, Request, Result, read, write
+from ..protocol.messages import NO_CALLBACKS, Callbacks
+from ..protocol.request import Request, Result, read, write
 from . import privacy, processes, temporary, variables
 from .sites import SETTING
 
@@ -35,8 +36,9 @@ _ENTRY = (
 _VITAL = ("raylet", "gcs_server")
 _POLL_SECONDS = 0.05
 _POLLS_PER_CHECK = 10
-_START_SECONDS = 90
-"""For a request that may have to wait for Ray to start, or for a cluster's devices."""
+_ANSWER_SECONDS = 10
+_START_SECONDS = 120
+"""For a request that may wait for Ray or the workers to start, or for a cluster's devices."""
 _CANCELLED_SECONDS = 5
 """The most silence that is waited out after a cancel."""
 
@@ -55,11 +57,11 @@ class BrokerClient:
         require_ray()
         self.address = address
         self.deaths = Deaths(())
-        """The broker's latest word of them."""
+        """The workers of a cluster that the broker has last reported dead."""
         self.folder = privacy.make_folder()
         _provide_pack(self.folder, copy=bool(self.address))
         self._files = set(self.folder.iterdir())
-        """Those without which no further worker can start."""
+        """The files without which no further worker can start."""
         self._log = tempfile.TemporaryFile(dir=self.folder.parent)  # noqa: SIM115 (it stays open)
         if self.address:
             environment = privacy.cluster_environment(_inherited())
@@ -86,23 +88,33 @@ class BrokerClient:
         threading.Thread(target=self._write, daemon=True).start()
         threading.Thread(target=self._read, daemon=True).start()
 
-    def ended_process(self) -> str:
-        """The name of a process that Ray cannot do without, and that has ended. Or nothing."""
-        return next((name for name, p in self._vital.items() if not processes.running(p)), "")
+    def is_broken(self) -> bool:
+        """Whether Ray has lost a process, or a cleaner of temporary folders has taken its files."""
+        return bool(self._ended_process()) or not all(map(Path.exists, self._files))
 
-    def has_lost_files(self) -> bool:
-        """As to a cleaner of temporary folders."""
-        return not all(map(Path.exists, self._files))
+    def require_running(self) -> None:
+        if name := self._ended_process():
+            raise self._failure(f"Ray's {name} process ended")
 
-    def ask(self, request: Request[BrokerApi, Result], seconds: float = _START_SECONDS) -> Result:
-        return self._ask(request, seconds, Onlooker())
+    def start_workers(self, devices: tuple[str, ...], more: Mapping[str, str]) -> None:
+        """`more` are further variables for their environment."""
+        temporary.require_space(self.folder.parent)
+        inherited = variables.for_workers(
+            os.environ, on_cpu=devices[0] == "cpu", on_cluster=bool(self.address)
+        )
+        self.ask(Request(BrokerApi.start, devices, {**inherited, **more}))
+        self.note_processes()
 
-    def supervise(
-        self, number: int, request: Frames | None, limits: TimeLimits, onlooker: Onlooker
-    ) -> dict[int, Reply]:
-        """The broker keeps the workers' time limits. After a cancel it is told, and replies."""
-        supervising = Request(BrokerApi.supervise, number, request, limits)
-        return self._ask(supervising, limits.silence, onlooker)
+    def stop_workers(self) -> None:
+        self.ask_or_close(Request(BrokerApi.stop))
+
+    def ask_or_close(self, request: Request[BrokerApi, Result]) -> Result | None:
+        """Gives None if Ray is broken. One that is frozen is ended, and the pool starts another."""
+        try:
+            return None if self.is_broken() else self.ask(request, _ANSWER_SECONDS)
+        except WorkerError:
+            self.close()
+            return None
 
     def note_processes(self) -> None:
         """Records the processes below the broker, so that they can be ended should it die first."""
@@ -128,8 +140,11 @@ class BrokerClient:
             self._outgoing.put(None)
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _ask(
-        self, request: Request[BrokerApi, Result], silence: float, onlooker: Onlooker
+    def ask(
+        self,
+        request: Request[BrokerApi, Result],
+        silence: float = _START_SECONDS,
+        callbacks: Callbacks = NO_CALLBACKS,
     ) -> Result:
         """Raises after `silence` seconds with neither a reply nor a heartbeat."""
         polls = itertools.count(1)
@@ -149,21 +164,25 @@ class BrokerClient:
                     raise reply
                 if not isinstance(reply, Heartbeat):
                     return reply
-                if reply.steps and onlooker.show:
-                    onlooker.show(reply.steps)
+                if reply.steps and callbacks.show:
+                    callbacks.show(reply.steps)
                 silent_for = 0.0
-            if next(polls) % _POLLS_PER_CHECK == 0 and (name := self.ended_process()):
-                raise self._failure(f"Ray's {name} process ended")
+            if next(polls) % _POLLS_PER_CHECK == 0:
+                self.require_running()
             if silent_for > silence:
                 raise self._failure(f"Ray has not answered for {silence:g} s")
-            if not has_sent_cancel and onlooker.has_cancelled():
+            if not has_sent_cancel and callbacks.has_cancelled():
                 has_sent_cancel = True
                 silence = min(silence, _CANCELLED_SECONDS)
                 self._outgoing.put(CANCEL)
 
+    def _ended_process(self) -> str:
+        """The name of a process that Ray cannot do without, and that has ended. Or nothing."""
+        return next((name for name, p in self._vital.items() if not processes.running(p)), "")
+
     def _write(self) -> None:
         """On a thread of its own, since a frozen broker takes no more than the pipe holds."""
-        with contextlib.suppress(OSError), self._process.stdin as pipe:  # `_ask` finds it gone
+        with contextlib.suppress(OSError), self._process.stdin as pipe:  # `ask` finds it gone
             while (message := self._outgoing.get()) is not None:
                 write(pipe, message)
                 del message  # it may be large, and the next may be long in coming

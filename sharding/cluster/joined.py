@@ -1,10 +1,11 @@
-"""Workers on an existing Ray cluster: reserving their devices, and letting them find each other."""
+"""Workers on an existing Ray cluster: reserving their devices, and reaching them through Ray."""
 
 from __future__ import annotations
 
 import os
 import socket
 from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +16,19 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..errors import LayoutError
+from ..protocol.api import ControlApi, Heartbeat
 from ..protocol.messages import Launch, Rendezvous, Site
+from ..protocol.request import Fault, Frames, Reply, Request
 from .actor import Actor
 from .sites import software
+from .supervisor import Channel
 
+CONTROL = "control"
+"""Ray's name for the actors' second thread."""
+
+_INLINE_BYTES = 1 << 16
 _RESERVE_SECONDS = 20
+_PING_SECONDS = 5.0
 _ALL_VISIBLE = (
     "CUDA_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
@@ -81,6 +90,75 @@ class ClusterActor(Actor):
         if self._listener:
             rendezvous = replace(rendezvous, listener=self._listener.detach())
         super().boot(devices, rendezvous, launch)
+
+
+class RayChannel(Channel):
+    def __init__(
+        self, actors: Sequence[Any], number: int, request: Frames, beat: Callable[[Heartbeat], None]
+    ) -> None:
+        """Sends the request. `beat` is called for as long as Ray's own calls return."""
+        self.workers = len(actors)
+        self.number = number
+        self._actors = actors
+        self._beat = beat
+        shared = ray.put(request) if sum(map(len, request)) > _INLINE_BYTES else request
+        self._pending = {actor.run.remote(number, shared): n for n, actor in enumerate(actors)}
+
+    def control(self, rank: int, request: Request[ControlApi, Any]) -> None:
+        self._pending[_control(self._actors[rank], request)] = rank
+
+    def receive(self, seconds: float) -> Iterator[tuple[int, Any]]:
+        for done in ray.wait(list(self._pending), timeout=seconds)[0]:
+            yield self._pending.pop(done), _fetch(done)
+
+    def still_waiting(self, latest: Heartbeat) -> None:
+        self._beat(latest)
+
+
+class DeathWatch:
+    """Pings idle workers, and waits for none. One that is frozen has a single ping pending."""
+
+    def __init__(self, actors: Sequence[Any]) -> None:
+        self._actors = actors
+        self._pings = list(map(_ping, actors))
+
+    def dead_ranks(self) -> tuple[int, ...]:
+        dead = []
+        for rank, ping in enumerate(self._pings):
+            if not ray.wait([ping], timeout=0)[0]:
+                continue
+            if _has_died(ping):
+                dead.append(rank)
+            else:
+                self._pings[rank] = _ping(self._actors[rank])
+        return tuple(dead)
+
+
+def all_answer(actors: Sequence[Any]) -> bool:
+    pings = list(map(_ping, actors))
+    answered, silent = ray.wait(pings, num_returns=len(pings), timeout=_PING_SECONDS)
+    return not silent and not any(map(_has_died, answered))
+
+
+def _control(actor: Any, request: Request[ControlApi, Any]) -> Any:
+    return actor.control.options(concurrency_group=CONTROL).remote(request)
+
+
+def _ping(actor: Any) -> Any:
+    return _control(actor, Request(ControlApi.ping))
+
+
+def _has_died(ping: Any) -> bool:
+    return isinstance(_fetch(ping), Reply)
+
+
+def _fetch(reference: Any) -> Any:
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayActorError as error:
+        return Reply(fault=Fault.DIED, details=str(error))
+    except ray.exceptions.RayError as error:
+        return Reply(fault=Fault.RAISED, details=str(error))
 
 
 def _reserved_gpu() -> int:

@@ -25,7 +25,14 @@ from ..errors import (
 from ..planner.inputs import Link, Machine
 from ..protocol.api import StartupApi, WorkerApi
 from ..protocol.cancel import Cancelled, never
-from ..protocol.messages import DeviceProfile, Launch, MemoryReport, Onlooker, TimeLimits
+from ..protocol.messages import (
+    NO_CALLBACKS,
+    Callbacks,
+    DeviceProfile,
+    Launch,
+    MemoryReport,
+    TimeLimits,
+)
 from ..protocol.rejections import RejectedResult, Rejections
 from ..protocol.request import Fault, Reply, Request, Result, pack, unpack
 from .fallbacks import next_fallback
@@ -41,7 +48,6 @@ gigabytes, which a cold disk or a virus scanner reads slowly."""
 _BOOT_SECONDS = 600
 _PROFILE_SECONDS = 60
 _POLL_SECONDS = 0.05
-_NOBODY = Onlooker()
 
 _ERRORS = {
     Fault.OUT_OF_MEMORY: WorkerMemoryError,
@@ -108,12 +114,12 @@ class Pool:
     def call(
         self,
         request: Request[WorkerApi, Result],
-        onlooker: Onlooker = _NOBODY,
+        callbacks: Callbacks = NO_CALLBACKS,
         limit: float = math.inf,
     ) -> list[Result]:
         """Runs a request on every worker, and returns the results by rank. Raises `Cancelled` once
         the workers have stopped for a cancel, and a `WorkerError` after `limit` seconds."""
-        return self._deliver(request, TimeLimits(self.silence, total=limit), onlooker)
+        return self._deliver(request, TimeLimits(self.silence, total=limit), callbacks)
 
     def run_function(self, pickled: bytes, limit: float = math.inf) -> list[Any]:
         """Calls a function with each worker, for the nodes of the doctor, benchmark and tests."""
@@ -196,7 +202,7 @@ class Pool:
         self,
         request: Request[Any, Result],
         limits: TimeLimits,
-        onlooker: Onlooker = _NOBODY,
+        callbacks: Callbacks = NO_CALLBACKS,
     ) -> list[Result]:
         with self.lock:
             transport = self._transport
@@ -204,7 +210,7 @@ class Pool:
             if transport:
                 frames = pack(request)
                 with self._closing_on_error():
-                    replies = transport.deliver(frames, limits, onlooker)
+                    replies = transport.deliver(frames, limits, callbacks)
             if not transport or not replies:
                 raise WorkerError(
                     "Shardweave's workers have stopped. The next job starts new ones."
@@ -216,7 +222,7 @@ class Pool:
                     raise _ERRORS.get(reply.fault, WorkerError)(message)
         for warning in dict.fromkeys(w for reply in replies.values() for w in reply.warnings):
             log.warning("Shardweave worker: %s", warning)
-        if onlooker.has_cancelled() or not all(reply.result for reply in replies.values()):
+        if callbacks.has_cancelled() or not all(reply.result for reply in replies.values()):
             raise Cancelled
         results = [unpack(replies[rank].result) for rank in sorted(replies)]
         if noted := [one for each in results if type(each) is Rejections for one in each.noted]:

@@ -17,7 +17,7 @@ from ..changes.verdict import NeedsStock
 from ..errors import WorkerMemoryError
 from ..protocol.api import WorkerApi
 from ..protocol.cancel import Cancelled
-from ..protocol.messages import Onlooker, Surroundings
+from ..protocol.messages import NO_CALLBACKS, Callbacks, Surroundings
 from ..protocol.rejections import Place, RejectedResult
 from ..protocol.request import Request, Result
 from .progress import show_steps
@@ -39,10 +39,10 @@ class Requests:
     def send(self, request: Request[WorkerApi, Result], stage: str = "") -> list[Result]:
         """Only a request with a `stage`, which computes, can be cancelled."""
         memory = comfy.model_management
-        onlooker = Onlooker(memory.processing_interrupted, show_steps) if stage else Onlooker()
+        callbacks = Callbacks(memory.processing_interrupted, show_steps) if stage else NO_CALLBACKS
         try:
             with self._runtime.job.timing(stage or "placing weights"):
-                return self._runtime.pool.call(request, onlooker)
+                return self._runtime.pool.call(request, callbacks)
         except WorkerMemoryError as error:
             raise OutOfMemory(
                 f"A worker ran out of memory. {self._memory_advice}\n\n{error}"

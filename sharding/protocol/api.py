@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..planner.placement import BlockPlacement
+from .cancel import Progress
 from .messages import (
     CallResult,
     ComponentCall,
     ComponentId,
     DeviceProfile,
     Dtypes,
+    Endpoint,
     Launch,
     MemoryReport,
     MergeGroup,
@@ -130,6 +132,22 @@ class StartupApi(ABC):
         """Joins the other workers. All later requests are for `WorkerApi`."""
 
 
+class ControlApi(ABC):
+    """A worker's second thread, which answers even while the first waits in a collective."""
+
+    @abstractmethod
+    def ping(self) -> Heartbeat:
+        """Shows that the worker is not frozen."""
+
+    @abstractmethod
+    def hold(self, number: int) -> Progress:
+        """The first phase of cancelling the request of that number."""
+
+    @abstractmethod
+    def release(self, number: int, everyone: Sequence[Progress]) -> None:
+        """The second phase. See Note [Two-phase cancel]."""
+
+
 class BrokerApi(ABC):
     """The process that drives Ray."""
 
@@ -142,28 +160,30 @@ class BrokerApi(ABC):
         """Starts an actor for each device."""
 
     @abstractmethod
+    def endpoints(self) -> list[Endpoint]:
+        """Waits for the actors on this machine to start, and has each listen for ComfyUI."""
+
+    @abstractmethod
     def actors_answer(self) -> bool:
-        """Whether all of them answer a ping within a few seconds."""
+        """Whether all of a cluster's actors answer a ping within a few seconds."""
 
     @abstractmethod
     def stop(self) -> None:
         """Ends the actors. Ray stays, and the reply shows that its daemons still answer."""
 
     @abstractmethod
-    def supervise(
-        self, number: int, request: Frames | None, limits: TimeLimits
-    ) -> dict[int, Reply]:
-        """Sends a request to all actors and sees it through. With None, it has gone by the sockets.
-        Returns every reply by rank, or one fault alone."""
+    def deliver(self, request: Frames, limits: TimeLimits) -> dict[int, Reply]:
+        """Has a cluster's actors run a request. Returns every reply by rank, or one fault alone."""
 
 
 CANCEL = "cancel"
-"""Sent to the broker while it supervises. All other messages to it are requests, with one reply."""
+"""Sent to the broker during `deliver`. All other messages to it are requests, with one reply."""
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """Sent by the broker while it supervises, so that a long request is told from a frozen Ray."""
+    """A worker's answer to a ping. During `deliver` the broker sends these too, so that a long
+    request is told from a frozen Ray."""
 
     steps: Steps | None
 

@@ -6,13 +6,14 @@ import math
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, NewType, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NewType, SupportsIndex, TypeVar
 
 from ..planner.inputs import Link, Machine
 from ..planner.schedule import Schedule
 from .cancel import never
 from .loopback import Address
 from .rejections import Place
+from .request import out_of_band
 
 if TYPE_CHECKING:
     import torch
@@ -34,9 +35,12 @@ BACKEND_SETTING = "SHARDWEAVE_BACKEND"
 @dataclass(frozen=True)
 class Serialized(Generic[T]):
     """A value with tensors or code in it. Only the worker that needs it unpickles it, onto its own
-    device. `model.serialize` makes and opens these."""
+    device. `changes.serialize` makes and opens these."""
 
     data: bytes
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return Serialized, (out_of_band(self.data, protocol),)
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Site:
-    """Where a worker runs. On the embedded pool, only `pid`, `address` and `ring` are set."""
+    """Where a worker runs. On the embedded pool, only `pid` is set."""
 
     pid: int
     host: str = ""
@@ -74,10 +78,17 @@ class Site:
     port: int = 0
     """Where the first worker waits for the others."""
     software: dict[str, str] = field(default_factory=dict)
-    address: Address | None = None
-    """Where it takes requests from ComfyUI's process."""
-    ring: str = ""
-    """The name of the shared memory for their large frames."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a worker on this machine listens for ComfyUI's process."""
+
+    pid: int
+    requests: Address
+    control: Address
+    ring: str
+    """The name of the shared memory for large frames."""
 
 
 @dataclass(frozen=True)
@@ -122,11 +133,14 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class Onlooker:
-    """Whoever waits for a request."""
+class Callbacks:
+    """What the wait for a request asks of its caller, and tells it."""
 
     has_cancelled: Callable[[], bool] = never
     show: Callable[[Steps], None] | None = None
+
+
+NO_CALLBACKS = Callbacks()
 
 
 # Loading

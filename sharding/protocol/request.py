@@ -1,27 +1,33 @@
 """A typed request to another process, its reply, and the frames in which both travel.
 
-A message is a list of frames. The first is a small pickle, and each `bytes` value in the message
-follows as a frame of its own. So tensors and patches, which `model.serialize` has pickled already,
-are neither pickled nor copied again, however many envelopes they pass through.
+A message is a list of frames. The first is a small pickle, and its large values follow as pickle's
+out-of-band buffers. So tensors and patches, which `changes.serialize` has pickled already, are not
+copied again on their way.
 """
 
 from __future__ import annotations
 
-import io
 import pickle
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import IO, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, SupportsIndex, TypeVar
 
 Target = TypeVar("Target")
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
-Frames = list[bytes]
+_LENGTH_BYTES = 8
+_OUT_OF_BAND = 5
+"""The first of pickle's protocols that has such buffers."""
 
-_LENGTH = struct.Struct("<Q")
+
+class Frames(list[bytes]):
+    """A packed message. Inside another message, its frames stay frames."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return _frames_of, ([out_of_band(frame, protocol) for frame in self],)
 
 
 class Pipe(Protocol):
@@ -70,7 +76,7 @@ class Fault(IntEnum):
 class Reply:
     """How a request ended on one worker."""
 
-    result: Frames = field(default_factory=list)
+    result: Frames = field(default_factory=Frames)
     """Left packed, so that the broker needs none of its classes. Empty after a cancel."""
     fault: Fault | None = None
     details: str = ""
@@ -79,55 +85,45 @@ class Reply:
     """What ComfyUI's code logged meanwhile, such as a LoRA that does not fit its layer."""
 
 
+def out_of_band(data: bytes, protocol: SupportsIndex) -> bytes | pickle.PickleBuffer:
+    """What to pickle for `data`, so that `pack` gives it a frame of its own."""
+    return pickle.PickleBuffer(data) if int(protocol) >= _OUT_OF_BAND else data
+
+
 def pack(message: object) -> Frames:
-    envelope = io.BytesIO()
-    packer = _Packer(envelope)
-    packer.dump(message)
-    return [envelope.getvalue(), *packer.payloads]
+    buffers: list[Any] = []
+    head = pickle.dumps(message, _OUT_OF_BAND, buffer_callback=buffers.append)
+    return Frames([head, *[buffer.raw().obj for buffer in buffers]])
 
 
 def unpack(frames: Frames) -> Any:
-    return _Unpacker(frames).load()
+    return pickle.loads(frames[0], buffers=frames[1:])
 
 
 def write(pipe: Pipe, message: object) -> None:
-    frames = pack(message)
-    pipe.write(_LENGTH.pack(len(frames)))
-    for frame in frames:
-        pipe.write(_LENGTH.pack(len(frame)))
-        pipe.write(frame)
-    pipe.flush()
+    write_frames(pipe, pack(message))
 
 
 def read(pipe: Pipe) -> Any:
+    return unpack(read_frames(pipe))
+
+
+def write_frames(pipe: Pipe, frames: Frames) -> None:
+    count = len(frames)
+    for data in (struct.pack("<Q", count), struct.pack(f"<{count}Q", *map(len, frames)), *frames):
+        pipe.write(data)
+    pipe.flush()
+
+
+def read_frames(pipe: Pipe) -> Frames:
     """Raises EOFError once the other side is gone."""
-    count = _read_length(pipe)
-    return unpack([_read_exactly(pipe, _read_length(pipe)) for _ in range(count)])
+    [count] = struct.unpack("<Q", _read_exactly(pipe, _LENGTH_BYTES))
+    sizes = struct.unpack(f"<{count}Q", _read_exactly(pipe, count * _LENGTH_BYTES))
+    return Frames([_read_exactly(pipe, size) for size in sizes])
 
 
-class _Packer(pickle.Pickler):
-    def __init__(self, envelope: IO[bytes]) -> None:
-        super().__init__(envelope, protocol=pickle.HIGHEST_PROTOCOL)
-        self.payloads: Frames = []
-
-    def persistent_id(self, obj: object) -> int | None:
-        if type(obj) is not bytes:
-            return None
-        self.payloads.append(obj)
-        return len(self.payloads)
-
-
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, frames: Frames) -> None:
-        super().__init__(io.BytesIO(frames[0]))
-        self._frames = frames
-
-    def persistent_load(self, index: int) -> bytes:
-        return self._frames[index]
-
-
-def _read_length(pipe: Pipe) -> int:
-    return int(_LENGTH.unpack(_read_exactly(pipe, _LENGTH.size))[0])
+def _frames_of(buffers: list[Any]) -> Frames:
+    return Frames(map(bytes, buffers))  # Ray gives views of its store, and bytes are not copied
 
 
 def _read_exactly(pipe: Pipe, size: int) -> bytes:

@@ -92,6 +92,31 @@ def test_a_machine_with_another_checkpoint_is_named(cluster, joined, library):
 
 
 @pytest.mark.thorough
+def test_a_cancel_reaches_both_machines_and_keeps_their_workers(joined):
+    job = joined.begin(SCENE, ULYSSES)
+    pids = joined.pids()
+    joined.request("/interrupt", {})
+    with pytest.raises(JobFailed, match="interrupted"):
+        job.result(5)
+    assert joined.compare(SCENE, ULYSSES).error <= BOUND
+    assert joined.pids() == pids
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("silence", "is_cancelled"), [(3, False), (30, True)])
+def test_a_frozen_broker_is_an_error_after_the_silence_or_a_cancel(joined, silence, is_cancelled):
+    with joined.setting("shardweave.nodes.runtime:RUNTIME.pool.silence", silence):
+        job = joined.begin(SCENE, ULYSSES)
+        old = joined.processes()
+        joined.ray_process("broker").suspend()
+        if is_cancelled:
+            joined.request("/interrupt", {})
+        with pytest.raises(JobFailed, match=f"Ray has not answered for {min(silence, 5)} s"):
+            job.result(min(silence, 5) + 5)
+    assert not any(map(processes.running, old))
+
+
+@pytest.mark.thorough
 def test_a_cut_link_is_an_error_within_a_minute(cluster, joined):
     job = joined.begin(SCENE, ULYSSES)
     sh("ip link set here down")

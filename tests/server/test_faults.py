@@ -154,25 +154,19 @@ def test_comfyui_outlives_rays_processes(comfy, name):
 RAYS = ["broker", *(pytest.param(n, marks=pytest.mark.thorough) for n in ("raylet", "gcs_server"))]
 
 
-@pytest.mark.thorough
-@pytest.mark.workers(1)
-def test_cancel_ends_a_job_whose_broker_is_frozen(comfy):
-    job = comfy.begin(SCENE, cpus(1))
-    old = comfy.processes()
-    comfy.ray_process("broker").suspend()
-    comfy.request("/interrupt", {})
-    fails(job, 5 + 5, "Ray has not answered for 5 s")
-    assert not any(map(running, old))
-
-
-@pytest.mark.workers(1)
-@pytest.mark.thorough
-def test_a_frozen_broker_is_an_error_once_the_silence_is_over(comfy):
-    with comfy.setting(SILENCE, 3):
-        job = comfy.begin(SCENE, cpus(1))
-        comfy.ray_process("broker").suspend()
-        fails(job, 3 + 5, "Ray has not answered for 3 s")
-    assert comfy.compare(SCENE, cpus(1)).identical
+@pytest.mark.by_default("broker")
+@pytest.mark.parametrize("name", ["broker", "raylet", "gcs_server"])
+def test_long_steps_and_a_cancel_need_no_answer_from_ray(comfy, name):
+    before = comfy.ours(SCENE, ULYSSES).latent
+    pids = comfy.pids()
+    frozen = comfy.ray_process(name)
+    frozen.suspend()
+    try:
+        cancel(comfy, comfy.begin(SCENE, ULYSSES))
+        assert torch.equal(comfy.ours(SCENE, ULYSSES).latent, before)
+    finally:
+        frozen.resume()
+    assert comfy.pids() == pids
 
 
 @pytest.mark.thorough

@@ -142,7 +142,7 @@ class SimulatedTransport(Transport):
     def attach(self, sites, devices, launch):
         return devices, self._rendezvous
 
-    def deliver(self, request, limits, onlooker):
+    def deliver(self, request, limits, callbacks):
         name = unpack(request).name
         name = self._call_name if name == "call" else name
         replies = self._replies(name, request)

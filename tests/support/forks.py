@@ -60,7 +60,7 @@ class ForkTransport(Transport):
     def attach(self, sites, devices, launch):
         return devices, Rendezvous(file=str(self._folder / uuid.uuid4().hex))
 
-    def deliver(self, request, limits, onlooker):
+    def deliver(self, request, limits, callbacks):
         self._requests += 1
         waiting = {pipe: rank for rank, (_, pipe) in enumerate(self._workers)}
         for pipe in waiting:

@@ -73,7 +73,7 @@ def test_imports_point_one_way():
     for path in SOURCES[1:]:
         part = path.relative_to(ROOT / "sharding").parts[0].removesuffix(".py")
         assert imports(path) - set(sys.stdlib_module_names) <= {part, *MAY_IMPORT[part]}, path
-    assert {p.stem for p in SOURCES if "ray" in imports(p)} == {"broker", "joined", "supervisor"}
+    assert {p.stem for p in SOURCES if "ray" in imports(p)} == {"broker", "joined"}
     order = list(MAY_IMPORT)
     for index, part in enumerate(order):
         assert not MAY_IMPORT[part].intersection(order[index + 1 :]), part

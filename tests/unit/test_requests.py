@@ -54,7 +54,7 @@ def test_mypy_finds_a_wrong_request_and_a_wrong_answer(tmp_path):
 
 
 @pytest.mark.quick
-def test_a_payload_is_a_frame_of_its_own_through_any_number_of_envelopes():
+def test_a_payload_is_a_frame_of_its_own_inside_another_message_too():
     payload = bytes(1 << 20)
     frames = request.pack(request.Request(WorkerApi.open, 1, Serialized(payload), []))
     outer = request.pack((7, frames))

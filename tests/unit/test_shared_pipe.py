@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shardweave.sharding.cluster import shared_pipe
-from shardweave.sharding.protocol.request import read, write
+from shardweave.sharding.protocol.request import Frames, read_frames, write_frames
 
 pytestmark = pytest.mark.quick
 
@@ -32,13 +32,13 @@ def pipes(name=None):
 def test_frames_of_any_size_arrive_both_ways_and_each_answer_shows_on_the_socket(name):
     rng = random.Random(0)
     sizes = [0, 1, 1 << 16, (1 << 16) + 1, MIB, 4 * MIB, 4 * MIB + 1, 9 * MIB - 1]
-    messages = [[rng.randbytes(rng.choice(sizes)) for _ in range(3)] for _ in range(20)]
+    messages = [Frames(rng.randbytes(rng.choice(sizes)) for _ in range(3)) for _ in range(20)]
     with pipes(name) as (ours, host, _, worker), ThreadPoolExecutor(1) as thread:
         for message in messages:
-            answering = thread.submit(lambda: write(worker, read(worker)[::-1]))
-            write(host, message)
+            answering = thread.submit(lambda: write_frames(worker, read_frames(worker)[::-1]))
+            write_frames(host, message)
             assert select.select([ours], [], [], 10)[0]
-            assert read(host) == message[::-1]
+            assert read_frames(host) == message[::-1]
             answering.result()
 
 

@@ -72,7 +72,7 @@ class FaultyLink(Transport):
     def attach(self, sites, devices, launch):
         return devices, Rendezvous()
 
-    def deliver(self, request, limits, onlooker):
+    def deliver(self, request, limits, callbacks):
         name = unpack(request).name
         if name == "profile" and self.launches[-1] != self.working:
             if self.words is None:

@@ -1,13 +1,13 @@
-"""The ways from ComfyUI's process to its workers, behind one interface."""
+"""The two ways from ComfyUI's process to its workers. A pool uses one of them, never both."""
 
 from __future__ import annotations
 
 from ..sites import cluster_address
 from .base import Transport
-from .brokered import ClusterTransport
+from .brokered import BrokeredTransport
 from .direct import DirectTransport
 
 
 def connect() -> Transport:
     address = cluster_address()
-    return ClusterTransport(address) if address else DirectTransport()
+    return BrokeredTransport(address) if address else DirectTransport()

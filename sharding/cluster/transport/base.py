@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
-from ...protocol.messages import Launch, Onlooker, Rendezvous, Site, TimeLimits
+from ...protocol.messages import Callbacks, Launch, Rendezvous, Site, TimeLimits
 from ...protocol.request import Frames, Reply
 
 UNKNOWN_DEATH = "died, or its machine is cut off"
@@ -29,7 +29,9 @@ class Transport(ABC):
         as its own machine names it, and where they are to find each other."""
 
     @abstractmethod
-    def deliver(self, request: Frames, limits: TimeLimits, onlooker: Onlooker) -> dict[int, Reply]:
+    def deliver(
+        self, request: Frames, limits: TimeLimits, callbacks: Callbacks
+    ) -> dict[int, Reply]:
         """Returns every worker's reply by rank, or fewer if one of them is a fault."""
 
     @abstractmethod
@@ -61,7 +63,7 @@ class Transport(ABC):
         return 0
 
     def explain_death(self, pid: int) -> str:
-        """Words to follow the name of a worker that died in the latest request."""
+        """Words to follow the name of a worker that has died."""
         return UNKNOWN_DEATH
 
     def full_disk(self) -> str:

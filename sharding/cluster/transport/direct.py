@@ -1,79 +1,79 @@
-"""The embedded pool's transport, with a socket from ComfyUI's process to each worker.
+"""The transport for workers on this machine. Ray starts and ends them, and takes no other part.
 
-Through the broker, every tensor would cross two process boundaries, and every step would wait for
-Ray twice. So requests and replies take the sockets, and the broker is asked to supervise a request
-only once that takes long or goes wrong.
+ComfyUI's process has two sockets to each worker. One carries requests and replies. The other
+carries pings and cancels, which must get through while a request is being read or computed.
 """
 
 from __future__ import annotations
 
 import contextlib
 import selectors
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
 
 import psutil
 
 from ...protocol import loopback
-from ...protocol.messages import Launch, Onlooker, Rendezvous, Site, TimeLimits
-from ...protocol.request import Fault, Frames, Reply, read, write
+from ...protocol.api import BrokerApi, ControlApi, Heartbeat
+from ...protocol.messages import Callbacks, Endpoint, Launch, Rendezvous, Site, TimeLimits
+from ...protocol.request import Fault, Frames, Reply, Request, read, write_frames
 from .. import processes, shared_pipe, temporary
+from ..client import BrokerClient
 from ..privacy import RAY_FOLDER
-from .brokered import BrokeredTransport
+from ..supervisor import Channel, Supervisor
+from .base import Transport
 
-_UNSUPERVISED_SECONDS = 0.2
 
-
-class DirectTransport(BrokeredTransport):
-    """Workers on this machine, on a private Ray that the broker starts."""
-
+class DirectTransport(Transport):
     def __init__(self) -> None:
-        super().__init__(address="")
+        self._broker = BrokerClient(address="")
         self._processes: list[psutil.Process] = []
         self._sockets: _Sockets | None = None
-        """They are connected once the workers have said where they run."""
         self._store = self._broker.folder / "store"
         self._ray_folder = self._broker.folder / RAY_FOLDER
         self._earlier_memory_kills = 0
 
+    def spawn(self, devices: tuple[str, ...], variables: Mapping[str, str]) -> None:
+        self._earlier_memory_kills = processes.memory_kills()
+        self._broker.start_workers(devices, variables)
+        endpoints = self._broker.ask(Request(BrokerApi.endpoints))
+        self._broker.note_processes()
+        self._processes = [psutil.Process(endpoint.pid) for endpoint in endpoints]
+        self._sockets = _Sockets(endpoints, self._broker.require_running)
+
     def attach(
         self, sites: Sequence[Site], devices: tuple[str, ...], launch: Launch
     ) -> tuple[tuple[str, ...], Rendezvous]:
-        self._broker.note_processes()
-        self._processes = [psutil.Process(site.pid) for site in sites]
-        self._sockets = _Sockets(sites)
         self._store.write_bytes(b"")
         return devices, Rendezvous(file=str(self._store))
 
-    def deliver(self, request: Frames, limits: TimeLimits, onlooker: Onlooker) -> dict[int, Reply]:
+    def deliver(
+        self, request: Frames, limits: TimeLimits, callbacks: Callbacks
+    ) -> dict[int, Reply]:
         sockets = self._sockets
         if sockets is None:
-            return super().deliver(request, limits, onlooker)
-        self._earlier_memory_kills = processes.memory_kills()
-        number = next(self._numbers)
-        sockets.send(number, request, limits.silence)
-        replies = sockets.collect(_UNSUPERVISED_SECONDS)
-        faults = {reply.fault for reply in replies.values() if reply.fault}
-        has_finished = len(replies) == len(self._processes) and not faults
-        if has_finished or faults & {Fault.DIED, Fault.SILENT}:
-            return replies
-
-        supervised = self._broker.supervise(number, None, limits, onlooker)
-        if any(reply.fault for reply in supervised.values()):
-            return supervised
-        replies = sockets.collect(limits.silence)
-        frozen = Reply(fault=Fault.SILENT, details="it finished, but sent no reply")
-        return {**replies, **{rank: frozen for rank in supervised if rank not in replies}}
+            return {}
+        return sockets.send(request, limits.silence) or (
+            Supervisor(sockets, limits, callbacks).replies()
+        )
 
     def stop(self) -> None:
-        super().stop()
+        self._broker.stop_workers()
         self._end_workers()
 
     def close(self) -> None:
-        super().close()
+        self._broker.close()
         self._end_workers()
 
+    def disown(self) -> None:
+        self._broker.disown()
+
+    def is_broken(self) -> bool:
+        return self._broker.is_broken()
+
     def workers_are_alive(self) -> bool:
+        self._earlier_memory_kills = processes.memory_kills()
         return not self.is_broken() and self._store.exists() and not self.dead_ranks()
 
     def dead_ranks(self) -> list[int]:
@@ -102,50 +102,64 @@ class DirectTransport(BrokeredTransport):
                     log.unlink()
 
 
-class _Sockets:
-    def __init__(self, sites: Sequence[Site]) -> None:
-        self._sockets = [loopback.connect(site.address) for site in sites if site.address]
-        pairs = zip(self._sockets, sites, strict=True)
-        self._pipes = [shared_pipe.accept(connection, site.ring) for connection, site in pairs]
-        self._replies: dict[int, Reply] = {}
+class _Sockets(Channel):
+    def __init__(self, endpoints: Sequence[Endpoint], check: Callable[[], None]) -> None:
+        """`check` is called during a long request, and may raise to end the wait."""
+        self.workers = len(endpoints)
+        self.number = -1
+        self._check = check
+        self._sockets = [loopback.connect(endpoint.requests) for endpoint in endpoints]
+        self._pipes = list(map(shared_pipe.accept, self._sockets, (e.ring for e in endpoints)))
+        self._controls = [Connection(loopback.connect(e.control).detach()) for e in endpoints]
+        self._selector = selectors.DefaultSelector()
+        for rank in range(self.workers):
+            self._selector.register(self._sockets[rank], selectors.EVENT_READ, (rank, False))
+            self._selector.register(self._controls[rank], selectors.EVENT_READ, (rank, True))
 
-    def send(self, number: int, request: Frames, silence: float) -> None:
-        self._replies = {}
+    def send(self, request: Frames, silence: float) -> dict[int, Reply]:
+        """Returns the fault of a worker that does not take the request, or else nothing."""
+        self.number += 1
         for rank, connection in enumerate(self._sockets):
-            connection.settimeout(silence)
             try:
-                write(self._pipes[rank], (number, request))
+                connection.settimeout(silence)
+                write_frames(self._pipes[rank], request)
             except OSError as error:
-                self._replies[rank] = _broken(error)
-                return
+                return {rank: _broken(error)}
+        return {}
 
-    def collect(self, seconds: float) -> dict[int, Reply]:
-        """Returns the replies so far, once all have come, one is a fault, or the time is up."""
-        deadline = time.monotonic() + seconds
-        while not any(reply.fault for reply in self._replies.values()):
-            rank = self._next_readable(max(deadline - time.monotonic(), 0))
-            if rank is None:
-                break
+    def control(self, rank: int, request: Request[ControlApi, Any]) -> None:
+        with contextlib.suppress(OSError):  # `receive` finds that the worker has died
+            self._controls[rank].send((self.number, request))
+
+    def receive(self, seconds: float) -> list[tuple[int, Any]]:
+        try:
+            ready = self._selector.select(seconds)
+        except (OSError, ValueError) as error:  # another thread has closed the transport
+            return [(rank, _broken(error)) for rank in range(self.workers)]
+        messages = []
+        for key, _ in ready:
+            rank, is_control = key.data
             try:
-                self._replies[rank] = read(self._pipes[rank])
-            except (OSError, EOFError) as error:
-                self._replies[rank] = _broken(error)
-        return self._replies
+                if is_control:
+                    number, answer = self._controls[rank].recv()
+                    if number == self.number:  # an earlier request may have ended before it came
+                        messages.append((rank, answer))
+                else:
+                    messages.append((rank, read(self._pipes[rank])))
+            except (OSError, EOFError, ValueError) as error:
+                messages.append((rank, _broken(error)))
+        return messages
+
+    def still_waiting(self, latest: Heartbeat) -> None:
+        self._check()
 
     def close(self) -> None:
-        for pipe, connection in zip(self._pipes, self._sockets, strict=True):
-            with connection, contextlib.suppress(OSError):  # a request that was never taken
+        self._selector.close()
+        for pipe, connection, control in zip(
+            self._pipes, self._sockets, self._controls, strict=True
+        ):
+            with connection, control, contextlib.suppress(OSError):  # a request was never taken
                 pipe.close()
-
-    def _next_readable(self, seconds: float) -> int | None:
-        """The rank of a worker whose reply has begun to arrive."""
-        if len(self._replies) == len(self._sockets):
-            return None
-        with selectors.DefaultSelector() as selector:
-            for rank, connection in enumerate(self._sockets):
-                if rank not in self._replies:
-                    selector.register(connection, selectors.EVENT_READ, rank)
-            return min((key.data for key, _ in selector.select(seconds)), default=None)
 
 
 def _broken(error: Exception) -> Reply:

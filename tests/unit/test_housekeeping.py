@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from shardweave.sharding.cluster import leftovers
+from shardweave.sharding.cluster import housekeeping
 from shardweave.sharding.errors import WorkerError
 from shardweave.sharding.layout import Degrees
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
@@ -16,9 +16,9 @@ def test_only_the_folders_of_dead_brokers_are_swept(tmp_path):
         (tmp_path / name).mkdir()
     for name in ("shardweave-dead", "other"):
         (tmp_path / name / "broker.lock").touch()
-    claim = leftovers.claim(tmp_path / "shardweave-live")
+    claim = housekeeping.claim(tmp_path / "shardweave-live")
     for _ in range(2):  # the first try must not spoil the living broker's lock
-        leftovers.sweep(tmp_path)
+        housekeeping.sweep(tmp_path)
     assert sorted(os.listdir(tmp_path)) == sorted(names[1:])
     claim.release()
 
@@ -28,7 +28,7 @@ def test_a_long_log_is_cut_and_its_writer_goes_on(tmp_path):
     (logs / "short.err").write_text("last words")
     with open(logs / "long.out", "ab", buffering=0) as long:
         long.write(bytes(2 << 20))
-        leftovers.trim_logs(tmp_path)
+        housekeeping.trim_logs(tmp_path)
         long.write(b"more")
     assert [log.read_text() for log in sorted(logs.iterdir())] == ["more", "last words"]
 
