@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import numpy
@@ -19,7 +19,7 @@ from ..protocol import rejections
 from .serialize import is_node_code
 from .verdict import NeedsStock
 
-_SWITCHES = (
+_SWITCHES: tuple[str, ...] = (
     "cuda.matmul.allow_fp16_accumulation",
     "cuda.matmul.allow_fp16_reduced_precision_reduction",
     "cuda.matmul.allow_bf16_reduced_precision_reduction",
@@ -27,8 +27,16 @@ _SWITCHES = (
     "cudnn.benchmark",
     "cudnn.deterministic",
 )
-_PRECISIONS = ("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")
+if hasattr(torch.backends, "fp32_precision"):
+    # From torch 2.9 on. Reading the older switches raises once a node has set these.
+    _BACKENDS = ("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")
+    _SWITCHES += tuple(f"{backend}.fp32_precision" for backend in _BACKENDS)
+else:
+    _SWITCHES += ("cuda.matmul.allow_tf32", "cudnn.allow_tf32")
 _ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
+_FLAGS = (*_SWITCHES, *_ATTENTION, "deterministic")
+_READ_SWITCHES = attrgetter(*_SWITCHES)
+_ATTENTION_READERS = attrgetter(*(f"cuda.{name}_sdp_enabled" for name in _ATTENTION))
 
 
 def require_plain() -> None:
@@ -45,40 +53,29 @@ def require_plain() -> None:
             raise NeedsStock("A node intercepts torch's operations.", mode)
 
 
-def read_flags() -> dict[str, Any]:
-    flags = {name: _resolve(name) for name in _SWITCHES}
-    if hasattr(torch.backends, "fp32_precision"):
-        # From torch 2.9 on. Reading the older switches raises once a node has set these.
-        names = [f"{backend}.fp32_precision" for backend in _PRECISIONS]
-    else:
-        names = ["cuda.matmul.allow_tf32", "cudnn.allow_tf32"]
-    flags.update({name: _resolve(name) for name in names})
-    flags.update({name: _resolve(f"cuda.{name}_sdp_enabled")() for name in _ATTENTION})
-    flags["deterministic"] = torch.are_deterministic_algorithms_enabled()
-    return flags
+def read_flags() -> tuple[Any, ...]:
+    """The values of torch's switches, in an order that all processes share."""
+    attention = [is_enabled() for is_enabled in _ATTENTION_READERS(torch.backends)]
+    return *_READ_SWITCHES(torch.backends), *attention, torch.are_deterministic_algorithms_enabled()
 
 
-def apply_flags(flags: dict[str, Any]) -> None:
-    for name, present in read_flags().items():
-        if (value := flags[name]) == present:
+def apply_flags(flags: tuple[Any, ...]) -> None:
+    for name, value, present in zip(_FLAGS, flags, read_flags(), strict=True):
+        if value == present:
             continue
         if name == "deterministic":
             torch.use_deterministic_algorithms(value, warn_only=True)
         elif name in _ATTENTION:
-            _resolve(f"cuda.enable_{name}_sdp")(value)
+            getattr(torch.backends.cuda, f"enable_{name}_sdp")(value)
         else:
             owner, _, attribute = name.rpartition(".")
-            setattr(_resolve(owner), attribute, value)
-
-
-def _resolve(path: str) -> Any:
-    return functools.reduce(getattr, path.split("."), torch.backends)
+            setattr(attrgetter(owner)(torch.backends), attribute, value)
 
 
 def read_generators(device: torch.device) -> dict[str, bytes]:
     """torch's by their kinds of device, and Python's and numpy's."""
     others = {"python": random.getstate(), "numpy": numpy.random.get_state()}
-    return _torchs(device) | {name: pickle.dumps(state) for name, state in others.items()}
+    return _torch_generators(device) | {name: pickle.dumps(state) for name, state in others.items()}
 
 
 def apply_generators(states: dict[str, bytes], device: torch.device) -> None:
@@ -95,9 +92,9 @@ def apply_generators(states: dict[str, bytes], device: torch.device) -> None:
 @contextmanager
 def drawing_nothing(device: torch.device) -> Iterator[None]:
     """On a worker, encloses a call that has come without ComfyUI's generators."""
-    before = _torchs(device)
+    before = _torch_generators(device)
     yield
-    if _torchs(device) != before:
+    if _torch_generators(device) != before:
         rejections.note("The model draws random numbers as it runs.")
 
 
@@ -121,17 +118,17 @@ class OnUnlikeCards(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
             return func(*args, **kwargs)
         kind = self._device.type
-        before = _torchs(self._device).get(kind)
+        before = _torch_generators(self._device).get(kind)
         result = func(*args, **kwargs)  # attention has the tag too, for its dropout
         own = kwargs.get("generator")
-        if (own and own.device.type == kind) or _torchs(self._device).get(kind) != before:
+        if (own and own.device.type == kind) or _torch_generators(self._device).get(kind) != before:
             rejections.note(
                 "A patch draws noise, and unlike cards draw unlike numbers from a seed."
             )
         return result
 
 
-def _torchs(device: torch.device) -> dict[str, bytes]:
+def _torch_generators(device: torch.device) -> dict[str, bytes]:
     states = {"cpu": torch.get_rng_state()}
     if device.type in ("cuda", "xpu"):
         states[device.type] = torch.get_device_module(device).get_rng_state(device)

@@ -31,6 +31,7 @@ from ..protocol.messages import Serialized
 from ..tensors.views import as_bytes, empty_bytes, from_bytes
 from ..tensors.weights import Absent, take_apart
 from ..weights import dynamic_vram
+from .bulk import BulkWatch
 
 T = TypeVar("T")
 
@@ -42,6 +43,13 @@ VALUES = (
     torch.dtype, torch.device,
 )  # fmt: skip
 """What holds no code and never changes."""
+_NEVER_NAMED = frozenset({type(None), bool, int, float, str, bytes})
+_PLAIN = _NEVER_NAMED | {uuid.UUID, Tensor}
+"""The commonest types that hold no code. Testing for `numbers.Number` runs Python."""
+
+_IMPORTS = BulkWatch[None]()
+_IMPORTS.add(None, sys.modules)
+_imports_seen = 0
 
 
 class Writer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -57,11 +65,14 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
         """By a cell's `id`: that cell, kept alive, and the empty one that is written for it."""
 
     def persistent_id(self, obj: Any) -> Hashable | None:
-        if type(obj) is torch.device and obj == self._device:
+        kind = type(obj)
+        if kind is torch.device and obj == self._device:
             return "device"
-        return self._names.get(id(obj))
+        return None if kind in _NEVER_NAMED else self._names.get(id(obj))
 
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is Tensor:
+            return self.reduce_tensor(obj)
         if isinstance(obj, Absent):
             return _itself, (obj.fetched(),)
         if isinstance(obj, Tensor):
@@ -146,11 +157,13 @@ def opaque_objects(value: Any, label: str) -> Iterator[tuple[str, Any]]:
     """Yields all in `value` that may hold code or state, each with the path that leads to it."""
     if isinstance(value, dict):
         for key, inner in value.items():
-            yield from opaque_objects(inner, f"{label}[{key!r}]")
+            if type(inner) not in _PLAIN:
+                yield from opaque_objects(inner, f"{label}[{key!r}]")
     elif isinstance(value, list | tuple | set | frozenset):
         for inner in value:
-            yield from opaque_objects(inner, label)
-    elif not isinstance(value, (*VALUES, Tensor)):
+            if type(inner) not in _PLAIN:
+                yield from opaque_objects(inner, label)
+    elif type(value) not in _PLAIN and not isinstance(value, (Tensor, *VALUES)):
         yield label, value
 
 
@@ -194,16 +207,14 @@ def describe(code: Any) -> str:
 def node_code_by_value() -> Iterator[None]:
     """Workers cannot import ComfyUI's node modules, which it loads by path. So inside this, the
     code of their functions and classes is pickled along."""
-    already = cloudpickle.list_registry_pickle_by_value()
-    imported = tuple(map(id, list(sys.modules.values())))
-    modules = [m for m in _node_modules(imported, _node_folders()) if m.__name__ not in already]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
+    # The public functions take one module a call, and there are hundreds, at every step.
+    registry = cloudpickle.cloudpickle._PICKLE_BY_VALUE_MODULES
+    added = _node_modules(_imports_stamp(), _node_folders()) - registry
+    registry |= added
     try:
         yield
     finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
+        registry -= added
 
 
 def is_node_code(module: str) -> bool:
@@ -212,21 +223,28 @@ def is_node_code(module: str) -> bool:
     return _is_node_code(module, file, _node_folders())
 
 
+def _imports_stamp() -> int:
+    """A number that grows whenever `sys.modules` has changed."""
+    global _imports_seen
+    _imports_seen += len(_IMPORTS.changed())
+    return _imports_seen
+
+
 @functools.lru_cache(maxsize=1)
-def _node_modules(imported: tuple[int, ...], folders: tuple[str, ...]) -> list[ModuleType]:
-    """`imported` is the cache's key. A LoRA needs this for each block, and a patch in each step."""
-    return [
-        module
+def _node_modules(stamp: int, folders: tuple[str, ...]) -> frozenset[str]:
+    """`stamp` is the cache's key. A LoRA needs this for each block, and a patch in each step."""
+    return frozenset(
+        name
         for name, module in list(sys.modules.items())
         if type(module) is ModuleType and module.__name__ == name
         if _is_node_code(name, vars(module).get("__file__") or "", folders)
-    ]
+    )
 
 
 def _node_folders() -> tuple[str, ...]:
     import folder_paths  # it makes folders when it is imported, which no worker should do
 
-    return tuple(os.path.join(p, "") for p in folder_paths.get_folder_paths("custom_nodes"))
+    return tuple(folder_paths.folder_names_and_paths["custom_nodes"][0])
 
 
 def _bears_anothers_name(function: FunctionType) -> bool:
@@ -248,9 +266,11 @@ def _is_special_module(obj: Any) -> bool:
     return is_subclass and sys.modules.get(obj.__name__) is obj
 
 
+@functools.lru_cache(maxsize=1024)
 def _is_node_code(name: str, file: str, folders: tuple[str, ...]) -> bool:
     package = name.partition(".")[0]
-    return package != "shardweave" and (not package.isidentifier() or file.startswith(folders))
+    is_in_a_pack = file.startswith(tuple(os.path.join(folder, "") for folder in folders))
+    return package != "shardweave" and (not package.isidentifier() or is_in_a_pack)
 
 
 def tensor_from(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], device: Any) -> Tensor:

@@ -16,7 +16,7 @@ from torch.nn import Module
 from ..monkeypatch import StandIn
 from ..tensors.deferred import Deferred
 from ..weights.dynamic_vram import AIMDO_STATE
-from .identities import Identities, Mapped
+from .bulk import BulkWatch, Mapped
 from .mirror.watch import checksum, holds_the_same, is_equal_value
 from .serialize import VALUES, uncompiled
 from .verdict import Hook, NeedsStock
@@ -49,12 +49,22 @@ class Differences:
     compiled: list[Module] = field(default_factory=list)
     """The wrappers of `torch.compile` that have taken the place of modules."""
 
+    def __bool__(self) -> bool:
+        return bool(self.values or self.hooks or self.removed or self.compiled)
+
+    def add(self, other: Differences) -> None:
+        self.values.update(other.values)
+        self.hooks += other.hooks
+        self.removed += other.removed
+        self.compiled += other.compiled
+
 
 class _Inside:
     """What one attribute holds that can be changed in place."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
+        self.containers: list[Iterable[Any]] = []
         self.views: list[Iterable[Any]] = []
         self._tensors: list[Tensor] = []
         self._add(value, _DEEPEST)
@@ -80,12 +90,15 @@ class _Inside:
             if parts is None and type(value).__name__ != "module" and table is not None:
                 parts = table.values()
             if parts is not None and not isinstance(value, tuple):
+                self.containers.append(
+                    table if type(table) is dict and parts is not value else parts
+                )
                 self.views.append(parts)
             for part in parts or ():
                 self._add(part, depth - 1)
 
 
-class _Born:
+class _Original:
     def __init__(self, module: Module, is_root: bool) -> None:
         self.module = module
         self.kind = type(module)
@@ -103,77 +116,111 @@ class _Born:
 class Snapshot:
     def __init__(self, model: Module, network: Module) -> None:
         """The weights of the `network` are not compared here, beyond their names."""
-        self._born = {path: _Born(module, not path) for path, module in model.named_modules()}
-        self.modules = {path: born.module for path, born in self._born.items()}
+        self._originals = {
+            path: _Original(module, not path) for path, module in model.named_modules()
+        }
+        self.modules = {path: original.module for path, original in self._originals.items()}
         self._in_network = set(network.modules())
-        for born in self._born.values():
-            for name in _WEIGHTS if born.module in self._in_network else ():
-                born.tables[name] = {k: w is not None for k, w in born.tables[name].items()}
+        for original in self._originals.values():
+            for name in _WEIGHTS if original.module in self._in_network else ():
+                original.tables[name] = {k: w is not None for k, w in original.tables[name].items()}
         # ComfyUI makes the classes of quantized layers for each model, so no name leads to them.
-        kinds = {kind for born in self._born.values() for kind in born.kind.__mro__}
+        kinds = {kind for original in self._originals.values() for kind in original.kind.__mro__}
         self._local_classes = {k: dict(vars(k)) for k in kinds if "<locals>" in k.__qualname__}
-        self._identities = Identities()
-        views = self._identities.views
-        views.append(Mapped(type, list(self.modules.values())))
-        views += [vars(kind).values() for kind in self._local_classes]
-        self._with_tensors: list[_Inside] = []
-        for born in self._born.values():
-            views.append(vars(born.module).values())
-            views += [born.attributes[name].values() for name in _TABLES]
-            views += [view for inside in born.insides.values() for view in inside.views]
-            self._with_tensors += [each for each in born.insides.values() if each.tensor_marks()]
-        self._latest: tuple[Differences, list[object]] | None = None
+        self._order = {path: index for index, path in enumerate(self._originals)}
+        self._watch = BulkWatch[str | None]()
+        """Its keys are the modules' paths, and None for their classes."""
+        self._watch.add(None, Mapped(type, list(self.modules.values())))
+        for kind in self._local_classes:
+            self._watch.add(None, vars(kind))
+        self._with_tensors: list[tuple[str, _Inside]] = []
+        for path, original in self._originals.items():
+            self._watch.add(path, vars(original.module))
+            for name in _TABLES:
+                self._watch.add(path, original.attributes[name])
+            for inside in original.insides.values():
+                for container in inside.containers:
+                    self._watch.add(path, container)
+                self._with_tensors += [(path, inside)] if inside.tensor_marks() else []
+        self._marks: list[object] = [None] * len(self._with_tensors)
+        self._by_module: dict[str, Differences] = {}
+        self._latest = Differences()
 
     def differences(self) -> Differences:
-        marks: list[object] = [inside.tensor_marks() for inside in self._with_tensors]
-        if self._identities.have_changed() or not self._latest or marks != self._latest[1]:
-            self._latest = None
-            self._latest = (self._compare(), marks)
-        return self._latest[0]
+        """Only the modules that have been touched since the last call are compared again."""
+        touched = self._watch.changed()
+        for index, (path, inside) in enumerate(self._with_tensors):
+            if (marks := inside.tensor_marks()) != self._marks[index]:
+                self._marks[index] = marks
+                touched.add(path)
+        if touched:
+            try:
+                self._compare(touched)
+            except BaseException:
+                self._watch.forget()  # so that the next call meets the same fault
+                raise
+        return self._latest
 
     def overlook(self) -> None:
         """All that has been set since the latest comparison is ours."""
-        self._identities.have_changed()
+        self._watch.changed()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Encloses a run. What an earlier load of stock's has left on the layers is put aside,
         since the next load would set it anew."""
         aside = []
-        for born in self._born.values():
-            now = vars(born.module)
-            if not holds_the_same(now, born.attributes):
-                names = (k for k, _ in _set_since(now, born.attributes) if LOAD_STATE.fullmatch(k))
-                taken = {k: now.pop(k) for k in list(names) if not born.ignores(k)}
-                now.update({k: born.attributes[k] for k in taken.keys() & born.attributes})
+        for original in self._originals.values():
+            now = vars(original.module)
+            if not holds_the_same(now, original.attributes):
+                names = (
+                    k for k, _ in _set_since(now, original.attributes) if LOAD_STATE.fullmatch(k)
+                )
+                taken = {k: now.pop(k) for k in list(names) if not original.ignores(k)}
+                now.update({k: original.attributes[k] for k in taken.keys() & original.attributes})
                 aside.append((now, taken))
         try:
             yield
         finally:
-            self._latest = None
-            self._identities.forget()
+            self._by_module = {}
+            self._latest = Differences()
+            self._watch.forget()
             for now, taken in aside:
                 now.update(taken)
 
-    def _compare(self) -> Differences:
+    def _compare(self, touched: set[str | None]) -> None:
+        if None in touched:
+            self._require_stocks_classes()
+        for path in self._originals if None in touched else touched:
+            assert path is not None
+            if found := self._compare_module(path):
+                self._by_module[path] = found
+            else:
+                self._by_module.pop(path, None)
+        self._latest = Differences()
+        for path in sorted(self._by_module, key=self._order.__getitem__):
+            self._latest.add(self._by_module[path])
+
+    def _require_stocks_classes(self) -> None:
         for kind, before in self._local_classes.items():
             for name, value in _set_since(vars(kind), before):
-                if (callable(value) or not name.startswith("__")) and not _inherits(
-                    kind, name, value
-                ):
+                may_matter = callable(value) or not name.startswith("__")
+                if may_matter and not _inherits(kind, name, value):
                     raise NeedsStock(f"A node has replaced {kind.__name__}.{name}.", value)
+
+    def _compare_module(self, path: str) -> Differences:
         found = Differences()
-        for path, born in self._born.items():
-            prefix = f"{path}." if path else ""
-            now = vars(born.module)
-            if type(born.module) is not born.kind:
-                found.values[f"{prefix}__class__"] = type(born.module)
-            if not holds_the_same(now, born.attributes):
-                _note_attributes(found, prefix, born)
-            for name, inside in born.insides.items():
-                if now.get(name) is inside.value and inside.has_changed():
-                    found.values[prefix + name] = inside.value
-            _note_tables(found, path, born, born.module in self._in_network)
+        original = self._originals[path]
+        prefix = f"{path}." if path else ""
+        now = vars(original.module)
+        if type(original.module) is not original.kind:
+            found.values[f"{prefix}__class__"] = type(original.module)
+        if not holds_the_same(now, original.attributes):
+            _note_attributes(found, prefix, original)
+        for name, inside in original.insides.items():
+            if now.get(name) is inside.value and inside.has_changed():
+                found.values[prefix + name] = inside.value
+        _note_tables(found, path, original, original.module in self._in_network)
         return found
 
 
@@ -191,9 +238,9 @@ def _set_since(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> Iterator[tu
     return ((key, value) for key, value in now.items() if before.get(key, before) is not value)
 
 
-def _note_attributes(found: Differences, prefix: str, born: _Born) -> None:
-    now = vars(born.module)
-    before = born.attributes
+def _note_attributes(found: Differences, prefix: str, original: _Original) -> None:
+    now = vars(original.module)
+    before = original.attributes
     found.removed += [prefix + name for name in before.keys() - now.keys()]
     for name, value in _set_since(now, before):
         if name in _TABLES:  # as after `pop` on a list of blocks
@@ -201,15 +248,18 @@ def _note_attributes(found: Differences, prefix: str, born: _Born) -> None:
         is_equal = name in before and is_equal_value(before[name], value)
         is_ours = isinstance(value, StandIn)
         if not (
-            is_equal or is_ours or born.ignores(name) or is_own_method(born.module, name, value)
+            is_equal
+            or is_ours
+            or original.ignores(name)
+            or is_own_method(original.module, name, value)
         ):
             found.values[prefix + name] = value
 
 
-def _note_tables(found: Differences, path: str, born: _Born, is_in_network: bool) -> None:
+def _note_tables(found: Differences, path: str, original: _Original, is_in_network: bool) -> None:
     prefix = f"{path}." if path else ""
-    attributes = vars(born.module)
-    for table, before in born.tables.items():
+    attributes = vars(original.module)
+    for table, before in original.tables.items():
         now = attributes[table]
         if not now and not before:
             continue

@@ -11,13 +11,14 @@ import pkgutil
 import re
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import compress
 from operator import attrgetter
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from ..protocol.rejections import Place
-from .identities import Identities, Mapped
+from .bulk import BulkWatch, Mapped
 from .mirror.watch import holds_the_same
 from .serialize import VALUES, is_node_code, uncompiled
 
@@ -42,6 +43,9 @@ _OF_THE_PROCESS = re.compile(
 _LEFT_BY_DYNAMO = re.compile(r"__\w+_\d\w*|\w*_\d+_c\d+")
 """`torch.compile` keeps its graphs under such names, in the files that it has traced."""
 _CODE_AND_DEFAULTS = (attrgetter("__code__"), attrgetter("__defaults__"))
+
+_FUNCTIONS = ""
+"""The key under which all functions' code and defaults are watched."""
 
 REMOVED = object()
 
@@ -68,16 +72,33 @@ class Sweep:
         self._editable: dict[Place, tuple[Any, Any]] = {}
         """The functions and containers, each with its first contents."""
         self._functions: list[FunctionType] = []
-        self._identities = Identities()
-        self._identities.views += [Mapped(read, self._functions) for read in _CODE_AND_DEFAULTS]
+        self._function_places: list[Place] = []
+        self._watch = BulkWatch[str | Place]()
+        for read in _CODE_AND_DEFAULTS:
+            self._watch.add(_FUNCTIONS, Mapped(read, self._functions))
         self._imported = 0
+        self._edited: dict[str | Place, dict[Place, Entry]] = {}
+        """The functions and containers that have been edited in place, by the watch's key."""
+        self._replaced: dict[str, dict[Place, Entry]] = {}
+        """The names that lead to something else by now, by their module or class."""
         self._changed: Entries = {}
 
     def changed(self) -> Entries:
         """The names that are no longer as in `first`. It is the same object until that changes."""
         self._add_new_modules()
-        if self._identities.have_changed():
-            changed = dict(self._compare())
+        keys = self._watch.changed()
+        # No watch reaches inside a list or a dict that a node has put in place, or has filled.
+        if keys or any(map(_is_container, self._changed.values())):
+            for table in (self._edited, self._replaced):
+                keys.update(compress(table, table.values()))
+            for key in keys:
+                if isinstance(key, str) and key != _FUNCTIONS:
+                    self._replaced[key] = dict(self._replaced_in(key))
+                else:
+                    places = self._function_places if isinstance(key, str) else [key]
+                    self._edited[key] = dict(self._edited_among(places))
+            found = filter(None, (*self._edited.values(), *self._replaced.values()))
+            changed = {place: entry for some in found for place, entry in some.items()}
             if _identity(changed) != _identity(self._changed):
                 self._changed = changed
         return self._changed
@@ -98,7 +119,7 @@ class Sweep:
 
     def _add(self, key: str, owner: Any) -> None:
         self._owners[key] = (owner, dict(vars(owner)))
-        self._identities.views.append(vars(owner).values())
+        self._watch.add(key, vars(owner))
         module, _, qualified = key.partition(":")
         for name, value in self._owners[key][1].items():
             if entry := _entry((key, name), value):
@@ -114,31 +135,36 @@ class Sweep:
         value = entry.value
         if type(value) is FunctionType and place[0].startswith("comfy"):
             self._functions.append(value)
-        elif entry.is_setting and isinstance(value, list | set | dict):
-            self._identities.views.append(value.values() if isinstance(value, dict) else value)
+            self._function_places.append(place)
+        elif _is_container(entry):
+            for container in _containers_in(value):
+                self._watch.add(place, container)
         else:
             return
         self._editable[place] = (value, _contents(value))
 
-    def _compare(self) -> Iterator[tuple[Place, Entry]]:
-        for place, (value, before) in self._editable.items():
+    def _edited_among(self, places: Iterable[Place]) -> Iterator[tuple[Place, Entry]]:
+        for place in places:
+            value, before = self._editable[place]
             if _contents(value) != before and (entry := _entry(place, value)):
                 yield place, entry._replace(can_be_sent=entry.is_setting)
-        for key, (owner, before) in self._owners.items():
-            now = vars(owner)
-            if holds_the_same(now, before):
+
+    def _replaced_in(self, key: str) -> Iterator[tuple[Place, Entry]]:
+        owner, before = self._owners[key]
+        now = vars(owner)
+        if holds_the_same(now, before):
+            return
+        for name in {*now, *before}:
+            value = now.get(name, REMOVED)
+            if value is before.get(name, REMOVED):
                 continue
-            for name in {*now, *before}:
-                value = now.get(name, REMOVED)
-                if value is before.get(name, REMOVED):
-                    continue
-                if name not in before and _is_inherited(owner, name, value):
-                    continue
-                if name in before and _is_class_named(value, f"{key}:{name}"):
-                    # It is defined anew, and its mark or its pickle would lead to the first.
-                    yield (key, name), Entry(value, id(value), False, can_be_sent=False)
-                elif entry := _entry((key, name), value, is_new=True):
-                    yield (key, name), entry
+            if name not in before and _is_inherited(owner, name, value):
+                continue
+            if name in before and _is_class_named(value, f"{key}:{name}"):
+                # It is defined anew, and its mark or its pickle would lead to the first.
+                yield (key, name), Entry(value, id(value), False, can_be_sent=False)
+            elif entry := _entry((key, name), value, is_new=True):
+                yield (key, name), entry
 
 
 def differing(marks: Mapping[Place, int]) -> dict[Place, bool]:
@@ -247,6 +273,17 @@ def _plain_text(value: Any) -> str | None:
             return None
         texts.append(text)
     return f"[{','.join(sorted(texts) if kind in (set, frozenset) else texts)}]"
+
+
+def _is_container(entry: Entry) -> bool:
+    return entry.is_setting and type(entry.value) in (list, set, dict)
+
+
+def _containers_in(value: Any) -> Iterator[Any]:
+    if type(value) in (list, set, dict):
+        yield value
+        for part in value.values() if type(value) is dict else value:
+            yield from _containers_in(part)
 
 
 def _contents(value: Any) -> list[int]:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..changes.bulk import BulkWatch
 from ..changes.mirror.watch import checksum
 from ..changes.verdict import NeedsStock
 from ..errors import AbsentWeightError
@@ -36,6 +37,12 @@ class HostLayers:
         self._keys: dict[Module, list[str]] = defaultdict(list)
         for key, slot in slots.items():
             self._keys[slot.module].append(key)
+        self._tables = BulkWatch[Module]()
+        for module in self._keys:
+            self._tables.add(module, module._parameters)
+            self._tables.add(module, module._buffers)
+        self._replaced: dict[str, Tensor] = {}
+        """The weights that nodes have put in the slots during the run."""
         self._source = _Source(slots)
         self._absent: dict[str, Tensor] = {}
         self._device: torch.device | None = None
@@ -62,6 +69,7 @@ class HostLayers:
         slots = self._slots.items()
         self.lent = {k: s.get() for k, s in slots if k not in edited and s.peek() is not None}
         self._ours = {}
+        self._tables.forget()
         self._source.fetch = StandIn(self._fetch, run)
         self._source.first = self.lent
         for key in self.lent:
@@ -80,6 +88,8 @@ class HostLayers:
                 self._source.fetch = None
                 self._source.first = {k: t for k, t in self.lent.items() if type(t) is not Absent}
                 self._ours = {}
+                self._replaced = {}
+                self._tables.forget()
                 self._read = {}
                 self._patches = WeightPatches()
 
@@ -97,14 +107,14 @@ class HostLayers:
 
     def changed(self) -> dict[str, Tensor]:
         """The weights that nodes have written to or replaced during the run, by key."""
-        now = ((key, self._slots[key].peek()) for key in self._ours)
-        put = {
-            key: tensor
-            for key, tensor in now
-            if tensor is not None and tensor is not self._ours[key]
-            if tensor is not self._absent[key] and tensor is not self.lent[key]
-        }
-        return {**self._written(), **put}
+        for module in self._tables.changed():
+            for key in self._ours.keys() & self._keys[module]:
+                tensor = self._slots[key].peek()
+                known = (self._ours[key], self._absent[key], self.lent[key])
+                self._replaced.pop(key, None)
+                if tensor is not None and id(tensor) not in map(id, known):
+                    self._replaced[key] = tensor
+        return {**self._written(), **self._replaced}
 
     @contextmanager
     def without_leaving(self) -> Iterator[None]:

@@ -26,6 +26,8 @@ class ReplacedCode:
         self._from_the_start: dict[Place, Entry] = {}
         self._later: dict[tuple[Place, int], bool] = {}
         """For each mark that a place has had since, whether the workers' is another."""
+        self._latest: tuple[Entries | None, Entries] = (None, {})
+        """The latest question to `differing`, and its answer."""
 
     def changed(self) -> Entries:
         """Stands for the present state of this process. It asks no worker."""
@@ -39,7 +41,8 @@ class ReplacedCode:
         )
 
     def differing(self, changed: Entries) -> Entries:
-        """All that the running workers have otherwise than this process had in that state."""
+        """All in which the running workers differ from that state of this process. It is the
+        same object until that changes."""
         if self._generation != self._pool.generation:
             self._generation = self._pool.generation
             self._asked = 0
@@ -55,11 +58,15 @@ class ReplacedCode:
                 p: entry for p, entry in found.items() if is_alike or is_from_a_node(entry.value)
             }
             self._asked = len(first)
+        elif changed is self._latest[0]:
+            return self._latest[1]
         if new := {p: entry for p, entry in changed.items() if (p, entry.mark) not in self._later}:
             found = self._compare(new)
             self._later |= {(place, entry.mark): place in found for place, entry in new.items()}
         since = {p: entry for p, entry in changed.items() if self._later[p, entry.mark]}
-        return {p: entry for p, entry in self._from_the_start.items() if p not in changed} | since
+        untouched = {p: entry for p, entry in self._from_the_start.items() if p not in changed}
+        self._latest = (changed, untouched | since)
+        return self._latest[1]
 
     def _compare(self, entries: Entries) -> dict[Place, Entry]:
         marks = {place: entry.mark for place, entry in entries.items()}

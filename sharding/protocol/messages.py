@@ -47,7 +47,7 @@ class Serialized(Generic[T]):
 class Surroundings:
     """What ComfyUI's process has around its models, where a worker may have it otherwise."""
 
-    torch_flags: dict[str, Any]
+    torch_flags: tuple[Any, ...]
     variables: dict[str, str | None]
     """Those of the environment that have changed since the workers started."""
     values: Serialized[dict[Place, Any]] | None = None

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ...changes.applier import UNSET, restore
-from ...changes.mirror.watch import Edit, holds_the_same, is_equal_value
+from ...changes.bulk import BulkWatch
+from ...changes.mirror.watch import Edit, is_equal_value
 from ...changes.snapshot import is_own_method
 from ...weights.structure import code_owners
 from .messages import NETWORK
@@ -19,20 +20,31 @@ class ModelEdits:
     def __init__(self, network: torch.nn.Module) -> None:
         classes = {k: v for k, v in code_owners(network).items() if isinstance(v, type)}
         self._editable: dict[str, Any] = {**dict(network.named_modules(prefix=NETWORK)), **classes}
+        self._watch = BulkWatch[str]()
+        for key, owner in self._editable.items():
+            self._watch.add(key, vars(owner))
+        self._before: dict[str, dict[str, Any]] = {}
+        """Each owner's attributes when the latest call began."""
+
+    def end_run(self) -> None:
+        self._watch.forget()
+        self._before = {}
 
     @contextmanager
     def taking_edits(self, edits: dict[Hashable, Edit]) -> Iterator[None]:
         """Moves into `edits` what is set inside on the modules and their classes. ComfyUI's model
         then holds it, where the patch's node may look for it, and sends it with the next call."""
-        before = [dict(vars(owner)) for owner in self._editable.values()]
+        for key in self._watch.changed():
+            self._before[key] = dict(vars(self._editable[key]))
         try:
             yield
         finally:
-            for (key, owner), attributes in zip(self._editable.items(), before, strict=True):
-                if not holds_the_same(vars(owner), attributes):
-                    edit = _take_edit(owner, attributes)
-                    if edit.values or edit.removed:
-                        edits[key] = edit
+            for key in sorted(self._watch.changed()):
+                owner = self._editable[key]
+                edit = _take_edit(owner, self._before[key])
+                self._before[key] = dict(vars(owner))
+                if edit.values or edit.removed:
+                    edits[key] = edit
 
 
 def _take_edit(owner: Any, before: dict[str, Any]) -> Edit:

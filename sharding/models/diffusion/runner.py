@@ -119,6 +119,7 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
 
     def end_run(self) -> None:
         self._cache.end_run()
+        self._edits.end_run()
         self._empty_models_caches()
 
     def _update_cache(self, inputs: ForwardInputs) -> None:
