@@ -212,6 +212,7 @@ def sizes_of(header: Header) -> ModelSizes:
         aside_parameters=aside_parameters_of(by_key),
         attention_width=attention_width,
         projections=projections_of({**norms, **by_key}),
+        matrices=len(by_key),
     )
 
 

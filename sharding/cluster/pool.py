@@ -348,4 +348,5 @@ def machine_of(profiles: Sequence[DeviceProfile], hosts: Sequence[str]) -> Machi
         links=links,
         workers_per_host=math.gcd(*Counter(hosts).values()),
         ram_speed=min(profile.ram_speed for profile in profiles),
+        python=max((p.python for p in profiles), key=lambda cost: cost.operation_seconds),
     )

@@ -49,6 +49,8 @@ class TokenGroups:
     """Whether Ulysses and Ring round what they send."""
     staggers: bool = False
     """Whether Ulysses staggers its first and last chunk."""
+    sends_in_chunks: bool = True
+    """Without this all heads travel at once, which costs Python least."""
 
     def without_ring(self) -> TokenGroups:
         """The same workers as one Ulysses group, in which a kernel sees the whole sequence."""

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..layout.shares import divide_heads, head_chunk_count, head_shares, ulysses_group_shares
+from ..layout.shares import divide_heads, head_shares, ulysses_group_shares
+from . import python_time
 from .inputs import Link, Machine, ModelSizes, Workload
 from .placement import BlockPlacement, Placement
 from .schedule import WIDENING_TOKENS, ExchangeCost, Schedule
@@ -31,11 +32,14 @@ _SHARING_MARGIN = 2
 def seconds(
     machine: Machine, sizes: ModelSizes, work: Workload, schedule: Schedule, placement: Placement
 ) -> float:
+    """The time of one call. A GPU cannot end it sooner than Python can launch it."""
     gathering = gathering_seconds(machine, placement, schedule.lone_worker(placement))
     times = (_slowest(machine, sizes, work, schedule, r) for r in schedule.busy_replicas)
     # Gathers hide behind the rest, but share the link with attention.
     slowest = max(max(time.total, time.on_link + gathering) for time in times)
-    return slowest + _CONTENTION * gathering
+    device = slowest + _CONTENTION * gathering
+    python = python_time.seconds(machine, sizes, work, schedule, placement)
+    return max(device, python) if machine.python.runs_ahead else device + python
 
 
 def gathering_seconds(
@@ -118,8 +122,8 @@ def _slowest(
     by_group = ulysses_group_shares(shares, ulysses)
     heads = [len(some) for some in divide_heads(sizes.heads, head_shares(shares, ulysses))]
     width = sizes.attention_width or sizes.width
-    sequence_bytes = rows * work.tokens * width * sizes.wire_itemsize
-    chunks = head_chunk_count(min(heads), sequence_bytes / ring / sizes.heads)
+    sequence_bytes = schedule.sequence_bytes(sizes, work)
+    chunks = schedule.head_chunks(sizes, work, min(heads))
     overlap = 1 - 1 / chunks
     attention_operations = 4 * blocks * rows * work.tokens**2 * width
     operations_per_token = 2 * (sizes.parameters - sizes.aside_parameters)

@@ -10,9 +10,10 @@ from .search import Decision, Unused
 
 
 def explain(decision: Decision, machine: Machine, layout: Layout, work: Workload) -> str:
+    pace = ", at the pace of Python" if decision.waits_for_python else ""
     return (
         f"{_degrees(decision, machine, layout, work)}; {_weights(decision, layout)}. "
-        f"Predicted: {decision.speed_up:.1f}x one device."
+        f"Predicted: {decision.speed_up:.1f}x one device{pace}."
     )
 
 
@@ -44,6 +45,8 @@ def _why_unused(decision: Decision, machine: Machine, work: Workload) -> str:
             f"since the link is too slow, at {speed:.2g} GB/s, for a split of {work.tokens:,} "
             "tokens to pay"
         )
+    if decision.unused is Unused.PYTHON:
+        return "since Python could not launch a step this short any faster on more of them"
     if decision.unused is Unused.MEMORY:
         return "since more of them would run out of memory"
     if decision.unused is Unused.NO_GAIN:

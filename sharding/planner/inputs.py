@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 from .projections import Projections
@@ -28,6 +28,14 @@ class Link:
 
 
 @dataclass(frozen=True)
+class PythonCost:
+    operation_seconds: float = 0
+    """What Python takes to launch one operation of an unsplit model."""
+    runs_ahead: bool = True
+    """Whether it launches the next while the device computes. On a CPU the two times add up."""
+
+
+@dataclass(frozen=True)
 class Machine:
     speeds: tuple[float, ...]
     """Each worker's matrix multiplication, in operations a second."""
@@ -37,6 +45,7 @@ class Machine:
     """How many neighbouring workers are sure to be on one host."""
     ram_speed: float = 12e9
     """Bytes a second from RAM to a device."""
+    python: PythonCost = field(default_factory=PythonCost)
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,8 @@ class ModelSizes:
     """That of all heads together, where it is known."""
     projections: Projections = _NO_PROJECTIONS
     """The layers that a worker can compute by heads."""
+    matrices: int = 0
+    """How many of the blocks' weights are matrices or kernels. Python's cost grows with them."""
 
 
 def width_of(shapes: Iterable[Sequence[int]]) -> int:
@@ -99,6 +110,9 @@ class Workload:
     """Whether some weight takes its LoRAs at each use, as an encoded one does."""
     may_trace: bool = False
     """Whether the blocks may be traced. A patch that runs on the workers rules that out."""
+    is_compiled: bool = False
+    needs_all_rows: bool = False
+    """Whether replicas share a batch as split tensors, since a patch may look at all of it."""
     may_gather: bool = False
     """Whether a patch may need all tokens inside a block."""
     keeps_full_length: bool = False

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..layout import Degrees
-from ..layout.shares import Shares
-from .inputs import Workload
+from ..layout.shares import Shares, head_chunk_count
+from .inputs import ModelSizes, Workload
 from .placement import Placement
 
 WIDENING_TOKENS = 128
@@ -52,6 +52,8 @@ class Schedule:
     layers: LayerSplit = _BY_TOKENS
     staggers: bool = False
     """Whether Ulysses hides more of its exchange, for the price of two more kernels."""
+    sends_in_chunks: bool = True
+    """Whether heads travel while others compute. Each chunk costs Python another exchange."""
     traces: bool = False
     """Whether the split blocks are traced, since Python would otherwise hold up the step."""
 
@@ -63,6 +65,16 @@ class Schedule:
         """The rows of the busiest replica."""
         pairs = zip(work.rows, self.parts, strict=True)
         return max(math.ceil(rows / parts) for rows, parts in pairs)
+
+    def sequence_bytes(self, sizes: ModelSizes, work: Workload) -> int:
+        """The size of the busiest replica's queries, as they are sent."""
+        width = sizes.attention_width or sizes.width
+        return self.most_rows(work) * work.batch * work.tokens * width * sizes.wire_itemsize
+
+    def head_chunks(self, sizes: ModelSizes, work: Workload, heads: int) -> int:
+        """In how many chunks attention exchanges a worker's `heads`."""
+        head_bytes = self.sequence_bytes(sizes, work) / self.degrees.ring / sizes.heads
+        return head_chunk_count(heads, head_bytes) if self.sends_in_chunks else 1
 
     @property
     def busy_workers(self) -> int:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from ..layout import Degrees, Layout, divisors
-from . import activations, costs
-from .inputs import Link, Machine, ModelSizes, Room, TokenSplit, Workload
+from . import activations, costs, python_time
+from .inputs import Link, Machine, ModelSizes, PythonCost, Room, TokenSplit, Workload
 from .placement import Placement
 from .schedule import LayerSplit, Schedule
 
@@ -31,6 +31,7 @@ class Unused(Enum):
     INDIVISIBLE = "indivisible"
     MEMORY = "memory"
     LINK = "link"
+    PYTHON = "python"
     NO_GAIN = "no gain"
 
 
@@ -44,6 +45,13 @@ class Decision:
     speed_up: float = 1.0
     """The prediction over the best device alone, which streams from RAM what does not fit."""
     unused: Unused | None = None
+    python_seconds: float = 0
+    """The part of `seconds` for which a worker's Python is busy."""
+
+    @property
+    def waits_for_python(self) -> bool:
+        """Whether the GPUs could compute the step sooner than Python launches it."""
+        return 0 < self.seconds <= self.python_seconds
 
     @property
     def lacking(self) -> float:
@@ -87,11 +95,13 @@ def choose(
         return *lack_of_memory(option), settled and option.placement != present
 
     def predict(schedule: Schedule, placement: Placement, rooms: Sequence[float]) -> Decision:
+        schedule, seconds = _sparing_python(machine, sizes, work, schedule, placement)
         return Decision(
             schedule=schedule,
             placement=placement,
-            seconds=costs.seconds(machine, sizes, work, schedule, placement),
+            seconds=seconds,
             shortfall=placement.shortfall(rooms, schedule.lone_worker(placement)),
+            python_seconds=python_time.seconds(machine, sizes, work, schedule, placement),
         )
 
     shared_placement = functools.cache(functools.partial(_shared_placement, machine, sizes, layout))
@@ -109,7 +119,7 @@ def choose(
                 option = staying
         options.append(option)
 
-    best = min(_fastest(options, obstacles), key=lambda o: _awkwardness(o.schedule, sizes, work))
+    best = min(_fastest(options, obstacles), key=lambda o: _awkwardness(o, sizes, work))
     if present and best.schedule.busy_workers == 1 and not best.schedule.has_lone_worker(present):
         # All weights would go to another card, for the little that it has more room.
         in_place = (o for o in options if o.schedule.has_lone_worker(present))
@@ -193,6 +203,29 @@ def _with_layer_splits(
             yield replace(option, staggers=staggers)
 
 
+def _sparing_python(
+    machine: Machine, sizes: ModelSizes, work: Workload, schedule: Schedule, placement: Placement
+) -> tuple[Schedule, float]:
+    """Has the schedule trace its blocks, or send all heads at once, where that pays. Returns its
+    predicted time too."""
+
+    def timed(option: Schedule) -> tuple[Schedule, float]:
+        seconds = costs.seconds(machine, sizes, work, option, placement)
+        if option.degrees.ring == 1 < option.degrees.ulysses:
+            at_once = replace(option, sends_in_chunks=False, staggers=False)
+            sooner = costs.seconds(machine, sizes, work, at_once, placement)
+            if sooner * _TIE < seconds:
+                return at_once, sooner
+        return option, seconds
+
+    cached, cached_seconds = timed(schedule)
+    if work.may_trace and schedule.degrees.tokens > 1:
+        traced, traced_seconds = timed(replace(schedule, traces=True))
+        if python_time.tracing_pays(cached_seconds, traced_seconds):
+            return traced, traced_seconds
+    return cached, cached_seconds
+
+
 def _allowed_degrees(machine: Machine, layout: Layout, work: Workload) -> list[Degrees]:
     if work.split is TokenSplit.NONE:
         return [Degrees(replicas=layout.workers, ring=1, ulysses=1)]
@@ -274,19 +307,39 @@ def _why_unused(
     """`wider` are the options that fit as well, and keep more workers busy."""
     if not wider:
         return Unused.MEMORY
-    ideal = replace(machine, links=dict.fromkeys(machine.links, Link(speed=math.inf, latency=0)))
-    seconds = min(costs.seconds(ideal, sizes, work, o.schedule, o.placement) for o in wider)
-    return Unused.LINK if seconds * _TIE < best.seconds else Unused.NO_GAIN
+
+    def fastest(ideal: Machine, options: Sequence[Decision]) -> float:
+        return min(costs.seconds(ideal, sizes, work, o.schedule, o.placement) for o in options)
+
+    free_python = replace(machine, python=PythonCost())
+    without_python = fastest(free_python, [best])
+    if machine != free_python and fastest(free_python, wider) * _TIE < without_python:
+        return Unused.PYTHON
+    free_links = dict.fromkeys(machine.links, Link(speed=math.inf, latency=0))
+    if fastest(replace(free_python, links=free_links), wider) * _TIE < without_python:
+        return Unused.LINK
+    return Unused.NO_GAIN
 
 
-def _awkwardness(schedule: Schedule, sizes: ModelSizes, work: Workload) -> tuple[int, ...]:
-    """Rows are plainer than tokens where they divide, and Ulysses than Ring where the heads do."""
+def _awkwardness(option: Decision, sizes: ModelSizes, work: Workload) -> tuple[int, ...]:
+    """Breaks a tie. A wider split is of no use where the GPUs wait for Python. Otherwise rows are
+    plainer than tokens where they divide, and Ulysses is plainer than Ring where the heads do."""
+    schedule = option.schedule
     degrees = schedule.degrees
+    waiting = degrees.tokens - 1 if option.waits_for_python else 0
     idle_replicas = degrees.replicas - len(schedule.busy_replicas)
     uneven_rows = any(rows % parts for rows, parts in zip(work.rows, schedule.parts, strict=True))
     uneven_heads = sizes.heads % degrees.ulysses > 0
     by_heads = schedule.layers.sends_hidden_state
-    return idle_replicas, uneven_rows, -degrees.replicas, uneven_heads, degrees.ring, by_heads
+    return (
+        waiting,
+        idle_replicas,
+        uneven_rows,
+        -degrees.replicas,
+        uneven_heads,
+        degrees.ring,
+        by_heads,
+    )
 
 
 def _one_device_seconds(machine: Machine, sizes: ModelSizes, work: Workload, room: Room) -> float:

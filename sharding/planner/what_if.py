@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..errors import LayoutError
 from ..layout import Layout, divisors
 from .explain import explain
-from .inputs import Link, Machine, ModelSizes, Room, Workload
+from .inputs import Link, Machine, ModelSizes, PythonCost, Room, Workload
 from .search import Decision, choose
 
 _RESERVE = 1.2 * 2**30
@@ -26,6 +26,8 @@ class HypotheticalMachine:
     hosts: int = 1
     network: float = 1.2
     """Gigabytes a second between hosts."""
+    operation_seconds: float = 10e-6
+    """An estimate of what Python takes to launch one operation on a GPU."""
 
     def __post_init__(self) -> None:
         cards = len(self.gibibytes)
@@ -45,13 +47,22 @@ class HypotheticalMachine:
             speeds=speeds * (cards // len(speeds)),
             links={size: far if per_host % size else near for size in divisors(cards)[1:]},
             workers_per_host=per_host,
+            python=PythonCost(self.operation_seconds),
         )
 
-    def predict(self, sizes: ModelSizes, tokens: int, rows: int) -> tuple[Decision, str]:
+    def predict(
+        self, sizes: ModelSizes, tokens: int, rows: int, may_trace: bool = True
+    ) -> tuple[Decision, str]:
         """Returns the planner's decision, and its reason."""
         layout = Layout(tuple(f"cuda:{index}" for index in range(len(self.gibibytes))))
         row_bytes = _ACTIVATIONS * tokens * sizes.width * sizes.wire_itemsize
-        work = Workload(rows=(rows,), tokens=tokens, row_bytes=row_bytes, may_split_heads=True)
+        work = Workload(
+            rows=(rows,),
+            tokens=tokens,
+            row_bytes=row_bytes,
+            may_trace=may_trace,
+            may_split_heads=True,
+        )
         free = tuple(size * 2**30 - _RESERVE for size in self.gibibytes)
         decision = choose(self.machine, sizes, layout, work, Room(free, reserve=_RESERVE))
         return decision, explain(decision, self.machine, layout, work)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NewType, SupportsIndex, TypeVar
 
-from ..planner.inputs import Link, Machine
+from ..planner.inputs import Link, Machine, PythonCost
 from ..planner.schedule import Schedule
 from .cancel import never
 from .loopback import Address
@@ -114,6 +114,7 @@ class DeviceProfile:
     speed: float
     links: dict[int, Link]
     ram_speed: float = Machine.ram_speed
+    python: PythonCost = field(default_factory=PythonCost)
 
 
 @dataclass(frozen=True)

@@ -191,6 +191,7 @@ class Skeleton:
             aside_parameters=aside_parameters_of(by_key),
             attention_width=attention_width_of(by_key),
             projections=projections_of(by_key),
+            matrices=sum(len(shape) > 1 for key, shape in by_key.items() if key.endswith("weight")),
         )
 
     def _follow_dynamic_vram(self) -> None:

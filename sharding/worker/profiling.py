@@ -1,4 +1,4 @@
-"""Measures a worker's device and links for the planner, and its calls for the status route."""
+"""Measures a worker's device, Python and links for the planner, and its calls for the status."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable
 
 import torch
+from torch import nn
 
 from ..errors import SetupError
 from ..layout import divisors
 from ..parallel.group import Group
 from ..parallel.mesh import Mesh
 from ..parallel.stopwatch import Stopwatch
-from ..planner.inputs import Link
+from ..planner.inputs import Link, PythonCost
 from ..protocol.messages import BACKEND_SETTING, CallCost
 from ..tensors.pinned import PinnedRam
 
@@ -68,6 +69,17 @@ def speed(device: torch.device) -> float:
     while device.type != "cpu" and time.perf_counter() < awake:
         seconds = min(seconds, multiply())
     return 2 * side**3 / seconds
+
+
+def python_cost(device: torch.device) -> PythonCost:
+    """Times a stack of layers so narrow that launching them is all of their cost."""
+    width = 16
+    with torch.random.fork_rng(devices=[]):
+        layers = [nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, width)]
+    stack = nn.Sequential(*layers * 25).to(device)
+    tokens = torch.ones(1, 8, width, device=device)
+    seconds = best_of(10, lambda: stack(tokens), device)
+    return PythonCost(operation_seconds=seconds / len(stack), runs_ahead=device.type != "cpu")
 
 
 def ram_speed(device: torch.device, pin_limit: float) -> float:

@@ -6,6 +6,7 @@ import gc
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import comfy.model_management
@@ -73,12 +74,13 @@ class Worker(WorkerApi):
         degrees = call.schedule.degrees
         busy = call.schedule.busy_replicas
         shares_rows = call.is_one_program and len(busy) > 1
+        # Before the first gather is launched: see Note [Collective order].
+        groups = self.mesh.token_groups(
+            degrees, call.schedule.shares, call.fp8_wire, call.schedule.staggers
+        )
         assignment = Assignment(
             replica=self.mesh.rank // degrees.tokens,
-            # Before the first gather is launched: see Note [Collective order].
-            groups=self.mesh.token_groups(
-                degrees, call.schedule.shares, call.fp8_wire, call.schedule.staggers
-            ),
+            groups=replace(groups, sends_in_chunks=call.schedule.sends_in_chunks),
             rows=self.mesh.row_group(degrees, busy) if shares_rows else None,
         )
         meter = profiling.CallMeter(self.mesh)
@@ -94,6 +96,7 @@ class Worker(WorkerApi):
     def profile(self) -> DeviceProfile:
         speed = profiling.speed(self.device)  # first, since an idle card slows its PCIe link too
         ram_speed = profiling.ram_speed(self.device, comfy.model_management.MAX_PINNED_MEMORY)
+        python = profiling.python_cost(self.device)
         self.mesh.may_pin = comfy.model_management.MAX_PINNED_MEMORY > 0
         links = profiling.choose_links(self.mesh)
         name = "CPU"
@@ -107,6 +110,7 @@ class Worker(WorkerApi):
             speed=speed,
             links=links,
             ram_speed=ram_speed,
+            python=python,
         )
 
     def fast_formats(self) -> list[str]:

@@ -28,6 +28,7 @@ def rooms(comfy):
     comfy.probe("limit_memory", room=None)
     comfy.request("/speeds", [3e10] * 2)
     comfy.request("/link", 1e10)
+    comfy.request("/python", 0)
     comfy.request("/names", ["CPU"] * 2)
 
 
@@ -68,6 +69,16 @@ def test_a_card_that_is_better_off_alone_gathers_nothing(comfy, rooms):
     result = comfy.compare(DEEP, None)
     assert result.identical
     assert (result.degrees, result.call["gathered_bytes"]) == ({}, 0)
+
+
+def test_a_step_that_python_holds_up_is_split_only_if_the_layout_says_so(comfy, rooms):
+    comfy.request("/python", 1e-3)
+    automatic = comfy.compare(WAN, cpus(2))
+    assert automatic.identical and automatic.degrees == {}
+    assert "on 1 of 2 workers, since Python could not" in automatic.call["reason"]
+    assert "1 of 2 workers idled, since a step is so short" in automatic.job.log
+    given = comfy.compare(WAN, ULYSSES)
+    assert given.error <= BOUND and given.degrees == {"ulysses": 2}
 
 
 @pytest.mark.by_default("1.0-degrees0-1")

@@ -1,6 +1,7 @@
 """Split attention equals unsplit attention, for seeded random sizes, masks and layouts."""
 
 import random
+from dataclasses import replace
 
 import comfy.ldm.modules.attention
 import pytest
@@ -133,9 +134,9 @@ def test_attention_runs_while_the_next_part_travels(degrees, name, merges, expec
     assert found == [expected] * 3
 
 
-def staggered_events(mesh, heads, wrap):
+def staggered_events(mesh, heads, wrap, **options):
     """Each worker has 4 tokens. An event is the queries that a kernel gets, or the heads sent."""
-    groups = mesh.token_groups(Degrees(1, 1, 3), staggers=True)
+    groups = replace(mesh.token_groups(Degrees(1, 1, 3), staggers=True), **options)
     events = []
     shares_module._CHUNK_BYTES = 1
     exchange = groups.ulysses.exchange
@@ -165,6 +166,13 @@ def test_staggering_hides_the_first_queries_and_the_last_outputs_of_a_plain_kern
     rest = "wait3 attend12 send1 wait3 attend8 send1 attend4 wait1 wait1 wait1"
     one_chunk = "send3 wait3 attend8 send1 attend4 wait1"
     assert found == [[f"{first} {rest}", one_chunk, "send3 wait3 attend12 send1 wait1"]] * 3
+
+
+def test_heads_that_are_not_sent_in_chunks_travel_at_once():
+    def events(mesh):
+        return staggered_events(mesh, 9, Plain, staggers=False, sends_in_chunks=False)
+
+    assert run_on_workers(events, 3) == ["send9 wait9 attend12 send3 wait3"] * 3
 
 
 @pytest.mark.parametrize(

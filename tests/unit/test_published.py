@@ -8,6 +8,8 @@ import pytest
 
 from shardweave.sharding.checkpoint.containers import read_header
 from shardweave.sharding.checkpoint.report import sizes_of
+from shardweave.sharding.planner import python_time
+from shardweave.sharding.planner.search import Unused
 from shardweave.sharding.planner.what_if import HypotheticalMachine
 from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.setup.workbench import ROOT
@@ -20,6 +22,10 @@ SHAPES = {
     "Wan 14B": files.wan_14b,
     "FLUX.1": functools.partial(
         synthetic.flux2, 3072, 19, 38, global_modulation=False, mlp_silu_act=False, mlp_ratio=4.0
+    ),
+    "Krea 2": files.krea2,
+    "Qwen-Image": functools.partial(
+        synthetic.shapes_of, "comfy.ldm.qwen_image.model.QwenImageTransformer2DModel"
     ),
 }
 RAM_SPEED = 25
@@ -68,11 +74,16 @@ def test_only_the_layers_that_a_token_passes_count_as_its_work(sizes):
     assert (sizes["H3"].width, sizes["H3"].attention_width, sizes["H3"].heads) == (5376, 7168, 56)
 
 
+def teraflops_of(model, tokens, seconds):
+    """The speed of a card that takes so long for one row."""
+    linear = 2 * (model.parameters - model.aside_parameters) * tokens
+    attention = 4 * len(model.blocks) * tokens**2 * model.attention_width
+    return (linear + attention) / seconds / 1e12
+
+
 def predict(report, model):
     """Returns the link and the speed-up. A card is as fast as the report's time on one says."""
-    linear = 2 * (model.parameters - model.aside_parameters) * report.tokens
-    attention = 4 * len(model.blocks) * report.tokens**2 * model.attention_width
-    teraflops = report.rows * (linear + attention) / report.one_card_seconds / 1e12
+    teraflops = teraflops_of(model, report.tokens, report.one_card_seconds / report.rows)
     link = report.link or RAM_SPEED / report.cards
     machine = HypotheticalMachine((report.gibibytes,) * report.cards, (teraflops,), link)
     return link, machine.predict(model, report.tokens, report.rows)[0].speed_up
@@ -95,3 +106,36 @@ def test_each_prediction_is_within_15_percent_and_the_docs_hold_them(sizes):
         rows.append(f"| {' | '.join(cells)} |")
     table = "\n".join(rows)
     assert table in (ROOT / "docs/performance.md").read_text(encoding="utf-8"), f"Put in:\n{table}"
+
+
+def on_fast_cards(model, cards, may_trace):
+    """The planner's choice for a picture whose step takes one card 0.2 s."""
+    machine = HypotheticalMachine((80,) * cards, (teraflops_of(model, 4_608, 0.2),), link=350)
+    return machine.predict(model, 4_608, 1, may_trace)
+
+
+@pytest.mark.parametrize("name", ["Krea 2", "Qwen-Image"])
+def test_a_short_step_is_not_split_below_the_time_of_python(sizes, name):
+    model = sizes[name]
+    unsplit = python_time.operations(model) * HypotheticalMachine.operation_seconds
+    cached, reason = on_fast_cards(model, 8, may_trace=False)
+    assert (cached.schedule.traces, cached.unused) == (False, Unused.PYTHON)
+    assert f"on {cached.schedule.busy_workers} of 8 workers, since Python could not" in reason
+    traced, _ = on_fast_cards(model, 8, may_trace=True)
+    assert traced.schedule.traces
+    assert python_time.TRACED_FACTOR * unsplit < traced.seconds < cached.seconds
+
+
+def test_the_docs_hold_the_predictions_for_short_steps(sizes):
+    def cell(name, cards, may_trace):
+        decision, _ = on_fast_cards(sizes[name], cards, may_trace)
+        form = ", traced" if decision.schedule.traces else ""
+        return f"{decision.speed_up:.1f}x on {decision.schedule.busy_workers}{form}"
+
+    rows = []
+    for name in ("Krea 2", "Qwen-Image"):
+        for title, may_trace in ((name, True), (f"{name} with a patch", False)):
+            cells = (cell(name, cards, may_trace) for cards in (2, 4, 8))
+            rows.append(f"| {title} | {' | '.join(cells)} |")
+    table = "\n".join(rows)
+    assert table in (ROOT / "docs/layouts.md").read_text(encoding="utf-8"), f"Put in:\n{table}"

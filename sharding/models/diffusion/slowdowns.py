@@ -20,6 +20,10 @@ _WHY_IDLE = {
         "since the link between them is too slow for a split of this size to pay",
         "A larger picture pays sooner, and CFG or a batch needs no link.",
     ),
+    Unused.PYTHON: (
+        "since a step is so short that the processor could not hand it out any faster",
+        "A larger picture, a batch or the parallel sampler would use them.",
+    ),
     Unused.MEMORY: (
         "since more of them would run out of memory",
         "Free the other devices, or use fewer pixels or frames.",

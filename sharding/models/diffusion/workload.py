@@ -40,6 +40,8 @@ def workload_of(
         tokens=max(_tokens(skeleton, call) for call in calls),
         batch=max(_batch_size(call) // parts for call, parts in pairs),
         may_trace=not constraints.on_workers,
+        is_compiled=any(call.compile is not None for call in calls),
+        needs_all_rows=bool(constraints.needs_all_rows),
         split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
         row_bytes=max(_activation_bytes(model, call) / parts for call, parts in pairs),
         may_gather=may_gather,

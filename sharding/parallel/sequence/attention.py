@@ -171,7 +171,7 @@ def _staggers(kernel: Kernel, partition: Partition, groups: TokenGroups) -> bool
 def _chunk_count(q: Tensor, heads: int, partition: Partition, groups: TokenGroups) -> int:
     fewest_heads = min(map(len, head_ranges(heads, partition, groups)))
     head_bytes = partition.total / groups.ring.size * len(q) * q.shape[3] * q.element_size()
-    return head_chunk_count(fewest_heads, head_bytes)
+    return head_chunk_count(fewest_heads, head_bytes) if groups.sends_in_chunks else 1
 
 
 def _attend_to_all_keys(

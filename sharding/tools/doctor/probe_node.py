@@ -49,6 +49,7 @@ def _start(devices: list[str]) -> dict[str, Any]:
     return {
         "speeds": measured.speeds,
         "ram_speed": measured.ram_speed,
+        "operation_seconds": measured.python.operation_seconds,
         "links": {size: dataclasses.astuple(link) for size, link in measured.links.items()},
     }
 

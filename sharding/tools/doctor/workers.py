@@ -30,6 +30,7 @@ def describe(session: Session) -> None:
         off = "".join(f", with {name}=1" for name in findings[0]["turned_off"])
         say(f"They talk over {findings[0]['backend']}{off}.")
     say(f"The planner counts on {measured['ram_speed'] / 1e9:.2f} GB/s from RAM.")
+    say(f"Python launches an operation in {measured['operation_seconds'] * 1e6:.1f} us.")
     for size, (speed, latency, backend) in measured["links"].items():
         rates = f"{speed / 1e9:.2f} GB/s, {latency * 1e6:.0f} us of latency"
         say(f"In groups of {size}: {rates}, over {backend}")

@@ -281,6 +281,7 @@ def describe_machine(workers):
     inputs = importlib.import_module("shardweave.sharding.planner.inputs")
     found = workers.machine
     assert min([*found.speeds, *(link.speed for link in found.links.values())]) > 0
+    assert found.python.operation_seconds > 0 and not found.python.runs_ahead
     links = dict.fromkeys(found.links, inputs.Link(1e10, 1e-6))
     if not os.environ.get("MEASURED_MACHINE"):
         workers.machine = inputs.Machine((3e10,) * len(found.speeds), links, found.workers_per_host)
@@ -300,6 +301,16 @@ async def link(request):
     links = pool().machine.links
     links = {size: dataclasses.replace(link, speed=speed) for size, link in links.items()}
     pool().machine = dataclasses.replace(pool().machine, links=links)
+    return web.json_response(None)
+
+
+@PromptServer.instance.routes.post("/python")
+async def python(request):
+    """As if the workers' Python took that many seconds for an operation. At first it takes none,
+    so that the planner splits even the smallest model, and traces nothing."""
+    inputs = importlib.import_module("shardweave.sharding.planner.inputs")
+    cost = inputs.PythonCost(await request.json(), runs_ahead=False)
+    pool().machine = dataclasses.replace(pool().machine, python=cost)
     return web.json_response(None)
 
 
