@@ -36,7 +36,7 @@ def peak_bytes(sizes: ModelSizes, work: Workload, schedule: Schedule) -> tuple[f
     outside = _OUTSIDE_BLOCKS * sequence + _weight_bytes(sizes, work)
     alone = max(rows * work.row_bytes, outside + _INSIDE_A_BLOCK * sequence)
     undivided = outside
-    if not work.keeps_full_length:
+    if not work.splits_batch:
         undivided -= (_OUTSIDE_BLOCKS - _BESIDE_A_BLOCK) * sequence
     divided = alone - undivided
     if schedule.degrees.ring > 1:

@@ -111,16 +111,13 @@ class Workload:
     may_trace: bool = False
     """Whether the blocks may be traced. A patch that runs on the workers rules that out."""
     is_compiled: bool = False
-    needs_all_rows: bool = False
-    """Whether replicas share a batch as split tensors, since a patch may look at all of it."""
+    splits_batch: bool = False
+    """Whether replicas share a batch as split tensors, since a patch may look at all of it.
+    Then more than a block's input stays at full length, and nothing is split by heads."""
     may_gather: bool = False
     """Whether a patch may need all tokens inside a block."""
-    keeps_full_length: bool = False
-    """Whether more than a block's input has all tokens, or all rows, while the block runs."""
     counts_tokens: bool = True
     """False where `tokens` may be far too many, as for an unknown model that works on pixels."""
-    may_split_heads: bool = False
-    """Whether tensors can be split by heads, as they cannot be if split by rows."""
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def tracing_pays(cached_step: float, traced_step: float) -> bool:
 
 
 def _factor(work: Workload, schedule: Schedule) -> float:
-    splits_rows = work.needs_all_rows and max(schedule.parts) > 1
+    splits_rows = work.splits_batch and max(schedule.parts) > 1
     if schedule.degrees.tokens == 1 and not splits_rows:
         return 1
     return TRACED_FACTOR if schedule.traces or work.is_compiled else CACHED_FACTOR

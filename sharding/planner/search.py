@@ -195,7 +195,7 @@ def _with_layer_splits(
         hidden_bytes = sizes.width * sizes.compute_itemsize * degrees.ulysses
         is_fewer = hidden_bytes < 3 * sizes.attention_width * sizes.wire_itemsize
         is_ulysses = degrees.ring == 1 < degrees.ulysses
-        if is_fewer and is_ulysses and sizes.projections.blocks and work.may_split_heads:
+        if is_fewer and is_ulysses and sizes.projections.blocks and not work.splits_batch:
             splits.append(LayerSplit(sends_hidden_state=True, exchange=exchange))
         for layers in splits:
             option = replace(schedule, layers=layers)

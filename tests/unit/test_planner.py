@@ -308,7 +308,7 @@ def test_the_hidden_state_is_sent_where_it_is_fewer_bytes_and_saves_time(
 ):
     h3 = ModelSizes((385_000_000,) * 50, 0, 19_250_000_000, 5376, 56, wire_itemsize)
     h3 = replace(h3, attention_width=7168, projections=Projections(50, 50 * 3 * 7168 * 5376))
-    work = Workload(rows=(1,), tokens=15_000, may_split_heads=True)
+    work = Workload(rows=(1,), tokens=15_000)
     decision = decide(machine, h3, work, ulysses=len(machine.gibibytes))
     assert decision.schedule.layers.sends_hidden_state == is_sent
 

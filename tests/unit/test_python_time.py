@@ -112,7 +112,7 @@ def test_gathers_and_a_patch_on_replicas_cost_python_too():
     work = Workload((4,), 1_024)
     plain, sharded, patched = (
         decide(FAST_CARDS, wan(5120, 40), each, replicas=4, shard=shard).python_seconds
-        for each, shard in ((work, 1), (work, 4), (replace(work, needs_all_rows=True), 1))
+        for each, shard in ((work, 1), (work, 4), (replace(work, splits_batch=True), 1))
     )
     assert plain < sharded
     assert patched == pytest.approx(python_time.CACHED_FACTOR * plain)

@@ -34,20 +34,17 @@ def workload_of(
     if constraints.needs_all_rows and len(calls) > 1:  # only a lone call runs as one program
         rows = (1,) * len(calls)
     pairs = list(zip(calls, rows, strict=True))
-    shares_rows = bool(constraints.needs_all_rows) and max(rows) > 1
     return Workload(
         rows=rows,
         tokens=max(_tokens(skeleton, call) for call in calls),
         batch=max(_batch_size(call) // parts for call, parts in pairs),
         may_trace=not constraints.on_workers,
         is_compiled=any(call.compile is not None for call in calls),
-        needs_all_rows=bool(constraints.needs_all_rows),
+        splits_batch=bool(constraints.needs_all_rows) and max(rows) > 1,
         split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
         row_bytes=max(_activation_bytes(model, call) / parts for call, parts in pairs),
         may_gather=may_gather,
-        keeps_full_length=shares_rows,
         counts_tokens=skeleton.plan is not None,
-        may_split_heads=not shares_rows,
     )
 
 
