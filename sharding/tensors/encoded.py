@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..protocol import rejections
 from . import ggml
@@ -93,10 +92,22 @@ class Encoded(Tensor):
             return args[0].but()
         if func is torch.ops.aten.embedding.default:
             return args[0].look_up(args[1])
-        if func._schema.is_mutable and isinstance(args[0], cls):
+        if type(args[0]) is cls and func._schema.is_mutable:
             rejections.note("A patch writes to a weight that the workers decode anew for each use.")
-        args, kwargs = tree_map_only(cls, cls.decode, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        if kwargs:
+            kwargs = dict(zip(kwargs, _decoded(kwargs.values()), strict=True))
+        return func(*_decoded(args), **kwargs or {})
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Encoded({tuple(self.shape)}, {self.encoding})"
+
+
+def _decoded(arguments: Iterable[Any]) -> list[Any]:
+    """An operator's tensors are arguments or in lists. A pytree would cost ten times the layer."""
+    found = [*arguments]
+    for index, value in enumerate(found):
+        if type(value) is Encoded:
+            found[index] = value.decode()
+        elif type(value) in (list, tuple):
+            found[index] = _decoded(value)
+    return found
