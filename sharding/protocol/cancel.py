@@ -36,7 +36,8 @@ class CancelBarrier:
     """`hold` and `release` come from another thread, and may overtake a request's `begin`."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._request = -1
         self._progress = Progress()
         self._held = False
@@ -44,7 +45,7 @@ class CancelBarrier:
         """Every worker's progress, once the request is cancelled."""
 
     def begin(self, request: int) -> None:
-        with self._changed:
+        with self._lock:
             if request > self._request:
                 self._request = request
                 self._progress = Progress()
@@ -53,7 +54,7 @@ class CancelBarrier:
 
     def hold(self, request: int) -> Progress:
         """The first phase: the worker begins nothing more until `release`."""
-        with self._changed:
+        with self._lock:
             self.begin(request)
             if request == self._request:
                 self._held = True
@@ -61,25 +62,27 @@ class CancelBarrier:
 
     def release(self, request: int, everyone: Sequence[Progress]) -> None:
         """The second phase: the worker goes on as far as the furthest of `everyone`."""
-        with self._changed:
+        with self._lock:
             if request == self._request:
                 self._held = False
                 self._everyone = everyone
                 self._changed.notify_all()
 
     def before_block(self, replica: int) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._held)
-            reached = [other.blocks for other in self._everyone if other.replica == replica]
-            if self._everyone and self._progress.blocks >= max(reached, default=0):
-                raise Cancelled
+        with self._lock:
+            while self._held:
+                self._changed.wait()
+            if self._everyone:
+                reached = [other.blocks for other in self._everyone if other.replica == replica]
+                if self._progress.blocks >= max(reached, default=0):
+                    raise Cancelled
             self._progress.replica = replica
             self._progress.blocks += 1
 
     def before_gather(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._held)
-            reached = [other.gathers for other in self._everyone]
-            if self._everyone and self._progress.gathers >= max(reached):
+        with self._lock:
+            while self._held:
+                self._changed.wait()
+            if self._everyone and self._progress.gathers >= max(o.gathers for o in self._everyone):
                 raise Cancelled
             self._progress.gathers += 1

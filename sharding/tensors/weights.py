@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -236,6 +236,17 @@ class Slot:
             return parameter
         vars(tensor)["_is_param"] = True  # how torch marks a subclass as a parameter
         return tensor
+
+
+def set_all(contents: Iterable[tuple[Slot, Tensor]]) -> None:
+    """`Slot.set` with no call for each slot: a block has dozens, and is bound at every step."""
+    for slot, tensor in contents:
+        slot._table[slot.name] = tensor
+
+
+def clear_all(slots: Iterable[Slot]) -> None:
+    for slot in slots:
+        slot._table[slot.name] = slot._absent
 
 
 def slots_of(root: torch.nn.Module) -> dict[str, Slot]:

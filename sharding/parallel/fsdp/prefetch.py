@@ -44,8 +44,10 @@ class Prefetcher:
             empty_bytes(max((s.gathered_bytes for s in shards[parity::2]), default=0), device)
             for parity in (0, 1)
         ]
-        for index, shard in enumerate(shards):
-            shard.attach(self._buffers[index % 2])
+        self._places = [self._buffers[n % 2][: s.gathered_bytes] for n, s in enumerate(shards)]
+        """Where each block is gathered."""
+        for shard, place in zip(shards, self._places, strict=True):
+            shard.attach(place)
         self._current = -1
         self._in_step = False
         self._pending = Pending()
@@ -129,6 +131,5 @@ class Prefetcher:
         """See Note [Buffer reuse]."""
         if index < len(self._shards):
             self._barrier.before_gather()
-            shard = self._shards[index]
-            buffer = self._buffers[index % 2][: shard.gathered_bytes]
-            self._pending = shard.fetch(buffer, self._copy_stream, self._alone)
+            place = self._places[index]
+            self._pending = self._shards[index].fetch(place, self._copy_stream, self._alone)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from ...layout.shares import Shares, divide
 from ...tensors.pinned import PinnedRam
 from ...tensors.views import ALIGNMENT, aligned, empty_bytes, from_bytes
-from ...tensors.weights import Recipe, Slot, Weight
+from ...tensors.weights import Recipe, Slot, Weight, clear_all, set_all
 from ..group import Group, Pending
 
 
@@ -25,6 +25,15 @@ class _Span(NamedTuple):
 
     def view(self, gathered: Tensor) -> Tensor:
         return from_bytes(gathered[self.start : self.stop], self.dtype, self.shape)
+
+
+class _Gather(NamedTuple):
+    """An all-gather that was prepared for one buffer."""
+
+    gathered: Tensor
+    own: Tensor
+    """What this worker sends: its shard, or where that is offloaded, its place in the buffer."""
+    start: Callable[[], Pending]
 
 
 class Shard:
@@ -45,7 +54,8 @@ class Shard:
         self._ram = ram or PinnedRam(group.device)
         self._bytes = sum(aligned(part.nbytes) for w in weights.values() for part in w.parts)
         self._entries: list[tuple[Slot, Recipe, list[_Span]]] = []
-        self._views: list[tuple[Slot, Tensor]] = []
+        self._views: dict[Slot, Tensor] = {}
+        self._gather: _Gather | None = None
         own = self._allocate(group, offloaded, shares)
         offset = 0
         for slot, weight in weights.items():
@@ -72,18 +82,21 @@ class Shard:
     def fetch(self, gathered: Tensor, copy_stream: Any, alone: bool = False) -> Pending:
         """Starts to fill `gathered`. An offloaded shard comes in on `copy_stream`, beside the
         compute. A worker that is `alone` has all of the block, and sends it to no other."""
+        gather = self._gather
+        if gather is None or gather.gathered is not gathered:
+            own = gathered.split(self._sizes)[self.group.rank] if self.offloaded else self.data
+            start = self.group.prepare_gather(gathered, own, self._sizes)
+            gather = _Gather(gathered, own, start)
+            self._gather = gather
         if not self.offloaded:
-            return self.group.all_gather(gathered, self.data, self._sizes)
+            return gather.start()
         streams = torch.get_device_module(gathered.device)
-        own = gathered.split(self._sizes)[self.group.rank]
-        pending = Pending()
         copy_stream.wait_stream(streams.current_stream())  # see Note [Buffer reuse]
         with streams.stream(copy_stream):
-            own.copy_(self.data, non_blocking=True)
-            if self.group.size > 1 and not alone:
-                pending = self.group.all_gather(gathered, own, self._sizes)
+            gather.own.copy_(self.data, non_blocking=True)
+            works = [gather.start()] if self.group.size > 1 and not alone else []
         return Pending(
-            works=[pending],
+            works=works,
             then=lambda: streams.current_stream().wait_stream(copy_stream),
             timed=self.group.timed,
         )
@@ -109,22 +122,22 @@ class Shard:
 
     def attach(self, gathered: Tensor) -> None:
         """Builds the weights as views of `gathered`, once, so that `bind` costs next to nothing."""
-        self._views = []
-        for slot, recipe, spans in self._entries:
-            weight = recipe.build([span.view(gathered) for span in spans])
-            self._views.append((slot, slot.adopt(weight)))
+        self._views = {
+            slot: slot.adopt(recipe.build([span.view(gathered) for span in spans]))
+            for slot, recipe, spans in self._entries
+        }
 
     def detach(self) -> None:
+        """Lets go of the gathered buffer."""
         self.unbind()
-        self._views = []
+        self._views = {}
+        self._gather = None
 
     def bind(self) -> None:
-        for slot, view in self._views:
-            slot.set(view)
+        set_all(self._views.items())
 
     def unbind(self) -> None:
-        for slot, _ in self._views:
-            slot.clear()
+        clear_all(self._views)
 
     def _allocate(self, group: Group, offloaded: bool, shares: Shares) -> range:
         """Returns this worker's bytes. Equal shards are padded to one size, for NCCL's gather."""
