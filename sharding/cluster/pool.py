@@ -23,7 +23,7 @@ from ..errors import (
     WorkerStuckError,
 )
 from ..planner.inputs import Link, Machine
-from ..protocol.api import StartupApi, WorkerApi
+from ..protocol.api import StartupApi
 from ..protocol.cancel import Cancelled, never
 from ..protocol.messages import (
     NO_CALLBACKS,
@@ -35,6 +35,7 @@ from ..protocol.messages import (
 )
 from ..protocol.rejections import RejectedResult, Rejections
 from ..protocol.request import Fault, Reply, Request, Result, pack, unpack
+from ..worker.interface import WorkerApi
 from .fallbacks import next_fallback
 from .transport.base import UNKNOWN_DEATH, Transport
 

@@ -11,9 +11,9 @@ import torch
 
 from ..cluster.pool import Pool
 from ..monkeypatch.comfyui import adjust_free_memory, count_as_pinned
-from ..protocol.api import WorkerApi
 from ..protocol.messages import MemoryReport
 from ..protocol.request import Request
+from ..worker.interface import WorkerApi
 
 _RAM_HEADROOM = 2 << 30
 """What ComfyUI itself leaves free when it pins."""

@@ -13,9 +13,9 @@ from ..cluster.pool import Pool
 from ..errors import LayoutError, SetupError
 from ..layout import XFUSER_KERNELS
 from ..planner.costs import merging_together_pays
-from ..protocol.api import WorkerApi
 from ..protocol.messages import Dtypes, MergeGroup
 from ..protocol.request import Request
+from ..worker.interface import WorkerApi
 
 log = logging.getLogger("shardweave")
 

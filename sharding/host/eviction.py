@@ -9,20 +9,44 @@ import contextlib
 import itertools
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from ..cluster.pool import Pool
 from ..errors import WorkerError
+from ..layout import Layout
+from ..planner.placement import Placement
 from ..planner.search import Decision
-from ..protocol.api import WorkerApi
 from ..protocol.messages import ComponentId
 from ..protocol.request import Request
-from ..worker.component import Precedence
+from ..worker.component import Component, Precedence
+from ..worker.interface import WorkerApi
 from .accounts import MemoryAccounts
 from .status import ComponentStatus
 
-if TYPE_CHECKING:
-    from .weight_manager import WeightManager
+
+class Evictable(Protocol):
+    """What eviction needs of a `WeightManager`, which says what each of these means."""
+
+    id: ComponentId
+    component: Component[Any, Any]
+    layout: Layout
+    is_transient: bool
+    placement: Placement
+    smallest: Placement
+    status: ComponentStatus | None
+    last_use: float
+
+    @property
+    def is_loaded(self) -> bool: ...
+    @property
+    def is_running(self) -> bool: ...
+    def missing_bytes(self) -> float: ...
+    def peak_bytes(self) -> float: ...
+    def plan_again(self) -> bool: ...
+    def give_up(self, sizes: Sequence[float]) -> bool: ...
+    def place(self, placement: Placement) -> None: ...
+    def unload(self) -> None: ...
 
 
 class Residents:
@@ -30,16 +54,16 @@ class Residents:
         self._pool = pool
         self._accounts = accounts
         self._ids = itertools.count()
-        self._known: weakref.WeakSet[WeightManager[Any, Any]] = weakref.WeakSet()
-        self._managers: dict[ComponentId, weakref.ref[WeightManager[Any, Any]]] = {}
+        self._known: weakref.WeakSet[Evictable] = weakref.WeakSet()
+        self._managers: dict[ComponentId, weakref.ref[Evictable]] = {}
         self._abandoned: list[ComponentId] = []
         """Components whose managers the garbage collector has taken."""
 
-    def register(self, manager: WeightManager[Any, Any]) -> ComponentId:
+    def register(self, manager: Evictable) -> ComponentId:
         self._known.add(manager)
         return ComponentId(next(self._ids))
 
-    def rest_of_job(self, planning: WeightManager[Any, Any]) -> list[WeightManager[Any, Any]]:
+    def rest_of_job(self, planning: Evictable) -> list[Evictable]:
         """The text encoders and VAEs for which a diffusion model leaves room, loaded or not.
         ComfyUI drops a loader's output when a job no longer has that loader."""
         return [
@@ -50,7 +74,7 @@ class Residents:
             and not manager.is_transient
         ]
 
-    def add(self, manager: WeightManager[Any, Any]) -> None:
+    def add(self, manager: Evictable) -> None:
         """Until `remove`, its component is unloaded as soon as nothing refers to the manager."""
         component = manager.id
         self._managers[component] = weakref.ref(manager, lambda _: self._abandon(component))
@@ -58,11 +82,11 @@ class Residents:
     def remove(self, component: ComponentId) -> None:
         self._managers.pop(component, None)
 
-    def loaded(self) -> list[WeightManager[Any, Any]]:
+    def loaded(self) -> list[Evictable]:
         managers = (reference() for reference in self._managers.copy().values())
         return [manager for manager in managers if manager and manager.is_loaded]
 
-    def idle(self, besides: WeightManager[Any, Any]) -> list[WeightManager[Any, Any]]:
+    def idle(self, besides: Evictable) -> list[Evictable]:
         """In the order in which they give way: by kind, then the longest unused."""
         others = (m for m in self.loaded() if m is not besides and not m.is_running)
         return sorted(others, key=lambda manager: (manager.component.precedence, manager.last_use))
@@ -87,7 +111,7 @@ class Residents:
 class Eviction:
     """One component's search for room among the idle ones."""
 
-    def __init__(self, residents: Residents, claimant: WeightManager[Any, Any]) -> None:
+    def __init__(self, residents: Residents, claimant: Evictable) -> None:
         self._residents = residents
         self._claimant = claimant
         self._have_lent: set[ComponentId] = set()
@@ -100,7 +124,7 @@ class Eviction:
             return self._borrow(idle, decision)
         return self._displace(idle, decision)
 
-    def _borrow(self, idle: list[WeightManager[Any, Any]], decision: Decision) -> bool:
+    def _borrow(self, idle: list[Evictable], decision: Decision) -> bool:
         """A diffusion model first gives up the whole blocks that gain it little. Beyond that, idle
         components move to RAM only what is lacking, since the room soon comes back."""
         if self._is_short(decision) and not self._have_planned_again:
@@ -116,7 +140,7 @@ class Eviction:
             lender.unload()
         return True
 
-    def _displace(self, idle: list[WeightManager[Any, Any]], decision: Decision) -> bool:
+    def _displace(self, idle: list[Evictable], decision: Decision) -> bool:
         """Idle components are sharded so that the claimant's blocks can stay whole. So that none
         need be offloaded, a text encoder moves to RAM, and the others are unloaded."""
         placement = decision.placement

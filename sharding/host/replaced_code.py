@@ -9,9 +9,9 @@ import comfy.model_management
 
 from ..changes.sweep import Entries, Entry, Sweep, is_from_a_node
 from ..cluster.pool import Pool
-from ..protocol.api import WorkerApi
 from ..protocol.rejections import Place
 from ..protocol.request import Request
+from ..worker.interface import WorkerApi
 
 
 class ReplacedCode:

@@ -15,11 +15,11 @@ from ..changes.ambient import read_flags
 from ..changes.sweep import Entries
 from ..changes.verdict import NeedsStock
 from ..errors import WorkerMemoryError
-from ..protocol.api import WorkerApi
 from ..protocol.cancel import Cancelled
 from ..protocol.messages import NO_CALLBACKS, Callbacks, Surroundings
 from ..protocol.rejections import Place, RejectedResult
 from ..protocol.request import Request, Result
+from ..worker.interface import WorkerApi
 from .progress import show_steps
 from .runtime import Runtime
 

@@ -12,13 +12,12 @@ from ..planner import search
 from ..planner.explain import explain
 from ..planner.inputs import Workload
 from ..planner.schedule import Schedule
-from ..protocol.api import WorkerApi
 from ..protocol.messages import CallResult, ComponentCall
 from ..protocol.rejections import Place
 from ..protocol.request import Request
 from ..worker.component import Inputs, Outputs
+from ..worker.interface import WorkerApi
 from .job import Notice
-from .room import room_without_idle
 from .status import RunStatus
 from .weight_manager import GUESSED_WORK, WeightManager
 
@@ -119,7 +118,7 @@ class Run(Generic[Inputs, Outputs]):
     def room_test(self) -> Callable[[Workload], bool]:
         """Measures the room that there would be without the idle components. Returns a function
         that tells whether a workload fits in it."""
-        room = room_without_idle(self.weights)
+        room = self.weights.room_without_idle()
         machine = self.runtime.pool.machine
 
         def fits(work: Workload) -> bool:
@@ -130,7 +129,7 @@ class Run(Generic[Inputs, Outputs]):
     def side_by_side_pays(self, work: Workload) -> bool:
         """Whether the calls of `work` end sooner at once than in turn."""
         machine = self.runtime.pool.machine
-        room = room_without_idle(self.weights)
+        room = self.weights.room_without_idle()
         sizes = self.weights.sizes
         return search.side_by_side_pays(machine, sizes, self.layout, self._merging(work), room)
 

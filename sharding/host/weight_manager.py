@@ -20,7 +20,6 @@ from ..layout import Layout
 from ..planner import costs, search
 from ..planner.inputs import Room, Workload
 from ..planner.placement import BlockPlacement, Placement
-from ..protocol.api import WorkerApi
 from ..protocol.messages import (
     OUTSIDE,
     Dtypes,
@@ -33,12 +32,12 @@ from ..weights.mapped import ModelFile
 from ..weights.merge import WeightPatches, needs_merge
 from ..weights.skeleton import Skeleton
 from ..worker.component import Component, Inputs, Outputs
+from ..worker.interface import WorkerApi
 from . import agreement
 from .accounts import spare_ram
 from .eviction import Eviction
 from .progress import doing
 from .requests import Requests
-from .room import room_of
 from .runtime import Runtime
 from .status import ComponentStatus
 
@@ -200,10 +199,18 @@ class WeightManager(Generic[Inputs, Outputs]):
         eviction = Eviction(self.runtime.residents, claimant=self)
         while True:
             present = replace(self.placement, evicted=()) if self.holds_blocks else None
-            decision = self._choose(work, room_of(self, merging_bytes), present)
+            decision = self._choose(work, self._room(merging_bytes), present)
             if not eviction.free_more(decision):
                 self.place(decision.placement)
                 return decision
+
+    def room_without_idle(self) -> Room:
+        """The memory that it would have if all idle components gave way."""
+        room = self._room()
+        for other in self.runtime.residents.idle(besides=self):
+            free = (size + other.placement.resting_bytes(w) for w, size in enumerate(room.free))
+            room = replace(room, free=tuple(free))
+        return room
 
     def missing_bytes(self) -> float:
         """What a worker lacks of its share of the weights, on average."""
@@ -221,7 +228,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         job's other components, if that frees memory. Returns whether it did."""
         if not self.latest_work:
             return False
-        placement = self._choose(self.latest_work, room_of(self), present=None).placement
+        placement = self._choose(self.latest_work, self._room(), present=None).placement
         workers = range(self.layout.workers)
         freed = [self.placement.resting_bytes(w) - placement.resting_bytes(w) for w in workers]
         if min(freed) <= 0 or placement.offloaded > self.placement.offloaded:
@@ -271,6 +278,23 @@ class WeightManager(Generic[Inputs, Outputs]):
             self.runtime.accounts.record([])
         self.runtime.residents.remove(self.id)
         self._forget_weights()
+
+    def _room(self, merging_bytes: float = 0) -> Room:
+        """Measures the memory that it could have on each worker, counting what it has already."""
+        memory = comfy.model_management
+        memory.soft_empty_cache()  # what this process has cached is not free for a worker
+        extra = memory.extra_reserved_memory()
+        aside = max(merging_bytes + extra, memory.minimum_inference_memory())
+        rooms = self.requests.send(Request(WorkerApi.room, self.id))
+        unseen = self.runtime.accounts.unseen_by_workers()
+        others = self.runtime.residents.rest_of_job(self)
+        return Room(
+            wanted=sum(other.missing_bytes() for other in others),
+            others_peak=max((other.peak_bytes() for other in others), default=0),
+            free=tuple(room - ours - aside for room, ours in zip(rooms, unseen, strict=True)),
+            reserve=aside - extra,
+            ram=spare_ram() + (sum(self.ram_bytes()) if self.holds_blocks else 0),
+        )
 
     def _would_read_twice(self) -> bool:
         """Whether blocks that are placed by a guess may have to be read again at the first call.

@@ -1,4 +1,4 @@
-"""All that ComfyUI's process can ask of another process.
+"""What ComfyUI's process can ask of the other processes, besides a worker's `WorkerApi`.
 
 A caller names one of these methods in a `Request`, and the class that answers inherits it. So mypy
 checks both ends.
@@ -9,115 +9,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
-from ..planner.placement import BlockPlacement
 from .cancel import Progress
-from .messages import (
-    CallResult,
-    ComponentCall,
-    ComponentId,
-    DeviceProfile,
-    Dtypes,
-    Endpoint,
-    Launch,
-    MemoryReport,
-    MergeGroup,
-    Rendezvous,
-    Serialized,
-    Site,
-    Steps,
-    StoreResult,
-    Surroundings,
-    TimeLimits,
-)
-from .rejections import Place
+from .messages import Endpoint, Launch, Rendezvous, Site, Steps, TimeLimits
 from .request import Frames, Reply
-
-if TYPE_CHECKING:
-    import torch
-
-    from ..weights.merge import WeightPatches
-    from ..worker.component import Component
-
-
-class WorkerApi(ABC):
-    """A running worker. All workers get the same requests in the same order."""
-
-    @abstractmethod
-    def profile(self) -> DeviceProfile:
-        """Connects to all other workers, and measures the links and the device."""
-
-    @abstractmethod
-    def fast_formats(self) -> list[str]:
-        """The narrow formats in which ComfyUI would multiply on this device."""
-
-    @abstractmethod
-    def file_digest(self, path: str) -> str:
-        """Tells this machine's copy of a file from another."""
-
-    @abstractmethod
-    def try_attention_kernel(self, name: str, dtype: torch.dtype) -> str:
-        """Returns why the kernel does not run on this device, or nothing if it does."""
-
-    @abstractmethod
-    def differing_code(self, marks: Mapping[Place, int]) -> dict[Place, bool]:
-        """The places that have another mark here, each with whether its module is imported."""
-
-    @abstractmethod
-    def open(
-        self,
-        component: ComponentId,
-        description: Serialized[Component[Any, Any]],
-        fast_formats: Sequence[str],
-        surroundings: Surroundings,
-    ) -> Dtypes:
-        """Builds a component without weights. It multiplies in no other narrow formats."""
-
-    @abstractmethod
-    def store(
-        self,
-        component: ComponentId,
-        unit: str,
-        patches: Serialized[WeightPatches],
-        placement: BlockPlacement,
-        merge_group: MergeGroup,
-        is_last: bool,
-        surroundings: Surroundings,
-    ) -> StoreResult:
-        """Reads this worker's shard of one unit from the file, with its patches merged."""
-
-    @abstractmethod
-    def place(self, component: ComponentId, blocks: Mapping[str, BlockPlacement]) -> MemoryReport:
-        """Moves stored blocks, as they are."""
-
-    @abstractmethod
-    def limit_pinning(self, limits: Sequence[float]) -> None:
-        """Sets the most RAM that each worker may pin."""
-
-    @abstractmethod
-    def room(self, component: ComponentId) -> int:
-        """The bytes that a component could have on this device, counting those that it has."""
-
-    @abstractmethod
-    def call(self, call: ComponentCall[Any]) -> CallResult[Any]:
-        """`Run.call` holds the inputs and outputs to their component's types."""
-
-    @abstractmethod
-    def kept(self, component: ComponentId, rank: int, question: Any) -> list[Any]:
-        """From the worker of that rank, what the component's calls have kept."""
-
-    @abstractmethod
-    def end_run(self, component: ComponentId) -> MemoryReport:
-        """Frees all that the component's calls have kept. Its weights stay."""
-
-    @abstractmethod
-    def unload(self, components: Sequence[ComponentId]) -> MemoryReport:
-        """Frees the components. Those that this worker does not hold are passed over."""
-
-    @abstractmethod
-    def run_function(self, pickled: bytes) -> Any:
-        """Calls a function with the worker, for the doctor, the benchmark and the tests."""
 
 
 class StartupApi(ABC):

@@ -1,4 +1,4 @@
-"""The arguments and results of `protocol.api`. None of them knows a kind of component."""
+"""The arguments and results of requests. None of them knows a kind of component."""
 
 from __future__ import annotations
 

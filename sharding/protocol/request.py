@@ -39,7 +39,7 @@ class Pipe(Protocol):
 
 
 class Request(Generic[Target, Result]):
-    """A method of an interface in `protocol.api`, with arguments that mypy holds to it.
+    """A method of an interface such as `WorkerApi`, with arguments that mypy holds to it.
 
     `Request(WorkerApi.room, component)` is a `Request[WorkerApi, int]`.
     """

@@ -20,7 +20,6 @@ from ..monkeypatch.comfyui import FAST_FORMATS, multiplying_only_in, reporting_p
 from ..parallel.mesh import Mesh
 from ..planner.placement import BlockPlacement
 from ..protocol import rejections
-from ..protocol.api import WorkerApi
 from ..protocol.cancel import CancelBarrier
 from ..protocol.messages import (
     CallResult,
@@ -43,6 +42,7 @@ from ..tensors.pinned import PinnedRam
 from ..weights.merge import WeightPatches
 from . import profiling
 from .component import Assignment, Component, Runner
+from .interface import WorkerApi
 from .sharded import ShardedModel
 
 

@@ -13,10 +13,10 @@ import pytest
 from shardweave.sharding.cluster.pool import Pool
 from shardweave.sharding.cluster.transport import DirectTransport
 from shardweave.sharding.errors import SetupError, WorkerError
-from shardweave.sharding.protocol.api import WorkerApi
 from shardweave.sharding.protocol.messages import Launch
 from shardweave.sharding.protocol.request import Request
 from shardweave.sharding.tools.setup import workbench
+from shardweave.sharding.worker.interface import WorkerApi
 
 DEVICES = ("cpu", "cpu")
 LAUNCH = Launch(str(workbench.comfyui()), pickle.dumps({}))

@@ -1,6 +1,7 @@
 """The pack's shape: which way imports point, and what the docs and metadata must agree with."""
 
 import ast
+import graphlib
 import importlib
 import inspect
 import os
@@ -44,6 +45,8 @@ MAY_IMPORT = {
     "loading": {*_HOST, "host", "models"},
     "tools": {*_HOST, "host", "models", "loading", "safetensors", "aiohttp", "server", "gguf"},
 }
+KNOWN_CIRCLES = {("split/tensor.py", "split/call.py")}
+"""Imports that still close a circle, each as the importing file and the imported one."""
 SOURCES = sorted((ROOT / "sharding").rglob("*.py"))
 
 
@@ -51,11 +54,14 @@ def tree_of(path):
     return ast.parse(path.read_text(encoding="utf-8"))
 
 
-def imported_modules(path):
-    """In full, and from `sharding` on for its own. Those for type checkers alone are left out."""
-    package = path.relative_to(ROOT / "sharding").parts[:-1]
+def imported_modules(path, root=ROOT / "sharding"):
+    """In full, and from `root` on for its own. All of its own count, also inside functions and for
+    type checkers. Of other packages, only those count that are really imported."""
+    package = path.relative_to(root).parts[:-1]
     tree = tree_of(path)
-    tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
+    for node in tree.body:
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            node.body = [line for line in node.body if getattr(line, "level", 0)]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -77,6 +83,48 @@ def test_imports_point_one_way():
     order = list(MAY_IMPORT)
     for index, part in enumerate(order):
         assert not MAY_IMPORT[part].intersection(order[index + 1 :]), part
+
+
+def import_circle(root, known=()):
+    """The files of some circle of imports below `root`, or nothing."""
+    paths = [path.relative_to(root) for path in root.rglob("*.py")]
+    files = {".".join(p.with_suffix("").parts).removesuffix(".__init__"): p for p in paths}
+    order = graphlib.TopologicalSorter()
+    for path in paths:
+        for name in imported_modules(root / path, root):
+            imported = files.get(name) or files.get(name.rpartition(".")[0])
+            if imported and (path.as_posix(), imported.as_posix()) not in known:
+                order.add(path.as_posix(), imported.as_posix())
+    try:
+        order.prepare()
+    except graphlib.CycleError as error:
+        return set(error.args[1])
+    return set()
+
+
+@pytest.mark.parametrize("folder", ["sharding", "nodes"])
+def test_no_files_import_each_other_in_a_circle(folder):
+    assert not import_circle(ROOT / folder, KNOWN_CIRCLES)
+
+
+@pytest.mark.parametrize(
+    "closing",
+    [
+        "from .a import A",
+        "from . import a",
+        "if TYPE_CHECKING:\n    from .a import A",
+        "def late():\n    from ..part.a import A",
+    ],
+)
+def test_a_planted_circle_is_found(tmp_path, closing):
+    part = tmp_path / "part"
+    (part / "b").mkdir(parents=True)
+    (part / "a.py").write_text("from .b import B")
+    (part / "b/__init__.py").write_text("from ..c import C")
+    (part / "c.py").write_text("")
+    assert not import_circle(tmp_path)
+    (part / "c.py").write_text(closing)
+    assert import_circle(tmp_path) == {"part/a.py", "part/b/__init__.py", "part/c.py"}
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,17 @@ import sys
 import pytest
 
 from shardweave.sharding.protocol import request
-from shardweave.sharding.protocol.api import WorkerApi
 from shardweave.sharding.protocol.messages import Serialized
 from shardweave.sharding.tools.setup.workbench import ROOT
+from shardweave.sharding.worker.interface import WorkerApi
 
 PROGRAM = """
 from typing import Any
 from shardweave.sharding.cluster.pool import Pool
 from shardweave.sharding.models.vae.messages import VAECall, VAEResult
 from shardweave.sharding.host.run import Run
-from shardweave.sharding.protocol.api import BrokerApi, WorkerApi
+from shardweave.sharding.protocol.api import BrokerApi
+from shardweave.sharding.worker.interface import WorkerApi
 from shardweave.sharding.protocol.messages import ComponentId
 from shardweave.sharding.protocol.request import Request
 from shardweave.sharding.worker.worker import Worker

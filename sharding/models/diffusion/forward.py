@@ -100,7 +100,11 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         extra_conds = StandIn(self._extra_conds, late_bound(self.model, "extra_conds"))
         self.undo.enter_context(on_instance(self.model, extra_conds=extra_conds))
         if self._model_options is not None:
-            self.undo.enter_context(prompts.side_by_side_in(self._model_options, self))
+            self.undo.enter_context(
+                prompts.side_by_side_in(
+                    self._model_options, self, self.may_run_side_by_side, self.run_the_faster_way
+                )
+            )
         self.undo.callback(self._close_state)
 
     def load(self) -> None:

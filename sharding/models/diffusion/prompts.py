@@ -9,22 +9,20 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import comfy.samplers
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key, get_all_wrappers
 from torch import Tensor
 
-from ...host.remote import CAUSES_TO_LEAVE
+from ...host.remote import CAUSES_TO_LEAVE, BorrowedRun
 from ...monkeypatch import StandIn
 from ...planner.search import most_replicas
 from ...split.attention import OPTIONS
-from .lockstep import run_in_step, submit
+from .lockstep import PendingCall, run_in_step, submit
 from .state import StateChanged
 
-if TYPE_CHECKING:
-    from .forward import SamplingRun
-
+RunCalls = Callable[[Sequence[PendingCall]], list[Tensor]]
 Prompt = Sequence[dict[str, Any]]
 """The conditions of one prompt: several where it has areas or times."""
 
@@ -32,13 +30,17 @@ _AROUND_A_CALL = (WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP
 
 
 @contextmanager
-def side_by_side_in(model_options: dict[str, Any], run: SamplingRun) -> Iterator[None]:
+def side_by_side_in(
+    model_options: dict[str, Any],
+    run: BorrowedRun[Any, Any],
+    is_allowed: Callable[[], bool],
+    run_calls: RunCalls,
+) -> Iterator[None]:
     """Gives a sampler's own options a wrapper of stock's `calc_cond_batch`."""
     kind = WrappersMP.CALC_COND_BATCH
     key = f"shardweave {id(run)}"
-    add_wrapper_with_key(
-        kind, key, StandIn(_side_by_side, run), model_options, is_model_options=True
-    )
+    wrapper = StandIn(_side_by_side, run, is_allowed, run_calls)
+    add_wrapper_with_key(kind, key, wrapper, model_options, is_model_options=True)
     try:
         yield
     finally:
@@ -46,7 +48,9 @@ def side_by_side_in(model_options: dict[str, Any], run: SamplingRun) -> Iterator
 
 
 def _side_by_side(
-    run: SamplingRun,
+    run: BorrowedRun[Any, Any],
+    is_allowed: Callable[[], bool],
+    run_calls: RunCalls,
     executor: Callable[..., list[Tensor]],
     model: Any,
     prompts: Sequence[Prompt | None],
@@ -57,12 +61,12 @@ def _side_by_side(
     given = [index for index, prompt in enumerate(prompts) if prompt]
     conditions = [condition for prompt in prompts for condition in prompt or ()]
     if (
-        not (run.is_active and model is run.model)
+        not (run.is_active and model is run.remote.detector.model)
         or submit.get()  # the parallel sampler's jobs have the replicas
         or min(len(given), most_replicas(run.layout)) < 2
         or _keeps_state(run.patcher, conditions, options)
         or _are_batched(conditions, x, timestep)
-        or not run.may_run_side_by_side()
+        or not is_allowed()
     ):
         return executor(model, prompts, x, timestep, options)
 
@@ -72,7 +76,7 @@ def _side_by_side(
 
     works = [functools.partial(alone, index) for index in given]
     try:
-        results = run_in_step(run, works, run.run_the_faster_way)
+        results = run_in_step(run, works, run_calls)
     except StateChanged:
         return executor(model, prompts, x, timestep, options)
     except CAUSES_TO_LEAVE as error:

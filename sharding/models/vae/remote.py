@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import comfy.model_management
+import comfy.utils
 import torch
 from torch import Tensor
 
@@ -146,8 +147,27 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
             apply_generators(generators, self.device)
             return tiled(self._vae)
 
-        ours = functools.partial(tiles.spread, self, self._vae, method, tiled)
+        compute = functools.partial(self._compute_tiles, method)
+        ours = functools.partial(tiles.spread, self._vae, method, tiled, compute)
         return self.or_stock(ours, from_the_first_tile)
+
+    def _compute_tiles(self, method: str, inputs: list[Tensor], growth: float) -> list[Tensor]:
+        work = Workload(
+            rows=(self.layout.workers,),
+            tokens=1,
+            split=TokenSplit.NONE,
+            row_bytes=max(self.estimate(method, tile) for tile in inputs),
+        )
+        computed: dict[int, Tensor] = {}
+        bar = comfy.utils.ProgressBar(len(inputs))
+        with self.running(work) as schedule:
+            for by_worker in tiles.assign([tile.nbytes * growth for tile in inputs], self.speeds):
+                pieces = [[inputs[index] for index in own] for own in by_worker]
+                results = self.compute(schedule, method, Way.APART, pieces)
+                for own, outputs in zip(by_worker, results, strict=True):
+                    computed.update(zip(own, outputs, strict=True))
+                bar.update_absolute(len(computed))
+        return [computed[index] for index in range(len(inputs))]
 
     def _compute(self, method: str, whole: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Stock's `VAE` arrives here. If this runs out of memory, that goes on with tiles."""

@@ -10,20 +10,13 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import comfy.model_patcher
-import comfy.sd
-import comfy.utils
 import torch
 from torch import Tensor
 
 from ...monkeypatch.comfyui import reporting_progress_to
-from ...planner.inputs import TokenSplit, Workload
-from .messages import Way
-
-if TYPE_CHECKING:
-    from .remote import VAERun
 
 _CPU = torch.device("cpu")
 _CALL_BYTES = 1 << 29
@@ -31,8 +24,14 @@ _CALL_BYTES = 1 << 29
 _CALL_TILES = 16
 
 
-def spread(run: VAERun, vae: Any, method: str, tiled: Callable[[Any], Tensor]) -> Tensor:
-    """`tiled` is stock's code, which calls that `method` of the network of the VAE it is given."""
+def spread(
+    vae: Any,
+    method: str,
+    tiled: Callable[[Any], Tensor],
+    compute: Callable[[list[Tensor], float], list[Tensor]],
+) -> Tensor:
+    """`tiled` is stock's code, which calls that `method` of the network of the VAE it is given.
+    `compute` is given all tiles, and about how many times larger a tile's result is."""
     tiles: list[Tensor] = []
 
     def note_tile(tile: Tensor) -> Tensor:
@@ -42,32 +41,12 @@ def spread(run: VAERun, vae: Any, method: str, tiled: Callable[[Any], Tensor]) -
     with reporting_progress_to(None):
         whole = tiled(_with_network(vae, method, note_tile, torch.device("meta")))
     growth = max(whole.numel() / sum(tile.numel() for tile in tiles), 1)
-    computed = deque(_on_workers(run, method, tiles, growth))
+    computed = deque(compute(tiles, growth))
     with reporting_progress_to(None):
         return tiled(_with_network(vae, method, lambda _: computed.popleft(), vae.output_device))
 
 
-def _on_workers(run: VAERun, method: str, tiles: list[Tensor], growth: float) -> list[Tensor]:
-    """`growth` is about the size of what crosses for a tile, over the tile's."""
-    work = Workload(
-        rows=(run.layout.workers,),
-        tokens=1,
-        split=TokenSplit.NONE,
-        row_bytes=max(run.estimate(method, tile) for tile in tiles),
-    )
-    computed: dict[int, Tensor] = {}
-    bar = comfy.utils.ProgressBar(len(tiles))
-    with run.running(work) as schedule:
-        for by_worker in _assign_tiles([tile.nbytes * growth for tile in tiles], run.speeds):
-            pieces = [[tiles[index] for index in own] for own in by_worker]
-            results = run.compute(schedule, method, Way.APART, pieces)
-            for own, outputs in zip(by_worker, results, strict=True):
-                computed.update(zip(own, outputs, strict=True))
-            bar.update_absolute(len(computed))
-    return [computed[index] for index in range(len(tiles))]
-
-
-def _assign_tiles(sizes: Sequence[float], speeds: Sequence[float]) -> Iterator[list[list[int]]]:
+def assign(sizes: Sequence[float], speeds: Sequence[float]) -> Iterator[list[list[int]]]:
     """Yields each worker's tiles, call by call. The largest go first, each to the worker that would
     finish it soonest, so that a call's tiles are alike and the small ones fill the gaps."""
     workers = len(speeds)
