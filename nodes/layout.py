@@ -10,10 +10,10 @@ from comfy_api.latest import io
 from comfy_execution.graph_utils import is_link
 from comfy_execution.utils import get_executing_context
 
-from ..sharding.cluster.sites import cluster_address
 from ..sharding.errors import LayoutError
 from ..sharding.host import machine
 from ..sharding.layout import ATTENTION_MODES, OFFLOAD_MODES, WIRE_MODES, Layout
+from ..sharding.settings import cluster_address
 from . import queued
 from .runtime import RUNTIME
 

@@ -26,9 +26,9 @@ from ..errors import ShardweaveError, WorkerError
 from ..protocol.api import CANCEL, BrokerApi, Deaths
 from ..protocol.messages import Callbacks, Endpoint, TimeLimits
 from ..protocol.request import Frames, Reply, Request, read, write
+from ..settings import cluster_address
 from . import housekeeping, joined, privacy, processes, temporary
 from .actor import LocalActor
-from .sites import cluster_address
 from .supervisor import Supervisor
 
 _OBJECT_STORE_BYTES = 1 << 30

@@ -24,8 +24,8 @@ from ..errors import SetupError, ShardweaveError, WorkerError
 from ..protocol.api import CANCEL, BrokerApi, Deaths, Heartbeat
 from ..protocol.messages import NO_CALLBACKS, Callbacks
 from ..protocol.request import Request, Result, read, write
+from ..settings import RAY_ADDRESS
 from . import privacy, processes, temporary, variables
-from .sites import SETTING
 
 _ROOT = Path(__file__).resolve().parents[2]
 _ENTRY = (
@@ -204,8 +204,8 @@ class BrokerClient:
         said = self._log.read()[-3000:].decode(errors="replace")
         if self.address:
             what += (
-                f", with {SETTING}={self.address}. Check that the cluster runs, that this machine "
-                "is one of its nodes, and that ComfyUI has its token"
+                f", with {RAY_ADDRESS}={self.address}. Check that the cluster runs, that this "
+                "machine is one of its nodes, and that ComfyUI has its token"
             )
         cause = temporary.full_disk(self.folder.parent) or "The next job starts anew."
         return WorkerError(f"Shardweave: {what}. {cause}\n\n{said}")

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterable
 
 from ..errors import WorkerError, WorkerStuckError
-from .variables import NO_PEER_ACCESS, NO_SHARED_MEMORY, STAGE_THROUGH_CPU
+from ..settings import STAGE_THROUGH_CPU
+from .variables import NO_PEER_ACCESS, NO_SHARED_MEMORY
 
 log = logging.getLogger("shardweave")
 

@@ -1,28 +1,14 @@
-"""The address of an existing cluster, and whether its machines are set up as ours is."""
+"""Checks that the machines of a cluster are set up as ours is."""
 
 from __future__ import annotations
 
 import hashlib
 import importlib.metadata
-import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import SetupError
 from ..protocol.messages import Site
-
-SETTING = "SHARDWEAVE_RAY_ADDRESS"
-"""It is never a node input: people run strangers' workflows."""
-
-
-def cluster_address() -> str:
-    """The head's address, or nothing for the embedded pool."""
-    address = os.environ.get(SETTING, "").strip()
-    # Given other words, such as "local", Ray would start a cluster that listens everywhere.
-    if address and not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", address):
-        raise SetupError(f"{SETTING}={address!r} must be the head's HOST:PORT, or unset.")
-    return address
 
 
 def software(comfyui: str) -> dict[str, str]:

@@ -11,6 +11,7 @@ import re
 from collections.abc import Mapping
 
 from ..protocol.messages import HUGE_PAGES
+from ..settings import STAGE_THROUGH_CPU
 from .privacy import HOME_VARIABLES
 
 Changes = Mapping[str, str | None]
@@ -18,7 +19,6 @@ Changes = Mapping[str, str | None]
 
 NO_PEER_ACCESS = "NCCL_P2P_DISABLE"
 NO_SHARED_MEMORY = "NCCL_SHM_DISABLE"
-STAGE_THROUGH_CPU = "SHARDWEAVE_STAGE_THROUGH_CPU"
 
 _ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _ASYNC_BACKEND = re.compile(r"\s*backend\s*:\s*cudaMallocAsync\s*")

@@ -17,10 +17,10 @@ import torch
 
 from ..checkpoint.report import Device
 from ..cluster.pool import Pool
-from ..cluster.sites import cluster_address
 from ..errors import SetupError
 from ..layout import XFUSER_KERNELS, parse_devices
 from ..protocol.messages import Launch
+from ..settings import cluster_address
 
 OLDEST = {"torch": (2, 8), "ComfyUI": (0, 24)}
 

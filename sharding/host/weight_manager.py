@@ -14,7 +14,6 @@ import torch
 
 from ..changes import serialize
 from ..changes.weight_patches import mark_of_patches, serialize_patches
-from ..cluster.sites import cluster_address
 from ..errors import PatchError, WorkerError
 from ..layout import Layout
 from ..planner import costs, search
@@ -28,6 +27,7 @@ from ..protocol.messages import (
     Surroundings,
 )
 from ..protocol.request import Request
+from ..settings import cluster_address
 from ..weights.mapped import ModelFile
 from ..weights.merge import WeightPatches, needs_merge
 from ..weights.skeleton import Skeleton

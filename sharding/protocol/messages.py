@@ -28,9 +28,6 @@ OUTSIDE = ""
 HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
 """The variable that makes torch ask for huge pages. CPU workers start with it set."""
 
-BACKEND_SETTING = "SHARDWEAVE_BACKEND"
-"""The variable by which a user overrides the workers' choice of a back end."""
-
 
 @dataclass(frozen=True)
 class Serialized(Generic[T]):

@@ -15,6 +15,7 @@ from ..errors import SetupError
 from ..parallel.mesh import Mesh
 from ..protocol.cancel import CancelBarrier
 from ..protocol.messages import Launch, Rendezvous
+from ..settings import stages_through_cpu
 from ..tensors import heap
 
 if TYPE_CHECKING:
@@ -51,9 +52,8 @@ def boot(
 
 
 def connect(rendezvous: Rendezvous, rank: int, workers: int, device: torch.device) -> Mesh:
-    staged = os.environ.get("SHARDWEAVE_STAGE_THROUGH_CPU", "0") not in ("", "0")
     try:
-        return Mesh(rendezvous, rank, workers, device, staged)
+        return Mesh(rendezvous, rank, workers, device, stages_through_cpu())
     except RuntimeError as error:
         if "unsupported gloo device" not in str(error):
             raise

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import functools
-import os
 import time
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
-from ..errors import SetupError
+from .. import settings
 from ..layout import divisors
 from ..parallel.group import Group
 from ..parallel.mesh import Mesh
 from ..parallel.stopwatch import Stopwatch
 from ..planner.inputs import Link, PythonCost
-from ..protocol.messages import BACKEND_SETTING, CallCost
+from ..protocol.messages import CallCost
 from ..tensors.pinned import PinnedRam
 
-_BACKEND_CHOICES = ("auto", "shared_memory", "torch")
 _TYPICAL_BYTES = 1 << 24
 """The message by which back ends are compared: a chunk of heads, for an image."""
 _FIRST_BYTES = 1 << 18
@@ -93,9 +91,7 @@ def ram_speed(device: torch.device, pin_limit: float) -> float:
 def choose_links(mesh: Mesh) -> dict[int, Link]:
     """Times each back end in groups of each size, and has the mesh take the faster. All workers
     must call this, before they form any other group."""
-    wanted = os.environ.get(BACKEND_SETTING, "").strip().lower() or "auto"
-    if wanted not in _BACKEND_CHOICES:
-        raise SetupError(f"{BACKEND_SETTING}={wanted} must be one of {_BACKEND_CHOICES}, or unset.")
+    wanted = settings.backend()
     plain = mesh.shard_group(mesh.workers)
     chosen = {size: _link(plain, size) for size in divisors(mesh.workers)[1:]}
     twin = None if wanted == "torch" else mesh.try_shared_memory()

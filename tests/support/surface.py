@@ -18,7 +18,7 @@ MODULES = ("errors", "parallel.collectives", "parallel.rows", "plans", "tools.pl
 _PYTHON_PAGES = ("docs/adding-a-model.md", "docs/collectives.md")
 _LISTED_BY_COMFYUI = re.compile(r"\w+_name\d?|text_encoder|type|scheduler")
 """The inputs whose options depend on the user's files or on ComfyUI's release."""
-_PRIVATE_SETTINGS = {"SHARDWEAVE_COMFYUI", "SHARDWEAVE_IN_WORKBENCH", "SHARDWEAVE_SCRATCH"}
+PRIVATE_SETTINGS = {"SHARDWEAVE_COMFYUI", "SHARDWEAVE_IN_WORKBENCH", "SHARDWEAVE_SCRATCH"}
 
 
 def of_package():
@@ -141,7 +141,7 @@ def _names():
     """The settings, and the hook for other packs."""
     text = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("sharding/**/*.py"))
     found = re.findall(r'"(SHARDWEAVE_[A-Z_]+|shardweave_plans)"', text)
-    return dict.fromkeys(sorted(set(found) - _PRIVATE_SETTINGS), True)
+    return dict.fromkeys(sorted(set(found) - PRIVATE_SETTINGS), True)
 
 
 def _node(node):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from shardweave.sharding import settings
 from shardweave.sharding.cluster import sites
 from shardweave.sharding.errors import SetupError
 from shardweave.sharding.layout import Degrees
@@ -83,9 +84,9 @@ def test_a_worker_that_never_joins_is_named(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("address", ["local", "auto", "ray://head:10001", "head"])
 def test_only_a_host_and_port_name_a_cluster(address, monkeypatch):
-    monkeypatch.setenv(sites.SETTING, address)
+    monkeypatch.setenv(settings.RAY_ADDRESS, address)
     with pytest.raises(SetupError, match="HOST:PORT"):
-        sites.cluster_address()
+        settings.cluster_address()
 
 
 def test_a_machine_with_another_torch_is_named(tmp_path):

@@ -15,11 +15,11 @@ from shardweave.sharding.cluster import privacy
 from shardweave.sharding.errors import SetupError
 from shardweave.sharding.plans import PLANS
 from shardweave.sharding.tools.setup.workbench import ROOT, requirements
-from support import compatibility
+from support import compatibility, surface
 
 pytestmark = pytest.mark.quick
 
-_PURE = {"errors", "layout", "planner", "plans"}
+_PURE = {"errors", "settings", "layout", "planner", "plans"}
 _TORCH = {*_PURE, "protocol", "tensors", "torch"}
 _WEIGHTS = {*_TORCH, "monkeypatch", "checkpoint", "parallel", "comfy", "numpy"}
 _CHANGES = {*_WEIGHTS, "weights", "split", "cloudpickle"}
@@ -27,6 +27,7 @@ _WORKER = {*_CHANGES, "changes", "psutil"}
 _HOST = {*_WORKER, "worker", "cluster", "comfy_execution", "comfyui_version", "nodes"}
 MAY_IMPORT = {
     "errors": set(),
+    "settings": {"errors"},
     "monkeypatch": {"comfy", "comfy_execution", "torch"},
     "plans": set(),
     "layout": {"errors"},
@@ -140,6 +141,16 @@ def test_the_pool_knows_no_transport_and_fsdp_no_split(files, unknown):
     assert paths
     for path in paths:
         assert not [name for name in imported_modules(path) if re.match(unknown, name)], path
+
+
+def test_only_one_file_names_the_variables_that_users_set():
+    named = {
+        path.relative_to(ROOT).as_posix()
+        for path in SOURCES
+        for name in re.findall(r'"(SHARDWEAVE_[A-Z_]+)"', path.read_text(encoding="utf-8"))
+        if name not in surface.PRIVATE_SETTINGS
+    }
+    assert named == {"sharding/settings.py"}
 
 
 def test_statements_are_plain():

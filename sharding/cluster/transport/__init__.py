@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..sites import cluster_address
+from ...settings import cluster_address
 from .base import Transport
 from .brokered import BrokeredTransport
 from .direct import DirectTransport

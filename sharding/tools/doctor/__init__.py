@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ...cluster.sites import cluster_address
+from ...settings import cluster_address
 from . import other_kinds, sampling, system, workers
 from .report import Report
 from .session import Session, start_session

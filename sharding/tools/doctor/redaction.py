@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import getpass
 import ipaddress
-import os
 import re
 import socket
 import sys
@@ -13,7 +12,7 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ...cluster import sites
+from ... import settings
 from ..setup.workbench import ROOT
 
 _SLASH = r"[\\/]+"
@@ -56,7 +55,7 @@ class Redactor:
         with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
             users.append(getpass.getuser())
         host = socket.gethostname()
-        head = re.sub(r":\d+$", "", os.environ.get(sites.SETTING, "").strip())
+        head = re.sub(r":\d+$", "", settings.unchecked_cluster_address())
         return cls(
             folders={
                 str(spelling): label

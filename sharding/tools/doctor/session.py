@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from ...cluster import sites
+from ...settings import RAY_ADDRESS
 from ..harness.graph import Graph
 from ..harness.server import Server
 from .report import Report
@@ -111,7 +111,7 @@ def start_session(
             scratch = Path(stack.enter_context(folder))
             variables = server_environment(devices)
             if on_cluster:
-                del variables[sites.SETTING]
+                del variables[RAY_ADDRESS]
             server = Server(
                 comfyui,
                 base=scratch / "base",
@@ -127,7 +127,7 @@ def start_session(
 
 
 def server_environment(devices: Sequence[str]) -> dict[str, str]:
-    variables = {sites.SETTING: ""}
+    variables = {RAY_ADDRESS: ""}
     if devices[0] == "cpu":
         variables["OMP_NUM_THREADS"] = "1"  # so that stock has one core, as each worker has
     elif sys.platform == "win32" and devices[0].startswith("cuda"):

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import SetupError
+from ...settings import cache_folder
 from . import steps
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -35,8 +36,7 @@ _UNNEEDED = re.compile(r"comfyui-workflow-templates\b|torch$|torchvision$")
 
 
 def cache() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardweave"
-    folder = Path(os.environ.get("SHARDWEAVE_CACHE") or default).absolute()
+    folder = cache_folder()
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
