@@ -7,8 +7,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..sharding.checkpoint.inspection import inspect_file
 from ..sharding.checkpoint.markdown import render
-from ..sharding.checkpoint.report import inspect_file
 from ..sharding.host import machine
 from . import files
 from .runtime import RUNTIME

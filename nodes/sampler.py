@@ -35,7 +35,7 @@ class ShardweaveSampler(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def execute(cls, **lists: list[Any]) -> io.NodeOutput:
         machine.check_versions()
-        from ..sharding.loading import seam
+        from ..sharding.loading import entry_points
         from ..sharding.models.diffusion.sampler import sample
 
         if empty := [name for name, values in lists.items() if not values]:
@@ -46,4 +46,4 @@ class ShardweaveSampler(io.ComfyNode):  # type: ignore[misc]
             entry = {name: values[min(index, len(values) - 1)] for name, values in lists.items()}
             seeds = range(entry["seed"], entry["seed"] + entry.pop("count"))
             jobs += [{**entry, "seed": seed % _SEEDS} for seed in seeds]
-        return io.NodeOutput(sample(jobs, seam.sampling))
+        return io.NodeOutput(sample(jobs, entry_points.sampling))

@@ -230,6 +230,12 @@ def is_own_method(owner: object, name: str, value: Any) -> bool:
     return is_bound and getattr(value, "__func__", None) is getattr(type(owner), name, None)
 
 
+def is_set_by_loading(name: str, is_root: bool) -> bool:
+    """Whether an attribute of a module is torch's or the patcher's, and so no node's change."""
+    is_patchers = LOAD_STATE.fullmatch(name) or (is_root and PATCHERS_NOTES.fullmatch(name))
+    return name in TORCHS_TABLES or bool(is_patchers)
+
+
 def _inherits(kind: type, name: str, value: Any) -> bool:
     return any(vars(parent).get(name) is value for parent in kind.__mro__[1:])
 

@@ -17,7 +17,7 @@ _NOT_GEMMAS_OWN = "<image_soft_token>"
 
 
 def sentencepiece(fields: Fields) -> bytes:
-    """UMT5's and Gemma's."""
+    """Builds the tokenizer of UMT5 or Gemma."""
     from sentencepiece import sentencepiece_model_pb2  # ComfyUI requires the package
 
     def setting(name: str, default: Any) -> Any:
@@ -60,7 +60,8 @@ def _before_conversion(index: int, piece: str, kind: int) -> tuple[str, int]:
 
 
 def tekken(fields: Fields) -> bytes:
-    """Mistral's. Its special tokens come first, and GGUF spells the others' bytes as GPT-2 does."""
+    """Builds Mistral's tokenizer. Its special tokens come first, and GGUF spells the bytes of the
+    others as GPT-2 does."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode  # ComfyUI requires it
 
     letters = bytes_to_unicode()  # type: ignore[no-untyped-call]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from .report import Amount, Report
+from .inspection import Amount, Report
 
 _MOST_SCALES = 10
 _NOT_YET_SPLIT = "A transformer's plan is learned in its first call. None has been split yet."

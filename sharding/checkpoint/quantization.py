@@ -15,7 +15,7 @@ from .families import model_prefix
 from .header import Entry, Header, check_limit, refuse
 
 _MOST_DESCRIPTION_BYTES = 10_000_000
-"""Of all layers together."""
+"""The limit for the descriptions of all quantized layers together."""
 _NEEDED_SCALES = {
     **dict.fromkeys(
         ("float8_e4m3fn", "float8_e5m2", "mxfp8", "int8_tensorwise", "convrot_w4a4"),
@@ -67,7 +67,7 @@ def missing_scales(header: Header, layers: dict[str, Layer]) -> list[str]:
 
 
 def odd_scales(header: Header, layers: dict[str, Layer]) -> dict[str, str]:
-    """What is odd, by key."""
+    """Says what is wrong with each scale that cannot be right, by its key."""
     odd = {}
     with open(header.path, "rb") as file:
         for key, entry in header.tensors.items():

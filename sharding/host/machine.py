@@ -15,7 +15,7 @@ import comfy.model_management
 import psutil
 import torch
 
-from ..checkpoint.report import Device
+from ..checkpoint.inspection import Device
 from ..cluster.pool import Pool
 from ..errors import SetupError
 from ..layout import XFUSER_KERNELS, parse_devices

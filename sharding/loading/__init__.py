@@ -1,1 +1,1 @@
-"""The seam to stock's loaders, borrowing what they build, and giving it back."""
+"""Runs stock's loaders, lends the models that they build to the workers, and gives them back."""

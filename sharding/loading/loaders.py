@@ -37,7 +37,7 @@ from ..weights.loader_call import CHECKPOINT, MODEL, TEXT_ENCODER, VAE
 from ..weights.mapped import MappedFile, ModelFile
 from ..weights.skeleton import LOADER_ERRORS, deferring_weights
 from ..worker.component import Component
-from . import seam
+from . import entry_points
 from .loan import Loan
 
 log = logging.getLogger("shardweave")
@@ -54,9 +54,9 @@ _REMOTES: dict[type, type[Remote[Any, Any]]] = {
 def load(
     runtime: Runtime, loader: Callable[[], T], layout: Layout, is_transient: bool = False
 ) -> T:
-    """Gives what `loader` does. It reads the files' headers and tokenizers, and starts no worker.
-    A model that `is_transient` is unloaded after each run."""
-    seam.install()
+    """Returns what `loader` returns. It reads the files' headers and tokenizers, and starts no
+    worker. A model that `is_transient` is unloaded after each run."""
+    entry_points.install()
     recording = _Recording()
     try:
         with recording.in_place():
@@ -73,13 +73,13 @@ def load(
             continue
         Loan(_REMOTES[type(component)](runtime, component, born, layout, is_transient), patcher)
         if again := getattr(patcher, "cached_patcher_init", None):
-            patcher.cached_patcher_init = (_Again(runtime, again[0], layout), *again[1:])
+            patcher.cached_patcher_init = (_Reloader(runtime, again[0], layout), *again[1:])
     return outputs
 
 
 @dataclass(frozen=True)
-class _Again:
-    """Stock loads a second copy for hooks, for compiling and for another device."""
+class _Reloader:
+    """Loads the second copy that stock wants for hooks, for compiling and for another device."""
 
     runtime: Runtime
     loader: Callable[..., Any]
@@ -95,12 +95,12 @@ class _Again:
 
 @dataclass
 class _Recording:
-    """Notes each call of the functions in which all loaders end, and what it has built."""
+    """Notes each call by which a loader builds a model, so that the workers can repeat it."""
 
     models: list[tuple[Any, Component[Any, Any] | None, Born]] = field(default_factory=list)
     _opened: list[MappedFile] = field(default_factory=list)
     _failed: list[Component[Any, Any]] = field(default_factory=list)
-    """What the calls that have raised, or have made nothing, were to build."""
+    """The components whose calls have raised, or have built nothing."""
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -115,7 +115,8 @@ class _Recording:
             yield
 
     def explain_failure(self) -> None:
-        """Building a component raises an error that names its file, and what is wrong with it."""
+        """Builds each failed component again, which raises an error that names its file and says
+        what is wrong with it."""
         for component in self._failed:
             component.build()
 

@@ -1,4 +1,9 @@
-"""One of stock's models that the workers may borrow, and the way by which stock gets it back."""
+"""Decides, run by run, whether the workers or ComfyUI itself compute one of stock's models.
+
+Each model from our loaders has one `Loan`. The workers *borrow* the model for a run, such as one
+sampling or one decode. If they cannot give stock's result, the run *leaves* them, even halfway:
+stock then loads the weights, and goes on with the same objects.
+"""
 
 from __future__ import annotations
 
@@ -33,8 +38,8 @@ _READ_BY_A_LOAD = (
 
 
 class _Backups(dict[str, Any]):
-    """A patcher's `backup`, with its model's loan. It is the one thing that stock shares among
-    exactly the patchers of one model, so the loan lives as long as they do."""
+    """A patcher's `backup`, which keeps its model's loan alive. It is the one thing that stock
+    shares among exactly the clones of one patcher, so the loan lives as long as they do."""
 
     loan: Loan | None = None
     say: Callable[[Exception], None] | None = None
@@ -52,14 +57,16 @@ class _Backups(dict[str, Any]):
 _BY_MODEL: weakref.WeakValueDictionary[int, _Backups] = weakref.WeakValueDictionary()
 
 
-def keep_loan(clone: Any) -> None:
-    """Stock gives its copy for another device a new `backup`, though `_Again` has loaded it."""
-    clone.backup = _BY_MODEL.get(id(clone.model), clone.backup)
-
-
 def loan_of(patcher: Any) -> Loan | None:
-    loan: Loan | None = getattr(getattr(patcher, "backup", None), "loan", None)
-    return loan if loan and loan.model is patcher.model else None
+    backups = _BY_MODEL.get(id(getattr(patcher, "model", None)))
+    return None if backups is None else backups.loan
+
+
+def keep_loan(patcher: Any, clone: Any) -> None:
+    """For another device, stock loads a second copy with our loader. It drops that copy's patcher,
+    and gives the clone a new `backup`, so nothing would keep the second loan alive."""
+    if clone.model is not patcher.model:
+        clone.backup = _BY_MODEL.get(id(clone.model), clone.backup)
 
 
 def say_if_a_copy(patcher: Any) -> None:
@@ -68,7 +75,8 @@ def say_if_a_copy(patcher: Any) -> None:
 
 
 class _LoadsFirst(StandIn):
-    """After a run stock's model is still loaded, with its LoRAs, and its node may call it."""
+    """Loads the model when a node calls one of its layers after a run. Under stock it would still
+    be loaded by then, with its LoRAs."""
 
     def __reduce__(self) -> Any:
         _, module = self.args
@@ -93,14 +101,18 @@ class Loan:
         self._previous: Callable[[], Any] = lambda: None
         """A weak reference to the patcher of the latest run."""
         self._reload: Callable[[], None] | None = None
-        """How stock would have loaded the model for the present run."""
+        """Makes the load of stock's that the present run has skipped."""
         self._edited: str | None = None
+        """The key of a weight in a block that a node had changed before the latest run."""
         self._causes: weakref.WeakKeyDictionary[Any, tuple[Hashable, Notice]]
         self._causes = weakref.WeakKeyDictionary()
-        """For each patcher that has left in mid-run, the circumstances and the notice."""
+        """For each patcher that has left in mid-run, the circumstances and the notice. In the same
+        circumstances its next run goes straight to stock."""
         self._left_for: Notice | None = None
-        self._for_the_node: contextlib.ExitStack | None = None
-        """What lasts until the executing node returns: a run of its own, or `_LoadsFirst`."""
+        self._nodes_run = contextlib.ExitStack()
+        """Ends the run of a node that has loaded the model itself, with no sampler."""
+        self._loading_on_call = contextlib.ExitStack()
+        """Removes each `_LoadsFirst`."""
         patcher.backup = _BY_MODEL[id(self.model)] = _Backups()
         patcher.backup.loan = self
         patcher.backup.say = functools.partial(_say, self._runtime, self._file, self._kind, None)
@@ -110,26 +122,26 @@ class Loan:
     def borrowed(
         self, patcher: Any, owner: Any, obstacle: NeedsStock | None = None
     ) -> Iterator[None]:
-        """Inside, `run` is active unless it is stock's turn."""
+        """Encloses one run. Inside, `run` is active unless stock has to compute."""
         self.end_nodes_use()
         if self.run:  # a run within a run
             if self.run.patcher is not patcher:
                 self.leave(NeedsStock("A node uses two versions of it at once."))
             yield
             return
-        with self._running(patcher, owner, obstacle):
+        with self._running(patcher, owner, obstacle) as circumstances:
             yield
             was_with_workers = self.is_with_workers(patcher)
+            if self._left_for:  # stock has succeeded, so only this job need pay for trying
+                self._causes[patcher] = (circumstances, self._left_for)
         if was_with_workers and at_nodes_end(self.end_nodes_use):
-            self._for_the_node = contextlib.ExitStack()
             for module in (self.remote.detector.network, *self.remote.layers.modules):
                 first = _LoadsFirst(_load_and_call, patcher, module)
-                self._for_the_node.enter_context(on_instance(module, _call_impl=first))
+                self._loading_on_call.enter_context(on_instance(module, _call_impl=first))
 
     @contextlib.contextmanager
-    def _running(self, patcher: Any, owner: Any, obstacle: NeedsStock | None) -> Iterator[None]:
-        """A cause that has come up in mid-run is remembered if stock then succeeds, so that only
-        the first job pays for trying."""
+    def _running(self, patcher: Any, owner: Any, obstacle: NeedsStock | None) -> Iterator[Hashable]:
+        """Encloses a run, and yields the circumstances in which it has begun."""
         self.run = run = self.remote.begin(patcher, owner)
         run.leave = self.leave
         self._left_for = None
@@ -140,9 +152,7 @@ class Loan:
                 self._runtime.job.notify(notice)
             else:
                 self._start(run, obstacle)
-            yield
-            if self._left_for:
-                self._causes[patcher] = (circumstances, self._left_for)
+            yield circumstances
         finally:
             self.run = None
             self._reload = None
@@ -151,26 +161,25 @@ class Loan:
             self._set({k: w for k, w in run.close().items() if prefix + k not in patches})
 
     def begin_nodes_run(self, patcher: Any) -> None:
-        """For a node that loads a diffusion model itself, to call it or only to read its sigmas."""
+        """Begins a run for a node that loads a diffusion model itself, to call it or only to read
+        its sigmas. The run lasts until the node returns."""
         if not self.run or self.run.patcher is not patcher:
             self.end_nodes_use()
         if not self.run and at_nodes_end(self.end_nodes_use):
-            run = contextlib.ExitStack()
-            run.enter_context(self._running(patcher, None, None))
+            self._nodes_run.enter_context(self._running(patcher, None, None))
             patcher.model_size()  # which stock takes from a state dict, once
             network = self.remote.detector.network
-            run.enter_context(network.register_state_dict_pre_hook(self.leave_for_the_weights))
-            self._for_the_node = run
+            hook = network.register_state_dict_pre_hook(self.leave_for_the_weights)
+            self._nodes_run.enter_context(hook)
 
     def leave_for_the_weights(self, *_: Any) -> None:
         """A state dict of stand-ins would lack the scales of quantized layers."""
         self.leave(NeedsStock("It uses the weights itself.", cause=running_node()))
 
     def end_nodes_use(self) -> None:
-        if use := self._for_the_node:
-            self._for_the_node = None
-            self._left_for = None  # what that node has needed is no cause for a sampler
-            use.close()
+        """Ends all that was to last until the executing node returns."""
+        self._loading_on_call.close()
+        self._nodes_run.pop_all().close()  # ending a run may lead here again
 
     def is_with_workers(self, patcher: Any) -> bool:
         return bool(self.run and self.run.is_active and self.run.patcher is patcher)
@@ -182,7 +191,7 @@ class Loan:
         return own if own is patcher or _loaded_state(own) == _loaded_state(patcher) else patcher
 
     def load_on_workers(self, reload: Callable[[], None]) -> None:
-        """In place of stock's load, which `reload` would do."""
+        """Takes the place of stock's load. `reload` makes that load, should the run leave."""
         run = self.run
         assert run
         if self._reload:
@@ -192,7 +201,7 @@ class Loan:
         run.after_load()
 
     def leave(self, error: Exception) -> None:
-        """Stock goes on with the run, on the same objects."""
+        """Hands the present run to stock, which goes on with the same objects."""
         run = self.run
         if not run or not run.is_active:
             return
@@ -207,9 +216,8 @@ class Loan:
         self._set(changed)
 
     def give_back(self, patcher: Any) -> None:
-        """Call it before any load of stock's."""
-        if not self.run:
-            self.end_nodes_use()
+        """Frees the model on the workers, and makes its weights ready for a load of stock's."""
+        self._loading_on_call.close()
         if self.run:
             self.leave(NeedsStock("A node loads it in ComfyUI's process.", cause=running_node()))
         elif not patcher.is_multigpu_base_clone:  # the first copy has had its notice
@@ -224,6 +232,8 @@ class Loan:
                 raise copy.copy(obstacle)  # or its traceback would hold the frames that hold it
             if patcher.load_device.type == "cpu" != self._device.type:
                 raise NeedsStock("A node such as Select Model Device has put it on the CPU.")
+            if patcher.backup is not _BY_MODEL.get(id(self.model)):
+                raise NeedsStock("A node has given it a new patcher, which may load it otherwise.")
             self._undo_latest_load(patcher)
             run.start(functools.partial(self._take_back, patcher))
         except CAUSES_TO_LEAVE as error:
@@ -231,7 +241,8 @@ class Loan:
             self._say(error, patcher)
 
     def _undo_latest_load(self, patcher: Any) -> None:
-        """As stock does before it loads another clone. The weights stay as they are."""
+        """Removes the previous clone's object patches and injections, as stock does before it loads
+        another clone. The weights stay as they are."""
         for entry in self._stocks_entries():
             entry.model.eject_model()
         if previous := self._previous():
@@ -257,8 +268,8 @@ class Loan:
         return edited
 
     def _load_in_mid_run(self, patcher: Any, reload: Callable[[], None]) -> None:
-        """Its object patches are in place, where nodes may have changed them since. Its callbacks
-        for a load have been called."""
+        """Loads only the weights. The object patches are in place already, and nodes may have
+        changed them since. The callbacks for a load have been called too."""
         hooks = patcher.current_hooks
         patcher.current_hooks = None
         callbacks = {k: v for k, v in patcher.callbacks.items() if k != CallbacksMP.ON_LOAD}
@@ -276,7 +287,7 @@ class Loan:
         return [each for each in loaded if getattr(each.model, "model", None) is self.model]
 
     def _circumstances(self) -> Hashable:
-        """What a cause may depend on, beside the patcher."""
+        """All that a reason to leave may depend on, besides the patcher."""
         kinds = frozenset(node["class_type"] for node in self._runtime.job.graph.values())
         return kinds, self._runtime.code.fingerprint()
 

@@ -19,7 +19,7 @@ def at_nodes_end(callback: Callable[[], None]) -> bool:
 
 
 def end_node(stock: Callable[..., Any], node: Any, *error: Any) -> None:
-    """Around the `__exit__` of stock's `CurrentNodeContext`."""
+    """Wraps the `__exit__` of stock's `CurrentNodeContext`."""
     try:
         _WAITING.pop(node.context, ExitStack()).close()
     finally:

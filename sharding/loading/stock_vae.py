@@ -11,9 +11,9 @@ import nodes  # ComfyUI's
 import torch
 from torch.nn import Module
 
-from ..changes.mirror.watch import is_equal_value
+from ..changes.mirror.watch import edit_between
 from ..changes.serialize import opaque_objects
-from ..changes.snapshot import LOAD_STATE, PATCHERS_NOTES, TORCHS_TABLES
+from ..changes.snapshot import is_set_by_loading
 from ..changes.sweep import is_from_a_node
 from ..changes.verdict import NeedsStock
 from ..host.job import Notice
@@ -74,7 +74,8 @@ def _second_copy(runtime: Runtime, vae: Any, devices: tuple[str, ...]) -> Any:
 
 
 def _make_alike(given: Module, fresh: Module, missing: list[str]) -> None:
-    """Sets on `fresh` what nodes have set on `given`, where the detector then judges it."""
+    """Copies to `fresh` the attributes that nodes have set on `given`. They are then judged as on
+    any model of ours. Raises for any other difference."""
     modules = dict(given.named_modules())
     if list(modules) != [path for path, _ in fresh.named_modules()]:
         raise NeedsStock(_CHANGED)
@@ -83,18 +84,22 @@ def _make_alike(given: Module, fresh: Module, missing: list[str]) -> None:
         is_alike = type(module).__qualname__ == type(twin).__qualname__
         if not is_alike or module._forward_hooks or module._forward_pre_hooks:
             raise NeedsStock(_CHANGED)
-        for name, value in vars(module).items():
-            is_loaders = LOAD_STATE.fullmatch(name) or (not path and PATCHERS_NOTES.fullmatch(name))
-            own = vars(twin).get(name, twin)
-            if name in TORCHS_TABLES or is_loaders or is_equal_value(own, value):
-                continue
-            is_built_anew = type(own) is type(value) and any(opaque_objects(value, name))
-            if not is_built_anew or is_from_a_node(value):
+        edit = edit_between(vars(twin), vars(module))
+        if not all(is_set_by_loading(name, not path) for name in edit.removed):
+            raise NeedsStock(_CHANGED)
+        for name, value in edit.values.items():
+            if not is_set_by_loading(name, not path) and not _is_built_anew(twin, name, value):
                 vars(twin)[name] = value
     weights = fresh.state_dict()
     for key, weight in given.state_dict().items():
         if key not in weights or not (key in missing or _is_equal(weight, plain(weights[key]))):
             raise NeedsStock(_CHANGED)
+
+
+def _is_built_anew(twin: Module, name: str, value: Any) -> bool:
+    """Whether the two copies differ there only because each load makes its own function."""
+    is_same_kind = name in vars(twin) and type(vars(twin)[name]) is type(value)
+    return is_same_kind and any(opaque_objects(value, name)) and not is_from_a_node(value)
 
 
 def _is_equal(weight: torch.Tensor, other: torch.Tensor) -> bool:

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint.containers import read_header
+from ..checkpoint.inspection import Device, inspect_file, sizes_of
 from ..checkpoint.markdown import render
-from ..checkpoint.report import Device, inspect_file, sizes_of
 from ..errors import ShardweaveError
 from ..planner.what_if import HypotheticalMachine
 from ..protocol.messages import HUGE_PAGES

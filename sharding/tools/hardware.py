@@ -7,7 +7,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from ..checkpoint.report import Device
+from ..checkpoint.inspection import Device
 
 
 def memories() -> list[Device]:

@@ -81,15 +81,15 @@ _ARCHITECTURES = {
 }
 _INTERLEAVING = ("llama", "mistral3")
 """For these, the converter reorders the rows of queries and keys for its own rotary embedding."""
-_MARK_OF_QWEN3_VL = "visual.deepstack_merger_list.0.norm.weight"
+_KEY_OF_QWEN3_VL = "visual.deepstack_merger_list.0.norm.weight"
 """Without this weight of the vision tower, ComfyUI takes the model for plain Qwen3."""
-_MARK_OF_32B = "model.layers.49.self_attn.q_proj.weight"
+_KEY_OF_32B = "model.layers.49.self_attn.q_proj.weight"
 _GEMMAS_PADDING = 64
 """The rows of Gemma 3's table that lie beyond its tokenizer's vocabulary."""
 
 
 class EncoderFile(MappedFile):
-    """Any other file stays as it is."""
+    """Renames and reshapes a GGUF text encoder's tensors. Any other file stays as it is."""
 
     def __init__(self, file: ModelFile, has_tokenizer: bool) -> None:
         self._vision: MappedFile | None = None
@@ -169,14 +169,14 @@ class EncoderFile(MappedFile):
     def _mark_as_qwen3_vl(self) -> None:
         """ComfyUI looks for the tower under `visual` in the 32B model, and else under `model`."""
         tensors = {re.sub(r"^model\.(?=visual\.)", "", k): t for k, t in self.tensors.items()}
-        if _MARK_OF_QWEN3_VL not in tensors:
+        if _KEY_OF_QWEN3_VL not in tensors:
             lack = f"{self._vision.name} is another model's" if self._vision else "there is none"
             cause = f"is a Qwen3-VL, which needs its mmproj file even for text alone, but {lack}"
             name = mmproj.expected_name(Path(self.path))
             refuse(
                 self.path, cause, f"Put the one that was published with it beside it, as {name}."
             )
-        prefix = "" if _MARK_OF_32B in tensors else "model."
+        prefix = "" if _KEY_OF_32B in tensors else "model."
         self.tensors = {prefix + k if k.startswith("visual.") else k: t for k, t in tensors.items()}
 
 
@@ -253,7 +253,7 @@ def _qwen_vision(tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> dic
 
 
 def _stacked(parts: list[Tensor], dim: int) -> Tensor:
-    """Reads nothing yet."""
+    """Stacks the parts as a deferred tensor, so that nothing is read yet."""
     with torch.inference_mode(False), DeferredAllocations():
         stack = torch.empty(*parts[0].shape[:dim], len(parts), *parts[0].shape[dim:])
         for index, part in enumerate(parts):

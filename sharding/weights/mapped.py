@@ -106,7 +106,7 @@ class MappedFile:
         self._open = _OpenFile(file.path, location)
         held_at = f"/proc/{os.getpid()}/fd/{self._open.descriptor}"
         self.file = ModelFile(file.path, file.stamp or stamp(location), held_at)
-        """For other processes on this machine, as long as this object lives."""
+        """Other processes on this machine can open this for as long as this object lives."""
         with self.reading(), torch.inference_mode(False):
             map_tensors = self._map_pickled if self.container == "torch" else self._map_tensors
             self.tensors = map_tensors(location)
@@ -114,7 +114,7 @@ class MappedFile:
             _refuse_as_changed(self.path)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A new one for each load, since ComfyUI's loaders change it and write to its tensors."""
+        """Makes a new one each time, since ComfyUI's loaders change it and write to its tensors."""
         return {key: Deferred.of(tensor) for key, tensor in self.tensors.items()}
 
     @contextmanager
@@ -148,7 +148,7 @@ class MappedFile:
                 refuse(self.path, cause, "Update that package, or use another variant.")
 
     def explain_failure(self, error: Exception) -> None:
-        """For when stock's loader has raised that error. Raises another if the header shows why."""
+        """Raises a clearer error than that of stock's loader, if the header shows the cause."""
         if self._header is None:
             return
         if isinstance(error, FormatError):

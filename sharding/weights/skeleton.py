@@ -1,4 +1,7 @@
-"""ComfyUI's own model, built by its own loader, with every weight still in the file."""
+"""A *skeleton*: ComfyUI's own model, built by its own loader, with every weight still in the file.
+
+It is to us what a model on the meta device is to FSDP, but it also knows where each weight lies.
+"""
 
 from __future__ import annotations
 
@@ -107,9 +110,9 @@ class Skeleton:
         self.assigned: dict[str, Weight] = {}
         """Under dynamic VRAM, the weights that stock's loader leaves in another dtype."""
         self.preloaded: set[torch.nn.Module] = set()
-        """The layers that are small enough for dynamic VRAM to keep them so."""
+        """The layers that are so small that dynamic VRAM keeps them in the file's dtype."""
         self.read_directly: set[torch.nn.Module] = set()
-        """Larger ones that are never called, so that it neither casts them nor merges into them."""
+        """Larger layers that are never called, so dynamic VRAM neither casts nor patches them."""
         self.missing: list[str] = []
         """The weights that the files lack, such as a vision tower's. They take no memory."""
         formats: set[str] = set()
@@ -169,7 +172,7 @@ class Skeleton:
         )
 
     def block_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Those of the blocks' weights, by key."""
+        """The shapes of the blocks' weights, by key."""
         return {k: self.weights[k].recipe.shape for path in self.blocks for k in self.units[path]}
 
     def sizes(self, layout: Layout) -> ModelSizes:
@@ -195,7 +198,7 @@ class Skeleton:
         )
 
     def _follow_dynamic_vram(self) -> None:
-        """It assigns the file's tensors where our load has copied them, and casts at each use."""
+        """Dynamic VRAM assigns the file's tensors that our load copies, and casts at each use."""
         layers = filter(dynamic_vram.casts, self.network.modules())
         sizes = {layer: comfy.model_management.module_size(layer) for layer in layers}
         for key, slot in self.slots.items():

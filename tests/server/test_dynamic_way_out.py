@@ -32,3 +32,13 @@ def test_stock_finishes_a_run_with_a_lora_and_the_workers_take_the_next(comfy, s
     assert left.identical
     assert back.identical
     assert relative_error(left.stock, back.stock) > 10 * BOUND
+
+
+def test_a_plain_patcher_that_a_node_puts_around_the_model_gives_stocks_latent(comfy):
+    plain = WAN.but(form="bf16", weight_dtype="fp8_e4m3fn", steps=1)
+    scene = plain.but(rewire=lambda wires: wires.patch("NewPatcher"))
+    comfy.stock(plain)  # as above
+    with comfy.like_a_gpu(dynamic_vram=True), comfy.leaving():
+        assert comfy.compare(scene, UNSPLIT).identical
+        [notice] = comfy.left_to_stock()
+    assert "a new patcher" in notice["slowdown"]

@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 
 from shardweave.sharding.checkpoint.containers import read_header
 from shardweave.sharding.checkpoint.families import family_of
+from shardweave.sharding.checkpoint.inspection import Amount, Device, inspect_file, sizes_of
 from shardweave.sharding.checkpoint.markdown import render
-from shardweave.sharding.checkpoint.report import Amount, Device, inspect_file, sizes_of
 from shardweave.sharding.errors import CheckpointError
 from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.setup.workbench import ROOT

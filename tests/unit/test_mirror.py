@@ -444,8 +444,10 @@ def test_large_values_are_read_here_only_after_a_nodes_code_has_run(monkeypatch)
     monkeypatch.setattr(run_state, "_QUICKLY_READ", 0)
     weights = torch.zeros(LARGE)
     reads = []
-    mark = watch.mark
-    monkeypatch.setattr(watch, "mark", lambda tensor: reads.append(tensor) or mark(tensor))
+    fingerprint = watch.fingerprint
+    monkeypatch.setattr(
+        watch, "fingerprint", lambda tensor: reads.append(tensor) or fingerprint(tensor)
+    )
 
     def read():
         return weights[0].item()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from shardweave.sharding.checkpoint.containers import read_header
-from shardweave.sharding.checkpoint.report import sizes_of
+from shardweave.sharding.checkpoint.inspection import sizes_of
 from shardweave.sharding.planner import python_time
 from shardweave.sharding.planner.search import Unused
 from shardweave.sharding.planner.what_if import HypotheticalMachine

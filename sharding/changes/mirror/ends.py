@@ -4,7 +4,8 @@ Each object that a patch holds is sent once, and gets the same number at both en
 only changes travel, and they are made in place. So objects that patches share stay shared, and
 code at either end finds the state that code at the other has left.
 
-The ends take turns, and so count in step: ComfyUI writes before a call, and a worker after it.
+ComfyUI writes before a call, and a worker after it. Since they take turns, both give out the same
+numbers. A large tensor that a patch makes on a worker is *kept* there: see `kept.py`.
 """
 
 from __future__ import annotations
@@ -38,12 +39,12 @@ Changes = list[tuple[Hashable, Any]]
 
 
 class Workers(Protocol):
-    """What ComfyUI's end asks of them between two calls."""
+    """What ComfyUI's end asks of the workers between two calls."""
 
     def kept(self, numbers: Sequence[int], undone_call: int | None) -> list[SentPiece]: ...
 
     def stored(self, checksums: Sequence[str]) -> Iterable[str]:
-        """Those values that every worker has."""
+        """Returns the checksums of those values that every worker has already."""
 
 
 class Update(NamedTuple):
@@ -77,7 +78,7 @@ class _Kept(NamedTuple):
 
 class _End:
     def __init__(self, device: torch.device, shared: Mapping[Hashable, Any]) -> None:
-        """`shared` is what both ends have of their own, by name."""
+        """`shared` names the objects that each end has built itself, such as the model's layers."""
         self.device = device
         self.objects = dict(shared)
         self.names: dict[int, Hashable] = {id(obj): name for name, obj in shared.items()}
@@ -94,7 +95,8 @@ class _End:
         return [(name, change) for name, change in found if change is not None]
 
     def _write(self, writer: Writer, changes: Changes, more: Any, roots: Iterable[Any]) -> None:
-        """`roots` are the objects in `more`."""
+        """Pickles the changes and `more`, and starts to watch each object that is new in them.
+        `roots` are the objects in `more`."""
         writer.dump((changes, more))
 
         changed = [self._watches[name] for name, _ in changes]
@@ -124,7 +126,7 @@ class _End:
         self._require_targets([*new, *changed])
 
     def _read(self, reader: serialize.Reader) -> Any:
-        """Returns what was written beside the changes."""
+        """Makes the other end's changes here. Returns the `more` that it has written."""
         # Not as inference tensors, which could not be written to outside of that mode.
         with torch.inference_mode(False), torch.no_grad():
             changes, more = reader.load()
@@ -151,15 +153,15 @@ class _End:
     def _has(self, obj: Any) -> bool:
         return id(obj) in self.names
 
-    def _strays(self, watches: Iterable[Watch]) -> list[str]:
-        """Describes the targets of weak references that the other end has nothing to hold by."""
+    def _unshared_targets(self, watches: Iterable[Watch]) -> list[str]:
+        """Describes the targets of weak references that would die at once at the other end."""
         references = [watch.obj for watch in watches if isinstance(watch, Weak)]
         targets = (target for reference in references for target in targets_of(reference))
         return [serialize.describe(target) for target in targets if not self._has(target)]
 
     def _require_targets(self, watches: Iterable[Watch]) -> None:
-        if strays := self._strays(watches):
-            raise PatchError(f"A patch has a weak reference to {strays[0]}, which no patch holds.")
+        if targets := self._unshared_targets(watches):
+            raise PatchError(f"A patch has a weak reference to {targets[0]}, which no patch holds.")
 
     def _add(self, watches: Iterable[Watch]) -> None:
         for watch in watches:
@@ -175,7 +177,7 @@ class _End:
         for name in names:
             self._watches.pop(name, None)
             self.names.pop(id(self.objects.pop(name)), None)
-        if names and self._strays(self._watches.values()):
+        if names and self._unshared_targets(self._watches.values()):
             gc.collect()  # so that such a reference is dead at both ends, if it is at either
 
     def _walk(self, roots: Iterable[Any], visit: Callable[[Any], Iterable[Any]]) -> None:
@@ -213,7 +215,7 @@ class HostEnd(_End):
 
     @property
     def ram_bytes(self) -> int:
-        """What `write` has to read of RAM, unless all has been quiet."""
+        """The bytes of RAM that `write` reads to find changes, unless it `is_quiet`."""
         return sum(watch.ram_bytes for watch in self._watches.values())
 
     def write(self, roots: Sequence[Any], is_quiet: bool = False) -> Update:
@@ -329,7 +331,7 @@ class HostEnd(_End):
         self._released.append(number)
 
     def _drop_unreachable(self, roots: Sequence[Any]) -> list[Hashable]:
-        """Whatever comes again later is sent again, with the state that it has here."""
+        """Forgets the objects that no patch holds any more. One that comes back is sent anew."""
         self._count_when_collected = self.count
         unreached = dict.fromkeys(self._watches)
 
@@ -366,13 +368,13 @@ class _WorkerReader(serialize.Reader):
         return super().persistent_load(name)
 
 
-class _HostsId:
+class _IdAsInComfyUI:
     """A patch's `id` on a worker, so that a table which is keyed by it serves at both ends."""
 
     def __init__(self) -> None:
         self.known: dict[int, int] = {}
         self.given: set[int] = set()
-        """The worker's own numbers that the present call has got. They must not change."""
+        """The real ids that the present call has been given. Those objects must keep them."""
 
     def __call__(self, obj: object) -> int:
         # An object is hashed while it is unpickled, and `copy` keys its notes by the real `id`.
@@ -385,13 +387,13 @@ class _HostsId:
 
 class WorkerEnd(_End):
     def __init__(self, device: torch.device, shared: Mapping[Hashable, Any], store: Store) -> None:
-        self._id = _HostsId()
+        self._id = _IdAsInComfyUI()
         super().__init__(device, {**shared, "id": self._id})
         self._store = store
         self._kept: dict[int, _Kept] = {}
         """By the tensor's `id`."""
         self._before: dict[int, list[Piece]] = {}
-        """By the latest call's number, the kept tensors as it has found them."""
+        """Copies of the kept tensors from before the latest call, by its number, to undo it."""
 
     def read(self, update: Update) -> None:
         self._before = {}
@@ -437,7 +439,7 @@ class WorkerEnd(_End):
         return b""
 
     def kept(self, numbers: Sequence[int], undone_call: int | None) -> list[SentPiece]:
-        """As they are, or as they were before that call if it has come here."""
+        """Pickles those kept tensors, as they were before `undone_call` if that has run here."""
         pieces = self._before[undone_call] if undone_call in self._before else self._pieces()
         wanted = (piece for piece in pieces if not piece.views.keys().isdisjoint(numbers))
         return [SentPiece(list(each.views), serialize.dumps(each, self.device)) for each in wanted]

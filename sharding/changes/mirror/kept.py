@@ -17,17 +17,17 @@ from ...protocol.messages import Serialized
 from ...split.tensor import whole
 from .. import serialize
 
-_FROM_ITS_FORM = {"dim", "size", "numel", "nelement", "element_size", "is_inference", "__len__"}
-_OF_ITS_FORM = {"shape", "dtype", "device", "ndim", "nbytes", "is_cuda", "is_nested", "is_meta"}
+_METADATA_CALLS = {"dim", "size", "numel", "nelement", "element_size", "is_inference", "__len__"}
+_METADATA = {"shape", "dtype", "device", "ndim", "nbytes", "is_cuda", "is_nested", "is_meta"}
 _ALIGNMENT = 64
 
 
 class KeptTensor(Tensor):
-    """Stands for one in ComfyUI's process. At its first use this same object turns into an ordinary
-    tensor, so that all of its holders have that."""
+    """Stands in ComfyUI's process for a worker's tensor. At its first use this same object turns
+    into an ordinary tensor, so that all of its holders get the values."""
 
     fetch: Callable[[], None] | None
-    """Has it `become` one. It is None once the values are lost."""
+    """Fetches the values and calls `become`. It is None once they are lost."""
 
     @staticmethod
     def __new__(
@@ -41,7 +41,7 @@ class KeptTensor(Tensor):
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         read = getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else ""
-        if name in _FROM_ITS_FORM or read in _OF_ITS_FORM or name == "__hash__":
+        if name in _METADATA_CALLS or read in _METADATA or name == "__hash__":
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
         return cls.__torch_dispatch__(func, (), args, kwargs)

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from .. import serialize
-from .boxes import box_watch
+from .hidden_state import hidden_state_watch
 from .managed import holder_watch
 from .watch import Attributes, Cell, Function, Items, ItemsAndAttributes, Values, Watch
 from .weak import Weak, is_weak
@@ -44,7 +44,9 @@ def watch_of(obj: Any, is_copied_code: bool) -> Watch:
     if isinstance(obj, torch.nn.Module):
         return Attributes(obj)
     is_singleton = type(obj).__module__.partition(".")[0] in ("torch", "logging")
-    return box_watch(obj) or holder_watch(obj) or (Watch if is_singleton else Attributes)(obj)
+    return (
+        hidden_state_watch(obj) or holder_watch(obj) or (Watch if is_singleton else Attributes)(obj)
+    )
 
 
 def fixed_parts(obj: Any) -> Iterable[Any] | None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..snapshot import LOAD_STATE
-from .watch import Attributes, Edit, NotMirrored, mark, ram_bytes
+from .watch import Attributes, Edit, NotMirrored, fingerprint, ram_bytes
 
 _ON_MODULES = (
     rf"{LOAD_STATE.pattern}|_parameters|_buffers|.*_comfy_model_dtype|device|lowvram_patch_counter"
@@ -37,6 +37,8 @@ _LOADED = ("current_weight_patches_uuid", "model_loaded_weight_memory")
 
 
 class Holder(Attributes):
+    """Watches all attributes but those that loading sets, which match the pattern `left_out`."""
+
     def __init__(self, obj: Any, left_out: str) -> None:
         self._left_out = left_out
         super().__init__(obj)
@@ -86,7 +88,9 @@ class ManagedModule(Holder):
         both = {**module._parameters, **module._buffers}
         tensors = {name: tensor for name, tensor in both.items() if tensor is not None}
         self.ram_bytes = sum(map(ram_bytes, tensors.values()))
-        weights = {k: _Weight(mark(v), id(v), v.device.type == "cpu") for k, v in tensors.items()}
+        weights = {
+            k: _Weight(fingerprint(v), id(v), v.device.type == "cpu") for k, v in tensors.items()
+        }
         functions = (
             *vars(module).get("weight_function", ()),
             *vars(module).get("bias_function", ()),
@@ -96,8 +100,8 @@ class ManagedModule(Holder):
 
 
 def roots_of(objects: Iterable[Any]) -> dict[int, torch.nn.Module]:
-    """By the `id` of each managed module among the objects, the one that its patcher holds. A
-    layer that has come without that stands for it."""
+    """Maps the `id` of each module that ComfyUI loads to the whole model that its patcher holds.
+    A layer that a patch holds without its model maps to itself."""
     modules = [obj for obj in objects if issubclass(type(obj), torch.nn.Module)]
     traces = {"comfy_patched_weights", "prev_comfy_cast_weights", "_pin_state"}
     roots = {id(module): module for module in modules if not traces.isdisjoint(vars(module))}

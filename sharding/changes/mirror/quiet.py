@@ -15,8 +15,8 @@ from typing import Any
 from .. import serialize
 
 
-class Tripwire:
-    """It covers the thread that makes it, and those that start later."""
+class NodeCodeWatcher:
+    """Watches the thread that makes it, and those that start later."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
@@ -27,7 +27,7 @@ class Tripwire:
             sys.setprofile(self._note)
 
     def remove(self) -> bool:
-        """Returns whether all has been quiet."""
+        """Stops watching. Returns True only if no node's code has run."""
         is_quiet = self._is_armed and sys.getprofile() == self._note
         self._is_armed = False
         if threading.getprofile() == self._note:

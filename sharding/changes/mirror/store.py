@@ -48,7 +48,7 @@ class Store:
         return [entry.data for entry in self._entries.values()]
 
     def intact(self, checksums: Iterable[str]) -> list[str]:
-        """Those of the values that need not be sent."""
+        """Returns the checksums of the values that are still here, unchanged."""
         entries = self._entries
         return [key for key in checksums if key in entries and checksum(entries[key].data) == key]
 

@@ -32,10 +32,10 @@ class NotMirrored(Exception):
 
 
 class Watch:
-    """This one is for an object that does not change."""
+    """The base of all watches. By itself it serves for an object that never changes."""
 
     ram_bytes = 0
-    """The large values in RAM that `change` has to read."""
+    """The bytes of large values in RAM that `change` has to read."""
 
     def __init__(self, obj: Any) -> None:
         self.obj = obj
@@ -175,7 +175,7 @@ class Globals(Attributes):
     """The variables of a node's file."""
 
     def __init__(self, obj: dict[str, Any], only: set[str] | None = None) -> None:
-        """`only` are those that the copy has, where that is not all of them."""
+        """`only` names the variables that the other copy has, where that is not all of them."""
         self.only = only
         super().__init__(obj)
 
@@ -203,12 +203,12 @@ class Values(Watch):
     make are, and none through `data` or numpy."""
 
     def reset(self) -> None:
-        self._seen = mark(self.obj)
+        self._seen = fingerprint(self.obj)
         self._device = self.obj.device
         self.ram_bytes = ram_bytes(self.obj)
 
     def change(self) -> _Written | None:
-        is_same = mark(self.obj) == self._seen
+        is_same = fingerprint(self.obj) == self._seen
         has_moved = self.obj.device != self._device
         if is_same and not has_moved:
             return None
@@ -226,11 +226,11 @@ class Values(Watch):
                 tensor.data = new.to(change.device or tensor.device)
 
 
-def mark(tensor: Tensor) -> Hashable:
-    """What differs once its values do. It is None where they are elsewhere, as in a file."""
+def fingerprint(tensor: Tensor) -> Hashable:
+    """Changes whenever the tensor's values do. It is None if they are in no memory."""
     tensor = whole(tensor, "")
     if hasattr(tensor, "__tensor_flatten__"):
-        return tensor.dtype, *map(mark, _inner(tensor))
+        return tensor.dtype, *map(fingerprint, _inner(tensor))
     if not _has_memory(tensor):
         return None
     with torch._C.DisableTorchFunctionSubclass():
@@ -238,7 +238,7 @@ def mark(tensor: Tensor) -> Hashable:
 
 
 def ram_bytes(tensor: Tensor) -> int:
-    """What its `mark` reads of RAM, if that is much."""
+    """The bytes of RAM that its `fingerprint` reads, or 0 if they are few."""
     if hasattr(tensor, "__tensor_flatten__"):
         return sum(map(ram_bytes, _inner(tensor)))
     is_in_ram = _has_memory(tensor) and tensor.device.type == "cpu"
@@ -255,10 +255,10 @@ def _contents(tensor: Tensor) -> bytes:
 
 
 def checksum(tensor: Tensor) -> str:
-    """Names a tensor's dtype, shape and values, alike on any device, and is computed on its own.
+    """A hash of a tensor's dtype, shape and values. It is the same on any device.
 
     Each 64 KiB is added up as integers, each with a factor for its place, so values that have only
-    moved show too. Only those sums leave the device.
+    moved show too. Only those sums leave the tensor's device.
     """
     digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
     if hasattr(tensor, "__tensor_flatten__"):

@@ -22,10 +22,10 @@ class Weak(Watch):
     """It keeps no target alive. A table's change is all of its contents."""
 
     def reset(self) -> None:
-        self._seen = self._marks()
+        self._seen = self._fingerprint()
 
     def change(self) -> list[tuple[Any, Any]] | None:
-        return None if is_equal_value(self._seen, self._marks()) else _entries(self.obj)
+        return None if is_equal_value(self._seen, self._fingerprint()) else _entries(self.obj)
 
     def apply(self, change: list[tuple[Any, Any]]) -> None:
         _fill(self.obj, change)
@@ -33,7 +33,7 @@ class Weak(Watch):
     def parts(self) -> Iterable[Any]:
         return [held for _, held in _entries(self.obj)]
 
-    def _marks(self) -> tuple[Any, ...]:
+    def _fingerprint(self) -> tuple[Any, ...]:
         entries = _entries(self.obj) if issubclass(type(self.obj), _TABLES) else ()
         return tuple(itertools.chain.from_iterable((id(target), held) for target, held in entries))
 

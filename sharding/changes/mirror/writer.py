@@ -17,15 +17,15 @@ from ...tensors.views import as_bytes, from_bytes
 from ...tensors.weights import Absent
 from .. import serialize
 from . import weak
-from .boxes import array_from, bytes_of, is_large_array
+from .hidden_state import array_from, bytes_of, is_large_array
 from .kept import KeptTensor
 from .store import Stored
 from .watch import SMALL_BYTES, Globals, Watch, checksum
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _MADE_ANEW = weakref.WeakSet[Any]()
-"""The locks, and a GPU's streams and events, that stand for those which a patch made on a worker.
-None is in use between two calls, so a new one is as good. Others may be, by a node's threads."""
+"""New locks, GPU streams and events, in place of those that a patch made on a worker. They are
+idle between two calls, so a new one is as good. A node's own locks may be in use by its threads."""
 
 
 class Writer(serialize.Writer):

@@ -10,7 +10,7 @@ import torch
 
 from ...changes.applier import UNSET, restore
 from ...changes.bulk import BulkWatch
-from ...changes.mirror.watch import Edit, is_equal_value
+from ...changes.mirror.watch import Edit, edit_between
 from ...changes.snapshot import is_own_method
 from ...weights.structure import code_owners
 from .messages import NETWORK
@@ -48,14 +48,12 @@ class ModelEdits:
 
 
 def _take_edit(owner: Any, before: dict[str, Any]) -> Edit:
-    now = dict(vars(owner))
+    changed, removed = edit_between(before, vars(owner))
     values = {
         name: value
-        for name, value in now.items()
-        if not name.startswith("__") and not is_equal_value(before.get(name, UNSET), value)
-        if not is_own_method(owner, name, value)
+        for name, value in changed.items()
+        if not name.startswith("__") and not is_own_method(owner, name, value)
     }
-    removed = [name for name in before if name not in now]
     for name in (*values, *removed):
         restore(owner, name, before.get(name, UNSET))
     return Edit(values, removed)

@@ -14,7 +14,7 @@ import torch
 
 from ...changes.detector import Detector
 from ...changes.mirror.kept import SentPiece
-from ...changes.mirror.quiet import Tripwire
+from ...changes.mirror.quiet import NodeCodeWatcher
 from ...changes.mirror.watch import NotMirrored
 from ...errors import PatchError, WorkerError
 from ...host.run import Run
@@ -34,7 +34,7 @@ from .messages import (
 _MOST_DISCARDED = 2
 """The steps of a run that may be computed in vain, before its prompts run in turn for good."""
 _QUICKLY_READ = 1 << 26
-"""Up to this many bytes, a checksum of what the patches hold costs less than a `Tripwire`."""
+"""Up to this many bytes, a checksum of what the patches hold costs less than watching for nodes."""
 
 
 class StateChanged(Exception):
@@ -59,7 +59,7 @@ class RunState:
         self._detector = detector
         self._arguments = (device, shared, aliases)
         self._cache: CacheSender | None = None
-        self._tripwire: Tripwire | None = None
+        self._watcher: NodeCodeWatcher | None = None
         self._given_options: dict[str, Any] = {}
         self._awaits_changes = False
         self._holder = 0
@@ -82,7 +82,7 @@ class RunState:
     ) -> tuple[list[Serialized[ModelCall]], CacheUpdate]:
         """`ranks` are the workers that are to compute, and `is_patched` is whether a node's code
         runs there. Unless `take_changes` follows, the calls leave the state as it was."""
-        is_quiet = self._remove_tripwire()
+        is_quiet = self._remove_watcher()
         self._given_options = calls[0].given_options
         is_in_step = not (self._awaits_changes or self.stale_ranks.intersection(ranks))
         self._awaits_changes = is_patched
@@ -113,7 +113,7 @@ class RunState:
             self._holder = rank
             self._detector.apply(edits)
         if self._cache.mirror.ram_bytes > _QUICKLY_READ:
-            self._tripwire = Tripwire()
+            self._watcher = NodeCodeWatcher()
 
     def require_unchanged(
         self,
@@ -134,7 +134,7 @@ class RunState:
     def close(self, is_lazy: bool = False) -> None:
         """Afterwards the patches can run here: their kept tensors are ordinary ones. If it
         `is_lazy`, each becomes one at its first use, and takes no memory on a device until then."""
-        self._remove_tripwire()
+        self._remove_watcher()
         cache = self._cache
         self._cache = None
         self.stale_ranks = frozenset()
@@ -147,7 +147,7 @@ class RunState:
 
     def abandon(self) -> None:
         """For workers that have been started anew."""
-        self._remove_tripwire()
+        self._remove_watcher()
         if self._cache:
             self._cache.close(can_fetch=False)
         self._cache = None
@@ -161,8 +161,8 @@ class RunState:
             checksums = checksums and self._run.kept(rank, StoredQuestion(checksums))
         return checksums
 
-    def _remove_tripwire(self) -> bool:
+    def _remove_watcher(self) -> bool:
         """Returns whether no node's code has run here since the last call."""
-        tripwire = self._tripwire
-        self._tripwire = None
-        return tripwire is not None and tripwire.remove()
+        watcher = self._watcher
+        self._watcher = None
+        return watcher is not None and watcher.remove()

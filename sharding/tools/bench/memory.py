@@ -14,7 +14,7 @@ import psutil
 from safetensors.torch import load
 
 from ...checkpoint.containers import read_header
-from ...checkpoint.report import unit_bytes
+from ...checkpoint.inspection import unit_bytes
 from ..harness import synthetic
 from ..harness.graph import Graph
 from ..harness.server import Job, Server

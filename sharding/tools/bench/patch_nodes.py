@@ -93,7 +93,7 @@ class TimeChecks:
         return {"required": {"model": ("MODEL", {}), "after": ("LATENT", {})}}
 
     def measure(self, model: Any, after: Any) -> dict[str, Any]:
-        sampling = import_module("shardweave.sharding.loading.seam").sampling
+        sampling = import_module("shardweave.sharding.loading.entry_points").sampling
 
         def checked(run: Any, since: float) -> float:
             run.find()

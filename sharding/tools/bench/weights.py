@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...checkpoint.containers import read_header
-from ...checkpoint.report import unit_bytes
+from ...checkpoint.inspection import unit_bytes
 from ..harness import synthetic
 from ..harness.server import Server
 from ..harness.synthetic_gguf import write_gguf

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from ...checkpoint.containers import read_header
-from ...checkpoint.report import unit_bytes
+from ...checkpoint.inspection import unit_bytes
 from ..harness import synthetic
 from ..harness.graph import Graph, Output
 from ..harness.server import Server

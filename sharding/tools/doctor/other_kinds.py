@@ -20,7 +20,7 @@ _FLUX2_VAE = "doctor_flux2_vae.safetensors"
 _IN_FP32 = "fp32_"
 """Begins the name of a VAE's second file. ComfyUI would not load the first one again."""
 _ROWS = 5
-"""Of the latent, for each worker. One more makes the strips uneven."""
+"""The latent's height for each worker. One more row is added, to make the strips uneven."""
 
 
 @dataclass(frozen=True)

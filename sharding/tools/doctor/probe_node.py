@@ -55,7 +55,7 @@ def _start(devices: list[str]) -> dict[str, Any]:
 
 
 def _vaes_in_fp32(is_on: bool) -> None:
-    """For those that are loaded from now on."""
+    """Sets whether the VAEs that are loaded from now on compute in float32."""
     _IN_FP32.close()
     if is_on:
         choosing = _part("monkeypatch.comfyui").choosing_vae_dtype_with

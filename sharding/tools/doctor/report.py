@@ -17,7 +17,7 @@ FORMAT = 1
 """Grows whenever a line of the report changes its meaning."""
 
 _LONGEST_ENTRY = 4000
-"""Characters. With a failure in every check, the file still fits in a GitHub issue."""
+"""In characters. Even with a failure in every check, the file then fits in a GitHub issue."""
 
 
 class Report:

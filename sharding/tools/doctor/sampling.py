@@ -19,7 +19,7 @@ from .session import Session
 AnyCase = TypeVar("AnyCase")
 
 FP32_BOUND = 1e-4
-"""Where stock itself computes in fp32, and so has no distance from its fp32 result."""
+"""The bound where stock itself computes in fp32, and so equals its fp32 result."""
 
 _AS_EXACT = 1.25
 """How many times stock's distance from the fp32 result still counts as being as exact as stock."""
@@ -46,7 +46,7 @@ WAN = Case(
     prompt=(1, 12, 4096),
     cfg=3.0,
 )
-"""Its layers never do."""
+"""Its layers never multiply in FP8."""
 
 _WIDE_WAN = Case(
     title="4 blocks of Wan 14B in FP8, 33 frames of 832 x 480",

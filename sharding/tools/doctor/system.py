@@ -63,7 +63,7 @@ def choose_devices(comfyui: Path, wanted: str) -> tuple[str, ...]:
 
 
 def choose_cluster_devices() -> tuple[str, ...]:
-    """Those that `auto` takes. Call it after `choose_devices`."""
+    """Returns the cluster's devices that `auto` takes. Call it after `choose_devices`."""
     from ...host import machine
 
     with contextlib.closing(Pool(transport.connect)) as pool:

@@ -66,7 +66,7 @@ class LoadOnly:
         return {"required": {"model": ("MODEL", {})}}
 
     def load(self, model: Any) -> tuple[()]:
-        with import_module("shardweave.sharding.loading.seam").sampling(model):
+        with import_module("shardweave.sharding.loading.entry_points").sampling(model):
             comfy.model_management.load_models_gpu([model])
         return ()
 

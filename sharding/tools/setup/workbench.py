@@ -56,7 +56,7 @@ def comfyui(named: str | None = None, release: str = NEWEST) -> Path:
 
 
 def surrounding_comfyui() -> str | None:
-    """The one in whose `custom_nodes` this pack is."""
+    """The ComfyUI in whose `custom_nodes` this pack is."""
     inside = ROOT.parent.name == "custom_nodes" and (ROOT.parents[1] / "main.py").is_file()
     return str(ROOT.parents[1]) if inside else None
 

@@ -382,6 +382,17 @@ class ChangedVAE(Node):
         return (changed,)
 
 
+class NewPatcher(Node):
+    """Wraps the model in a patcher that is no clone of its own, and returns a clone of that."""
+
+    INPUTS = (("model", "MODEL"),)
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model):
+        devices = (model.load_device, model.offload_device)
+        return (comfy.model_patcher.ModelPatcher(model.model, *devices).clone(),)
+
+
 class DecodeSeeded(Node):
     """Some decoders draw noise from the global generator."""
 

@@ -1,5 +1,8 @@
-"""Where ComfyUI's code meets ours, for all kinds of model. Nothing here is in place until one of
-our loaders has run, and a model from another loader passes straight through."""
+"""The places where ComfyUI begins to use a model or loads its weights, for all kinds of model.
+
+Nothing here is in place until one of our loaders has run, and a model from another loader passes
+straight through.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,7 @@ def install() -> None:
 
 @contextmanager
 def sampling(patcher: Any) -> Iterator[Any]:
-    """Makes one run of all samplers inside. Yields it, or None if it is stock's turn."""
+    """Makes one run of all samplers inside. Yields it, or None if stock has to compute."""
     if not (loan := loan_of(patcher)):
         yield None
         return
@@ -78,8 +81,8 @@ def _prepare_sampling(
 
 
 def _has_control_lora(conds: Any) -> bool:
-    """It keeps the weights as stock's load leaves them, which under dynamic VRAM is with no LoRA.
-    So stock must have loaded them before it takes any."""
+    """A Control-LoRA copies the model's weights as stock's load leaves them, which under dynamic
+    VRAM is with no LoRA. So stock must have loaded them first."""
     controls = [cond.get("control") for group in conds.values() for cond in group or ()]
     while controls := [control for control in controls if control is not None]:
         if any(isinstance(control, comfy.controlnet.ControlLora) for control in controls):
@@ -94,7 +97,7 @@ def _is_forced(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _compute(network: str, stock: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
-    """The call of a text encoder or a VAE."""
+    """Makes a run of one call of a `CLIP` or a `VAE`. `network` names its model's attribute."""
     patcher: Any = getattr(owner, "patcher", None)
     loan = loan_of(patcher)
     if not loan or loan.run:
@@ -109,13 +112,13 @@ def _compute(network: str, stock: Callable[..., Any], owner: Any, *args: Any, **
     obstacle = None if first is patcher else NeedsStock("Its network is no longer its patcher's.")
     with loan.borrowed(patcher, owner, obstacle):
         if first and obstacle and first.load_device == patcher.load_device:
-            comfy.model_management.load_models_gpu([first])  # as stock's is, after any earlier use
+            comfy.model_management.load_models_gpu([first])  # stock would have it loaded by now
         return stock(owner, *args, **kwargs)
 
 
 def _serves_as_well(first: Any, second: Any) -> bool:
     """Select CLIP Device and Set CLIP Hooks give a `CLIP` the patcher of a second copy, and yet
-    stock computes with the first. Any patches of the second go astray."""
+    stock computes with the first. So stock never applies the second's patches."""
     tables = (second.patches, second.hook_patches, second.injections, second.weight_wrapper_patches)
     is_plain = not any(tables) and first.object_patches == second.object_patches
     return is_plain and second.load_device.type != "cpu"
@@ -153,9 +156,9 @@ def _load_models(
     return None
 
 
-def _clone(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    clone = stock(*args, **kwargs)
-    keep_loan(clone)
+def _clone(stock: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:
+    clone = stock(patcher, *args, **kwargs)
+    keep_loan(patcher, clone)
     return clone
 
 

@@ -24,7 +24,7 @@ Setter = Callable[[Any, Any], object]
 
 
 def _advancing(position: Getter) -> tuple[Getter, Setter]:
-    """For an iterator, which cannot be set. Its copy can only have gone ahead of it."""
+    """An iterator cannot be set, but its copy can only have gone ahead. So it is advanced."""
 
     def advance(iterator: Iterator[Any], wanted: Any) -> None:
         while position(iterator) != wanted and next(iterator, iterator) is not iterator:
@@ -36,32 +36,32 @@ def _advancing(position: Getter) -> tuple[Getter, Setter]:
 _STATES: dict[Any, tuple[Getter, Setter]] = {
     random.Random: (random.Random.getstate, random.Random.setstate),
     torch.Generator: (
-        lambda box: box.get_state().numpy().tobytes(),
-        lambda box, state: box.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        lambda obj: obj.get_state().numpy().tobytes(),
+        lambda obj, state: obj.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
     ),
     numpy.random.RandomState: (
-        lambda box: box.get_state(legacy=False),
-        lambda box, state: box.set_state(state),
+        lambda obj: obj.get_state(legacy=False),
+        lambda obj, state: obj.set_state(state),
     ),
     numpy.random.Generator: (
-        lambda box: box.bit_generator.__getstate__(),
-        lambda box, state: box.bit_generator.__setstate__(state),
+        lambda obj: obj.bit_generator.__getstate__(),
+        lambda obj, state: obj.bit_generator.__setstate__(state),
     ),
     (numpy.random.BitGenerator, io.BytesIO, io.StringIO): (
-        lambda box: box.__getstate__(),
-        lambda box, state: box.__setstate__(state),
+        lambda obj: obj.__getstate__(),
+        lambda obj, state: obj.__setstate__(state),
     ),
     (bytearray, array.array): (
-        lambda box: box,
-        lambda box, state: operator.setitem(box, slice(None), state),
+        lambda obj: obj,
+        lambda obj, state: operator.setitem(obj, slice(None), state),
     ),
     itertools.count: _advancing(repr),
     (type(iter([])), type(iter(())), type(iter(range(0)))): _advancing(operator.length_hint),
 }
 
 
-class _Box(Watch):
-    """A change is all of its state, which is set in place, so that all of its holders see it."""
+class _ByGetter(Watch):
+    """Sends all of an object's state, and sets it in place, so that all of its holders see it."""
 
     def __init__(self, obj: Any, getter: Getter, setter: Setter) -> None:
         self._getter = getter
@@ -84,15 +84,15 @@ class _Box(Watch):
 
 class _Array(Watch):
     def reset(self) -> None:
-        self._form = (self.obj.shape, self.obj.dtype)
-        self._seen = self._mark()
-        self._alive = list(self.parts())  # the mark has only their addresses
+        self._type = (self.obj.shape, self.obj.dtype)
+        self._seen = self._fingerprint()
+        self._alive = list(self.parts())  # the fingerprint has only their addresses
         self.ram_bytes = self.obj.nbytes if self.obj.nbytes > SMALL_BYTES else 0
 
     def change(self) -> Any:
-        if self._form != (self.obj.shape, self.obj.dtype):
+        if self._type != (self.obj.shape, self.obj.dtype):
             raise NotMirrored("the shape of a numpy array")
-        return None if self._mark() == self._seen else self.obj.copy("K")
+        return None if self._fingerprint() == self._seen else self.obj.copy("K")
 
     def apply(self, change: Any) -> None:
         is_writeable = self.obj.flags.writeable  # a read-only view changes with its base
@@ -103,29 +103,29 @@ class _Array(Watch):
     def parts(self) -> Iterable[Any]:
         return self.obj.flat if self.obj.dtype == object else ()
 
-    def _mark(self) -> Hashable:
+    def _fingerprint(self) -> Hashable:
         is_large = is_large_array(self.obj)
         return checksum(bytes_of(self.obj)) if is_large else self.obj.tobytes()
 
 
-class _Sealed(Watch):
+class _OtherIterator(Watch):
     """Any other of Python's own iterators. Its pickle shows that it has moved, but not how far."""
 
     def reset(self) -> None:
-        self._seen = _outline(self.obj)
+        self._seen = _position(self.obj)
 
     def change(self) -> None:
-        if _outline(self.obj) != self._seen:
+        if _position(self.obj) != self._seen:
             raise NotMirrored(f"an iterator ({type(self.obj).__name__})")
 
 
-def box_watch(obj: Any) -> Watch | None:
+def hidden_state_watch(obj: Any) -> Watch | None:
     if isinstance(obj, numpy.ndarray):
         return _Array(obj)
     for kinds, (getter, setter) in _STATES.items():
         if isinstance(obj, kinds):
-            return _Box(obj, getter, setter)
-    return _Sealed(obj) if _is_builtin_iterator(obj) else None
+            return _ByGetter(obj, getter, setter)
+    return _OtherIterator(obj) if _is_builtin_iterator(obj) else None
 
 
 def is_large_array(obj: Any) -> bool:
@@ -147,11 +147,11 @@ def _is_builtin_iterator(obj: Any) -> bool:
     return isinstance(obj, Iterator) and type(obj).__module__ in ("builtins", "itertools")
 
 
-def _outline(value: Any) -> Any:
+def _position(value: Any) -> Any:
     if _is_builtin_iterator(value):
-        return _outline(value.__reduce__()[1:])
+        return _position(value.__reduce__()[1:])
     if isinstance(value, tuple):
-        return tuple(map(_outline, value))
+        return tuple(map(_position, value))
     if isinstance(value, list):
         return len(value)
     return value if isinstance(value, serialize.VALUES) else None
