@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pkgutil
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,8 @@ from typing import Any
 import comfy.utils
 import torch
 
-from ..protocol.messages import Surroundings
+from ..protocol.messages import Serialized, Surroundings
+from ..protocol.rejections import Place
 from . import ambient, serialize, tripwires
 from .verdict import Changes
 
@@ -31,15 +33,23 @@ def surrounded(surroundings: Surroundings, device: torch.device) -> Iterator[Non
     """The state of the process: torch's switches, the environment, settings and replaced code."""
     ambient.apply_flags(surroundings.torch_flags)
     with ExitStack() as undo:
-        undo.callback(_set_variables, {k: os.environ.get(k) for k in surroundings.variables})
-        _set_variables(surroundings.variables)
-        values = serialize.loads(surroundings.values, device) if surroundings.values else {}
-        for place in surroundings.tripwires:
-            for owner, name, wire in tripwires.wires(pkgutil.resolve_name(place[0]), place):
-                _set(undo, owner, name, wire)
-        for (owner, name), value in values.items():
-            _set(undo, pkgutil.resolve_name(owner), name, value)
+        if variables := surroundings.variables:
+            undo.callback(_set_variables, {name: os.environ.get(name) for name in variables})
+            _set_variables(variables)
+        for owner, name, value in assignments(surroundings.values, surroundings.tripwires, device):
+            _set(undo, owner, name, value)
         yield
+
+
+@functools.lru_cache(maxsize=1)
+def assignments(
+    values: Serialized[dict[Place, Any]] | None, wired: tuple[Place, ...], device: torch.device
+) -> list[tuple[Any, str, Any]]:
+    """What to set, and where. The steps of a run share the answer. The worker clears it for any
+    other request, since a tripwire holds the function that it has found in its place."""
+    found = [w for place in wired for w in tripwires.wires(pkgutil.resolve_name(place[0]), place)]
+    sent = serialize.loads(values, device) if values else {}
+    return found + [(pkgutil.resolve_name(owner), name, v) for (owner, name), v in sent.items()]
 
 
 @contextmanager

@@ -25,6 +25,9 @@ class Mapped:
     def __iter__(self) -> Iterator[Any]:
         return map(self.read, self.objects)
 
+    def __len__(self) -> int:
+        return len(self.objects)
+
 
 class BulkWatch(Generic[Key]):
     """A dict is judged by its count of writes. Any other container is compared item by item, by
@@ -35,7 +38,7 @@ class BulkWatch(Generic[Key]):
         self._dict_keys: list[Key] = []
         self._versions: list[int] = []
         self._lengths: list[int] = []
-        self._views: list[Iterable[Any]] = []
+        self._views: list[Any] = []
         self._view_keys: list[Key] = []
         self._seen: list[tuple[Any, ...]] = []
 
@@ -72,10 +75,11 @@ class BulkWatch(Generic[Key]):
 
     def _changed_views(self) -> Iterable[Key]:
         seen = self._seen
-        now = self._seen = list(map(tuple, self._views))
-        is_as_long = list(map(len, seen)) == list(map(len, now))
-        if is_as_long and all(map(is_, chain.from_iterable(seen), chain.from_iterable(now))):
+        is_as_long = list(map(len, seen)) == list(map(len, self._views))
+        items = chain.from_iterable(self._views)
+        if is_as_long and all(map(is_, chain.from_iterable(seen), items)):
             return ()
+        now = self._seen = list(map(tuple, self._views))
         keys = self._view_keys
         return chain(compress(keys, map(_differ, seen, now)), keys[len(seen) :])
 

@@ -33,6 +33,8 @@ class Findings:
     there, and the noise schedule."""
     compiled: list[Module]
     """The modules that a node has compiled in this process, where they do not run."""
+    replaced: Entries
+    """All code and settings that differ from the workers', whether `changes` has them or not."""
 
 
 class Detector:
@@ -88,7 +90,7 @@ class Detector:
             changes.only_in_comfyui = frozenset(around - {self._root, _SCHEDULE})
             if _SCHEDULE in around:
                 for_patches.objects[_SCHEDULE] = getattr(self.model, _SCHEDULE)
-        return Findings(changes, for_patches, found.compiled)
+        return Findings(changes, for_patches, found.compiled, replaced)
 
     def apply(self, edits: Mapping[Hashable, Edit]) -> None:
         """Makes here the edits that patches have made to a worker's modules and their classes."""

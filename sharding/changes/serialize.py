@@ -20,7 +20,7 @@ import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
-from typing import IO, Any, NoReturn, TypeVar
+from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 
 import cloudpickle
 import torch
@@ -51,6 +51,16 @@ _IMPORTS = BulkWatch[None]()
 _IMPORTS.add(None, sys.modules)
 _imports_seen = 0
 
+with warnings.catch_warnings():  # torch warns once in a process, and `tensor_from` never writes
+    warnings.filterwarnings("ignore", "The given buffer is not writable")
+    torch.frombuffer(b"\0", dtype=torch.uint8)
+
+
+class Reference(NamedTuple):
+    """Stands in a pickle for what the reader has under that name."""
+
+    name: Hashable
+
 
 class Writer(cloudpickle.Pickler):  # type: ignore[misc]
     """`names` maps the `id` of each shared object to its name."""
@@ -66,6 +76,8 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def persistent_id(self, obj: Any) -> Hashable | None:
         kind = type(obj)
+        if kind is Reference:
+            return obj.name  # type: ignore[no-any-return]
         if kind is torch.device and obj == self._device:
             return "device"
         return None if kind in _NEVER_NAMED else self._names.get(id(obj))
@@ -278,7 +290,5 @@ def tensor_from(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], device:
     # differently on other alignments.
     own = empty_bytes(len(data), device)
     if data:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given buffer is not writable")
-            own.copy_(torch.frombuffer(data, dtype=torch.uint8))
+        own.copy_(torch.frombuffer(data, dtype=torch.uint8))
     return from_bytes(own, dtype, shape)

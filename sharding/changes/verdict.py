@@ -38,10 +38,10 @@ class Changes:
 class NeedsStock(PatchError):
     """The workers would not give stock's result. Its text is a sentence that says why."""
 
-    def __init__(self, reason: str, culprit: Any = None, cause: str = "", remedy: str = "") -> None:
-        """`culprit` is the code or the object by which the node may be found. `cause` is what the
+    def __init__(self, reason: str, source: Any = None, cause: str = "", remedy: str = "") -> None:
+        """`source` is the code or the object by which the node may be found. `cause` is what the
         notice names where that is known already: a node, or the model's file."""
         super().__init__(reason)
-        self.culprit = culprit
+        self.source = source
         self.cause = cause
         self.remedy = remedy

@@ -24,9 +24,9 @@ from ..planner.schedule import Schedule
 from ..protocol.messages import OUTSIDE
 from ..weights.merge import WeightPatches, stock_merges
 from ..worker.component import Component, Inputs, Outputs
-from .authors import suspects
 from .file_weights import FileWeights
 from .layers import HostLayers
+from .origins import likely_nodes
 from .resident import Resident, resident_entries
 from .run import Run
 from .runtime import Runtime
@@ -42,7 +42,7 @@ stock then raises its own."""
 
 
 @dataclass(frozen=True)
-class Born:
+class AsLoaded:
     """A model as stock's loader has left it, before any node has seen it."""
 
     detector: Detector
@@ -56,19 +56,19 @@ class Remote(Generic[Inputs, Outputs]):
         self,
         runtime: Runtime,
         component: Component[Inputs, Outputs],
-        born: Born,
+        as_loaded: AsLoaded,
         layout: Layout,
         is_transient: bool = False,
     ) -> None:
         self.device = comfy.model_management.get_torch_device()
-        self.detector = born.detector
-        self.file_weights = born.file_weights
+        self.detector = as_loaded.detector
+        self.file_weights = as_loaded.file_weights
         self.skeleton = component.build()
         self.weights = WeightManager(
             runtime, component, self.skeleton, self.layout_for(layout), self.device, is_transient
         )
         self.resident = Resident(self.weights, self.device)
-        self.layers = HostLayers(self.skeleton, born.file_weights.slots)
+        self.layers = HostLayers(self.skeleton, as_loaded.file_weights.slots)
         self.said: set[str] = set()
 
     def layout_for(self, layout: Layout) -> Layout:
@@ -183,15 +183,14 @@ class BorrowedRun(Run[Inputs, Outputs]):
             raise NeedsStock(f"A node has changed the weight {key}.")
         changed = remote.layers.changed()
         self._require_sendable(changed, before_the_run=False)
-        code = self.runtime.code
-        replaced = code.differing(code.changed()) if self.takes_code else {}
+        replaced = self.runtime.code.differing_now() if self.takes_code else {}
         return self._judge(remote.detector.find(self.patcher, self._edited | changed, replaced))
 
     def changes(self) -> Changes:
         findings = self.find()
         if findings.compiled:
             slowdown = "It compiles the model in ComfyUI's process, which has no effect."
-            cause = suspects(self.weights.component.kind, None)
+            cause = likely_nodes(self.weights.component.kind, None)
             self.notify(slowdown, "Remove the node that compiles it.", cause)
         return findings.changes
 

@@ -40,6 +40,9 @@ class ReplacedCode:
             for place, entry in self.changed().items()
         )
 
+    def differing_now(self) -> Entries:
+        return self.differing(self.changed())
+
     def differing(self, changed: Entries) -> Entries:
         """All in which the running workers differ from that state of this process. It is the
         same object until that changes."""

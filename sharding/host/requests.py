@@ -35,6 +35,8 @@ class Requests:
         self._device = device
         self._needed: set[Place] = set()
         """The replaced functions that building or merging has been seen to call."""
+        self._latest: tuple[Entries, object, Surroundings] | None = None
+        """The latest `surroundings`, after all that they were made from."""
 
     def send(self, request: Request[WorkerApi, Result], stage: str = "") -> list[Result]:
         """Only a request with a `stage`, which computes, can be cancelled."""
@@ -51,9 +53,10 @@ class Requests:
             memory.interrupt_current_processing(False)
             raise memory.InterruptProcessingException from None
         except RejectedResult as rejected:
-            code = self._runtime.code
             rejection = rejected.rejections[0]
-            entry = rejection.replaced and code.differing(code.changed()).get(rejection.replaced)
+            entry = rejection.replaced and self._runtime.code.differing_now().get(
+                rejection.replaced
+            )
             raise NeedsStock(rejection.reason, entry and entry.value) from rejected
 
     def send_with_code(
@@ -64,7 +67,7 @@ class Requests:
         replaced = self._runtime.code.differing(changed)
         while True:
             try:
-                return self.send(request(self.surroundings(replaced, sent=self._needed)))
+                return self.send(request(self._describe(replaced, sent=self._needed)))
             except NeedsStock as error:
                 cause = error.__cause__
                 rejections = cause.rejections if isinstance(cause, RejectedResult) else []
@@ -74,7 +77,18 @@ class Requests:
                     raise
                 self._needed |= sendable & places
 
-    def surroundings(self, replaced: Entries, sent: Collection[Place] = ()) -> Surroundings:
+    def surroundings(self, replaced: Entries, in_inputs: Collection[Place] = ()) -> Surroundings:
+        """For a call. `in_inputs` is the replaced code that its inputs carry. They are made anew
+        only when something has changed."""
+        # Reading `os.environ` itself would decode every variable, in Python.
+        variables = dict(getattr(os.environ, "_data", os.environ))
+        state = (read_flags(), variables, self._runtime.pool.generation, set(in_inputs))
+        if not (self._latest and self._latest[0] is replaced and self._latest[1] == state):
+            rest = {place: entry for place, entry in replaced.items() if place not in in_inputs}
+            self._latest = (replaced, state, self._describe(rest, sent=()))
+        return self._latest[2]
+
+    def _describe(self, replaced: Entries, sent: Collection[Place]) -> Surroundings:
         values = {p: entry.value for p, entry in replaced.items() if entry.is_setting or p in sent}
         before = self._runtime.pool.environment
         now = dict(os.environ)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Generic
 
@@ -12,8 +12,7 @@ from ..planner import search
 from ..planner.explain import explain
 from ..planner.inputs import Workload
 from ..planner.schedule import Schedule
-from ..protocol.messages import CallResult, ComponentCall
-from ..protocol.rejections import Place
+from ..protocol.messages import CallResult, ComponentCall, Surroundings
 from ..protocol.request import Request
 from ..worker.component import Inputs, Outputs
 from ..worker.interface import WorkerApi
@@ -86,13 +85,13 @@ class Run(Generic[Inputs, Outputs]):
         inputs: Inputs,
         stage: str = "",
         is_one_program: bool = False,
-        sent_code: Collection[Place] = (),
+        surroundings: Surroundings | None = None,
     ) -> list[CallResult[Outputs]]:
         """Runs the component's runner on every worker. `stage` names the time in the job's record.
-        `sent_code` is the replaced code that the inputs carry."""
+        A caller that has just looked for replaced code gives the `surroundings` that it found."""
         weights = self.weights
-        replaced = self.runtime.code.differing(self.runtime.code.changed())
-        unsent = {place: entry for place, entry in replaced.items() if place not in sent_code}
+        if surroundings is None:
+            surroundings = weights.requests.surroundings(self.runtime.code.differing_now())
         call = ComponentCall(
             component=weights.id,
             inputs=inputs,
@@ -100,7 +99,7 @@ class Run(Generic[Inputs, Outputs]):
             has_lone_worker=schedule.has_lone_worker(weights.placement),
             block_order=weights.block_order,
             fp8_wire=self.layout.wire == "fp8",
-            surroundings=weights.requests.surroundings(unsent),
+            surroundings=surroundings,
             is_one_program=is_one_program,
         )
         self._has_called = True

@@ -16,7 +16,7 @@ import comfy.controlnet
 import comfy.model_management
 
 from ..changes.verdict import NeedsStock
-from ..host.authors import running_node
+from ..host.origins import running_node
 from ..host.resident import resident_entries
 from ..models.diffusion.forward import RemoteModel
 from ..monkeypatch import comfyui, on_instance

@@ -19,7 +19,7 @@ import comfy.memory_management
 from ..changes.detector import Detector
 from ..errors import ShardweaveError
 from ..host.file_weights import FileWeights
-from ..host.remote import Born, Remote
+from ..host.remote import AsLoaded, Remote
 from ..host.runtime import Runtime
 from ..layout import Layout
 from ..models.diffusion.component import DiffusionModel, as_gguf_needs
@@ -67,11 +67,13 @@ def load(
         recording.explain_failure()
         raise
     recording.explain_failure()
-    for patcher, component, born in recording.models:
+    for patcher, component, as_loaded in recording.models:
         if not component:  # the TAESDs and pixel space, which cost less than sending a picture
-            born.file_weights.give_back()
+            as_loaded.file_weights.give_back()
             continue
-        Loan(_REMOTES[type(component)](runtime, component, born, layout, is_transient), patcher)
+        Loan(
+            _REMOTES[type(component)](runtime, component, as_loaded, layout, is_transient), patcher
+        )
         if again := getattr(patcher, "cached_patcher_init", None):
             patcher.cached_patcher_init = (_Reloader(runtime, again[0], layout), *again[1:])
     return outputs
@@ -97,7 +99,7 @@ class _Reloader:
 class _Recording:
     """Notes each call by which a loader builds a model, so that the workers can repeat it."""
 
-    models: list[tuple[Any, Component[Any, Any] | None, Born]] = field(default_factory=list)
+    models: list[tuple[Any, Component[Any, Any] | None, AsLoaded]] = field(default_factory=list)
     _opened: list[MappedFile] = field(default_factory=list)
     _failed: list[Component[Any, Any]] = field(default_factory=list)
     """The components whose calls have raised, or have built nothing."""
@@ -168,16 +170,18 @@ class _Recording:
                         dynamic_vram=is_dynamic,
                         lazy_layers=has_lazy_layers and not is_dynamic,
                     ),
-                    undeferred(_born, patcher, NETWORK if kind is DiffusionModel else "", files),
+                    undeferred(
+                        _as_loaded, patcher, NETWORK if kind is DiffusionModel else "", files
+                    ),
                 )
             )
         return made
 
 
-def _born(patcher: Any, network_path: str, files: list[MappedFile]) -> Born:
+def _as_loaded(patcher: Any, network_path: str, files: list[MappedFile]) -> AsLoaded:
     model = patcher.model
     weights = FileWeights(model.get_submodule(network_path), files if patcher.is_dynamic() else ())
-    return Born(Detector(model, network_path), weights)
+    return AsLoaded(Detector(model, network_path), weights)
 
 
 def _components(

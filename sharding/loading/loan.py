@@ -22,8 +22,8 @@ from torch.utils._pytree import tree_flatten
 
 from ..changes.verdict import NeedsStock
 from ..errors import WorkerRaisedError
-from ..host.authors import Authors, note_clones, running_node, suspects
 from ..host.job import Notice
+from ..host.origins import Origins, likely_nodes, note_clones, running_node
 from ..host.remote import CAUSES_TO_LEAVE, BorrowedRun, Remote
 from ..host.runtime import Runtime
 from ..monkeypatch import StandIn, on_instance
@@ -305,11 +305,11 @@ def _say(runtime: Runtime, file: str, kind: str, patcher: Any, error: Exception)
     if isinstance(error, WorkerRaisedError):
         log.warning("Shardweave: %s", error)
         reason = f"{reason.splitlines()[0].rstrip('.')}."
-    culprit = getattr(error, "culprit", None)
+    source = getattr(error, "source", None)
     cause = (
         getattr(error, "cause", "")
-        or (culprit is not None and Authors(patcher).known(culprit))
-        or suspects(kind, culprit)
+        or (source is not None and Origins(patcher).known(source))
+        or likely_nodes(kind, source)
         or running_node()
         or file
     )

@@ -14,7 +14,7 @@ import comfy.sd  # with it come all the models' files, whose code ComfyUI's proc
 import torch
 
 from ..changes import serialize, sweep
-from ..changes.applier import surrounded
+from ..changes.applier import assignments, surrounded
 from ..checkpoint.header import digest
 from ..monkeypatch.comfyui import FAST_FORMATS, multiplying_only_in, reporting_progress_to
 from ..parallel.mesh import Mesh
@@ -63,6 +63,8 @@ class Worker(WorkerApi):
     def handle(self, request: Request[WorkerApi, Result]) -> Result | rejections.Rejections:
         if self.device.type != "cpu":  # both this and inference mode belong to the thread
             torch.get_device_module(self.device).set_device(self.device)
+        if request.name != WorkerApi.call.__name__:
+            assignments.cache_clear()
         rejections.take()  # those of a request that was cancelled
         with torch.inference_mode():
             result = request.run(self)

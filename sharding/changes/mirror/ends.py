@@ -24,6 +24,7 @@ from torch import Tensor
 
 from ...errors import PatchError
 from ...protocol import rejections
+from ...protocol.messages import Serialized
 from ...tensors.views import as_bytes
 from .. import serialize
 from .kept import KeptTensor, Piece, SentPiece, arrive, frozen, pieces_of
@@ -52,7 +53,7 @@ class Update(NamedTuple):
 
     call: int
     data: bytes
-    large: Mapping[str, bytes]
+    large: Mapping[str, Serialized[bytes]]
     """By their checksum, the values that `data` names and a worker lacks."""
     fetched: Sequence[int]
     """The kept tensors that ComfyUI's process now has too."""
@@ -64,7 +65,7 @@ class Update(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return len(self.data) + sum(map(len, self.large.values()))
+        return len(self.data) + sum(len(value.data) for value in self.large.values())
 
 
 class _Kept(NamedTuple):
@@ -300,9 +301,10 @@ class HostEnd(_End):
             self._told_ids = set()
         return file.getvalue(), writer.large, serialize.modules_named(writer.met.values())
 
-    def _missing(self, large: Mapping[str, Tensor]) -> dict[str, bytes]:
+    def _missing(self, large: Mapping[str, Tensor]) -> dict[str, Serialized[bytes]]:
         stored = set(self._workers.stored(list(large))) if large else set()
-        return {k: as_bytes(v).cpu().numpy().tobytes() for k, v in large.items() if k not in stored}
+        missing = {k: as_bytes(v) for k, v in large.items() if k not in stored}
+        return {k: Serialized(v.cpu().numpy().tobytes()) for k, v in missing.items()}
 
     def _new_ids(self) -> dict[Hashable, int]:
         told = self._told_ids
@@ -364,7 +366,8 @@ class _WorkerReader(serialize.Reader):
 
     def persistent_load(self, name: Any) -> Any:
         if isinstance(name, Stored):
-            return self._store.take(name, self._large.get(name.checksum))
+            sent = self._large.get(name.checksum)
+            return self._store.take(name, sent.data if sent else None)
         return super().persistent_load(name)
 
 

@@ -77,7 +77,7 @@ class CacheSender:
         self._numbers = itertools.count()
         self._uses = 0
         self._tensors: list[_KeptTensor] = []
-        self._new_tensors: dict[int, bytes] = {}
+        self._new_tensors: dict[int, Serialized[bytes]] = {}
         self._patches: dict[int, _Patch] = {}
         self.mirror = HostEnd(device, shared, workers)
         self.mirror.names.update(aliases)
@@ -121,7 +121,7 @@ class CacheSender:
         if kept is None:
             kept = _KeptTensor(next(self._numbers), data, self._uses)
             self._tensors.append(kept)
-            self._new_tensors[kept.number] = data
+            self._new_tensors[kept.number] = Serialized(data)
         kept.last_use = self._uses
         return kept
 
@@ -179,8 +179,8 @@ class CacheReceiver:
     def update(self, update: CacheUpdate) -> None:
         if update.is_first:
             self._forget()
-        for number, data in update.tensors.items():
-            self._tensors["tensor", number] = data
+        for number, sent in update.tensors.items():
+            self._tensors["tensor", number] = sent.data
         for number in update.dropped_tensors:
             del self._tensors["tensor", number]
         self.mirror.read(update.patches)
@@ -231,10 +231,9 @@ class _CallWriter(serialize.Writer):
         self._sender = sender
 
     def carry(self, data: bytes) -> object:
-        return data if len(data) < _SMALLEST_KEPT else self._sender.keep(data)
-
-    def persistent_id(self, obj: Any) -> Hashable | None:
-        return ("tensor", obj.number) if type(obj) is _KeptTensor else super().persistent_id(obj)
+        if len(data) < _SMALLEST_KEPT:
+            return data
+        return serialize.Reference(("tensor", self._sender.keep(data).number))
 
 
 def _patches_in(call: ModelCall) -> Iterator[tuple[str, Any]]:

@@ -14,18 +14,20 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import astuple, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import comfy.model_management
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ...changes import serialize
 from ...changes.ambient import apply_generators, read_generators
 from ...changes.snapshot import is_own_method
+from ...changes.sweep import Entries
 from ...changes.verdict import NeedsStock
-from ...host.authors import Authors
+from ...host.origins import Origins
 from ...host.remote import BorrowedRun, Remote
 from ...host.status import CallStatus
 from ...monkeypatch import StandIn, on_instance
@@ -39,10 +41,9 @@ from ...split.report import SplitReport
 from ...weights.structure import late_bound
 from . import prompts
 from .cache import shared_objects
-from .calls import CallWriter, method_call
-from .lockstep import PendingCall, submit
-from .messages import PREFIX, ForwardInputs, ForwardOutputs, ModelCall, Prediction
-from .patches import constraints_of
+from .calls import CallWriter, constraints_of, method_call
+from .interleave import PendingCall, submit
+from .messages import PREFIX, ForwardInputs, ForwardOutputs, ModelCall
 from .preparation import Preparation
 from .slowdowns import Slowdowns
 from .state import RunState
@@ -54,6 +55,19 @@ _BATCH_MARGIN = 1.5
 """The margin that stock's `calc_cond_batch` applies."""
 _TOKEN_COUNTS = range(64, 1 << 21, 64)
 """The lengths of call that `_most_activations` considers."""
+
+
+@dataclass(frozen=True)
+class _Scheduled:
+    """One or several calls, as the planner has divided them among the workers."""
+
+    decision: Decision
+    reason: str
+    constraints: PatchConstraints
+    parts: list[ModelCall]
+    """A call for each busy replica, or one that they all run."""
+    counts: Sequence[int]
+    """Into how many of the parts each of the calls has been divided."""
 
 
 class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
@@ -80,13 +94,16 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         self._model_options = model_options
         self._mirrored: RunState | None = None
         self._logged_reasons: set[str] = set()
+        self._workloads: dict[Hashable, Workload] = {}
+        self._reported: object = None
+        """All that the latest notices were made from."""
         self._batch_bytes: dict[Workload, float] = {}
         self._side_by_side_pays: dict[Workload, bool] = {}
         self._compiled: list[torch.nn.Module] = []
 
     @functools.cached_property
-    def _authors(self) -> Authors:
-        return Authors(self.patcher)
+    def _origins(self) -> Origins:
+        return Origins(self.patcher)
 
     def stand_in(self) -> None:
         network = self.network
@@ -129,11 +146,12 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
 
     def _run_method(self, name: str, arguments: dict[str, Any]) -> Any:
         self.sync_weights()
-        call = method_call(self.find().changes, name, arguments)
+        found = self.find()
+        call = method_call(found.changes, name, arguments)
         schedule = self.reserve_aside()
-        results = self._call_workers([call], schedule, PatchConstraints())
-        [prediction] = self._predictions(results, schedule)
-        return prediction.output
+        results = self._call_workers([call], schedule, PatchConstraints(), found.replaced)
+        [output] = self._predictions(results, schedule)
+        return output
 
     def _call_network(self, *args: Any, **kwargs: Any) -> Any:
         """torch's `Module.__call__` arrives here."""
@@ -159,50 +177,22 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         call = self.remote.calls.step(self.patcher, found.changes, args, kwargs, replaces_forward)
         # The workers follow a node that leaves its settings, as TorchCompileModel does.
         self._compiled = found.compiled if call.compile is None else []
-        constraints = constraints_of(call, self.skeleton, self._authors)
+        constraints = constraints_of(call, self.skeleton, self._origins)
         if constraints.on_workers:  # that code may read these
             call.objects = call.objects | found.for_patches.objects
             call.code = call.code | found.for_patches.code
             call.generators = read_generators(self.device)
             call.on_unlike_cards = len({worker.name for worker in self.runtime.pool.workers}) > 1
-        pending = PendingCall(call, constraints)
+        pending = PendingCall(call, constraints, found.replaced)
         take_over = submit.get()
         return take_over(pending) if take_over else self.run([pending])[0]
 
     def run(self, pending: Sequence[PendingCall], is_in_order: bool = True) -> list[Tensor]:
         """Unless the one call `is_in_order`, as stock makes them, no patch may change its state."""
-        if not self.is_active:  # another of the calls that run in step has left for stock
-            raise NeedsStock("It has been given back.")
-        calls = [each.call for each in pending]
-        constraints = _constraints(pending)
-        work = self._workload(pending)
-        # The first call with a patch has had room for the worst, which it may not have needed.
-        may_move = self.status.calls == 1 and bool(constraints.inside_blocks)
-        decision, reason = self.reserve(work, may_move)
-        schedule = decision.schedule
-        if reason not in self._logged_reasons:
-            self._logged_reasons.add(reason)
-            log.info("Shardweave: %s", reason)
-        counts = (1,) if _is_one_program(calls, constraints) else schedule.parts
-        pairs = zip(calls, counts, strict=True)
-        parts = [part for call, count in pairs for part in split_rows(call, count)]
-
-        results = self._call_workers(parts, schedule, constraints)
-
-        predictions = self._predictions(results, schedule)
-        outputs = [prediction.output for prediction in predictions]
-        first = schedule.members(min(schedule.busy_replicas))[0]
-        split = results[first].outputs.split
-        self.require_whole_file(outputs)
-        replies = [result.outputs for result in results]
-        if constraints.on_workers and not is_in_order:
-            self._state().require_unchanged(parts, predictions, replies, constraints.on_workers)
-        self._state().take_changes(replies, first)
-        if generators := predictions[0].generators:
-            apply_generators(generators, self.device)
-        self._report(pending, decision, reason, split, results)
-        in_order = iter(outputs)
-        return [join_rows([next(in_order) for _ in range(count)]) for count in counts]
+        step = self._schedule(pending)
+        schedule = step.decision.schedule
+        results = self._call_workers(step.parts, schedule, step.constraints, _replaced(pending))
+        return self._postprocess(step, results, is_in_order)
 
     def run_side_by_side(self, pending: Sequence[PendingCall]) -> list[Tensor]:
         return self.run(pending, is_in_order=False)
@@ -221,25 +211,29 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         """Whether this step's prompts may, for all that the run has shown of its patches."""
         return self._state().begin_step()
 
-    def _workload(self, pending: Sequence[PendingCall]) -> Workload:
+    def _schedule(self, pending: Sequence[PendingCall]) -> _Scheduled:
+        """Has the planner choose for this size, if it has not yet, and divides the batch so."""
+        if not self.is_active:  # another of the interleaved jobs has given the model back
+            raise NeedsStock("It has been given back.")
+        calls = [each.call for each in pending]
         constraints = _constraints(pending)
-        patch = constraints.inside_blocks
-        may_gather = bool(patch) and self.remote.gathers.get(patch, True)
-        return workload_of(
-            self.skeleton, self.model, [each.call for each in pending], constraints, may_gather
-        )
-
-    def _predictions(
-        self, results: Sequence[CallResult[ForwardOutputs]], schedule: Schedule
-    ) -> list[Prediction]:
-        firsts = (results[schedule.members(r)[0]].outputs for r in schedule.busy_replicas)
-        return [serialize.loads(o.prediction, self.device) for o in firsts if o.prediction]
+        # The first call with a patch has had room for the worst, which it may not have needed.
+        may_move = self.status.calls == 1 and bool(constraints.inside_blocks)
+        decision, reason = self.reserve(self._workload(pending), may_move)
+        if reason not in self._logged_reasons:
+            self._logged_reasons.add(reason)
+            log.info("Shardweave: %s", reason)
+        counts = (1,) if _is_one_program(calls, constraints) else decision.schedule.parts
+        pairs = zip(calls, counts, strict=True)
+        parts = [part for call, count in pairs for part in split_rows(call, count)]
+        return _Scheduled(decision, reason, constraints, parts, counts)
 
     def _call_workers(
         self,
         calls: list[ModelCall],
         schedule: Schedule,
         constraints: PatchConstraints,
+        replaced: Entries,
     ) -> list[CallResult[ForwardOutputs]]:
         """There is a call for each busy replica, or one that they all run."""
         busy = schedule.busy_replicas
@@ -259,8 +253,8 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
                 layers=schedule.layers,
                 attention=self.layout.attention,
             )
-            sent = calls[0].code.keys()
-            results = self.call(schedule, inputs, "sampling", is_one_program, sent)
+            surroundings = self.weights.requests.surroundings(replaced, calls[0].code.keys())
+            results = self.call(schedule, inputs, "sampling", is_one_program, surroundings)
         except BaseException:
             state.close()
             raise
@@ -270,6 +264,43 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             transport_bytes=inputs.nbytes + sum(result.outputs.nbytes for result in results),
         )
         return results
+
+    def _postprocess(
+        self, step: _Scheduled, results: Sequence[CallResult[ForwardOutputs]], is_in_order: bool
+    ) -> list[Tensor]:
+        """Takes over what the patches have changed, reports, and joins each call's parts."""
+        schedule = step.decision.schedule
+        predictions = self._predictions(results, schedule)
+        self.require_whole_file(predictions)
+        replies = [result.outputs for result in results]
+        first = schedule.members(min(schedule.busy_replicas))[0]
+        state = self._state()
+        if step.constraints.on_workers and not is_in_order:
+            drawn = [reply.generators for reply in _senders(results, schedule)]
+            state.require_unchanged(step.parts, drawn, replies, step.constraints.on_workers)
+        state.take_changes(replies, first)
+        if generators := replies[first].generators:
+            apply_generators(generators, self.device)
+        self._report(step, replies[first].split, results)
+        in_order = iter(predictions)
+        return [join_rows([next(in_order) for _ in range(count)]) for count in step.counts]
+
+    def _workload(self, pending: Sequence[PendingCall]) -> Workload:
+        calls = [each.call for each in pending]
+        constraints = _constraints(pending)
+        patch = constraints.inside_blocks
+        may_gather = bool(patch) and self.remote.gathers.get(patch, True)
+        key = (*map(_sizes, calls), *vars(constraints).values(), may_gather)
+        if key not in self._workloads:
+            work = workload_of(self.skeleton, self.model, calls, constraints, may_gather)
+            self._workloads[key] = work
+        return self._workloads[key]
+
+    def _predictions(
+        self, results: Sequence[CallResult[ForwardOutputs]], schedule: Schedule
+    ) -> list[Any]:
+        sent = [reply.prediction for reply in _senders(results, schedule)]
+        return [serialize.loads(prediction, self.device) for prediction in sent if prediction]
 
     def open(self) -> None:
         if self.weights.open() and self._mirrored:
@@ -307,15 +338,10 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         return dtype
 
     def _report(
-        self,
-        pending: Sequence[PendingCall],
-        decision: Decision,
-        reason: str,
-        split: SplitReport,
-        results: Sequence[CallResult[ForwardOutputs]],
+        self, step: _Scheduled, split: SplitReport, results: Sequence[CallResult[ForwardOutputs]]
     ) -> None:
-        schedule = decision.schedule
-        constraints = _constraints(pending)
+        schedule = step.decision.schedule
+        constraints = step.constraints
         if patch := constraints.inside_blocks:
             self.remote.gathers[patch] = self.remote.gathers.get(patch, False) or bool(
                 split.findings
@@ -326,30 +352,37 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             replicas=len(schedule.busy_replicas),
             attention_bytes=sum(result.cost.attention_bytes for result in results),
             gathered_bytes=sum(result.cost.gathered_bytes for result in results),
-            reason=f"{reason} {split}" if split.was_split or split.findings else reason,
+            reason=f"{step.reason} {split}" if split.was_split or split.findings else step.reason,
         )
         self.runtime.note_call(status)
+        steps_in_turn = min(self._state().steps_in_turn, 2)
+        facts = (step.decision, constraints, split, steps_in_turn, list(map(id, self._compiled)))
+        if facts != self._reported:
+            self._reported = facts
+            self._give_notices(step, split, steps_in_turn)
+
+    def _give_notices(self, step: _Scheduled, split: SplitReport, steps_in_turn: int) -> None:
         if split.was_split:
             self.runtime.note_split(self.weights.component.file, str(split))
         rows_together = ""
-        if self._state().steps_in_turn:
+        if steps_in_turn:
             rows_together = "it keeps state from call to call, and so the prompts ran in turn"
         slowdowns = Slowdowns(
             skeleton=self.skeleton,
             layout=self.layout,
-            decision=decision,
-            constraints=constraints,
+            decision=step.decision,
+            constraints=step.constraints,
             split=split,
-            authors=self._authors,
+            origins=self._origins,
             rows_together=rows_together,
         )
         # Many a patch only leaves its settings on the layers, which costs one step in one job.
-        for notice in slowdowns.notices(with_idle=self._state().steps_in_turn != 1):
+        for notice in slowdowns.notices(with_idle=steps_in_turn != 1):
             self.job.notify(notice)
         for part in self._compiled[:1]:
             slowdown = "It compiles the model in ComfyUI's process, which has no effect."
             remedy = "Use TorchCompileModel, which the workers follow."
-            self.notify(slowdown, remedy, cause=self._authors.of_patch(part))
+            self.notify(slowdown, remedy, cause=self._origins.of_patch(part))
 
     def _state(self) -> RunState:
         if self._mirrored is None:
@@ -371,8 +404,40 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
 
 def _constraints(pending: Sequence[PendingCall]) -> PatchConstraints:
     """A prompt may have patches of its own."""
-    each = (astuple(one.constraints) for one in pending)
+    each = [vars(one.constraints).values() for one in pending]
     return PatchConstraints(*map(max, zip(*each, strict=True)))
+
+
+def _replaced(pending: Sequence[PendingCall]) -> Entries:
+    """The code that any of the calls has found replaced."""
+    first = pending[0].replaced
+    if all(one.replaced is first for one in pending):
+        return first
+    return {place: entry for one in pending for place, entry in one.replaced.items()}
+
+
+def _senders(
+    results: Sequence[CallResult[ForwardOutputs]], schedule: Schedule
+) -> list[ForwardOutputs]:
+    """The replies that have a prediction, in the order of the parts."""
+    firsts = [results[schedule.members(replica)[0]].outputs for replica in schedule.busy_replicas]
+    return [reply for reply in firsts if reply.prediction]
+
+
+def _sizes(call: ModelCall) -> Hashable:
+    """All of a call that its workload depends on."""
+    sizes: list[Hashable] = [call.compile is None]
+    for name, value in call.arguments.items():
+        if type(value) is Tensor:
+            sizes += [name, value.shape]
+        elif value is None or type(value) is int:
+            sizes += [name, value]
+        elif name != OPTIONS:
+            sizes += [
+                name,
+                *((type(v), isinstance(v, Tensor) and v.shape) for v in tree_leaves(value)),
+            ]
+    return tuple(sizes)
 
 
 def _is_one_program(calls: Sequence[ModelCall], constraints: PatchConstraints) -> bool:

@@ -42,21 +42,12 @@ class ModelCall(Changes):
 
 
 @dataclass(frozen=True)
-class Prediction:
-    """What one forward gives."""
-
-    output: Any
-    generators: dict[str, bytes] | None
-    """The random state afterwards, if the call came with one."""
-
-
-@dataclass(frozen=True)
 class CacheUpdate:
     """Changes to what the workers keep during a sampling run."""
 
     is_first: bool
     """Whether they are to forget all that they have."""
-    tensors: dict[int, bytes]
+    tensors: dict[int, Serialized[bytes]]
     dropped_tensors: list[int]
     patches: Update
     is_step: bool
@@ -94,15 +85,18 @@ class ForwardInputs:
 
     @property
     def nbytes(self) -> int:
-        calls = {id(call): call.data for call in self.calls.values()}.values()
         update = self.cache_update
-        return sum(map(len, [*calls, *update.tensors.values()])) + update.patches.nbytes
+        calls = {id(call): call.data for call in self.calls.values()}.values()
+        tensors = [tensor.data for tensor in update.tensors.values()]
+        return sum(map(len, [*calls, *tensors])) + update.patches.nbytes
 
 
 @dataclass(frozen=True)
 class ForwardOutputs:
-    prediction: Serialized[Prediction] | None = None
-    """Only the first of the workers that have shared a call sends it."""
+    prediction: Serialized[Any] | None = None
+    """What the forward gives. Only the first of the workers that have shared a call sends it."""
+    generators: dict[str, bytes] | None = None
+    """The random state afterwards, from the same worker, if the call came with one."""
     state: bytes = b""
     """What the patches have changed, from the same worker."""
     state_count: int | None = None

@@ -19,7 +19,7 @@ from ...host.remote import CAUSES_TO_LEAVE, BorrowedRun
 from ...monkeypatch import StandIn
 from ...planner.search import most_replicas
 from ...split.attention import OPTIONS
-from .lockstep import PendingCall, run_in_step, submit
+from .interleave import PendingCall, run_in_step, submit
 from .state import StateChanged
 
 RunCalls = Callable[[Sequence[PendingCall]], list[Tensor]]

@@ -31,7 +31,7 @@ from ...worker.sharded import ShardedModel
 from .cache import CacheReceiver, shared_objects
 from .compiling import CompiledBlocks
 from .edits import ModelEdits
-from .messages import ForwardInputs, ForwardOutputs, ModelCall, Prediction
+from .messages import ForwardInputs, ForwardOutputs, ModelCall
 
 
 class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
@@ -102,9 +102,9 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
         state_count = mirror.count if state else None
         if groups.tokens.rank > 0 or (assignment.rows and assignment.rows.rank > 0):
             return ForwardOutputs(split=report, state_count=state_count)
-        prediction = Prediction(output, read_generators(self._device) if generators else None)
         return ForwardOutputs(
-            prediction=serialize.dumps(prediction, self._device),
+            prediction=serialize.dumps(output, self._device),
+            generators=read_generators(self._device) if generators else None,
             state=state,
             state_count=state_count,
             options=self._cache.plain_options,

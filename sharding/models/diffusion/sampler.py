@@ -15,13 +15,13 @@ from torch import Tensor
 
 from ...changes.serialize import opaque_objects
 from ...errors import ShardweaveError
-from ...host.authors import Authors, running_node
+from ...host.origins import Origins, running_node
 from ...host.remote import CAUSES_TO_LEAVE
 from ...planner.search import most_replicas
 from ...split.attention import OPTIONS
 from .calls import HOST_ONLY
 from .forward import SamplingRun
-from .lockstep import run_in_step
+from .interleave import run_in_step
 from .messages import PREFIX
 from .state import StateChanged
 
@@ -88,7 +88,7 @@ def _obstacle(model: Any, jobs: Sequence[Job]) -> _Obstacle | None:
         list(filter(callable, objects.values())),
     ]
     for _, value in opaque_objects(tables, ""):
-        return _Obstacle(Authors(model).of_patch(value), "It may keep state from step to step")
+        return _Obstacle(Origins(model).of_patch(value), "It may keep state from step to step")
     for job in jobs:
         for _, extras in (*job["positive"], *job["negative"]):
             for name in _STATEFUL_CONDITIONS:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...host.authors import Authors
 from ...host.job import Notice
+from ...host.origins import Origins
 from ...layout import Layout
 from ...planner.search import Decision, Unused
 from ...split.constraints import PatchConstraints
@@ -45,7 +45,7 @@ class Slowdowns:
     decision: Decision
     constraints: PatchConstraints
     split: SplitReport
-    authors: Authors
+    origins: Origins
     rows_together: str
     """The patch that has kept rows or prompts from other replicas, and how."""
 
@@ -105,7 +105,7 @@ class Slowdowns:
         for finding in split.findings:
             # Fewer cost little beside attention's own traffic.
             if finding.gathers >= max(len(self.skeleton.blocks) / 2, 2):
-                cause = self.authors.of_code(finding.patch) if finding.patch else file
+                cause = self.origins.of_code(finding.patch) if finding.patch else file
                 remedy = "Remove that node for full speed." if finding.patch else _MORE_ROWS
                 if finding.what == "rows":
                     remedy = "Try replicas=1 on the layout, which may be faster."
@@ -113,7 +113,7 @@ class Slowdowns:
         degrees = self.decision.schedule.degrees
         if self.layout.ring > 1 and split.without_ring:
             patch = split.without_ring.patch
-            cause = self.authors.of_code(patch) if patch else file
+            cause = self.origins.of_code(patch) if patch else file
             slowdown = (
                 "Its attention kernel needs the whole sequence, so it ran with "
                 f"ulysses={degrees.tokens} in place of ring={self.layout.ring}."

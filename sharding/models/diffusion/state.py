@@ -27,7 +27,6 @@ from .messages import (
     ForwardOutputs,
     KeptQuestion,
     ModelCall,
-    Prediction,
     StoredQuestion,
 )
 
@@ -118,13 +117,13 @@ class RunState:
     def require_unchanged(
         self,
         calls: Sequence[ModelCall],
-        predictions: Sequence[Prediction],
+        generators: Sequence[dict[str, bytes] | None],
         outputs: Sequence[ForwardOutputs],
         patch: str,
     ) -> None:
-        """If this raises `StateChanged`, the next call finds the state as these calls did."""
-        pairs = zip(calls, predictions, strict=True)
-        has_drawn = any(call.generators != prediction.generators for call, prediction in pairs)
+        """`generators` are those after each call. If this raises `StateChanged`, the next call
+        finds the state as these calls did."""
+        has_drawn = [call.generators for call in calls] != list(generators)
         if has_drawn or any(output.state_count is not None for output in outputs):
             self._discarded += 1
             self.steps_in_turn = self._discarded

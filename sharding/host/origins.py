@@ -45,14 +45,14 @@ def running_node() -> str:
     return _title(job.graph, context.node_id) if context and job else ""
 
 
-def suspects(kind_of_model: str, culprit: Any) -> str:
+def likely_nodes(kind_of_model: str, source: Any) -> str:
     """The nodes of other packs that the running job gives that kind of model. Where the
-    `culprit` is one pack's code, they are those of that pack, whatever they are given."""
+    `source` is one pack's code, they are those of that pack, whatever they are given."""
     job = running_job()
     graph = job.graph if job else {}
     kinds = {key: nodes.NODE_CLASS_MAPPINGS.get(node["class_type"]) for key, node in graph.items()}
     packs = {key: _pack_of(kind) for key, kind in kinds.items()}
-    home = next((code.module for code in _entries(culprit)), "") if culprit is not None else ""
+    home = next((code.module for code in _entries(source)), "") if source is not None else ""
 
     def is_given_one(key: str) -> bool:
         links = filter(is_link, graph[key].get("inputs", {}).values())
@@ -64,7 +64,7 @@ def suspects(kind_of_model: str, culprit: Any) -> str:
     return " or ".join(_title(graph, key) for key in given_one or of_its_pack)
 
 
-class Authors:
+class Origins:
     def __init__(self, patcher: Any) -> None:
         """A patch, or a function, belongs to the first of the patcher's ancestors to hold it."""
         self._nodes: dict[Code, str] = {}

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from ...changes.ambient import apply_generators, read_generators
+from ...changes.sweep import Entries
 from ...host.remote import BorrowedRun
 from ...planner.search import most_replicas
 from ...split.constraints import PatchConstraints
@@ -30,6 +31,8 @@ from .messages import ModelCall
 class PendingCall:
     call: ModelCall
     constraints: PatchConstraints
+    replaced: Entries
+    """The code and settings that differed from the workers' when the call was made."""
 
 
 submit: ContextVar[Callable[[PendingCall], Tensor] | None] = ContextVar("submit", default=None)
