@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress
-from operator import is_, ne
+from itertools import chain, compress, repeat
+from operator import is_, is_not, methodcaller, ne, or_
 from types import MappingProxyType, ModuleType
 from typing import Any, Generic, TypeVar
 
@@ -82,6 +82,13 @@ class BulkWatch(Generic[Key]):
         now = self._seen = list(map(tuple, self._views))
         keys = self._view_keys
         return chain(compress(keys, map(_differ, seen, now)), keys[len(seen) :])
+
+
+def unlike(now: Sequence[Mapping[Any, Any]], before: Sequence[Mapping[Any, Any]]) -> Iterator[bool]:
+    """For each pair of mappings, whether they hold other objects."""
+    values = methodcaller("values")
+    replaced = map(any, map(map, repeat(is_not), map(values, now), map(values, before)))
+    return map(or_, map(ne, map(len, now), map(len, before)), replaced)
 
 
 def _differ(before: Sequence[Any], now: Sequence[Any]) -> bool:

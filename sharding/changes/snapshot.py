@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain, compress, repeat
+from operator import is_
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from torch.nn import Module
 from ..monkeypatch import StandIn
 from ..tensors.deferred import Deferred
 from ..weights.dynamic_vram import AIMDO_STATE
-from .bulk import BulkWatch, Mapped
+from .bulk import BulkWatch, Mapped, unlike
 from .mirror.watch import checksum, holds_the_same, is_equal_value
 from .serialize import VALUES, uncompiled
 from .verdict import Hook, NeedsStock
@@ -90,9 +92,8 @@ class _Inside:
             if parts is None and type(value).__name__ != "module" and table is not None:
                 parts = table.values()
             if parts is not None and not isinstance(value, tuple):
-                self.containers.append(
-                    table if type(table) is dict and parts is not value else parts
-                )
+                is_dicts_view = type(table) is dict and parts is not value
+                self.containers.append(table if is_dicts_view else parts)  # type: ignore[arg-type]
                 self.views.append(parts)
             for part in parts or ():
                 self._add(part, depth - 1)
@@ -111,6 +112,44 @@ class _Original:
 
     def ignores(self, name: str) -> bool:
         return name in TORCHS_TABLES or bool(self.is_root and PATCHERS_NOTES.fullmatch(name))
+
+
+class _Survey:
+    """Sorts out, with no Python call for each, the modules that are just as they were loaded."""
+
+    def __init__(self, originals: dict[str, _Original], in_network: set[Module]) -> None:
+        self._paths = list(originals)
+        self._modules = [original.module for original in originals.values()]
+        self._kinds = list(map(type, self._modules))
+        self._attributes = [original.attributes for original in originals.values()]
+        self._with_insides = [path for path, original in originals.items() if original.insides]
+        self._weights: list[dict[str, Any]] = []
+        """The network's tables of weights, of which only the names count."""
+        self._table_paths: list[str] = []
+        self._tables: list[dict[Any, Any]] = []
+        for path, original in originals.items():
+            for name in _TABLES:
+                if name in _WEIGHTS and original.module in in_network:
+                    self._weights.append(original.attributes[name])
+                else:
+                    self._table_paths.append(path)
+                    self._tables.append(original.attributes[name])
+        self._first_tables = list(map(dict, self._tables))
+        self._first_weights = self._weight_names()
+
+    def with_other_attributes(self) -> Iterator[str]:
+        return compress(self._paths, unlike(list(map(vars, self._modules)), self._attributes))
+
+    def to_compare(self) -> Iterable[str]:
+        has_same_kinds = all(map(is_, map(type, self._modules), self._kinds))
+        if not has_same_kinds or self._weight_names() != self._first_weights:
+            return self._paths
+        with_other_tables = compress(self._table_paths, unlike(self._tables, self._first_tables))
+        return {*self.with_other_attributes(), *with_other_tables, *self._with_insides}
+
+    def _weight_names(self) -> tuple[list[list[str]], list[bool]]:
+        weights = chain.from_iterable(map(dict.values, self._weights))
+        return list(map(list, self._weights)), list(map(is_, weights, repeat(None)))
 
 
 class Snapshot:
@@ -144,6 +183,7 @@ class Snapshot:
                 self._with_tensors += [(path, inside)] if inside.tensor_marks() else []
         self._marks: list[object] = [None] * len(self._with_tensors)
         self._by_module: dict[str, Differences] = {}
+        self._survey = _Survey(self._originals, self._in_network)
         self._latest = Differences()
 
     def differences(self) -> Differences:
@@ -170,15 +210,13 @@ class Snapshot:
         """Encloses a run. What an earlier load of stock's has left on the layers is put aside,
         since the next load would set it anew."""
         aside = []
-        for original in self._originals.values():
+        for path in list(self._survey.with_other_attributes()):
+            original = self._originals[path]
             now = vars(original.module)
-            if not holds_the_same(now, original.attributes):
-                names = (
-                    k for k, _ in _set_since(now, original.attributes) if LOAD_STATE.fullmatch(k)
-                )
-                taken = {k: now.pop(k) for k in list(names) if not original.ignores(k)}
-                now.update({k: original.attributes[k] for k in taken.keys() & original.attributes})
-                aside.append((now, taken))
+            names = (k for k, _ in _set_since(now, original.attributes) if LOAD_STATE.fullmatch(k))
+            taken = {k: now.pop(k) for k in list(names) if not original.ignores(k)}
+            now.update({k: original.attributes[k] for k in taken.keys() & original.attributes})
+            aside.append((now, taken))
         try:
             yield
         finally:
@@ -191,7 +229,8 @@ class Snapshot:
     def _compare(self, touched: set[str | None]) -> None:
         if None in touched:
             self._require_stocks_classes()
-        for path in self._originals if None in touched else touched:
+            self._by_module = {}
+        for path in self._survey.to_compare() if None in touched else touched:
             assert path is not None
             if found := self._compare_module(path):
                 self._by_module[path] = found

@@ -6,6 +6,8 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import comfy.utils
@@ -69,6 +71,42 @@ class _Weight(NamedTuple):
         return all(part.equals(one) for part, one in zip(self.parts, tensors, strict=True))
 
 
+class _AllUntouched:
+    """Does `_Weight.is_untouched` for all weights at once, with no Python call for each."""
+
+    def __init__(self, weights: Sequence[_Weight]) -> None:
+        slots = [weight.slot for weight in weights]
+        parts = [part for weight in weights for part in weight.parts]
+        inner = [
+            (weight.tensor, name, part.tensor)
+            for weight in weights
+            for name, part in zip(weight.recipe.names, weight.parts, strict=False)
+        ]
+        self._tables = [slot.table for slot in slots]
+        self._names = [slot.name for slot in slots]
+        self._owners = [owner for owner, _, _ in inner]
+        self._inner_names = [name for _, name, _ in inner]
+        self._parts = [part.tensor for part in parts]
+        self._notes = [part.notes for part in parts]
+        self._expected = [
+            *(weight.tensor for weight in weights),
+            *(tensor for _, _, tensor in inner),
+            *self._notes,
+            *(part.writes for part in parts),
+            *(None for _ in parts),
+        ]
+
+    def __bool__(self) -> bool:
+        now = chain(
+            map(dict.get, self._tables, self._names),
+            map(getattr, self._owners, self._inner_names),
+            map(attrgetter("notes"), self._parts),
+            map(attrgetter("writes"), self._notes),
+            map(attrgetter("memory"), self._notes),
+        )
+        return all(map(is_, now, self._expected))
+
+
 class FileWeights:
     def __init__(self, network: torch.nn.Module, paged_from: Sequence[MappedFile] = ()) -> None:
         """Make it as stock's loader returns. The few plain weights become deferred too, so that
@@ -86,6 +124,7 @@ class FileWeights:
             recipe, inner = take_apart(tensor)
             parts = (_Part(t, t.place, t.notes, t.notes.writes) for t in _only_deferred(inner))
             self._weights[key] = _Weight(slot, tensor, recipe, tuple(parts))
+        self._all_untouched = _AllUntouched(list(self._weights.values()))
         self._held: list[str] = []
         """The weights that equal the file's, but whose memory a node could write to unseen."""
         self._edits_seen = -1
@@ -125,7 +164,7 @@ class FileWeights:
         others by key. Stock must have unloaded the model."""
         self._edited = {}
         references = {}
-        for key, weight in self._weights.items():
+        for key, weight in () if self._all_untouched else self._weights.items():
             if weight.is_untouched(weight.slot.peek()) or weight.slot.peek() is None:
                 continue
             if self.is_edited(key):

@@ -19,7 +19,7 @@ from ..changes.bulk import BulkWatch
 from ..changes.mirror.watch import checksum
 from ..changes.verdict import NeedsStock
 from ..errors import AbsentWeightError
-from ..monkeypatch import StandIn, on_instance
+from ..monkeypatch import StandIn, on_each, on_instance
 from ..protocol.messages import OUTSIDE
 from ..tensors.deferred import plain
 from ..tensors.weights import Absent, Slot
@@ -38,9 +38,8 @@ class HostLayers:
         for key, slot in slots.items():
             self._keys[slot.module].append(key)
         self._tables = BulkWatch[Module]()
-        for module in self._keys:
-            self._tables.add(module, module._parameters)
-            self._tables.add(module, module._buffers)
+        for slot in {id(slot.table): slot for slot in slots.values()}.values():
+            self._tables.add(slot.module, slot.table)
         self._replaced: dict[str, Tensor] = {}
         """The weights that nodes have put in the slots during the run."""
         self._source = _Source(slots)
@@ -66,30 +65,32 @@ class HostLayers:
         if run.device != self._device:
             self._device = run.device
             self._absent = {key: self._stand_in(key) for key in self._slots}
-        slots = self._slots.items()
-        self.lent = {k: s.get() for k, s in slots if k not in edited and s.peek() is not None}
-        self._ours = {}
-        self._tables.forget()
+        # A call of a `Slot`'s method for each weight would cost a short run more than its model.
+        self.lent = {
+            key: slot.table[slot.name]
+            for key, slot in self._slots.items()
+            if key not in edited and slot.name in slot.table and slot.table[slot.name] is not None
+        }
+        self._ours = {key: self._absent[key] for key in self.lent}
         self._source.fetch = StandIn(self._fetch, run)
         self._source.first = self.lent
-        for key in self.lent:
-            self._put(key, self._absent[key])
-        with ExitStack() as self._undo:
-            for module in self._keys:
-                vars(module)["_call_impl"] = StandIn(self._call, run, module)
+        for key, absent in self._ours.items():
+            slot = self._slots[key]
+            slot.table[slot.name] = absent
+        self._tables.changed()  # none of that is a node's
+        calls = {module: StandIn(self._call, run, module) for module in self._keys}
+        with ExitStack() as self._undo, on_each("_call_impl", calls):
             try:
                 yield
             finally:
-                for module in self._keys:
-                    vars(module).pop("_call_impl", None)
                 for key, ours in self._ours.items():
-                    if self._slots[key].peek() is ours:
-                        self._slots[key].set(self.lent[key])
+                    slot = self._slots[key]
+                    if slot.name in slot.table and slot.table[slot.name] is ours:
+                        slot.table[slot.name] = self.lent[key]
                 self._source.fetch = None
                 self._source.first = {k: t for k, t in self.lent.items() if type(t) is not Absent}
                 self._ours = {}
                 self._replaced = {}
-                self._tables.forget()
                 self._read = {}
                 self._patches = WeightPatches()
 
@@ -100,7 +101,8 @@ class HostLayers:
         written = self._written()
         self._read = {key: self._read[key] for key in written}
         for key, ours in self._ours.items():
-            if key not in written and self._slots[key].peek() is ours:
+            is_free = ours is self._absent[key] and key not in shapes
+            if not is_free and key not in written and self._slots[key].peek() is ours:
                 self._put(
                     key, self._stand_in(key, shapes[key]) if key in shapes else self._absent[key]
                 )

@@ -26,7 +26,7 @@ from ..host.job import Notice
 from ..host.origins import Origins, likely_nodes, note_clones, running_node
 from ..host.remote import CAUSES_TO_LEAVE, BorrowedRun, Remote
 from ..host.runtime import Runtime
-from ..monkeypatch import StandIn, on_instance
+from ..monkeypatch import StandIn, on_each, on_instance
 from .node_end import at_nodes_end
 
 log = logging.getLogger("shardweave")
@@ -135,9 +135,9 @@ class Loan:
             if self._left_for:  # stock has succeeded, so only this job need pay for trying
                 self._causes[patcher] = (circumstances, self._left_for)
         if was_with_workers and at_nodes_end(self.end_nodes_use):
-            for module in (self.remote.detector.network, *self.remote.layers.modules):
-                first = _LoadsFirst(_load_and_call, patcher, module)
-                self._loading_on_call.enter_context(on_instance(module, _call_impl=first))
+            modules = (self.remote.detector.network, *self.remote.layers.modules)
+            calls = {module: _LoadsFirst(_load_and_call, patcher, module) for module in modules}
+            self._loading_on_call.enter_context(on_each("_call_impl", calls))
 
     @contextlib.contextmanager
     def _running(self, patcher: Any, owner: Any, obstacle: NeedsStock | None) -> Iterator[Hashable]:

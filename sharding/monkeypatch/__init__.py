@@ -8,8 +8,9 @@ uses `on_instance` for a single object.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import repeat
 from typing import Any
 
 Around = Callable[..., Any]
@@ -66,4 +67,21 @@ def on_instance(instance: Any, **values: Any) -> Iterator[None]:
             if attributes.get(name) is values[name]:
                 attributes[name] = value
                 if value is _UNSET:
+                    del attributes[name]
+
+
+@contextmanager
+def on_each(name: str, values: Mapping[Any, Any]) -> Iterator[None]:
+    """As `on_instance`, for one attribute of each of many instances, which are the keys."""
+    tables: list[Any] = list(map(vars, values))
+    before = list(map(dict.get, tables, repeat(name), repeat(_UNSET)))
+    for attributes, value in zip(tables, values.values(), strict=True):
+        attributes[name] = value
+    try:
+        yield
+    finally:
+        for attributes, value, earlier in zip(tables, values.values(), before, strict=True):
+            if name in attributes and attributes[name] is value:
+                attributes[name] = earlier
+                if earlier is _UNSET:
                     del attributes[name]

@@ -205,19 +205,19 @@ class Slot:
         self.name = name
         self.is_parameter = name in module._parameters
         # Going through setattr would be slow, and nn.Parameter clones a QuantizedTensor's scales.
-        self._table: dict[str, Any] = module._parameters if self.is_parameter else module._buffers
+        self.table: dict[str, Any] = module._parameters if self.is_parameter else module._buffers
         self.reshape(self.get().shape, self.get().dtype)
 
     def get(self) -> Tensor:
-        tensor: Tensor = self._table[self.name]
+        tensor: Tensor = self.table[self.name]
         return tensor
 
     def peek(self) -> Tensor | None:
         """None where a node has removed the weight."""
-        return self._table.get(self.name)
+        return self.table.get(self.name)
 
     def set(self, tensor: Tensor) -> None:
-        self._table[self.name] = tensor
+        self.table[self.name] = tensor
 
     def clear(self) -> None:
         self.set(self._absent)
@@ -241,12 +241,12 @@ class Slot:
 def set_all(contents: Iterable[tuple[Slot, Tensor]]) -> None:
     """`Slot.set` with no call for each slot: a block has dozens, and is bound at every step."""
     for slot, tensor in contents:
-        slot._table[slot.name] = tensor
+        slot.table[slot.name] = tensor
 
 
 def clear_all(slots: Iterable[Slot]) -> None:
     for slot in slots:
-        slot._table[slot.name] = slot._absent
+        slot.table[slot.name] = slot._absent
 
 
 def slots_of(root: torch.nn.Module) -> dict[str, Slot]:
