@@ -12,7 +12,7 @@ from typing import Any
 import comfy.utils
 import torch
 
-from ..protocol.messages import Serialized, Surroundings
+from ..protocol.messages import ProcessState, Serialized
 from ..protocol.rejections import Place
 from . import ambient, serialize, tripwires
 from .verdict import Changes
@@ -29,14 +29,16 @@ _KNOWN_OF_THE_PATCHER = {
 
 
 @contextmanager
-def surrounded(surroundings: Surroundings, device: torch.device) -> Iterator[None]:
-    """The state of the process: torch's switches, the environment, settings and replaced code."""
-    ambient.apply_flags(surroundings.torch_flags)
+def in_process_state(process_state: ProcessState, device: torch.device) -> Iterator[None]:
+    """Takes on ComfyUI's torch switches, environment variables, settings and replaced code."""
+    ambient.apply_flags(process_state.torch_flags)
     with ExitStack() as undo:
-        if variables := surroundings.variables:
+        if variables := process_state.variables:
             undo.callback(_set_variables, {name: os.environ.get(name) for name in variables})
             _set_variables(variables)
-        for owner, name, value in assignments(surroundings.values, surroundings.tripwires, device):
+        for owner, name, value in assignments(
+            process_state.values, process_state.tripwires, device
+        ):
             _set(undo, owner, name, value)
         yield
 
@@ -45,7 +47,7 @@ def surrounded(surroundings: Surroundings, device: torch.device) -> Iterator[Non
 def assignments(
     values: Serialized[dict[Place, Any]] | None, wired: tuple[Place, ...], device: torch.device
 ) -> list[tuple[Any, str, Any]]:
-    """What to set, and where. The steps of a run share the answer. The worker clears it for any
+    """Gives what to set, and where. A run's steps share the answer. The worker clears it for any
     other request, since a tripwire holds the function that it has found in its place."""
     found = [w for place in wired for w in tripwires.wires(pkgutil.resolve_name(place[0]), place)]
     sent = serialize.loads(values, device) if values else {}
@@ -54,7 +56,7 @@ def assignments(
 
 @contextmanager
 def applied(model: Any, changes: Changes, patcher: Any = None) -> Iterator[None]:
-    """The state of one model. Patches that run inside may hold the `patcher`, and its model."""
+    """Applies one model's changes. Patches that run inside may hold the `patcher` and its model."""
     with ExitStack() as undo:
         for (owner, name), value in changes.code.items():
             _set(undo, pkgutil.resolve_name(owner), name, value)

@@ -32,7 +32,7 @@ PATCHERS_NOTES = re.compile(
     r"device|model_(l\w+|offload_buffer_memory)|lowvram_patch_counter|current_weight_patches_uuid"
     r"|dynamic_\w+|_select_base_\w+"
 )
-"""What it notes on the model that it holds."""
+"""What the patcher notes on the model that it holds."""
 TORCHS_TABLES = vars(Module()).keys() - {"training"}
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _WEIGHTS = ("_parameters", "_buffers")
@@ -42,7 +42,7 @@ _DEEPEST = 4
 
 @dataclass
 class Differences:
-    """Paths lead from the model."""
+    """What has changed since the model was loaded. All paths begin at the model."""
 
     values: dict[str, Any] = field(default_factory=dict)
     """Attributes, and parts of modules. A module comes before its parts."""
@@ -61,8 +61,8 @@ class Differences:
         self.compiled += other.compiled
 
 
-class _Inside:
-    """What one attribute holds that can be changed in place."""
+class _Mutable:
+    """The containers and tensors inside one attribute, which a node may change in place."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -100,6 +100,8 @@ class _Inside:
 
 
 class _Original:
+    """One module as the loader has left it."""
+
     def __init__(self, module: Module, is_root: bool) -> None:
         self.module = module
         self.kind = type(module)
@@ -107,8 +109,8 @@ class _Original:
         self.tables = {name: dict(self.attributes[name]) for name in _TABLES}
         self.is_root = is_root
         values = ((k, v) for k, v in self.attributes.items() if not self.ignores(k))
-        insides = ((k, _Inside(v)) for k, v in values if not isinstance(v, VALUES))
-        self.insides = {k: each for k, each in insides if each.views or each.tensor_marks()}
+        mutables = ((k, _Mutable(v)) for k, v in values if not isinstance(v, VALUES))
+        self.mutables = {k: each for k, each in mutables if each.views or each.tensor_marks()}
 
     def ignores(self, name: str) -> bool:
         return name in TORCHS_TABLES or bool(self.is_root and PATCHERS_NOTES.fullmatch(name))
@@ -122,7 +124,7 @@ class _Survey:
         self._modules = [original.module for original in originals.values()]
         self._kinds = list(map(type, self._modules))
         self._attributes = [original.attributes for original in originals.values()]
-        self._with_insides = [path for path, original in originals.items() if original.insides]
+        self._with_mutables = [path for path, original in originals.items() if original.mutables]
         self._weights: list[dict[str, Any]] = []
         """The network's tables of weights, of which only the names count."""
         self._table_paths: list[str] = []
@@ -145,7 +147,7 @@ class _Survey:
         if not has_same_kinds or self._weight_names() != self._first_weights:
             return self._paths
         with_other_tables = compress(self._table_paths, unlike(self._tables, self._first_tables))
-        return {*self.with_other_attributes(), *with_other_tables, *self._with_insides}
+        return {*self.with_other_attributes(), *with_other_tables, *self._with_mutables}
 
     def _weight_names(self) -> tuple[list[list[str]], list[bool]]:
         weights = chain.from_iterable(map(dict.values, self._weights))
@@ -172,12 +174,12 @@ class Snapshot:
         self._watch.add(None, Mapped(type, list(self.modules.values())))
         for kind in self._local_classes:
             self._watch.add(None, vars(kind))
-        self._with_tensors: list[tuple[str, _Inside]] = []
+        self._with_tensors: list[tuple[str, _Mutable]] = []
         for path, original in self._originals.items():
             self._watch.add(path, vars(original.module))
             for name in _TABLES:
                 self._watch.add(path, original.attributes[name])
-            for inside in original.insides.values():
+            for inside in original.mutables.values():
                 for container in inside.containers:
                     self._watch.add(path, container)
                 self._with_tensors += [(path, inside)] if inside.tensor_marks() else []
@@ -201,8 +203,8 @@ class Snapshot:
                 raise
         return self._latest
 
-    def overlook(self) -> None:
-        """All that has been set since the latest comparison is ours."""
+    def accept_own_changes(self) -> None:
+        """Accepts all that has been set since the latest comparison, since we have set it."""
         self._watch.changed()
 
     @contextmanager
@@ -256,7 +258,7 @@ class Snapshot:
             found.values[f"{prefix}__class__"] = type(original.module)
         if not holds_the_same(now, original.attributes):
             _note_attributes(found, prefix, original)
-        for name, inside in original.insides.items():
+        for name, inside in original.mutables.items():
             if now.get(name) is inside.value and inside.has_changed():
                 found.values[prefix + name] = inside.value
         _note_tables(found, path, original, original.module in self._in_network)

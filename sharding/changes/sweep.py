@@ -1,6 +1,6 @@
 """Finds the functions, classes and settings of ComfyUI and torch that differ from a worker's.
 
-Each name gets a mark, which is the same in two processes if they have the same code or value there.
+Each name gets a checksum, which is the same in two processes if they have the same code or value.
 So it does not matter who has replaced a function, or when.
 """
 
@@ -52,7 +52,7 @@ REMOVED = object()
 
 class Entry(NamedTuple):
     value: Any
-    mark: int
+    checksum: int
     is_setting: bool
     """Whether it is a plain value, which is simply sent."""
     can_be_sent: bool = True
@@ -63,7 +63,7 @@ Entries = Mapping[Place, Entry]
 
 
 class Sweep:
-    """In ComfyUI's process."""
+    """Watches all those names in ComfyUI's process."""
 
     def __init__(self) -> None:
         self.first: dict[Place, Entry] = {}
@@ -161,17 +161,17 @@ class Sweep:
             if name not in before and _is_inherited(owner, name, value):
                 continue
             if name in before and _is_class_named(value, f"{key}:{name}"):
-                # It is defined anew, and its mark or its pickle would lead to the first.
+                # It is defined anew, and its checksum or pickle would lead to the first.
                 yield (key, name), Entry(value, id(value), False, can_be_sent=False)
             elif entry := _entry((key, name), value, is_new=True):
                 yield (key, name), entry
 
 
-def differing(marks: Mapping[Place, int]) -> dict[Place, bool]:
-    """On a worker: the places that it has otherwise, each with whether it has their module."""
+def differing(checksums: Mapping[Place, int]) -> dict[Place, bool]:
+    """On a worker, finds the places that differ, each with whether its module is imported."""
     found = {}
     owner_of = functools.cache(pkgutil.resolve_name)
-    for place, mark in marks.items():
+    for place, checksum in checksums.items():
         if place[0].partition(":")[0] not in sys.modules:
             found[place] = False
             continue
@@ -180,13 +180,13 @@ def differing(marks: Mapping[Place, int]) -> dict[Place, bool]:
         except AttributeError:  # a class that only ComfyUI's process has
             continue
         own = _entry(place, value)
-        if own and own.mark != mark:
+        if own and own.checksum != checksum:
             found[place] = True
     return found
 
 
 def is_from_a_node(value: Any) -> bool:
-    """By its file's variables, since `functools.wraps` gives it the name of what it replaces."""
+    """Judges a function by its globals, since `functools.wraps` gives it another's name."""
     value = _unwrapped(value)
     if type(value) is FunctionType:
         return is_node_code(value.__globals__.get("__name__", ""))
@@ -194,7 +194,7 @@ def is_from_a_node(value: Any) -> bool:
 
 
 def _entry(place: Place, value: Any, is_new: bool = False) -> Entry | None:
-    """None for what is not compared."""
+    """Gives None for a name that is not compared."""
     key, name = place
     inner = _unwrapped(value)
     is_code = callable(inner) or isinstance(value, property) or value is REMOVED
@@ -214,8 +214,8 @@ def _entry(place: Place, value: Any, is_new: bool = False) -> Entry | None:
         # Of two objects that are no functions, only their identity tells that they are equal.
         is_opaque = is_new and not callable(inner) and value is not REMOVED
         text = str(id(value)) if is_opaque else _code_text(inner)
-    mark = zlib.crc32(text.encode(errors="replace"))
-    return Entry(value, mark, is_setting, can_be_sent=value is not REMOVED)
+    checksum = zlib.crc32(text.encode(errors="replace"))
+    return Entry(value, checksum, is_setting, can_be_sent=value is not REMOVED)
 
 
 def _unwrapped(value: Any) -> Any:
@@ -261,7 +261,7 @@ def _code_text(value: Any) -> str:
 
 
 def _plain_text(value: Any) -> str | None:
-    """None unless it is made of plain values alone."""
+    """Gives None unless the value is made of plain values alone."""
     kind = type(value)
     if issubclass(kind, VALUES):
         return repr(value)
@@ -299,4 +299,4 @@ def _is_inherited(owner: Any, name: str, value: Any) -> bool:
 
 
 def _identity(entries: Entries) -> dict[Place, tuple[int, int]]:
-    return {place: (id(entry.value), entry.mark) for place, entry in entries.items()}
+    return {place: (id(entry.value), entry.checksum) for place, entry in entries.items()}

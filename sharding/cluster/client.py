@@ -128,7 +128,7 @@ class BrokerClient:
         self._files |= {*self.folder.glob(f"{privacy.RAY_FOLDER}/session_2*/sockets/*")}
 
     def disown(self) -> None:
-        """For a fork of ComfyUI's process, whose end of the pipe would keep the broker alive."""
+        """Closes the pipe in a fork of ComfyUI's process, where it would keep the broker alive."""
         with contextlib.suppress(ValueError), open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), self._process.stdin.fileno(), inheritable=False)
 
@@ -181,7 +181,7 @@ class BrokerClient:
         return next((name for name, p in self._vital.items() if not processes.running(p)), "")
 
     def _write(self) -> None:
-        """On a thread of its own, since a frozen broker takes no more than the pipe holds."""
+        """Runs on a thread of its own, since a frozen broker takes no more than the pipe holds."""
         with contextlib.suppress(OSError), self._process.stdin as pipe:  # `ask` finds it gone
             while (message := self._outgoing.get()) is not None:
                 write(pipe, message)

@@ -71,7 +71,7 @@ class WorkerStatus:
     offloaded_bytes: int = 0
     free_bytes: int = 0
     state: str = "running"
-    """Or "starting", or "dead"."""
+    """It may also be "starting" or "dead"."""
 
 
 class Pool:
@@ -158,7 +158,7 @@ class Pool:
         return self._in_background(lambda: self._close_after(earlier))
 
     def restart(self, launch: Launch) -> Future[None]:
-        """As `free`, and then the same workers start again."""
+        """Ends the workers as `free` does, and then starts the same ones again."""
         earlier = self._change
         devices = self.devices
 
@@ -193,7 +193,7 @@ class Pool:
         self._forget_workers()
 
     def disown(self) -> None:
-        """For a fork of this process, which must neither end the workers nor keep them alive."""
+        """Lets go of the workers in a fork, which must neither end them nor keep them alive."""
         if self._transport:
             self._transport.disown()
         self._transport = None
@@ -231,7 +231,7 @@ class Pool:
         return results
 
     def _in_background(self, work: Callable[[], T]) -> Future[T]:
-        """Not by an executor, for whose thread Python would wait at its exit."""
+        """Uses a daemon thread, since Python would wait for an executor's at its exit."""
         future = Future[T]()
         self._change = future
 

@@ -1,4 +1,4 @@
-"""The surroundings in which Ray listens on loopback alone and contacts nothing.
+"""The environment in which Ray listens on loopback alone and contacts nothing.
 
 Left to itself, Ray listens on every interface, and its dashboard process asks the cloud metadata
 addresses which provider it runs on, even with usage statistics off. It skips that when it finds a
@@ -78,7 +78,7 @@ def cluster_environment(inherited: Mapping[str, str]) -> dict[str, str]:
 
 
 def check() -> None:
-    """Raises unless this process has those surroundings."""
+    """Raises unless this process has that environment."""
     missing = [name for name, value in _GUARDS.items() if os.environ.get(name) != value]
     if not (Path.home() / _DESCRIPTION).is_file():
         missing.append(_DESCRIPTION)

@@ -1,8 +1,8 @@
 """A socket between ComfyUI's process and a worker, whose large frames go through shared RAM.
 
 The two ends take turns, and each read has the size of the write that it meets. So both know which
-frames are large, and one ring of slots serves both ways. The socket then carries only the word
-that a slot is full or free, and so its time limit and its end still stop every wait.
+frames are large, and one ring of slots serves both ways. The socket then carries only a byte
+when a slot is full or free, and so its time limit and its end still stop every wait.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from ..protocol import segment
 _SLOTS = 4
 _SLOT_BYTES = 1 << 20
 _SMALL_BYTES = 1 << 16
-_WORD = b"\1"
+_SIGNAL = b"\1"
 _DECLINED = b"\0"
 
 
@@ -38,7 +38,7 @@ class SharedPipe:
                 self._await_free_slot()
             chunk = memoryview(data)[start : start + _SLOT_BYTES]
             self._ring[_slot(number, len(chunk))] = chunk
-            self._send_word()
+            self._signal()
         for _ in starts[-_SLOTS:]:
             self._await_free_slot()
 
@@ -48,9 +48,9 @@ class SharedPipe:
         data = io.BytesIO(bytes(size))  # it never moves, and hands over its bytes with no copy
         with memoryview(self._ring) as ring:
             for number, start in enumerate(range(0, size, _SLOT_BYTES)):
-                _require(self._file.read(len(_WORD)))
+                _require(self._file.read(len(_SIGNAL)))
                 data.write(ring[_slot(number, min(_SLOT_BYTES, size - start))])
-                self._send_word()
+                self._signal()
         return data.getvalue()
 
     def flush(self) -> None:
@@ -60,17 +60,17 @@ class SharedPipe:
         self._ring = None
         self._file.close()
 
-    def _send_word(self) -> None:
-        self._file.write(_WORD)
+    def _signal(self) -> None:
+        self._file.write(_SIGNAL)
         self._file.flush()
 
     def _await_free_slot(self) -> None:
         # The file would read ahead into the answer, which `select` could then not see.
-        _require(self._connection.recv(len(_WORD)))
+        _require(self._connection.recv(len(_SIGNAL)))
 
 
 class Offer:
-    """The worker's end. It makes the ring, which so ends with the pool."""
+    """The worker's end. It makes the ring, so that the ring ends with the worker."""
 
     def __init__(self) -> None:
         self._ring: mmap.mmap | None = None
@@ -80,7 +80,7 @@ class Offer:
             self._ring, self.name = segment.create(_SLOTS * _SLOT_BYTES)
 
     def pipe(self, connection: socket.socket) -> SharedPipe:
-        is_accepted = connection.recv(len(_WORD)) == _WORD
+        is_accepted = connection.recv(len(_SIGNAL)) == _SIGNAL
         return SharedPipe(connection, self._ring if is_accepted else None)
 
 
@@ -90,12 +90,12 @@ def accept(connection: socket.socket, name: str) -> SharedPipe:
     if name:
         with contextlib.suppress(OSError):
             ring = segment.attach(name, _SLOTS * _SLOT_BYTES)
-    connection.sendall(_DECLINED if ring is None else _WORD)
+    connection.sendall(_DECLINED if ring is None else _SIGNAL)
     return SharedPipe(connection, ring)
 
 
-def _require(word: bytes) -> None:
-    if not word:
+def _require(signal: bytes) -> None:
+    if not signal:
         raise ConnectionResetError("The connection was closed by peer.")
 
 

@@ -87,7 +87,7 @@ class Residents:
         return [manager for manager in managers if manager and manager.is_loaded]
 
     def idle(self, besides: Evictable) -> list[Evictable]:
-        """In the order in which they give way: by kind, then the longest unused."""
+        """Gives them in the order of their eviction: by kind, and then the longest unused."""
         others = (m for m in self.loaded() if m is not besides and not m.is_running)
         return sorted(others, key=lambda manager: (manager.component.precedence, manager.last_use))
 

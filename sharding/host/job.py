@@ -35,7 +35,7 @@ class Job:
     graph: dict[str, Any] = field(default_factory=dict)
     """The nodes by their ids, in ComfyUI's API format."""
     devices: tuple[str, ...] = ()
-    """Those on which it has used workers last."""
+    """The devices on which it has last used workers."""
     stages: dict[str, float] = field(default_factory=dict)
     """The seconds that it has waited for the workers, by stage."""
     notices: list[Notice] = field(default_factory=list)
@@ -58,7 +58,7 @@ class Job:
 
 
 def prompt_server() -> Any:
-    """None where a script runs nodes with no server."""
+    """Gives ComfyUI's server, or None where a script runs nodes without one."""
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
@@ -73,7 +73,7 @@ def running_job() -> Job | None:
 
 
 def latest_job_id() -> str:
-    """That of the running job, or else of the last one in ComfyUI's history, if there is one."""
+    """Gives the running job's id, or else that of the last one in ComfyUI's history."""
     if running := running_job():
         return running.id
     server = prompt_server()

@@ -56,7 +56,7 @@ class HostLayers:
 
     @property
     def modules(self) -> Iterable[Module]:
-        """Those with weights of their own."""
+        """The modules that have weights of their own."""
         return self._keys.keys()
 
     @contextmanager

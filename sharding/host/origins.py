@@ -65,6 +65,8 @@ def likely_nodes(kind_of_model: str, source: Any) -> str:
 
 
 class Origins:
+    """Knows which node has added each of a patcher's patches."""
+
     def __init__(self, patcher: Any) -> None:
         """A patch, or a function, belongs to the first of the patcher's ancestors to hold it."""
         self._nodes: dict[Code, str] = {}
@@ -78,7 +80,7 @@ class Origins:
             patcher = patcher.parent
 
     def known(self, patch: Any) -> str:
-        """Empty unless a clone of the patcher shows it."""
+        """Names the patch's node if a clone of the patcher shows it, and is otherwise empty."""
         codes = (self._nodes[code] for code in _entries(patch) if code in self._nodes)
         return self._by_id.get(id(patch)) or next(codes, "")
 
@@ -94,14 +96,14 @@ class Origins:
 
 
 def _title(graph: dict[str, Any], key: str) -> str:
-    """Its title and its id, as the user sees them."""
+    """Gives a node's title and id, as the user sees them."""
     if not (node := graph.get(key)):
         return ""
     return f"{node.get('_meta', {}).get('title') or node['class_type']} (node {key})"
 
 
 def _pack_of(kind: Any) -> str:
-    """Empty for stock's nodes and ours."""
+    """Names a node class's pack. The name is empty for stock's nodes and ours."""
     pack = str(getattr(kind, "__module__", "")).split(".")[0]
     is_custom = str(getattr(kind, "RELATIVE_PYTHON_MODULE", "")).startswith("custom_nodes")
     return pack if is_custom and pack != "shardweave" else ""

@@ -50,7 +50,7 @@ class AsLoaded:
 
 
 class Remote(Generic[Inputs, Outputs]):
-    """It outlasts the runs. A kind's subclass adds what it learns in them."""
+    """What is kept of one model from run to run. A kind's subclass adds what it learns there."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Remote(Generic[Inputs, Outputs]):
         self.said: set[str] = set()
 
     def layout_for(self, layout: Layout) -> Layout:
-        """What this kind takes of the user's."""
+        """Gives the part of the user's layout that applies to this kind of model."""
         return layout
 
     def begin(self, patcher: Any, owner: Any) -> BorrowedRun[Inputs, Outputs]:
@@ -130,7 +130,7 @@ class BorrowedRun(Run[Inputs, Outputs]):
         remote.detector.snapshot.differences()
         self.undo.enter_context(remote.layers.lending(self, self._edited))
         self.stand_in()
-        remote.detector.snapshot.overlook()
+        remote.detector.snapshot.accept_own_changes()
         self.is_active = True
 
     def stand_in(self) -> None:
@@ -145,7 +145,7 @@ class BorrowedRun(Run[Inputs, Outputs]):
         return changed
 
     def or_stock(self, ours: Callable[[], T], stock: Callable[[], T]) -> T:
-        """The way out: what the workers cannot compute exactly, stock does."""
+        """Calls `ours`, or falls back to `stock` if the workers cannot give stock's result."""
         if self.is_active:
             try:
                 return ours()
@@ -212,7 +212,7 @@ class BorrowedRun(Run[Inputs, Outputs]):
 
     @contextlib.contextmanager
     def running(self, work: Workload) -> Iterator[Schedule]:
-        """For a kind that is loaded when it is called."""
+        """Loads and schedules one call, for a kind of model that stock loads at each use."""
         if not self.is_active:  # a node's code has made it leave, between two of our steps
             raise NeedsStock("It has been given back.")
         self.runtime.start_workers(self.layout.devices)
@@ -233,7 +233,7 @@ class BorrowedRun(Run[Inputs, Outputs]):
                 raise self.own_fault(f"It lacks {len(missing)} weights, such as {missing[0]}.")
 
     def own_fault(self, reason: str, remedy: str = "") -> NeedsStock:
-        """A cause that is no node's."""
+        """Makes a cause to leave whose notice names the model's file, since no node is at fault."""
         return NeedsStock(reason, cause=self.skeleton.mapped.name, remedy=remedy)
 
     def say_once(self, message: str) -> None:

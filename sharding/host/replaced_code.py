@@ -25,18 +25,19 @@ class ReplacedCode:
         """How many of the sweep's first entries the running workers have compared."""
         self._from_the_start: dict[Place, Entry] = {}
         self._later: dict[tuple[Place, int], bool] = {}
-        """For each mark that a place has had since, whether the workers' is another."""
+        """For each checksum that a place has had since, whether the workers' is another."""
         self._latest: tuple[Entries | None, Entries] = (None, {})
         """The latest question to `differing`, and its answer."""
 
     def changed(self) -> Entries:
-        """Stands for the present state of this process. It asks no worker."""
+        """Gives what has changed in this process since it was first seen. It asks no worker."""
         return self._sweep.changed()
 
     def fingerprint(self) -> Hashable:
-        """Two of a node's functions may have the same code, and hold other values."""
+        """Gives a value that differs whenever the replaced code does. A node's function counts by
+        its identity, since two with the same code may hold other values."""
         return frozenset(
-            (place, entry.mark, is_from_a_node(entry.value) and id(entry.value))
+            (place, entry.checksum, is_from_a_node(entry.value) and id(entry.value))
             for place, entry in self.changed().items()
         )
 
@@ -63,17 +64,19 @@ class ReplacedCode:
             self._asked = len(first)
         elif changed is self._latest[0]:
             return self._latest[1]
-        if new := {p: entry for p, entry in changed.items() if (p, entry.mark) not in self._later}:
+        if new := {
+            p: entry for p, entry in changed.items() if (p, entry.checksum) not in self._later
+        }:
             found = self._compare(new)
-            self._later |= {(place, entry.mark): place in found for place, entry in new.items()}
-        since = {p: entry for p, entry in changed.items() if self._later[p, entry.mark]}
+            self._later |= {(place, entry.checksum): place in found for place, entry in new.items()}
+        since = {p: entry for p, entry in changed.items() if self._later[p, entry.checksum]}
         untouched = {p: entry for p, entry in self._from_the_start.items() if p not in changed}
         self._latest = (changed, untouched | since)
         return self._latest[1]
 
     def _compare(self, entries: Entries) -> dict[Place, Entry]:
-        marks = {place: entry.mark for place, entry in entries.items()}
-        replies = self._pool.call(Request(WorkerApi.differing_code, marks))
+        checksums = {place: entry.checksum for place, entry in entries.items()}
+        replies = self._pool.call(Request(WorkerApi.differing_code, checksums))
         # A worker that has not imported a module yet would get the file's code.
         return {
             place: entries[place]

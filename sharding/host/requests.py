@@ -16,7 +16,7 @@ from ..changes.sweep import Entries
 from ..changes.verdict import NeedsStock
 from ..errors import WorkerMemoryError
 from ..protocol.cancel import Cancelled
-from ..protocol.messages import NO_CALLBACKS, Callbacks, Surroundings
+from ..protocol.messages import NO_CALLBACKS, Callbacks, ProcessState
 from ..protocol.rejections import Place, RejectedResult
 from ..protocol.request import Request, Result
 from ..worker.interface import WorkerApi
@@ -35,8 +35,8 @@ class Requests:
         self._device = device
         self._needed: set[Place] = set()
         """The replaced functions that building or merging has been seen to call."""
-        self._latest: tuple[Entries, object, Surroundings] | None = None
-        """The latest `surroundings`, after all that they were made from."""
+        self._latest: tuple[Entries, object, ProcessState] | None = None
+        """The latest `process_state`, with all that it was made from."""
 
     def send(self, request: Request[WorkerApi, Result], stage: str = "") -> list[Result]:
         """Only a request with a `stage`, which computes, can be cancelled."""
@@ -60,10 +60,10 @@ class Requests:
             raise NeedsStock(rejection.reason, entry and entry.value) from rejected
 
     def send_with_code(
-        self, request: Callable[[Surroundings], Request[WorkerApi, Result]], changed: Entries
+        self, request: Callable[[ProcessState], Request[WorkerApi, Result]], changed: Entries
     ) -> list[Result]:
-        """For building and merging, which work on whole tensors. A replaced function that they
-        call can therefore simply be sent, and the request made again."""
+        """Sends a request to build or to merge. Those work on unsplit tensors, so a replaced
+        function that they call can simply be sent, and the request made again."""
         replaced = self._runtime.code.differing(changed)
         while True:
             try:
@@ -77,9 +77,9 @@ class Requests:
                     raise
                 self._needed |= sendable & places
 
-    def surroundings(self, replaced: Entries, in_inputs: Collection[Place] = ()) -> Surroundings:
-        """For a call. `in_inputs` is the replaced code that its inputs carry. They are made anew
-        only when something has changed."""
+    def process_state(self, replaced: Entries, in_inputs: Collection[Place] = ()) -> ProcessState:
+        """Describes this process for a call, and does so anew only when something has changed.
+        `in_inputs` is the replaced code that the call's inputs carry."""
         # Reading `os.environ` itself would decode every variable, in Python.
         variables = dict(getattr(os.environ, "_data", os.environ))
         state = (read_flags(), variables, self._runtime.pool.generation, set(in_inputs))
@@ -88,7 +88,7 @@ class Requests:
             self._latest = (replaced, state, self._describe(rest, sent=()))
         return self._latest[2]
 
-    def _describe(self, replaced: Entries, sent: Collection[Place]) -> Surroundings:
+    def _describe(self, replaced: Entries, sent: Collection[Place]) -> ProcessState:
         values = {p: entry.value for p, entry in replaced.items() if entry.is_setting or p in sent}
         before = self._runtime.pool.environment
         now = dict(os.environ)
@@ -101,7 +101,7 @@ class Requests:
                 f"A node has replaced {'.'.join(place)} with code that cannot be sent ({error})."
             )
             raise NeedsStock(reason, values[place]) from error
-        return Surroundings(
+        return ProcessState(
             torch_flags=read_flags(),
             variables={name: now.get(name) for name, _ in now.items() ^ before.items()},
             values=serialized,

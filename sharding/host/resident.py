@@ -28,8 +28,8 @@ class Resident(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
         self._worker = devices.index(str(device)) if str(device) in devices else None
 
     def model_size(self) -> int:
-        """For a diffusion model, the least that it needs. For the others no more than they have,
-        or ComfyUI would evict the diffusion model for a new prompt."""
+        """A diffusion model asks for the least that it needs. The others ask for no more than they
+        have, or ComfyUI would evict the diffusion model for a new prompt."""
         if self._worker is None or self.weights.component.precedence < Precedence.DIFFUSION:
             return self.loaded_size()
         return max(self.weights.smallest.sampling_bytes(), self.loaded_size())
@@ -58,6 +58,6 @@ class Resident(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
 
 
 def resident_entries() -> list[Any]:
-    """Those of all residents, in ComfyUI's memory manager."""
+    """Gives the entries that ComfyUI's memory manager has for models on the workers."""
     loaded = comfy.model_management.current_loaded_models
     return [each for each in loaded if isinstance(each.model, Resident)]

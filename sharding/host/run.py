@@ -12,7 +12,7 @@ from ..planner import search
 from ..planner.explain import explain
 from ..planner.inputs import Workload
 from ..planner.schedule import Schedule
-from ..protocol.messages import CallResult, ComponentCall, Surroundings
+from ..protocol.messages import CallResult, ComponentCall, ProcessState
 from ..protocol.request import Request
 from ..worker.component import Inputs, Outputs
 from ..worker.interface import WorkerApi
@@ -67,8 +67,8 @@ class Run(Generic[Inputs, Outputs]):
         return self._decisions[weights.epoch, work]
 
     def reserve_aside(self) -> Schedule:
-        """For a small call on one worker before a run's own, whose workload is to decide where
-        the weights are. So this moves none."""
+        """Schedules a small call on one worker, such as one that prepares a prompt. It moves no
+        weights, since the run's first step is to decide where they rest."""
         self.weights.store_postponed(GUESSED_WORK)
         workers = self.layout.workers
         holders = (w for w in range(workers) if self.weights.placement.holds_all(w, workers))
@@ -85,13 +85,13 @@ class Run(Generic[Inputs, Outputs]):
         inputs: Inputs,
         stage: str = "",
         is_one_program: bool = False,
-        surroundings: Surroundings | None = None,
+        process_state: ProcessState | None = None,
     ) -> list[CallResult[Outputs]]:
         """Runs the component's runner on every worker. `stage` names the time in the job's record.
-        A caller that has just looked for replaced code gives the `surroundings` that it found."""
+        A caller that has just looked for replaced code gives the `process_state` itself."""
         weights = self.weights
-        if surroundings is None:
-            surroundings = weights.requests.surroundings(self.runtime.code.differing_now())
+        if process_state is None:
+            process_state = weights.requests.process_state(self.runtime.code.differing_now())
         call = ComponentCall(
             component=weights.id,
             inputs=inputs,
@@ -99,7 +99,7 @@ class Run(Generic[Inputs, Outputs]):
             has_lone_worker=schedule.has_lone_worker(weights.placement),
             block_order=weights.block_order,
             fp8_wire=self.layout.wire == "fp8",
-            surroundings=surroundings,
+            process_state=process_state,
             is_one_program=is_one_program,
         )
         self._has_called = True
@@ -142,7 +142,7 @@ class Run(Generic[Inputs, Outputs]):
         if weights.is_transient:
             weights.unload()
         elif has_used_workers:
-            weights.tidy(Request(WorkerApi.end_run, weights.id))
+            weights.clean_up(Request(WorkerApi.end_run, weights.id))
 
     def _merging(self, work: Workload) -> Workload:
         return replace(work, merges_patches=self.weights.merges_patches)

@@ -23,8 +23,8 @@ from ..protocol.messages import (
     OUTSIDE,
     Dtypes,
     MemoryReport,
+    ProcessState,
     StoreResult,
-    Surroundings,
 )
 from ..protocol.request import Request
 from ..settings import cluster_address
@@ -51,7 +51,7 @@ _Marked = tuple[WeightPatches, object]
 
 
 class WeightManager(Generic[Inputs, Outputs]):
-    """It outlasts the runs, each of which is a `Run`."""
+    """It lives as long as the model does. Each use of the model is a `Run`."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         self.runtime = runtime
         self._pool = runtime.pool
         self._device = device
-        self._code_at_birth = runtime.code.changed()
+        self._code_when_loaded = runtime.code.changed()
         self.sizes = skeleton.sizes(layout)
         self.requests = Requests(runtime, component.memory_advice(layout), device)
 
@@ -136,11 +136,11 @@ class WeightManager(Generic[Inputs, Outputs]):
             description = serialize.dumps(component, self._device)
         formats = agreement.common_fast_formats(self._pool, self.skeleton.has_narrow_weights())
 
-        def request(surroundings: Surroundings) -> Request[WorkerApi, Dtypes]:
-            return Request(WorkerApi.open, self.id, description, formats, surroundings)
+        def request(process_state: ProcessState) -> Request[WorkerApi, Dtypes]:
+            return Request(WorkerApi.open, self.id, description, formats, process_state)
 
         try:
-            dtypes = self.requests.send_with_code(request, self._code_at_birth)
+            dtypes = self.requests.send_with_code(request, self._code_when_loaded)
         except PatchError:
             self.requests.send(Request(WorkerApi.unload, [self.id]))
             raise
@@ -244,7 +244,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         may_evict = self.layout.offload != "off" and sum(sizes) <= spare_ram()
         evicting = self.placement.evicting(sizes) if may_evict else None
         if smaller := evicting or self.placement.sharding(sizes):
-            with contextlib.suppress(WorkerError):  # see `tidy`
+            with contextlib.suppress(WorkerError):  # see `clean_up`
                 self.place(smaller)
                 return True
         return False
@@ -273,7 +273,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         self._update_status()
 
     def unload(self) -> None:
-        self.tidy(Request(WorkerApi.unload, [self.id]))
+        self.clean_up(Request(WorkerApi.unload, [self.id]))
         if not self._pool.workers:
             self.runtime.accounts.record([])
         self.runtime.residents.remove(self.id)
@@ -333,9 +333,9 @@ class WeightManager(Generic[Inputs, Outputs]):
         neighbours = max(placement.shard, self.layout.shard or self._pool.machine.workers_per_host)
         group = agreement.merge_group(self._pool, neighbours, self._device)
 
-        def request(surroundings: Surroundings) -> Request[WorkerApi, StoreResult]:
+        def request(process_state: ProcessState) -> Request[WorkerApi, StoreResult]:
             return Request(
-                WorkerApi.store, self.id, unit, serialized, placement, group, is_last, surroundings
+                WorkerApi.store, self.id, unit, serialized, placement, group, is_last, process_state
             )
 
         with self.skeleton.reading():  # it names the file that a worker died of
@@ -357,9 +357,9 @@ class WeightManager(Generic[Inputs, Outputs]):
         )
         return self.component.choose(problem)
 
-    def tidy(self, request: Request[WorkerApi, MemoryReport]) -> None:
-        """ComfyUI asks for this outside of jobs too, where an error would end its worker thread.
-        Workers that fail here have let go of everything anyway."""
+    def clean_up(self, request: Request[WorkerApi, MemoryReport]) -> None:
+        """Sends a request that frees memory, and raises no error: ComfyUI asks outside of jobs too,
+        where one would end its thread. Workers that fail here have let go of everything anyway."""
         if self.is_loaded:  # without the lock first, which a pool that is starting holds
             with self._pool.lock, contextlib.suppress(WorkerError):
                 if self.is_loaded:

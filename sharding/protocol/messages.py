@@ -41,16 +41,16 @@ class Serialized(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Surroundings:
-    """What ComfyUI's process has around its models, where a worker may have it otherwise."""
+class ProcessState:
+    """The state of ComfyUI's process that can change a result, and that a worker must follow."""
 
     torch_flags: tuple[Any, ...]
     variables: dict[str, str | None]
-    """Those of the environment that have changed since the workers started."""
+    """The environment variables that have changed since the workers started."""
     values: Serialized[dict[Place, Any]] | None = None
     """Settings and functions to put in the place of the worker's own."""
     tripwires: tuple[Place, ...] = ()
-    """The functions that ComfyUI has otherwise, and that are not sent."""
+    """The functions that differ in ComfyUI and are not sent. Calling one rejects the result."""
 
 
 # Starting
@@ -195,7 +195,7 @@ class ComponentCall(Generic[T]):
     block_order: tuple[str, ...]
     """The blocks, as the call is expected to run them."""
     fp8_wire: bool
-    surroundings: Surroundings
+    process_state: ProcessState
     is_one_program: bool = False
     """Whether all busy replicas run the same call, each computing its own rows of it."""
 

@@ -19,9 +19,9 @@ from ..protocol.messages import (
     Dtypes,
     MemoryReport,
     MergeGroup,
+    ProcessState,
     Serialized,
     StoreResult,
-    Surroundings,
 )
 from ..protocol.rejections import Place
 
@@ -52,8 +52,8 @@ class WorkerApi(ABC):
         """Returns why the kernel does not run on this device, or nothing if it does."""
 
     @abstractmethod
-    def differing_code(self, marks: Mapping[Place, int]) -> dict[Place, bool]:
-        """The places that have another mark here, each with whether its module is imported."""
+    def differing_code(self, checksums: Mapping[Place, int]) -> dict[Place, bool]:
+        """The places that have another checksum here, each with whether its module is imported."""
 
     @abstractmethod
     def open(
@@ -61,7 +61,7 @@ class WorkerApi(ABC):
         component: ComponentId,
         description: Serialized[Component[Any, Any]],
         fast_formats: Sequence[str],
-        surroundings: Surroundings,
+        process_state: ProcessState,
     ) -> Dtypes:
         """Builds a component without weights. It multiplies in no other narrow formats."""
 
@@ -74,7 +74,7 @@ class WorkerApi(ABC):
         placement: BlockPlacement,
         merge_group: MergeGroup,
         is_last: bool,
-        surroundings: Surroundings,
+        process_state: ProcessState,
     ) -> StoreResult:
         """Reads this worker's shard of one unit from the file, with its patches merged."""
 

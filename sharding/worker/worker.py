@@ -14,7 +14,7 @@ import comfy.sd  # with it come all the models' files, whose code ComfyUI's proc
 import torch
 
 from ..changes import serialize, sweep
-from ..changes.applier import assignments, surrounded
+from ..changes.applier import assignments, in_process_state
 from ..checkpoint.header import digest
 from ..monkeypatch.comfyui import FAST_FORMATS, multiplying_only_in, reporting_progress_to
 from ..parallel.mesh import Mesh
@@ -29,10 +29,10 @@ from ..protocol.messages import (
     Dtypes,
     MemoryReport,
     MergeGroup,
+    ProcessState,
     Serialized,
     Steps,
     StoreResult,
-    Surroundings,
 )
 from ..protocol.request import Request, Result
 from ..split import xfuser
@@ -53,7 +53,7 @@ class Worker(WorkerApi):
         self.models: dict[ComponentId, ShardedModel] = {}
         self._runners: dict[ComponentId, Runner[Any, Any]] = {}
         self.steps: Steps | None = None
-        """Of the running call. Any thread may read it."""
+        """The progress of the running call. Any thread may read it."""
         self._barrier = barrier
         self._ram = PinnedRam(self.device)
         try_kernels(self.device)
@@ -89,7 +89,7 @@ class Worker(WorkerApi):
         with (
             meter.stopwatch,
             self._noting_steps(),
-            surrounded(call.surroundings, self.device),
+            in_process_state(call.process_state, self.device),
             model.running(call, assignment.replica),
         ):
             outputs = self._runners[call.component].run(call.inputs, assignment)
@@ -128,18 +128,20 @@ class Worker(WorkerApi):
     def try_attention_kernel(self, name: str, dtype: torch.dtype) -> str:
         return xfuser.why_not(name, self.device, dtype)
 
-    def differing_code(self, marks: Mapping[rejections.Place, int]) -> dict[rejections.Place, bool]:
-        return sweep.differing(marks)
+    def differing_code(
+        self, checksums: Mapping[rejections.Place, int]
+    ) -> dict[rejections.Place, bool]:
+        return sweep.differing(checksums)
 
     def open(
         self,
         component: ComponentId,
         description: Serialized[Component[Any, Any]],
         fast_formats: Sequence[str],
-        surroundings: Surroundings,
+        process_state: ProcessState,
     ) -> Dtypes:
         described = serialize.loads(description, self.device)
-        with surrounded(surroundings, self.device), multiplying_only_in(fast_formats):
+        with in_process_state(process_state, self.device), multiplying_only_in(fast_formats):
             skeleton = described.build()
         self.models[component] = described.model_class(
             skeleton, self.mesh, self._barrier, self._ram
@@ -155,11 +157,11 @@ class Worker(WorkerApi):
         placement: BlockPlacement,
         merge_group: MergeGroup,
         is_last: bool,
-        surroundings: Surroundings,
+        process_state: ProcessState,
     ) -> StoreResult:
         model = self.models[component]
         opened = serialize.loads(patches, self.device)
-        with surrounded(surroundings, self.device):
+        with in_process_state(process_state, self.device):
             shapes = model.store(unit, opened, placement, merge_group)
         if is_last:
             self._return_free_memory()

@@ -76,12 +76,12 @@ def test_a_setting_that_is_edited_deep_inside_is_found(monkeypatch):
     place = (module.__name__, "TABLE")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     sweep = Sweep()
-    marks = {sweep.changed().get(place, sweep.first[place]).mark}
+    checksums = {sweep.changed().get(place, sweep.first[place]).checksum}
     for edit in (
         lambda: module.TABLE["sizes"].append(2),
         lambda: setattr(module, "TABLE", {"sizes": [3]}),
         lambda: module.TABLE["sizes"].append(4),
     ):
         edit()
-        marks.add(sweep.changed()[place].mark)
-    assert len(marks) == 4
+        checksums.add(sweep.changed()[place].checksum)
+    assert len(checksums) == 4

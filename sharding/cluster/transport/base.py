@@ -51,11 +51,11 @@ class Transport(ABC):
         return False
 
     def workers_are_alive(self) -> bool:
-        """Whether they are, and can be used. It is asked before each run."""
+        """Whether all workers live and can be used. It is asked before each run."""
         return not self.is_broken()
 
     def dead_ranks(self) -> list[int]:
-        """Those of the workers that have ended, as far as it shows without asking them."""
+        """The workers that have ended, as far as that shows without asking them."""
         return []
 
     def gpu_count(self) -> int:

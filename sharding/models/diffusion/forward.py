@@ -188,7 +188,8 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         return take_over(pending) if take_over else self.run([pending])[0]
 
     def run(self, pending: Sequence[PendingCall], is_in_order: bool = True) -> list[Tensor]:
-        """Unless the one call `is_in_order`, as stock makes them, no patch may change its state."""
+        """Computes the calls, and gives their outputs. A patch may change its state only in a call
+        that `is_in_order`, which means that it comes alone and just when stock would make it."""
         step = self._schedule(pending)
         schedule = step.decision.schedule
         results = self._call_workers(step.parts, schedule, step.constraints, _replaced(pending))
@@ -208,7 +209,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         return [self.run_side_by_side([one])[0] for one in pending]
 
     def may_run_side_by_side(self) -> bool:
-        """Whether this step's prompts may, for all that the run has shown of its patches."""
+        """Whether this step's prompts may run at once, by what the run has shown of its patches."""
         return self._state().begin_step()
 
     def _schedule(self, pending: Sequence[PendingCall]) -> _Scheduled:
@@ -253,8 +254,8 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
                 layers=schedule.layers,
                 attention=self.layout.attention,
             )
-            surroundings = self.weights.requests.surroundings(replaced, calls[0].code.keys())
-            results = self.call(schedule, inputs, "sampling", is_one_program, surroundings)
+            process_state = self.weights.requests.process_state(replaced, calls[0].code.keys())
+            results = self.call(schedule, inputs, "sampling", is_one_program, process_state)
         except BaseException:
             state.close()
             raise
@@ -403,7 +404,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
 
 
 def _constraints(pending: Sequence[PendingCall]) -> PatchConstraints:
-    """A prompt may have patches of its own."""
+    """Joins the calls' constraints, since a prompt may have patches of its own."""
     each = [vars(one.constraints).values() for one in pending]
     return PatchConstraints(*map(max, zip(*each, strict=True)))
 

@@ -1,4 +1,4 @@
-"""Advances jobs in step, such as sampling runs, so that their model calls can run side by side.
+"""Interleaves jobs, such as sampling runs, so that their model calls can run side by side.
 
 Each job is a thread, but only one runs at a time: ComfyUI's code is not written for more. A job
 runs until its next model call and pauses there. When all have paused, their calls go to the

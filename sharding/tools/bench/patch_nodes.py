@@ -98,7 +98,7 @@ class TimeChecks:
         def checked(run: Any, since: float) -> float:
             run.find()
             code = run.runtime.code
-            run.weights.requests.surroundings(code.differing(code.changed()))
+            run.weights.requests.process_state(code.differing(code.changed()))
             return time.perf_counter() - since
 
         times = []
