@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import pkgutil
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import comfy.utils
 import torch
 
+from ..monkeypatch import on_each
 from ..protocol.messages import ProcessState, Serialized
 from ..protocol.rejections import Place
 from . import ambient, serialize, tripwires
@@ -19,6 +21,7 @@ from .verdict import Changes
 
 UNSET = object()
 
+_CASTING_LAYERS = weakref.WeakKeyDictionary[Any, list[Any]]()
 _KNOWN_OF_THE_PATCHER = {
     "model",
     "load_device",
@@ -71,10 +74,9 @@ def applied(model: Any, changes: Changes, patcher: Any = None) -> Iterator[None]
         for key, functions in changes.weight_functions.items():
             _set(undo, model, f"{key}_function", functions)
         if changes.force_cast:
-            for module in model.modules():
-                if hasattr(module, "comfy_cast_weights"):
-                    _set(undo, module, "comfy_force_cast_weights", True)
-                    _set(undo, module, "comfy_cast_weights", True)
+            layers = _casting_layers(model, is_patched=bool(changes.objects))
+            for name in ("comfy_force_cast_weights", "comfy_cast_weights"):
+                undo.enter_context(on_each(name, dict.fromkeys(layers, True)))
         if patcher:
             undo.enter_context(tripwires.watching(model, changes.only_in_comfyui.__contains__))
             undo.enter_context(
@@ -105,6 +107,14 @@ def _set(undo: ExitStack, root: Any, path: str, value: Any) -> None:
     was_own = name in own
     setattr(owner, name, value)
     undo.callback(restore, owner, name, UNSET if name in own and not was_own else before)
+
+
+def _casting_layers(model: Any, is_patched: bool) -> list[Any]:
+    """The search is made once for a model, unless an object patch may have added a layer."""
+    if is_patched or model not in _CASTING_LAYERS:
+        layers = [layer for layer in model.modules() if hasattr(layer, "comfy_cast_weights")]
+        return layers if is_patched else _CASTING_LAYERS.setdefault(model, layers)
+    return _CASTING_LAYERS[model]
 
 
 def _set_variables(variables: Mapping[str, str | None]) -> None:
