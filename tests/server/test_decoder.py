@@ -1,5 +1,6 @@
 """The parallel decoder gives what stock VAE Decode (Tiled) gives."""
 
+import copy
 import os
 import signal
 import time
@@ -10,6 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from shardweave.sharding.changes.verdict import NeedsStock
+from shardweave.sharding.loading import stock_vae
 from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed
@@ -69,6 +72,24 @@ def test_it_uses_the_samplers_pool_and_leaves_its_model_loaded(comfy, library):
 def test_a_vae_that_a_node_has_changed_is_decoded_here(comfy, library):
     with comfy.leaving():
         both(comfy, library.wan_vae(), (1, 16, 1, 11, 9), cpus(2), change=True)
+
+
+def test_an_attribute_that_a_node_has_removed_from_a_vae_counts_as_a_change():
+    given = torch.nn.Conv2d(1, 1, 1)
+    fresh = copy.deepcopy(given)
+    stock_vae._make_alike(given, fresh, [])
+    del given.padding_mode
+    with pytest.raises(NeedsStock, match="differs from its file"):
+        stock_vae._make_alike(given, fresh, [])
+
+
+@pytest.mark.serverless
+def test_a_vae_of_dynamic_vram_counts_as_unchanged(comfy, library):
+    name = vaes.write(library, "ltx")  # it has linear layers, which dynamic VRAM builds otherwise
+    with comfy.like_a_gpu(dynamic_vram=True):
+        job = comfy.run(decoding(name, (1, 128, 1, 2, 2), ["ShardweaveVAEDecode"], cpus(2)))
+        assert "VAE decode" in comfy.status()["last_job"]["stages"]
+    assert "decodes on one device" not in job.log
 
 
 @pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "before_torch_1_6"])

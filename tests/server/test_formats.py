@@ -20,7 +20,7 @@ from support.variants import VARIANTS
 
 pytestmark = pytest.mark.serverless
 
-FP8_AND_WIDER = ("bf16", "fp16", "fp8_e4m3fn", "fp8_e5m2", *synthetic.SCALED_FORMATS)
+FP8_AND_WIDER = ("bf16", "fp16", "fp8_e4m3fn", "fp8_e5m2", "scaled", "mixed", "mixed_inline")
 FORMS = (*FP8_AND_WIDER, *QUANTIZED, "gguf")
 DTYPE_FLAGS = {
     "fp32_unet": ["fp8_matrices"],

@@ -3,6 +3,7 @@
 import json
 from unittest import mock
 
+import gguf
 import torch
 from safetensors.torch import load_file
 
@@ -10,7 +11,7 @@ from shardweave.sharding.tensors import ggml
 from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.harness.server import FOLDERS
 from shardweave.sharding.tools.harness.synthetic import flux2, wan
-from shardweave.sharding.tools.harness.synthetic_gguf import decoded, write_gguf
+from shardweave.sharding.tools.harness.synthetic_gguf import write_gguf
 
 from . import vaes
 from .quantized import QUANTIZED, write_quantized
@@ -64,6 +65,14 @@ def named(model, **changes):
         return {}
     config = {"family": small.family, "fixed": small.fixed, **small.config, **changes}
     return {"small_model": json.dumps(config)}
+
+
+def decoded(path, shapes):
+    """The file's weights, by the gguf package alone."""
+    return {
+        t.name: torch.tensor(gguf.quants.dequantize(t.data, t.tensor_type)).view(shapes[t.name])
+        for t in gguf.GGUFReader(path).tensors
+    }
 
 
 class Library:

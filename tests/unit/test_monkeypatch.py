@@ -96,6 +96,10 @@ def test_each_internal_is_replaced_by_one_function_which_gives_its_reason():
 
 @pytest.mark.parametrize("function", sorted(replaced().keys() - ON_INSTANCES_OR_IN_LATER_RELEASES))
 def test_what_we_replace_is_still_there_and_is_looked_up_there(function):
+    check_in_place(function)
+
+
+def check_in_place(function):
     for owner, name in replaced()[function]:
         original = inspect.unwrap(getattr(owner, name))
         if wanted := PARAMETERS.get(name):
@@ -111,6 +115,20 @@ def test_what_we_replace_is_still_there_and_is_looked_up_there(function):
         binding = rf"^from \S*\b{file} import (\([^)]*|.*)\b{name}\b"
         bound = {path.name for path, text in texts.items() if re.search(binding, text, re.M)}
         assert bound <= ALSO_IMPORTED_BY_NAME.get(name, set()), f"They keep the original {name}."
+
+
+@pytest.mark.parametrize("move", ["removed", "new_parameters", "bound_by_name"])
+def test_a_planted_move_is_found(monkeypatch, move):
+    memory = comfy.model_management
+    if move == "removed":
+        monkeypatch.delattr(memory, "get_free_memory")
+    elif move == "new_parameters":
+        monkeypatch.setattr(memory, "get_free_memory", memory.get_total_memory)
+    else:
+        binding = "from comfy.model_management import (\n    get_free_memory,\n)"
+        monkeypatch.setitem(comfyuis_source(), Path("new_model.py"), binding)
+    with pytest.raises((AssertionError, AttributeError), match=r"get_free_memory|torch_free_too"):
+        check_in_place("adjust_free_memory")
 
 
 def test_what_we_replace_on_single_objects_is_still_there():

@@ -28,8 +28,8 @@ PLAIN_FORMATS = {
     "fp8_e4m3fn": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
 }
-SCALED_FORMATS = ("scaled", "mixed", "mixed_inline")
-"""Legacy scaled FP8, and fp8mixed with its layers listed in the header or in tensors."""
+"""Besides these there are `scaled`, which is legacy scaled FP8, and `mixed` and `mixed_inline`,
+which are fp8mixed with its layers listed in the header or in tensors."""
 
 HEAD_WIDTH = 128
 """ComfyUI's detection takes the number of heads to be the width over this."""

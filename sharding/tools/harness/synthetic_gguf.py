@@ -11,7 +11,6 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
-from torch import Tensor
 
 from ...tensors.ggml import FORMATS
 from .synthetic import Shapes, random_weight
@@ -42,14 +41,6 @@ def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-
-
-def decoded(path: Path, shapes: Shapes) -> dict[str, Tensor]:
-    """The file's weights, by the gguf package alone."""
-    return {
-        t.name: torch.tensor(gguf.quants.dequantize(t.data, t.tensor_type)).view(shapes[t.name])
-        for t in gguf.GGUFReader(path).tensors
-    }
 
 
 def random_blocks(name: str, values: int, spread: float, generator: torch.Generator) -> Any:
