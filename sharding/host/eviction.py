@@ -15,8 +15,8 @@ from typing import Any, Protocol
 from ..cluster.pool import Pool
 from ..errors import WorkerError
 from ..layout import Layout
+from ..planner.base import BaseDecision
 from ..planner.placement import Placement
-from ..planner.search import Decision
 from ..protocol.messages import ComponentId
 from ..protocol.request import Request
 from ..worker.component import Component, Precedence
@@ -117,14 +117,14 @@ class Eviction:
         self._have_lent: set[ComponentId] = set()
         self._have_planned_again = claimant.is_transient
 
-    def free_more(self, decision: Decision) -> bool:
+    def free_more(self, decision: BaseDecision) -> bool:
         """Has one idle component give way, if `decision` would gain. Returns whether one did."""
         idle = self._residents.idle(besides=self._claimant)
         if self._claimant.component.precedence < Precedence.DIFFUSION:
             return self._borrow(idle, decision)
         return self._displace(idle, decision)
 
-    def _borrow(self, idle: list[Evictable], decision: Decision) -> bool:
+    def _borrow(self, idle: list[Evictable], decision: BaseDecision) -> bool:
         """A diffusion model first gives up the whole blocks that gain it little. Beyond that, idle
         components move to RAM only what is lacking, since the room soon comes back."""
         if self._is_short(decision) and not self._have_planned_again:
@@ -140,7 +140,7 @@ class Eviction:
             lender.unload()
         return True
 
-    def _displace(self, idle: list[Evictable], decision: Decision) -> bool:
+    def _displace(self, idle: list[Evictable], decision: BaseDecision) -> bool:
         """Idle components are sharded so that the claimant's blocks can stay whole. So that none
         need be offloaded, a text encoder moves to RAM, and the others are unloaded."""
         placement = decision.placement
@@ -161,6 +161,6 @@ class Eviction:
         lender.unload()
         return True
 
-    def _is_short(self, decision: Decision) -> bool:
+    def _is_short(self, decision: BaseDecision) -> bool:
         offloads_more = decision.placement.offloaded > self._claimant.smallest.offloaded
         return bool(decision.lacking) or offloads_more

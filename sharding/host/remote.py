@@ -19,8 +19,8 @@ from ..changes.verdict import Changes, NeedsStock
 from ..errors import PatchError, WorkerRaisedError
 from ..layout import Layout
 from ..monkeypatch import StandIn, on_instance
+from ..planner.base import BaseSchedule
 from ..planner.inputs import Workload
-from ..planner.schedule import Schedule
 from ..protocol.messages import OUTSIDE
 from ..weights.merge import WeightPatches, stock_merges
 from ..worker.component import Component, Inputs, Outputs
@@ -211,7 +211,7 @@ class BorrowedRun(Run[Inputs, Outputs]):
             self._has_set_layers = True
 
     @contextlib.contextmanager
-    def running(self, work: Workload) -> Iterator[Schedule]:
+    def running(self, work: Workload) -> Iterator[BaseSchedule]:
         """Loads and schedules one call, for a kind of model that stock loads at each use."""
         if not self.is_active:  # a node's code has made it leave, between two of our steps
             raise NeedsStock("It has been given back.")
@@ -221,7 +221,7 @@ class BorrowedRun(Run[Inputs, Outputs]):
         self.weights.latest_work = work
         self.sync_weights()
         try:
-            yield self.reserve(work)[0].schedule
+            yield self.reserve(work).schedule
         finally:
             self.weights.holders.discard(id(self))
 

@@ -9,7 +9,7 @@ from typing import Any, Generic
 
 from ..layout import Degrees
 from ..planner import search
-from ..planner.explain import explain
+from ..planner.base import BaseDecision, BaseSchedule
 from ..planner.inputs import Workload
 from ..planner.schedule import Schedule
 from ..protocol.messages import CallResult, ComponentCall, ProcessState
@@ -33,8 +33,8 @@ class Run(Generic[Inputs, Outputs]):
         self.skeleton = weights.skeleton
         self.job = weights.runtime.job
         self.status = RunStatus()
-        self._decisions: dict[tuple[int, Workload], tuple[search.Decision, str]] = {}
-        """The planner's choices with their reasons, by the weights' epoch and the workload."""
+        self._decisions: dict[tuple[int, Workload], BaseDecision] = {}
+        """The planner's choices, by the weights' epoch and the workload."""
         self._has_called = False
         """Whether the workers keep anything for this run."""
 
@@ -47,8 +47,8 @@ class Run(Generic[Inputs, Outputs]):
         file = self.skeleton.mapped.name
         self.job.notify(Notice(cause or file, slowdown, remedy, file))
 
-    def reserve(self, work: Workload, may_move: bool = False) -> tuple[search.Decision, str]:
-        """Has the planner choose, and makes room for its choice. Returns the reason too.
+    def reserve(self, work: Workload, may_move: bool = False) -> BaseDecision:
+        """Has the planner choose, and makes room for its choice.
         Until `end`, no other component evicts this one, and after the first choice its weights
         stay where they are, unless they do not fit or `may_move`."""
         weights = self.weights
@@ -62,8 +62,7 @@ class Run(Generic[Inputs, Outputs]):
             decision = weights.fit(work)
             weights.latest_work = work
             weights.holders.add(id(self))
-            reason = explain(decision, self.runtime.pool.machine, self.layout, work)
-            self._decisions[weights.epoch, work] = (decision, reason)
+            self._decisions[weights.epoch, work] = decision
         return self._decisions[weights.epoch, work]
 
     def reserve_aside(self) -> Schedule:
@@ -81,7 +80,7 @@ class Run(Generic[Inputs, Outputs]):
 
     def call(
         self,
-        schedule: Schedule,
+        schedule: BaseSchedule,
         inputs: Inputs,
         stage: str = "",
         is_one_program: bool = False,
@@ -98,7 +97,6 @@ class Run(Generic[Inputs, Outputs]):
             schedule=schedule,
             has_lone_worker=schedule.has_lone_worker(weights.placement),
             block_order=weights.block_order,
-            fp8_wire=self.layout.wire == "fp8",
             process_state=process_state,
             is_one_program=is_one_program,
         )

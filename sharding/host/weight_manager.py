@@ -17,6 +17,7 @@ from ..changes.weight_patches import mark_of_patches, serialize_patches
 from ..errors import PatchError, WorkerError
 from ..layout import Layout
 from ..planner import costs, search
+from ..planner.base import BaseDecision
 from ..planner.inputs import Room, Workload
 from ..planner.placement import BlockPlacement, Placement
 from ..protocol.messages import (
@@ -193,7 +194,7 @@ class WeightManager(Generic[Inputs, Outputs]):
             self.latest_work = work
             self.store(self._postponed, self.patches_version, show_progress=True)
 
-    def fit(self, work: Workload, merging_bytes: float = 0) -> search.Decision:
+    def fit(self, work: Workload, merging_bytes: float = 0) -> BaseDecision:
         """Places the weights as the planner chooses, once idle components have given way."""
         self.last_use = time.monotonic()
         eviction = Eviction(self.runtime.residents, claimant=self)
@@ -345,7 +346,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         if unit == OUTSIDE:
             self.outside_shapes = results[0].changed_shapes
 
-    def _choose(self, work: Workload, room: Room, present: Placement | None) -> search.Decision:
+    def _choose(self, work: Workload, room: Room, present: Placement | None) -> BaseDecision:
         problem = search.Problem(
             machine=self._pool.machine,
             sizes=self.sizes,

@@ -109,11 +109,15 @@ class Mesh:
         """FSDP's group. With fewer than all workers, this is HSDP."""
         return self._group("shard", size, stride=1)
 
+    def replica_group(self, size: int) -> Group:
+        """The neighbouring workers that compute one result with this one."""
+        return self._group("tokens", size, stride=1)
+
     def token_groups(
         self, degrees: Degrees, shares: Shares = (), fp8: bool = False, staggers: bool = False
     ) -> TokenGroups:
         return TokenGroups(
-            tokens=self._group("tokens", degrees.tokens, stride=1),
+            tokens=self.replica_group(degrees.tokens),
             ring=self._group("ring", degrees.ring, stride=degrees.ulysses),
             ulysses=self._group("ulysses", degrees.ulysses, stride=1),
             shares=group_shares(shares, self.rank, degrees.tokens),

@@ -98,9 +98,9 @@ class TokenSplit(Enum):
 class Workload:
     """Calls of one model that run side by side."""
 
-    rows: tuple[int, ...]
+    rows: tuple[int, ...] = (1,)
     """For each call, the number of parts into which its batch can be cut."""
-    tokens: int
+    tokens: int = 1
     batch: int = 1
     """The rows in each such part."""
     split: TokenSplit = TokenSplit.ANY

@@ -1,4 +1,4 @@
-"""Which workers compute which part of a workload."""
+"""The search's kind of schedule: it splits a batch among replicas, and tokens within each."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from ..layout import Degrees
 from ..layout.shares import Shares, head_chunk_count
+from .base import BaseSchedule
 from .inputs import ModelSizes, Workload
-from .placement import Placement
 
 WIDENING_TOKENS = 128
 """Reading and widening a weight costs a worker about as much as this many tokens."""
@@ -41,12 +41,10 @@ _BY_TOKENS = LayerSplit()
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Schedule(BaseSchedule):
     degrees: Degrees
     parts: tuple[int, ...]
     """For each call, the number of replicas that share its rows."""
-    busy_replicas: tuple[int, ...]
-    """The index of the replica that takes each part. The other replicas are idle."""
     shares: Shares
     """Each worker's share of its replica's tokens."""
     layers: LayerSplit = _BY_TOKENS
@@ -56,10 +54,16 @@ class Schedule:
     """Whether heads travel while others compute. Each chunk costs Python another exchange."""
     traces: bool = False
     """Whether the split blocks are traced, since Python would otherwise hold up the step."""
+    fp8_wire: bool = False
+    """Whether attention rounds what it sends, as the layout may ask."""
 
-    def members(self, replica: int) -> range:
-        """The ranks of a replica's workers."""
-        return range(replica * self.degrees.tokens, (replica + 1) * self.degrees.tokens)
+    @property
+    def replicas(self) -> int:
+        return self.degrees.replicas
+
+    @property
+    def replica_size(self) -> int:
+        return self.degrees.tokens
 
     def most_rows(self, work: Workload) -> int:
         """The rows of the busiest replica."""
@@ -75,17 +79,3 @@ class Schedule:
         """In how many chunks attention exchanges a worker's `heads`."""
         head_bytes = self.sequence_bytes(sizes, work) / self.degrees.ring / sizes.heads
         return head_chunk_count(heads, head_bytes) if self.sends_in_chunks else 1
-
-    @property
-    def busy_workers(self) -> int:
-        return len(self.busy_replicas) * self.degrees.tokens
-
-    def lone_worker(self, placement: Placement) -> int | None:
-        """The one worker that computes, if it needs nothing from the others."""
-        worker = self.busy_replicas[0]
-        if self.busy_workers == 1 and placement.holds_all(worker, len(self.shares)):
-            return worker
-        return None
-
-    def has_lone_worker(self, placement: Placement) -> bool:
-        return self.lone_worker(placement) is not None

@@ -10,6 +10,7 @@ from enum import Enum
 
 from ..layout import Degrees, Layout, divisors
 from . import activations, costs, python_time
+from .base import BaseDecision
 from .inputs import Link, Machine, ModelSizes, PythonCost, Room, TokenSplit, Workload
 from .placement import Placement
 from .schedule import LayerSplit, Schedule
@@ -36,30 +37,22 @@ class Unused(Enum):
 
 
 @dataclass(frozen=True)
-class Decision:
+class Decision(BaseDecision):
     schedule: Schedule
-    placement: Placement
     seconds: float
-    shortfall: tuple[float, ...]
-    """The bytes by which it does not fit on each worker, even so."""
+    """The predicted time of the call."""
     speed_up: float = 1.0
     """The prediction over the best device alone, which streams from RAM what does not fit."""
     unused: Unused | None = None
     python_seconds: float = 0
     """The part of `seconds` for which a worker's Python is busy."""
+    reason: str = ""
+    """The choice and its cause, in one line for the log."""
 
     @property
     def waits_for_python(self) -> bool:
         """Whether the GPUs could compute the step sooner than Python launches it."""
         return 0 < self.seconds <= self.python_seconds
-
-    @property
-    def lacking(self) -> float:
-        return max(self.shortfall)
-
-    @property
-    def lone_worker(self) -> int | None:
-        return self.schedule.lone_worker(self.placement)
 
 
 @dataclass(frozen=True)
@@ -198,7 +191,7 @@ def _with_layer_splits(
         if is_fewer and is_ulysses and sizes.projections.blocks and not work.splits_batch:
             splits.append(LayerSplit(sends_hidden_state=True, exchange=exchange))
         for layers in splits:
-            option = replace(schedule, layers=layers)
+            option = replace(schedule, layers=layers, fp8_wire=layout.wire == "fp8")
             staggers = is_ulysses and costs.staggering_pays(machine, sizes, work, option)
             yield replace(option, staggers=staggers)
 

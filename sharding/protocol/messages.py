@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NewType, SupportsIndex, TypeVar
 
+from ..planner.base import BaseSchedule
 from ..planner.inputs import Link, Machine, PythonCost
-from ..planner.schedule import Schedule
 from .cancel import never
 from .loopback import Address
 from .rejections import Place
@@ -189,12 +189,11 @@ class ComponentCall(Generic[T]):
     component: ComponentId
     inputs: T
     """What the component's runner takes."""
-    schedule: Schedule
+    schedule: BaseSchedule
     has_lone_worker: bool
     """Whether one worker computes, and holds all that it needs."""
     block_order: tuple[str, ...]
     """The blocks, as the call is expected to run them."""
-    fp8_wire: bool
     process_state: ProcessState
     is_one_program: bool = False
     """Whether all busy replicas run the same call, each computing its own rows of it."""

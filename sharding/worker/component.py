@@ -14,9 +14,12 @@ from enum import IntEnum
 from typing import Any, ClassVar, Generic, TypeVar
 
 from ..layout import Layout
-from ..parallel.group import Subgroup
-from ..parallel.mesh import TokenGroups
+from ..parallel.group import Group
+from ..parallel.mesh import Mesh
 from ..planner import search
+from ..planner.base import BaseDecision
+from ..planner.explain import explain
+from ..protocol.messages import ComponentCall
 from ..weights.loader_call import LoaderCall
 from ..weights.mapped import ModelFile
 from ..weights.skeleton import Skeleton
@@ -40,18 +43,22 @@ class Assignment:
     """One worker's place in the schedule of a call."""
 
     replica: int
-    groups: TokenGroups
+    group: Group
     """The workers of that replica."""
-    rows: Subgroup | None = None
-    """This worker and its peers in other replicas, where they share the rows of one program."""
 
     @property
     def rank(self) -> int:
-        return self.replica * self.groups.tokens.size + self.groups.tokens.rank
+        return self.replica * self.group.size + self.group.rank
 
 
 class Runner(ABC, Generic[Inputs, Outputs]):
     """Computes a component's calls on one worker."""
+
+    def assign(self, call: ComponentCall[Inputs], mesh: Mesh) -> Assignment:
+        """Forms the process groups that a call needs. Every worker does so before the call's first
+        gather is launched: see Note [Collective order]."""
+        size = call.schedule.replica_size
+        return Assignment(replica=mesh.rank // size, group=mesh.replica_group(size))
 
     @abstractmethod
     def run(self, inputs: Inputs, assignment: Assignment) -> Outputs:
@@ -108,9 +115,12 @@ class Component(ABC, Generic[Inputs, Outputs]):
         """This component, with any choice that building `skeleton` made and workers must follow."""
         return self
 
-    def choose(self, problem: search.Problem) -> search.Decision:
-        """Where its blocks rest, and which workers compute."""
-        return search.choose(**vars(problem))
+    def choose(self, problem: search.Problem) -> BaseDecision:
+        """Decides where its blocks rest, and which workers compute. A kind that is not split by
+        batch and tokens returns a schedule of its own."""
+        decision = search.choose(**vars(problem))
+        reason = explain(decision, problem.machine, problem.layout, problem.work)
+        return replace(decision, reason=reason)
 
     def memory_advice(self, layout: Layout) -> str:
         """What the user can change when a worker runs out of memory."""

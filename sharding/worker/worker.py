@@ -6,7 +6,6 @@ import gc
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import comfy.model_management
@@ -41,7 +40,7 @@ from ..tensors import heap
 from ..tensors.pinned import PinnedRam
 from ..weights.merge import WeightPatches
 from . import profiling
-from .component import Assignment, Component, Runner
+from .component import Component, Runner
 from .interface import WorkerApi
 from .sharded import ShardedModel
 
@@ -73,18 +72,8 @@ class Worker(WorkerApi):
 
     def call(self, call: ComponentCall[Any]) -> CallResult[Any]:
         model = self.models[call.component]
-        degrees = call.schedule.degrees
-        busy = call.schedule.busy_replicas
-        shares_rows = call.is_one_program and len(busy) > 1
-        # Before the first gather is launched: see Note [Collective order].
-        groups = self.mesh.token_groups(
-            degrees, call.schedule.shares, call.fp8_wire, call.schedule.staggers
-        )
-        assignment = Assignment(
-            replica=self.mesh.rank // degrees.tokens,
-            groups=replace(groups, sends_in_chunks=call.schedule.sends_in_chunks),
-            rows=self.mesh.row_group(degrees, busy) if shares_rows else None,
-        )
+        runner = self._runners[call.component]
+        assignment = runner.assign(call, self.mesh)
         meter = profiling.CallMeter(self.mesh)
         with (
             meter.stopwatch,
@@ -92,7 +81,7 @@ class Worker(WorkerApi):
             in_process_state(call.process_state, self.device),
             model.running(call, assignment.replica),
         ):
-            outputs = self._runners[call.component].run(call.inputs, assignment)
+            outputs = runner.run(call.inputs, assignment)
         return CallResult(outputs, model.unexpected_order(call.block_order), meter.cost())
 
     def profile(self) -> DeviceProfile:

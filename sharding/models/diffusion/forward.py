@@ -62,7 +62,6 @@ class _Scheduled:
     """One or several calls, as the planner has divided them among the workers."""
 
     decision: Decision
-    reason: str
     constraints: PatchConstraints
     parts: list[ModelCall]
     """A call for each busy replica, or one that they all run."""
@@ -220,14 +219,16 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         constraints = _constraints(pending)
         # The first call with a patch has had room for the worst, which it may not have needed.
         may_move = self.status.calls == 1 and bool(constraints.inside_blocks)
-        decision, reason = self.reserve(self._workload(pending), may_move)
+        decision = self.reserve(self._workload(pending), may_move)
+        assert isinstance(decision, Decision)
+        reason = decision.reason
         if reason not in self._logged_reasons:
             self._logged_reasons.add(reason)
             log.info("Shardweave: %s", reason)
         counts = (1,) if _is_one_program(calls, constraints) else decision.schedule.parts
         pairs = zip(calls, counts, strict=True)
         parts = [part for call, count in pairs for part in split_rows(call, count)]
-        return _Scheduled(decision, reason, constraints, parts, counts)
+        return _Scheduled(decision, constraints, parts, counts)
 
     def _call_workers(
         self,
@@ -347,13 +348,14 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             self.remote.gathers[patch] = self.remote.gathers.get(patch, False) or bool(
                 split.findings
             )
+        reason = step.decision.reason
         status = CallStatus(
             ulysses=schedule.degrees.ulysses if split.was_split else 1,
             ring=schedule.degrees.ring if split.was_split else 1,
             replicas=len(schedule.busy_replicas),
             attention_bytes=sum(result.cost.attention_bytes for result in results),
             gathered_bytes=sum(result.cost.gathered_bytes for result in results),
-            reason=f"{step.reason} {split}" if split.was_split or split.findings else step.reason,
+            reason=f"{reason} {split}" if split.was_split or split.findings else reason,
         )
         self.runtime.note_call(status)
         steps_in_turn = min(self._state().steps_in_turn, 2)

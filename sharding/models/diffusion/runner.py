@@ -20,6 +20,8 @@ from ...changes.applier import applied
 from ...changes.mirror.watch import Edit
 from ...monkeypatch import on_instance
 from ...monkeypatch.comfyui import without_pinning
+from ...parallel.mesh import Mesh
+from ...protocol.messages import ComponentCall
 from ...split import libraries, xfuser
 from ...split.attention import OPTIONS
 from ...split.constraints import PatchConstraints
@@ -28,6 +30,7 @@ from ...split.tracking import SharedRows
 from ...weights.structure import entry_of
 from ...worker.component import Assignment, Runner
 from ...worker.sharded import ShardedModel
+from .assignment import SplitAssignment, assign_split
 from .cache import CacheReceiver, shared_objects
 from .compiling import CompiledBlocks
 from .edits import ModelEdits
@@ -59,7 +62,11 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
         self._sharers: object = None
         """Stands for the workers that shared this run's latest call."""
 
+    def assign(self, call: ComponentCall[ForwardInputs], mesh: Mesh) -> SplitAssignment:
+        return assign_split(call, mesh)
+
     def run(self, inputs: ForwardInputs, assignment: Assignment) -> ForwardOutputs:
+        assert isinstance(assignment, SplitAssignment)
         if assignment.rank not in inputs.stale_ranks:
             self._update_cache(inputs)
         groups = assignment.groups

@@ -16,12 +16,11 @@ from ...changes.applier import applied
 from ...changes.verdict import Changes
 from ...checkpoint.families import family_of
 from ...checkpoint.header import refuse
-from ...layout import Degrees, Layout
+from ...layout import Layout
 from ...monkeypatch.comfyui import building_text_encoders_as
 from ...parallel.pipeline import shared
-from ...planner import pipeline
-from ...planner.schedule import Schedule
-from ...planner.search import Decision, Problem
+from ...planner.base import BaseDecision
+from ...planner.search import Problem
 from ...protocol import rejections
 from ...protocol.messages import Dtypes, Serialized
 from ...tensors import heap
@@ -31,8 +30,9 @@ from ...weights.mapped import MappedFile
 from ...weights.skeleton import LOADER_ERRORS, Skeleton, loading_without_weights
 from ...weights.structure import find_stages, late_bound
 from ...worker.component import Assignment, Component, Precedence, Runner
-from ...worker.pipelined import PipelinedModel
 from ...worker.sharded import ShardedModel
+from .pipelined import PipelinedModel
+from .schedule import choose_pipeline
 
 _LTX_PROJECTION = "text_embedding_projection."
 """LTX-2's text encoder takes these weights from the diffusion model's checkpoint."""
@@ -102,19 +102,8 @@ class TextEncoder(Component[Serialized[EncoderCall], Serialized[Any] | None]):
         assert isinstance(model, PipelinedModel)
         return EncoderRunner(model)
 
-    def choose(self, problem: Problem) -> Decision:
-        workers = problem.layout.workers
-        rooms = problem.room.beside([problem.work.row_bytes] * workers)
-        placement = pipeline.place(
-            problem.sizes, rooms, problem.room, problem.layout.offload, problem.present
-        )
-        together = Degrees(replicas=1, ring=1, ulysses=workers)
-        return Decision(
-            schedule=Schedule(together, parts=(1,), busy_replicas=(0,), shares=(1,) * workers),
-            placement=placement,
-            seconds=0,
-            shortfall=placement.shortfall(rooms),
-        )
+    def choose(self, problem: Problem) -> BaseDecision:
+        return choose_pipeline(problem)
 
     def memory_advice(self, layout: Layout) -> str:
         return "Shorten the prompt, give it smaller images, or use the text encoder in FP8."
@@ -140,7 +129,7 @@ class EncoderRunner(Runner[Serialized[EncoderCall], Serialized[Any] | None]):
         model = self._model
         network = model.skeleton.network
         call = serialize.loads(inputs, model.device)
-        workers = assignment.groups.tokens
+        workers = assignment.group
         with (
             heap.reusing(model.device),
             applied(network, call.changes),

@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 
 from ...checkpoint.families import family_of
 from ...checkpoint.header import refuse
-from ...layout import Degrees, Layout
-from ...planner.inputs import TokenSplit
-from ...planner.placement import Placement
-from ...planner.schedule import Schedule
-from ...planner.search import Decision, Problem
+from ...layout import Layout
+from ...planner.base import BaseDecision
+from ...planner.search import Problem
 from ...protocol.messages import Dtypes
 from ...weights.mapped import MappedFile
 from ...weights.skeleton import LOADER_ERRORS, Skeleton, loading_without_weights
@@ -18,6 +16,7 @@ from ...worker.component import Component, Precedence
 from ...worker.sharded import ShardedModel
 from .messages import VAECall, VAEResult
 from .runner import VAERunner
+from .schedule import choose_for_vae
 
 
 @dataclass(frozen=True)
@@ -51,20 +50,8 @@ class Autoencoder(Component[VAECall, VAEResult]):
         arguments = {**self.call.arguments, "dtype": skeleton.dtypes.weights}
         return replace(self, call=replace(self.call, arguments=arguments))
 
-    def choose(self, problem: Problem) -> Decision:
-        """Each of the work's rows takes one worker. One that can be split takes all."""
-        work = problem.work
-        workers = problem.layout.workers
-        degrees = Degrees(replicas=1, ring=1, ulysses=workers)
-        if work.split is TokenSplit.NONE:
-            degrees = Degrees(replicas=workers, ring=1, ulysses=1)
-        schedule = Schedule(
-            degrees, parts=work.rows, busy_replicas=(*range(*work.rows),), shares=(1,) * workers
-        )
-        peaks = [work.row_bytes if w < schedule.busy_workers else 0 for w in range(workers)]
-        placement = Placement((), problem.sizes.outside, shard=1)
-        shortfall = placement.shortfall(problem.room.beside(peaks))
-        return Decision(schedule, placement, seconds=0, shortfall=shortfall)
+    def choose(self, problem: Problem) -> BaseDecision:
+        return choose_for_vae(problem)
 
     def memory_advice(self, layout: Layout) -> str:
         return "Lower tile_size or temporal_size."

@@ -19,11 +19,11 @@ from ...host.requests import OutOfMemory
 from ...layout import Layout
 from ...layout.shares import divide
 from ...monkeypatch import StandIn, on_instance
-from ...planner.inputs import TokenSplit, Workload
-from ...planner.schedule import Schedule
+from ...planner.base import BaseSchedule
 from . import tiles
 from .messages import VAECall, VAEResult, Way
 from .own_tiles import has_own_tiles
+from .schedule import VAEWorkload
 from .strips import FEWEST_ROWS
 
 _MARGIN = 1.5
@@ -91,7 +91,7 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
 
     def compute(
         self,
-        schedule: Schedule,
+        schedule: BaseSchedule,
         method: str,
         way: Way,
         pieces: Sequence[list[Tensor]],
@@ -152,12 +152,8 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
         return self.or_stock(ours, from_the_first_tile)
 
     def _compute_tiles(self, method: str, inputs: list[Tensor], growth: float) -> list[Tensor]:
-        work = Workload(
-            rows=(self.layout.workers,),
-            tokens=1,
-            split=TokenSplit.NONE,
-            row_bytes=max(self.estimate(method, tile) for tile in inputs),
-        )
+        estimate = max(self.estimate(method, tile) for tile in inputs)
+        work = VAEWorkload(way=Way.APART, row_bytes=estimate)
         computed: dict[int, Tensor] = {}
         bar = comfy.utils.ProgressBar(len(inputs))
         with self.running(work) as schedule:
@@ -224,7 +220,7 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
         return ""
 
     def _in_own_tiles(self, method: str, whole: Tensor, arguments: Any) -> Any:
-        work = Workload(rows=(1,), tokens=1, row_bytes=self.estimate(method, whole))
+        work = VAEWorkload(way=Way.OWN_TILES, row_bytes=self.estimate(method, whole))
         with self.running(work) as schedule:
             pieces = [[whole]] * self.layout.workers
             return self.compute(schedule, method, Way.OWN_TILES, pieces, arguments)[0][0]
@@ -232,7 +228,7 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
     def _on_one_worker(self, method: str, whole: Tensor, arguments: Any) -> Any:
         workers = self.layout.workers
         estimate = self.estimate(method, whole)
-        work = Workload(rows=(1,), tokens=1, split=TokenSplit.NONE, row_bytes=estimate)
+        work = VAEWorkload(way=Way.APART, has_one_piece=True, row_bytes=estimate)
         with self.running(work) as schedule:
             pieces = [[whole] if worker == 0 else [] for worker in range(workers)]
             return self.compute(schedule, method, Way.APART, pieces, arguments)[0][0]
@@ -244,7 +240,7 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
         if whole.shape[-2] % scale or whole.shape[-2] < FEWEST_ROWS * workers * scale:
             return None
         height = whole.shape[-2] // scale
-        work = Workload(rows=(1,), tokens=1, row_bytes=self.estimate(method, whole) / workers)
+        work = VAEWorkload(way=Way.STRIPS, row_bytes=self.estimate(method, whole) / workers)
         with self.running(work) as schedule:
             fastest = max(self.speeds)
             rows = divide(height, [round(_SHARE_STEPS * speed / fastest) for speed in self.speeds])

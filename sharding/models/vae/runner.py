@@ -30,8 +30,8 @@ class VAERunner(Runner[VAECall, VAEResult]):
     def run(self, inputs: VAECall, assignment: Assignment) -> VAEResult:
         device = self._model.device
         args, kwargs, changes = serialize.loads(inputs.arguments, device)
-        workers = assignment.groups.tokens
-        rank = assignment.replica if inputs.way is Way.APART else workers.rank
+        workers = assignment.group
+        rank = assignment.rank
         sent = serialize.loads(inputs.pieces[rank], device)
         pieces = [piece.movedim(inputs.channel_dim, 1) for piece in sent]
 

@@ -106,7 +106,7 @@ class ThirdKindEncode:
             encoder.open()
             encoder.latest_work = work
             encoder.store(WeightPatches(fixed=patcher.patches))
-            schedule = run.reserve(work)[0].schedule
+            schedule = run.reserve(work).schedule
             serialized = (serialize.dumps(ids, CPU) for ids in prompts)
             inputs = dict(zip(schedule.busy_replicas, serialized, strict=True))
             results = run.call(schedule, (inputs, marker))

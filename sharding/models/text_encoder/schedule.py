@@ -1,4 +1,5 @@
-"""Pipeline placement: each block is whole on one worker, and neighbouring blocks share a worker."""
+"""A text encoder's schedule is a pipeline: each block is whole on one worker, and neighbouring
+blocks share a worker."""
 
 from __future__ import annotations
 
@@ -7,8 +8,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from .inputs import ModelSizes, Room
-from .placement import BlockPlacement, Placement
+from ...planner.base import BaseDecision, BaseSchedule
+from ...planner.inputs import ModelSizes, Room
+from ...planner.placement import BlockPlacement, Placement
+from ...planner.search import Problem
+
+
+@dataclass(frozen=True)
+class PipelineSchedule(BaseSchedule):
+    """All workers compute one result, each as one stage."""
+
+    stages: int
+
+    @property
+    def replicas(self) -> int:
+        return 1
+
+    @property
+    def replica_size(self) -> int:
+        return self.stages
 
 
 @dataclass(frozen=True)
@@ -50,7 +68,15 @@ class PipelinePlacement(Placement):
         return frozenset(index for index, holder in enumerate(self.holders) if holder == worker)
 
 
-def place(
+def choose_pipeline(problem: Problem) -> BaseDecision:
+    """Every worker needs room for the activations, since each one runs some of the blocks."""
+    workers = problem.layout.workers
+    rooms = problem.room.beside([problem.work.row_bytes] * workers)
+    placement = _place(problem.sizes, rooms, problem.room, problem.layout.offload, problem.present)
+    return BaseDecision(PipelineSchedule(stages=workers), placement, placement.shortfall(rooms))
+
+
+def _place(
     sizes: ModelSizes, rooms: Sequence[float], room: Room, offload: str, present: Placement | None
 ) -> PipelinePlacement:
     """Offloads as few blocks as `rooms` need. A block that is loaded keeps its worker, since RAM

@@ -1,5 +1,5 @@
-"""Pipeline parallelism for any component, on one worker: the blocks that it holds, and the hooks
-that run each block on its holder. No weight ever crosses a link."""
+"""A text encoder on one worker: the blocks that it holds, and the hooks that run each block on its
+holder. No weight ever crosses a link."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from ..monkeypatch.pytorch import drawing_tokens_with
-from ..parallel.fsdp.shard import Shard
-from ..parallel.group import Group
-from ..parallel.pipeline import Pipeline
-from ..planner.placement import BlockPlacement
-from ..protocol.messages import ComponentCall, MergeGroup
-from ..weights.merge import WeightPatches, merged
-from ..weights.structure import late_bound, other_methods
-from .sharded import ShardedModel
+from ...monkeypatch.pytorch import drawing_tokens_with
+from ...parallel.fsdp.shard import Shard
+from ...parallel.group import Group
+from ...parallel.pipeline import Pipeline
+from ...planner.placement import BlockPlacement
+from ...protocol.messages import ComponentCall, MergeGroup
+from ...weights.merge import WeightPatches, merged
+from ...weights.structure import late_bound, other_methods
+from ...worker.sharded import ShardedModel
 
 
 class PipelinedModel(ShardedModel):
