@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
 from typing import Any
 
 from comfy_api.latest import io
-from comfy_execution.graph_utils import is_link
 from comfy_execution.utils import get_executing_context
 
 from ..sharding.errors import LayoutError
 from ..sharding.host import machine
-from ..sharding.layout import ATTENTION_MODES, OFFLOAD_MODES, WIRE_MODES, Layout
+from ..sharding.layout import ATTENTION_MODES, OFFLOAD_MODES, WIRE_MODES, Layout, workflow
 from ..sharding.settings import cluster_address
 from . import queued
 from .runtime import RUNTIME
@@ -20,74 +17,41 @@ from .runtime import RUNTIME
 LayoutType = io.Custom("SHARDWEAVE_LAYOUT")
 WITHOUT_ONE = "Without one, the devices of the workflow's other layout, or every GPU."
 
-Graph = dict[str, Any]
 _DEGREES = ("ulysses", "ring", "replicas", "shard")
-_TWIN = re.compile(r"Shardweave\w+Loader\w*")
-"""The ids of the loaders whose layouts must agree."""
 
 
 def chosen(layout: Any, must_agree: bool = False) -> Layout:
     """What another node got as its optional layout. Without one, it takes the job's devices."""
     if not isinstance(layout, Layout | None):
         raise LayoutError("layout must come from a Shardweave Layout node.")
-    named = dict.fromkeys(machine.devices(text, RUNTIME.pool) for text in devices_of_job())
+    named = [machine.devices(text, RUNTIME.pool) for text in devices_of_job()]
     if layout:
-        named[layout.devices] = None
+        named.append(layout.devices)
     if must_agree:
-        _require_one(list(named))
-    return layout or Layout(next(iter(named)) if named else machine.devices("auto", RUNTIME.pool))
+        workflow.require_same_devices(named)
+    return layout or Layout(named[0] if named else machine.devices("auto", RUNTIME.pool))
 
 
 def devices_of_job() -> list[str]:
     """The `devices` of the running job's connected layout nodes. They are read from its graph,
     since ComfyUI may encode the prompt before it runs the diffusion model's layout node."""
-    return _devices_in(RUNTIME.job.graph)
+    return workflow.devices_in(RUNTIME.job.graph)
 
 
-def _require_one(named: Sequence[tuple[str, ...]]) -> None:
-    if len(named) > 1:
-        raise LayoutError(
-            "This workflow's Shardweave Layout nodes name different devices: "
-            f"{' and '.join(map(','.join, named))}. All models of a job share one set of workers. "
-            "Give the layouts the same devices, or use one layout."
-        )
-
-
-def _connected(graph: Graph) -> list[dict[str, Any]]:
-    """The nodes whose output another node takes."""
-    links = (value for node in graph.values() for value in node.get("inputs", {}).values())
-    sources = {link[0] for link in links if is_link(link)}
-    return [node for key, node in graph.items() if key in sources]
-
-
-def _known(graph: Graph, value: Any) -> Any:
-    """An input's value, or None where only running tells it. A primitive's is known before."""
-    if not is_link(value):
-        return value
-    inputs = graph.get(value[0], {}).get("inputs", {})
-    return inputs["value"] if list(inputs) == ["value"] else None
-
-
-def _devices_in(graph: Graph) -> list[str]:
-    layouts = (node for node in _connected(graph) if node["class_type"] == "ShardweaveLayout")
-    texts = (_known(graph, node.get("inputs", {}).get("devices")) for node in layouts)
-    return list(dict.fromkeys(text for text in texts if isinstance(text, str)))
-
-
-def _check_queued(graph: Graph, node_id: str) -> None:
+def _check_queued(graph: workflow.Graph, node_id: str) -> None:
     """Raises what running the layout node would raise, as far as its inputs are known by now."""
-    inputs = {name: _known(graph, value) for name, value in graph[node_id]["inputs"].items()}
+    inputs = workflow.known_inputs(graph, graph[node_id])
     machine.require_kernel(str(inputs.get("attention")))
     if not isinstance(inputs.get("devices"), str) or cluster_address():
         return  # to count a cluster's GPUs, ComfyUI's event loop would have to wait for the pool
     devices = machine.devices(inputs["devices"], RUNTIME.pool)
     Layout(devices, **{name: inputs[name] for name in _DEGREES if type(inputs.get(name)) is int})
-    if any(_TWIN.fullmatch(node["class_type"]) for node in _connected(graph)):
+    if workflow.layouts_must_agree(graph):
         try:
-            first = machine.devices(_devices_in(graph)[0], RUNTIME.pool)
+            first = machine.devices(workflow.devices_in(graph)[0], RUNTIME.pool)
         except LayoutError:
             return  # that layout's own check names it
-        _require_one(list(dict.fromkeys([first, devices])))
+        workflow.require_same_devices([first, devices])
 
 
 def _degree(name: str, tooltip: str) -> io.Int.Input:
@@ -150,7 +114,7 @@ class ShardweaveLayout(io.ComfyNode):  # type: ignore[misc]
         """
         graph = queued.graph()
         node_id = get_executing_context().node_id
-        if graph.get(node_id, {}).get("class_type") == "ShardweaveLayout":
+        if graph.get(node_id, {}).get("class_type") == workflow.LAYOUT_NODE:
             _check_queued(graph, node_id)
         return True
 
