@@ -37,6 +37,7 @@ _PARTS = (
     "patches",
     "exchange",
     "calls",
+    "one_of_n",
 )
 _BENCH_PACKAGES = ("diffusers==0.43.0", "matplotlib>=3.7")
 
@@ -131,6 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--checkpoint", metavar="FILE", help="time your own model, and nothing else")
     option("--latent", type=_counts, metavar="C,[T,]H,W", help="its latent's shape")
     option("--prompt", type=_counts, metavar="WORDS,WIDTH", help="its prompt's shape")
+    option("--compile", metavar="BACKEND", help="in one_of_n, compile both sides: inductor")
     option = _with_comfyui(commands, "doctor", "check this machine against stock").add_argument
     option("--report", type=Path, metavar="FILE", help="the file to write (shardweave-doctor.md)")
 

@@ -5,6 +5,10 @@ import signal
 
 import pytest
 
+from shardweave.sharding.tools.bench import one_of_n
+from shardweave.sharding.tools.bench.speed import Case
+from shardweave.sharding.tools.harness.server import Server
+from shardweave.sharding.tools.setup import workbench
 from support import windows
 from support.commands import HERE, STAGES, Command, posix_only
 
@@ -40,3 +44,18 @@ def test_the_demo_runs_the_main_job_in_fp32_and_in_bf16(tmp_path, system):
     assert "in fp32" in command.output()
     assert len(re.findall(r"^\| .*LoRA.* \| yes \|$", command.output(), re.M)) == 2
     assert not list(command.temporary.iterdir())
+
+
+@thorough
+def test_one_real_worker_sends_what_one_rank_of_two_and_of_four_would(tmp_path, library):
+    case = Case("", library.checkpoint("wan", "fp32"), None, (1, 16, 1, 16, 16), (1, 8, 4096))
+    activation = 64 * 256 * 4
+    nodes = [one_of_n.NODES]
+    with Server(workbench.comfyui(), tmp_path, library.folder, ["--cpu"], {}, nodes) as server:
+        # Ulysses sends 4T(N-1)/N in each of the four blocks. With two heads, four need Ring too.
+        for workers, activations in ((2, 4 * 2), (4, 4 * (2 + 2))):
+            split = one_of_n.degrees(workers, heads=2)
+            assert len(one_of_n.step_seconds(server, case, split, 3, None)) == 2
+            status = server.status()
+            assert len({worker["pid"] for worker in status["workers"]}) == 1
+            assert status["last_call"]["attention_bytes"] == activations * activation

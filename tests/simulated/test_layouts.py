@@ -127,7 +127,7 @@ def test_on_a_slow_link_h3_sends_its_hidden_state_and_37_percent_fewer_bytes(
 
 
 def with_other_packs_patches(job, host):
-    from shardweave.sharding.tools.bench.patch_nodes import PopularPatches
+    from benchmark.patch_nodes import PopularPatches
 
     unwanted = [[torch.zeros(job.prompt, dtype=torch.float16), {}]]
     [model] = PopularPatches().patch(job.load(host), unwanted)

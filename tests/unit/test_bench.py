@@ -1,13 +1,19 @@
 """The benchmark compares like with like."""
 
 import sys
+import threading
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from benchmark import profiler
+from shardweave.sharding.errors import SetupError
 from shardweave.sharding.tools.bench import command as bench
 from shardweave.sharding.tools.bench.figures import Figures
+from shardweave.sharding.tools.bench.lone_worker import EchoMesh
+from shardweave.sharding.tools.bench.shared_setup import on_gpu
 from shardweave.sharding.tools.bench.speed import Rig
 from shardweave.sharding.tools.cli import main
 from shardweave.sharding.tools.setup import children
@@ -49,4 +55,45 @@ def test_each_server_is_told_its_gpus_within_the_users_list(monkeypatch, visible
         monkeypatch.delenv(name, raising=False)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert bench._on_gpu(device, ["cuda:0", "cuda:1"]) == ["--cuda-device", named]
+    assert on_gpu(device, ["cuda:0", "cuda:1"]) == ["--cuda-device", named]
+
+
+def test_calls_are_counted_on_a_thread_that_was_already_waiting():
+    def serve_one():
+        pass
+
+    def serve():
+        is_waiting.set()
+        while requests.get():
+            serve_one()
+
+    requests = SimpleQueue()
+    is_waiting = threading.Event()
+    thread = threading.Thread(target=serve)
+    thread.start()
+    is_waiting.wait()
+    profiler.start()
+    for request in (1, 1, 1, 0):
+        requests.put(request)
+    thread.join()
+    calls, _ = profiler.stop()
+    assert [count for (_, _, name), count in calls.items() if name == "serve_one"] == [3]
+    assert sys.getprofile() is None
+
+
+def test_a_lone_worker_gets_its_own_numbers_from_peers_with_more_and_with_fewer():
+    group = EchoMesh(3, torch.device("cpu")).shard_group(3)
+    gathered = torch.zeros(6)
+    group.all_gather(gathered, torch.tensor([1.0, 2.0]), sizes=[8, 12, 4]).wait()
+    assert gathered.tolist() == [1, 2, 1, 2, 1, 1]
+    assert group.numbers([7]) == [[7]] * 3
+    assert not group.any(False)
+
+
+def test_a_package_without_tests_names_the_parts_that_it_lacks(monkeypatch, tmp_path):
+    monkeypatch.setattr(bench, "ROOT", tmp_path)
+    figures = Figures()
+    assert bench._parts_for_docs(["speed", "weights"], figures) is None
+    assert figures.lines[0].endswith("git clone of the pack, with its tests: weights.")
+    with pytest.raises(SetupError, match="git clone"):
+        bench._parts_for_docs(["weights"], figures)

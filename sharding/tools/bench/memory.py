@@ -76,8 +76,8 @@ def allocated_bytes(server: Server) -> list[int]:
     pids = unload(server)
     graph = Graph()
     graph.add("Allocated", nonce=uuid.uuid4().hex)
-    [report] = (e["data"]["output"] for e in server.run(graph).events if e["type"] == "executed")
-    return [count or private_bytes(pid) for count, pid in zip(report["bytes"], pids, strict=True)]
+    counts = server.run(graph).output("bytes")
+    return [count or private_bytes(pid) for count, pid in zip(counts, pids, strict=True)]
 
 
 def peaks_during(run: Callable[[], Job], pids: Sequence[int]) -> tuple[Job, list[int]]:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import psutil
 
-from ..harness.graph import Graph, randn
+from ..harness.graph import Graph, Output, randn
 from ..harness.server import Job, JobFailed, Server, relative_error
 
 Settings = Mapping[str, Any]
@@ -41,7 +41,7 @@ class Case:
     sound: tuple[int, ...] | None = None
     """The shape of the latent's second track."""
     is_patched: bool = False
-    """Whether the model has those of `patch_nodes`."""
+    """Whether the model has the patches of tests/benchmark/patch_nodes.py."""
     patch: str | None = None
     """A node that takes the model and nothing else."""
 
@@ -59,29 +59,15 @@ class Case:
             model = graph.add(self.patch, model=model)
         prompts = (graph.prompt(self.prompt, seed, **self.conditions) for seed in (1, 2))
         inputs = dict(zip(("positive", "negative"), prompts, strict=True))
-        samples: Any = randn(*self.latent)
-        if self.sound:
-            samples = {"nested": [samples, randn(*self.sound)]}
-        inputs["latent_image"] = graph.latent(self.latent, samples=samples)
+        inputs["latent_image"] = self.add_latent(graph)
         latent = graph.sample(model=model, steps=steps, cfg=self.cfg, **inputs)
         return graph.save(graph.add("PackedLatent", latent=latent) if self.sound else latent)
 
-
-@dataclass(frozen=True)
-class Decoding:
-    title: str
-    vae: str
-    latent: tuple[int, ...]
-
-    def graph(self, layout: Settings | None, steps: int = 2) -> Graph:
-        graph = Graph()
-        inputs: dict[str, Any] = {"tile_size": 128, "overlap": 32, "temporal_overlap": 4}
-        inputs["samples"] = graph.latent((max(steps - 1, 1), *self.latent[1:]))
-        inputs["vae"] = graph.add("VAELoader", vae_name=self.vae)
-        if layout is not None:
-            inputs["layout"] = graph.layout(layout)
-        kind = "VAEDecodeTiled" if layout is None else "ShardweaveVAEDecode"
-        return graph.save_image(graph.add(kind, temporal_size=16, **inputs))
+    def add_latent(self, graph: Graph) -> Output:
+        samples: Any = randn(*self.latent)
+        if self.sound:
+            samples = {"nested": [samples, randn(*self.sound)]}
+        return graph.latent(self.latent, samples=samples)
 
 
 @dataclass(frozen=True)

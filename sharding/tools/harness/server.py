@@ -66,6 +66,11 @@ class Job:
     def latent(self) -> Tensor:
         return self.latents[0]
 
+    def output(self, name: str) -> Any:
+        """What an output node has sent the client under that name."""
+        sent = (e for e in self.events if isinstance(e, dict) and e["type"] == "executed")
+        return next(e["data"]["output"][name] for e in sent if name in e["data"]["output"])
+
 
 def relative_error(result: Tensor, reference: Tensor) -> float:
     return float((result.double() - reference.double()).norm() / reference.double().norm())

@@ -11,14 +11,14 @@ from statistics import median
 
 import torch
 
-from ...monkeypatch.pytorch import posing_as_an_accelerator
-from ...parallel.fsdp.prefetch import Prefetcher
-from ...parallel.fsdp.shard import Shard
-from ...parallel.mesh import Mesh
-from ...tensors.weights import Weight, slots_of
-from ..harness.gloo_workers import run_on_workers
-from ..harness.synthetic import HEAD_WIDTH
-from .speed import Case
+from shardweave.sharding.monkeypatch.pytorch import posing_as_an_accelerator
+from shardweave.sharding.parallel.fsdp.prefetch import Prefetcher
+from shardweave.sharding.parallel.fsdp.shard import Shard
+from shardweave.sharding.parallel.mesh import Mesh
+from shardweave.sharding.tensors.weights import Weight, slots_of
+from shardweave.sharding.tools.bench.speed import Case
+from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
+from shardweave.sharding.tools.harness.synthetic import HEAD_WIDTH
 
 
 def diffusers_speed_up(case: Case, width: int, blocks: int, workers: int) -> float:

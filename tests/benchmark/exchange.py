@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from statistics import median
 
-from ...errors import SetupError
-from ...parallel.mesh import Mesh
-from ...worker.profiling import time_exchange
-from ..harness.gloo_workers import run_on_workers
-from .figures import Figures
+from shardweave.sharding.errors import SetupError
+from shardweave.sharding.parallel.mesh import Mesh
+from shardweave.sharding.tools.bench.figures import Figures
+from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
+from shardweave.sharding.worker.profiling import time_exchange
 
 _MEBIBYTES = (1, 4, 16, 64)
 _TARGET = 2.5

@@ -8,11 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from ..harness import synthetic
-from ..harness.server import Server
-from . import memory, rivals
-from .figures import Figures
-from .speed import Case, Rig, Settings
+from shardweave.sharding.tools.bench import memory
+from shardweave.sharding.tools.bench.figures import Figures
+from shardweave.sharding.tools.bench.speed import Case, Rig, Settings
+from shardweave.sharding.tools.harness import synthetic
+from shardweave.sharding.tools.harness.server import Server
+
+from . import rivals
 
 _TINY = Case("", "tiny.safetensors", None, (1, 16, 1, 4, 4), (1, 4, 4096))
 _FEW = 10
@@ -55,8 +57,7 @@ def checks(server: Server, models: Path, layout: Settings, figures: Figures) -> 
         graph = case.graph(layout, steps=1)
         [sampler] = (key for key, node in graph.nodes.items() if node["class_type"] == "KSampler")
         graph.add("TimeChecks", model=graph.nodes[sampler]["inputs"]["model"], after=[sampler, 0])
-        outputs = (e["data"]["output"] for e in server.run(graph).events if e["type"] == "executed")
-        before, step = next(output["seconds"] for output in outputs if "seconds" in output)
+        before, step = server.run(graph).output("seconds")
         measured = f"{1000 * before:.1f} ms, and {1000 * step:.1f} in each step"
         title = f"The checks before a run: {case.title} blocks"
         figures.verdict(title, measured, "under 30 ms", before < 0.03)
@@ -141,5 +142,5 @@ def _one_worker(rig: Rig, case: Case, rounds: int, figures: Figures) -> None:
     times = [[rig.run(case, side).seconds for side in sides] for _ in range(rounds + 1)][1:]
     ratio = median(ours / stock for ours, stock in times)
     step = median(s for _, s in times) / 2
-    title = f"One worker against stock, on steps of {step:.1f} s"
-    figures.verdict(title, f"{ratio:.2f} of its time", "1.03", ratio <= 1.03)
+    measured = f"{ratio:.2f} of its time, on steps of {step:.1f} s"
+    figures.verdict("One worker against stock", measured, "1.03", ratio <= 1.03)

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...checkpoint.containers import read_header
-from ...checkpoint.inspection import unit_bytes
-from ..harness import synthetic
-from ..harness.server import Server
-from ..harness.synthetic_gguf import write_gguf
-from . import memory
-from .figures import Figures
-from .memory import SMALL
+from shardweave.sharding.checkpoint.containers import read_header
+from shardweave.sharding.checkpoint.inspection import unit_bytes
+from shardweave.sharding.tools.bench import memory
+from shardweave.sharding.tools.bench.figures import Figures
+from shardweave.sharding.tools.bench.memory import SMALL
+from shardweave.sharding.tools.harness import synthetic
+from shardweave.sharding.tools.harness.server import Server
+from shardweave.sharding.tools.harness.synthetic_gguf import write_gguf
 
 _MIB = 1 << 20
 _RUNS = 50
