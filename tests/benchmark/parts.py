@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardweave.sharding.tools.bench.cases import BLOCKS, H3, WAN, WAN_CFG, WIDTH
+from shardweave.sharding.tools.harness.graph import Graph
 
 from . import calls, exchange, overhead, rivals, text, vae, weights
 
@@ -37,6 +38,10 @@ def rivals_of(bench):
 
 def run_late(bench, parts):
     if "patches" in parts:
+        # NAG's node runs a layer itself, in which stock would still have an earlier job's LoRA.
+        for server in (bench.ours, bench.rig.stock):
+            graph = Graph()
+            server.run(graph.save(graph.latent((1, 1, 1, 1))))  # so the model is loaded anew
         split = bench.rig.layout(ulysses=len(bench.devices))
         bench.time([(_PATCHED, split), (_PATCHED_CFG, bench.rig.layout())])
     if "vae" in parts:

@@ -65,6 +65,7 @@ def test_calls_are_counted_on_a_thread_that_was_already_waiting():
     def serve():
         is_waiting.set()
         while requests.get():
+            threading.get_ident()  # a thread's first call starts its profile, and is not counted
             serve_one()
 
     requests = SimpleQueue()

@@ -20,7 +20,7 @@ def _pool() -> Any:
 class OneOfN:
     """A layout with ComfyUI's own device for all workers, of which only the first is real."""
 
-    RETURN_TYPES = ("SHARDWEAVE_LAYOUT",)
+    RETURN_TYPES = ("*",)
     FUNCTION = "make"
     CATEGORY = "shardweave/stand-ins"
 
