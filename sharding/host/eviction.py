@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from ..cluster.pool import Pool
 from ..errors import WorkerError
 from ..layout import Layout
-from ..planner.base import BaseDecision
+from ..planner.decision import BaseDecision
 from ..planner.placement import Placement
 from ..protocol.messages import ComponentId
 from ..protocol.request import Request

@@ -19,7 +19,7 @@ from ..changes.verdict import Changes, NeedsStock
 from ..errors import PatchError, WorkerRaisedError
 from ..layout import Layout
 from ..monkeypatch import StandIn, on_instance
-from ..planner.base import BaseSchedule
+from ..planner.decision import BaseSchedule
 from ..planner.inputs import Workload
 from ..protocol.messages import OUTSIDE
 from ..weights.merge import WeightPatches, stock_merges
@@ -297,6 +297,6 @@ class BorrowedRun(Run[Inputs, Outputs]):
         if str(self.device) not in self.layout.devices or self.device.type == "cpu":
             return
         memory = comfy.model_management
-        activations = work.row_bytes + memory.extra_reserved_memory()
+        activations = work.piece_bytes + memory.extra_reserved_memory()
         needed = self.weights.missing_bytes() + max(activations, memory.minimum_inference_memory())
         memory.free_memory(needed, self.device, keep_loaded=resident_entries())

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Generic
 
-from ..layout import Degrees
-from ..planner import search
-from ..planner.base import BaseDecision, BaseSchedule
+from ..planner.decision import BaseDecision, BaseSchedule
 from ..planner.inputs import Workload
-from ..planner.schedule import Schedule
 from ..protocol.messages import CallResult, ComponentCall, ProcessState
 from ..protocol.request import Request
 from ..worker.component import Inputs, Outputs
 from ..worker.interface import WorkerApi
 from .job import Notice
 from .status import RunStatus
-from .weight_manager import GUESSED_WORK, WeightManager
+from .weight_manager import WeightManager
 
 log = logging.getLogger("shardweave")
 
@@ -48,9 +43,9 @@ class Run(Generic[Inputs, Outputs]):
         self.job.notify(Notice(cause or file, slowdown, remedy, file))
 
     def reserve(self, work: Workload, may_move: bool = False) -> BaseDecision:
-        """Has the planner choose, and makes room for its choice.
-        Until `end`, no other component evicts this one, and after the first choice its weights
-        stay where they are, unless they do not fit or `may_move`."""
+        """Has the planner choose, and makes room for its choice. Until `end`, no other component
+        evicts this one, and after the first choice its weights stay where they are, unless they do
+        not fit or `may_move`."""
         weights = self.weights
         weights.store_postponed(work)
         if (weights.epoch, work) not in self._decisions:
@@ -64,19 +59,6 @@ class Run(Generic[Inputs, Outputs]):
             weights.holders.add(id(self))
             self._decisions[weights.epoch, work] = decision
         return self._decisions[weights.epoch, work]
-
-    def reserve_aside(self) -> Schedule:
-        """Schedules a small call on one worker, such as one that prepares a prompt. It moves no
-        weights, since the run's first step is to decide where they rest."""
-        self.weights.store_postponed(GUESSED_WORK)
-        workers = self.layout.workers
-        holders = (w for w in range(workers) if self.weights.placement.holds_all(w, workers))
-        return Schedule(
-            degrees=Degrees(replicas=workers, ring=1, ulysses=1),
-            parts=(1,),
-            busy_replicas=(next(holders, 0),),
-            shares=(1,) * workers,
-        )
 
     def call(
         self,
@@ -112,24 +94,6 @@ class Run(Generic[Inputs, Outputs]):
         request = Request(WorkerApi.kept, self.weights.id, rank, question)
         return self.weights.requests.send(request)[rank]
 
-    def room_test(self) -> Callable[[Workload], bool]:
-        """Measures the room that there would be without the idle components. Returns a function
-        that tells whether a workload fits in it."""
-        room = self.weights.room_without_idle()
-        machine = self.runtime.pool.machine
-
-        def fits(work: Workload) -> bool:
-            return search.fits(machine, self.weights.sizes, self.layout, self._merging(work), room)
-
-        return fits
-
-    def side_by_side_pays(self, work: Workload) -> bool:
-        """Whether the calls of `work` end sooner at once than in turn."""
-        machine = self.runtime.pool.machine
-        room = self.weights.room_without_idle()
-        sizes = self.weights.sizes
-        return search.side_by_side_pays(machine, sizes, self.layout, self._merging(work), room)
-
     def end(self) -> None:
         weights = self.weights
         if self.status.calls:
@@ -141,6 +105,3 @@ class Run(Generic[Inputs, Outputs]):
             weights.unload()
         elif has_used_workers:
             weights.clean_up(Request(WorkerApi.end_run, weights.id))
-
-    def _merging(self, work: Workload) -> Workload:
-        return replace(work, merges_patches=self.weights.merges_patches)

@@ -17,7 +17,7 @@ from ..changes.weight_patches import mark_of_patches, serialize_patches
 from ..errors import PatchError, WorkerError
 from ..layout import Layout
 from ..planner import costs, search
-from ..planner.base import BaseDecision
+from ..planner.decision import BaseDecision
 from ..planner.inputs import Room, Workload
 from ..planner.placement import BlockPlacement, Placement
 from ..protocol.messages import (
@@ -45,7 +45,7 @@ from .status import ComponentStatus
 _MERGE_BYTES = 18
 """The bytes for each element of the layer being merged. Stock's stochastic rounding to FP8 takes
 most of them, where comfy-kitchen has no kernel for it."""
-GUESSED_WORK = Workload(rows=(1,), tokens=4096)
+GUESSED_WORK = Workload(pieces=(1,), tokens=4096)
 
 _Marked = tuple[WeightPatches, object]
 """Patches, and a mark of all that their merge has depended on."""
@@ -222,7 +222,7 @@ class WeightManager(Generic[Inputs, Outputs]):
 
     def peak_bytes(self) -> float:
         """The activations of its latest run, for a kind that gives them by worker."""
-        return self.latest_work.row_bytes if self.latest_work else 0
+        return self.latest_work.piece_bytes if self.latest_work else 0
 
     def plan_again(self) -> bool:
         """Takes the placement that the planner would choose with what it knows by now of the

@@ -24,8 +24,8 @@ def divide_evenly(total: int, parts: int) -> list[range]:
 
 
 def divide_heads(heads: int, shares: Sequence[int]) -> list[range]:
-    """As `divide`, but the slowest worker ends soonest. A head is too much work to round off: of
-    40 on eight cards, a sixth one costs a fifth."""
+    """Like `divide`, but gives each odd head to the worker that would finish it soonest. Rounding
+    will not do: with 40 heads on eight cards, one head too many makes a card a fifth slower."""
     if len(set(shares)) == 1:
         return divide(heads, shares)
     counts = [heads * share // sum(shares) for share in shares]

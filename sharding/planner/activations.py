@@ -14,7 +14,7 @@ _OUTSIDE_BLOCKS = 3
 """Sequences that a worker may hold at full length before the first block, or after the last: an
 embedding in fp32 and its cast, or what is gathered for the output."""
 _BESIDE_A_BLOCK = 1
-"""Those of them that stay while a block runs: the first block's input."""
+"""How many of those sequences stay while a block runs. It is the first block's input."""
 _INSIDE_A_BLOCK = 14
 """Sequences of which a worker holds its share: FLUX.2's queries, keys, values and feed-forward."""
 _GATHERED_KEYS = 1.5
@@ -29,12 +29,12 @@ product in fp32, before and after its strength and its cast."""
 
 def peak_bytes(sizes: ModelSizes, work: Workload, schedule: Schedule) -> tuple[float, ...]:
     """Each worker's peak. An idle worker needs nothing."""
-    rows = schedule.most_rows(work)
-    sequence: float = rows * work.batch * work.tokens * sizes.width * sizes.compute_itemsize
+    pieces = schedule.most_pieces(work)
+    sequence: float = pieces * work.piece_rows * work.tokens * sizes.width * sizes.compute_itemsize
     if work.split is TokenSplit.NONE or not work.counts_tokens:
-        sequence = min(sequence, rows * work.row_bytes / (_OUTSIDE_BLOCKS + _INSIDE_A_BLOCK))
+        sequence = min(sequence, pieces * work.piece_bytes / (_OUTSIDE_BLOCKS + _INSIDE_A_BLOCK))
     outside = _OUTSIDE_BLOCKS * sequence + _weight_bytes(sizes, work)
-    alone = max(rows * work.row_bytes, outside + _INSIDE_A_BLOCK * sequence)
+    alone = max(pieces * work.piece_bytes, outside + _INSIDE_A_BLOCK * sequence)
     undivided = outside
     if not work.splits_batch:
         undivided -= (_OUTSIDE_BLOCKS - _BESIDE_A_BLOCK) * sequence

@@ -117,7 +117,7 @@ def _slowest(
     ring = schedule.degrees.ring
     ulysses = schedule.degrees.ulysses
     blocks = len(sizes.blocks)
-    rows = schedule.most_rows(work) * work.batch
+    rows = schedule.most_pieces(work) * work.piece_rows
     shares = tuple(schedule.shares[worker] for worker in schedule.members(replica))
     by_group = ulysses_group_shares(shares, ulysses)
     heads = [len(some) for some in divide_heads(sizes.heads, head_shares(shares, ulysses))]

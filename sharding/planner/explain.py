@@ -29,7 +29,7 @@ def _degrees(decision: Decision, machine: Machine, layout: Layout, work: Workloa
         cause = f"on {schedule.busy_workers} of {layout.workers} workers, {why}"
     elif degrees.tokens > 1:
         link = machine.links[degrees.tokens].speed / 1e9
-        rows = sum(work.rows)
+        rows = sum(work.pieces)
         cause = f"the fastest for {rows} x {work.tokens:,} tokens over {link:.2g} GB/s"
     else:
         cause = "since rows need no attention traffic"

@@ -14,7 +14,8 @@ from .projections import Projections
 _ASIDE = re.compile(
     r"[._](mod|modulation|adaln|txt|add|context)[._]|(cross_attn|attn2)\.(to_)?[kv][._]", re.I
 )
-"""Modulation, which runs once for a row, and the prompt's layers. Only predictions use it."""
+"""Matches the layers that the picture's tokens do not pass through: modulation, and the prompt's.
+A wrong guess only makes a prediction worse."""
 _NO_PROJECTIONS = Projections()
 
 
@@ -69,7 +70,7 @@ class ModelSizes:
     aside_parameters: int = 0
     """Those of the `parameters` that the picture's tokens do not pass through."""
     attention_width: int = 0
-    """That of all heads together, where it is known."""
+    """The width of all heads together, or 0 where it is not known."""
     projections: Projections = _NO_PROJECTIONS
     """The layers that a worker can compute by heads."""
     matrices: int = 0
@@ -83,7 +84,7 @@ def width_of(shapes: Iterable[Sequence[int]]) -> int:
 
 
 def aside_parameters_of(shapes: Mapping[str, Sequence[int]]) -> int:
-    """By the keys of the blocks' weights. In Qwen-Image these are two thirds."""
+    """Counts the parameters that the picture's tokens pass by. In Qwen-Image that is two thirds."""
     return sum(math.prod(shape) for key, shape in shapes.items() if _ASIDE.search(key))
 
 
@@ -96,21 +97,25 @@ class TokenSplit(Enum):
 
 @dataclass(frozen=True)
 class Workload:
-    """Calls of one model that run side by side."""
+    """One call of a model, or several that run side by side.
 
-    rows: tuple[int, ...] = (1,)
-    """For each call, the number of parts into which its batch can be cut."""
+    A *piece* is the least of a batch that one replica can take. That is usually one row. It is
+    more where rows must stay together, as the frames of a Stable Video Diffusion clip do.
+    """
+
+    pieces: tuple[int, ...] = (1,)
+    """For each call, the number of pieces in its batch."""
     tokens: int = 1
-    batch: int = 1
-    """The rows in each such part."""
+    piece_rows: int = 1
     split: TokenSplit = TokenSplit.ANY
-    row_bytes: float = 0
-    """The activations of one part."""
+    piece_bytes: float = 0
+    """The activations of one piece, on one device."""
     merges_patches: bool = False
     """Whether some weight takes its LoRAs at each use, as an encoded one does."""
     may_trace: bool = False
     """Whether the blocks may be traced. A patch that runs on the workers rules that out."""
     is_compiled: bool = False
+    """Whether a compile node has the blocks traced in any case."""
     splits_batch: bool = False
     """Whether replicas share a batch as split tensors, since a patch may look at all of it.
     Then more than a block's input stays at full length, and nothing is split by heads."""
@@ -127,13 +132,13 @@ class Room:
     free: tuple[float, ...]
     """The bytes on each worker for the model's weights."""
     reserve: float = 0
-    """The bytes that have been set aside beyond that, and serve for activations."""
+    """The bytes that are kept free on each worker beyond that. Activations take these first."""
     ram: float = math.inf
     """The bytes for the blocks that all workers together offload."""
     wanted: float = 0
     """The bytes on each worker that the job's other components have yet to load."""
     others_peak: float = 0
-    """The most activations that one of those has, on each worker."""
+    """The most activations that one of those components has on a worker."""
 
     def beside(self, peaks: Sequence[float]) -> tuple[float, ...]:
         """What is left for the weights, where activations take `peaks`."""

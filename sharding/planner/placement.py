@@ -213,6 +213,6 @@ class Placement:
 
 @functools.cache
 def _bit_reversed(count: int) -> list[int]:
-    """The order in which blocks stop being whole, and in which they go to RAM. It spreads them
-    evenly, so that the others' compute hides their transfer, and one more moves no other."""
+    """The order in which blocks are sharded, and in which they go to RAM. It spreads them evenly,
+    so that the other blocks' compute hides their transfer. Taking one more never moves the rest."""
     return sorted(range(count), key=lambda index: f"{index:032b}"[::-1])

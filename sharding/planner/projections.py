@@ -18,7 +18,7 @@ _QUERY_NORM = re.compile(_ATTENTION + r"(norm_q|q_norm|norm\.query_norm)\.(weigh
 _AFTER_ATTENTION = re.compile(r"(attn|attention)1?\.(o|wo|out|out_proj|proj|to_out\.0)\.weight$")
 
 Shapes = Mapping[str, Sequence[int]]
-"""Those of the blocks' weights, by key."""
+"""The shapes of the blocks' weights, by key."""
 
 
 class Projection(NamedTuple):
@@ -30,22 +30,23 @@ class Projection(NamedTuple):
 
 
 class Projections(NamedTuple):
-    """A model's, as the planner counts them."""
+    """What the planner needs to know of all of a model's projections."""
 
     blocks: int = 0
     leading_parameters: int = 0
-    """Those of the first in each block, which computes while the hidden state travels."""
+    """The size of the blocks' first projections, which run while the hidden state travels."""
 
 
 def attention_width_of(shapes: Shapes) -> int:
-    """What attention's last layer takes. In MiniMax H3 it is a third more than the width."""
+    """The input width of attention's last layer. In MiniMax H3 it exceeds the model's width."""
     widths = Counter(shape[-1] for key, shape in shapes.items() if _AFTER_ATTENTION.search(key))
     return max(widths, key=widths.__getitem__, default=0)
 
 
 def find_projections(shapes: Shapes) -> dict[str, Projection]:
-    """By the layer's path. Wan's and LTX's are left out, since their norm spans all heads. So are
-    those with fewer heads for keys than for queries, which cost little to send as they are."""
+    """Returns the projections by their layers' paths. Wan's and LTX's are left out, since their
+    norm spans all heads. So are those with fewer heads for keys than for queries, which cost little
+    to send as they are."""
     width = attention_width_of(shapes)
     head_widths = {}
     by_module = defaultdict(list)

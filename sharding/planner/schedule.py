@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..layout import Degrees
 from ..layout.shares import Shares, head_chunk_count
-from .base import BaseSchedule
+from .decision import BaseSchedule
 from .inputs import ModelSizes, Workload
 
 WIDENING_TOKENS = 128
@@ -17,7 +17,8 @@ WIDENING_TOKENS = 128
 
 
 class ExchangeCost(NamedTuple):
-    """Among a replica's workers, counted in the operations that one could do meanwhile."""
+    """What an exchange among a replica's workers costs, in the operations that a worker could
+    compute in that time."""
 
     each: float = math.inf
     per_byte: float = math.inf
@@ -33,7 +34,8 @@ class LayerSplit(NamedTuple):
     """Which linear layers are split by their output features, and not by tokens."""
 
     sends_hidden_state: bool = False
-    """Whether Ulysses does, so that each worker projects its own heads of all tokens."""
+    """Whether Ulysses sends the hidden state in place of Q, K and V. Each worker then projects its
+    own heads of all tokens."""
     exchange: ExchangeCost = ExchangeCost()
 
 
@@ -44,7 +46,7 @@ _BY_TOKENS = LayerSplit()
 class Schedule(BaseSchedule):
     degrees: Degrees
     parts: tuple[int, ...]
-    """For each call, the number of replicas that share its rows."""
+    """For each call, the number of parts into which its batch is cut, one for each replica."""
     shares: Shares
     """Each worker's share of its replica's tokens."""
     layers: LayerSplit = _BY_TOKENS
@@ -65,15 +67,15 @@ class Schedule(BaseSchedule):
     def replica_size(self) -> int:
         return self.degrees.tokens
 
-    def most_rows(self, work: Workload) -> int:
-        """The rows of the busiest replica."""
-        pairs = zip(work.rows, self.parts, strict=True)
-        return max(math.ceil(rows / parts) for rows, parts in pairs)
+    def most_pieces(self, work: Workload) -> int:
+        """How many pieces of the batch the busiest replica takes."""
+        pairs = zip(work.pieces, self.parts, strict=True)
+        return max(math.ceil(pieces / parts) for pieces, parts in pairs)
 
     def sequence_bytes(self, sizes: ModelSizes, work: Workload) -> int:
         """The size of the busiest replica's queries, as they are sent."""
         width = sizes.attention_width or sizes.width
-        return self.most_rows(work) * work.batch * work.tokens * width * sizes.wire_itemsize
+        return self.most_pieces(work) * work.piece_rows * work.tokens * width * sizes.wire_itemsize
 
     def head_chunks(self, sizes: ModelSizes, work: Workload, heads: int) -> int:
         """In how many chunks attention exchanges a worker's `heads`."""

@@ -10,7 +10,7 @@ from enum import Enum
 
 from ..layout import Degrees, Layout, divisors
 from . import activations, costs, python_time
-from .base import BaseDecision
+from .decision import BaseDecision
 from .inputs import Link, Machine, ModelSizes, PythonCost, Room, TokenSplit, Workload
 from .placement import Placement
 from .schedule import LayerSplit, Schedule
@@ -18,12 +18,14 @@ from .schedule import LayerSplit, Schedule
 _TIE = 1.03
 """Predictions this close are a tie, which goes to the plainer layout."""
 _WORTH_MOVING = 1.05
+"""Weights that are loaded move only if that gains at least this factor."""
 _SPARE = 0.9
 """Whole blocks fill only this much of the room: the activations are an estimate."""
 _SHARE_STEPS = 16
+"""The fastest card's share of the tokens. The others get whole numbers in proportion."""
 
 _Obstacles = tuple[float, ...]
-"""What counts against a candidate before its speed does, the worst first. Less is better."""
+"""The faults of a candidate that outweigh its speed, with the worst first. Less is better."""
 
 
 class Unused(Enum):
@@ -42,7 +44,7 @@ class Decision(BaseDecision):
     seconds: float
     """The predicted time of the call."""
     speed_up: float = 1.0
-    """The prediction over the best device alone, which streams from RAM what does not fit."""
+    """How much faster it is than the best device alone, which streams what does not fit."""
     unused: Unused | None = None
     python_seconds: float = 0
     """The part of `seconds` for which a worker's Python is busy."""
@@ -112,9 +114,9 @@ def choose(
                 option = staying
         options.append(option)
 
-    best = min(_fastest(options, obstacles), key=lambda o: _awkwardness(o, sizes, work))
+    best = min(_fastest(options, obstacles), key=lambda o: _tie_breaker(o, sizes, work))
     if present and best.schedule.busy_workers == 1 and not best.schedule.has_lone_worker(present):
-        # All weights would go to another card, for the little that it has more room.
+        # Do not move all weights to another card only because that has a little more room.
         in_place = (o for o in options if o.schedule.has_lone_worker(present))
         close = (o for o in in_place if o.seconds <= _WORTH_MOVING * best.seconds)
         best = next((o for o in close if obstacles(o) == obstacles(best)), best)
@@ -147,7 +149,9 @@ def side_by_side_pays(
 ) -> bool:
     """Whether the calls of `work` end sooner at once than in turn, and fit no worse."""
     at_once = choose(machine, sizes, layout, work, room)
-    in_turn = [choose(machine, sizes, layout, replace(work, rows=(n,)), room) for n in work.rows]
+    in_turn = [
+        choose(machine, sizes, layout, replace(work, pieces=(n,)), room) for n in work.pieces
+    ]
     lacking = max(decision.lacking for decision in in_turn)
     seconds = sum(decision.seconds for decision in in_turn)
     return (at_once.lacking, at_once.seconds) <= (lacking, _TIE * seconds)
@@ -159,7 +163,7 @@ def most_replicas(layout: Layout) -> int:
 
 
 def _schedules(machine: Machine, layout: Layout, work: Workload) -> Iterator[Schedule]:
-    calls = len(work.rows)
+    calls = len(work.pieces)
     fastest = max(machine.speeds)
     shares = tuple(max(1, round(_SHARE_STEPS * speed / fastest)) for speed in machine.speeds)
     for degrees in _allowed_degrees(machine, layout, work):
@@ -167,11 +171,12 @@ def _schedules(machine: Machine, layout: Layout, work: Workload) -> Iterator[Sch
         fastest_first = sorted(
             range(degrees.replicas), key=lambda replica: -sum(shares[replica * size :][:size])
         )
-        parts = tuple(min(rows, degrees.replicas // calls) for rows in work.rows)
+        parts = tuple(min(pieces, degrees.replicas // calls) for pieces in work.pieces)
         if sum(parts) > 1 or size > 1:
             busy = tuple(fastest_first[: sum(parts)])
             yield Schedule(degrees, parts=parts, busy_replicas=busy, shares=shares)
-        # Any one device, for it may be the one with room. Given replicas take their rows.
+        # Try each device alone too, since only one may have room. But where the user has set
+        # `replicas`, a batch is always shared among them.
         if size == calls == 1 and (sum(parts) == 1 or not layout.replicas):
             for replica in fastest_first:
                 yield Schedule(degrees, parts=(1,), busy_replicas=(replica,), shares=shares)
@@ -222,7 +227,7 @@ def _sparing_python(
 def _allowed_degrees(machine: Machine, layout: Layout, work: Workload) -> list[Degrees]:
     if work.split is TokenSplit.NONE:
         return [Degrees(replicas=layout.workers, ring=1, ulysses=1)]
-    choices = [choice for choice in layout.choices() if choice.replicas >= len(work.rows)]
+    choices = [choice for choice in layout.choices() if choice.replicas >= len(work.pieces)]
     # Ulysses stays on one host where it can, since Ring copes better with a far link.
     return [c for c in choices if machine.workers_per_host % c.ulysses == 0] or choices
 
@@ -262,7 +267,8 @@ def _shared_placement(
     rooms: Sequence[float],
     spare: Sequence[float],
 ) -> Placement:
-    """Blocks stay whole only in the `spare` part of the rooms."""
+    """Places one copy of the weights across the workers. Blocks stay whole on every worker only as
+    far as they fit in the `spare` part of the rooms."""
     smallest = Placement(sizes.blocks, sizes.outside, layout.shard_size)
     if not layout.shard and layout.offload != "cpu":
         unsharded = smallest.with_whole(len(sizes.blocks))
@@ -297,7 +303,8 @@ def _may_stay(machine: Machine, present: Decision, best: Decision, settled: bool
 def _why_unused(
     machine: Machine, sizes: ModelSizes, work: Workload, best: Decision, wider: Sequence[Decision]
 ) -> Unused:
-    """`wider` are the options that fit as well, and keep more workers busy."""
+    """Finds out what would have to be free for one of the `wider` options to win. Those fit as
+    well as the `best` does, and keep more workers busy."""
     if not wider:
         return Unused.MEMORY
 
@@ -314,14 +321,14 @@ def _why_unused(
     return Unused.NO_GAIN
 
 
-def _awkwardness(option: Decision, sizes: ModelSizes, work: Workload) -> tuple[int, ...]:
-    """Breaks a tie. A wider split is of no use where the GPUs wait for Python. Otherwise rows are
-    plainer than tokens where they divide, and Ulysses is plainer than Ring where the heads do."""
+def _tie_breaker(option: Decision, sizes: ModelSizes, work: Workload) -> tuple[int, ...]:
+    """The least wins. A wider split is of no use where the GPUs wait for Python. Otherwise replicas
+    beat a token split if the batch divides evenly, and Ulysses beats Ring if the heads do."""
     schedule = option.schedule
     degrees = schedule.degrees
     waiting = degrees.tokens - 1 if option.waits_for_python else 0
     idle_replicas = degrees.replicas - len(schedule.busy_replicas)
-    uneven_rows = any(rows % parts for rows, parts in zip(work.rows, schedule.parts, strict=True))
+    uneven_rows = any(n % parts for n, parts in zip(work.pieces, schedule.parts, strict=True))
     uneven_heads = sizes.heads % degrees.ulysses > 0
     by_heads = schedule.layers.sends_hidden_state
     return (
@@ -337,7 +344,7 @@ def _awkwardness(option: Decision, sizes: ModelSizes, work: Workload) -> tuple[i
 
 def _one_device_seconds(machine: Machine, sizes: ModelSizes, work: Workload, room: Room) -> float:
     alone = Schedule(Degrees(1, 1, 1), parts=(1,), busy_replicas=(0,), shares=(1,))
-    calls = [replace(work, rows=(rows,)) for rows in work.rows]
+    calls = [replace(work, pieces=(n,)) for n in work.pieces]
     peak = max(activations.peak_bytes(sizes, call, alone)[0] for call in calls)
     rooms = room.beside([peak] * len(room.free))
     times = []

@@ -55,8 +55,8 @@ class HypotheticalMachine:
     ) -> tuple[Decision, str]:
         """Returns the planner's decision, and its reason."""
         layout = Layout(tuple(f"cuda:{index}" for index in range(len(self.gibibytes))))
-        row_bytes = _ACTIVATIONS * tokens * sizes.width * sizes.wire_itemsize
-        work = Workload(rows=(rows,), tokens=tokens, row_bytes=row_bytes, may_trace=may_trace)
+        piece_bytes = _ACTIVATIONS * tokens * sizes.width * sizes.wire_itemsize
+        work = Workload(pieces=(rows,), tokens=tokens, piece_bytes=piece_bytes, may_trace=may_trace)
         free = tuple(size * 2**30 - _RESERVE for size in self.gibibytes)
         decision = choose(self.machine, sizes, layout, work, Room(free, reserve=_RESERVE))
         return decision, explain(decision, self.machine, layout, work)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NewType, SupportsIndex, TypeVar
 
-from ..planner.base import BaseSchedule
+from ..planner.decision import BaseSchedule
 from ..planner.inputs import Link, Machine, PythonCost
 from .cancel import never
 from .loopback import Address

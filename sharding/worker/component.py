@@ -17,7 +17,7 @@ from ..layout import Layout
 from ..parallel.group import Group
 from ..parallel.mesh import Mesh
 from ..planner import search
-from ..planner.base import BaseDecision
+from ..planner.decision import BaseDecision
 from ..planner.explain import explain
 from ..protocol.messages import ComponentCall
 from ..weights.loader_call import LoaderCall
@@ -66,7 +66,7 @@ class Runner(ABC, Generic[Inputs, Outputs]):
         when it is called. Tensors in the inputs and outputs belong in a `Serialized`."""
 
     def kept(self, question: Any) -> list[Any]:
-        """Answers its own kind's question about what it has kept, between two calls."""
+        """Answers a question from ComfyUI's process, between two calls, about what it has kept."""
         return []
 
     def held(self) -> list[Any]:
@@ -92,9 +92,9 @@ class Component(ABC, Generic[Inputs, Outputs]):
     call: LoaderCall = field(default_factory=LoaderCall)
     """How stock's loader has built it in ComfyUI's process."""
     dynamic_vram: bool = False
-    """Whether stock's patcher uses it for this model."""
+    """Whether stock's patcher uses ComfyUI's dynamic VRAM for this model."""
     lazy_layers: bool = False
-    """Whether it is on for others, so that this model's linear layers keep the file's dtype."""
+    """Whether dynamic VRAM is on only for other models, so linear layers keep the file's dtype."""
 
     @property
     def files(self) -> tuple[ModelFile, ...]:

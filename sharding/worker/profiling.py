@@ -27,7 +27,7 @@ _WAKING_SECONDS = 0.1
 
 
 class CallMeter:
-    """Counts from its making. `stopwatch` is to enclose the call."""
+    """Measures one call's time and traffic. Make it first, and run the call in `stopwatch`."""
 
     def __init__(self, mesh: Mesh) -> None:
         self.stopwatch = Stopwatch(mesh.device)
@@ -118,7 +118,7 @@ def time_exchange(everyone: Group, neighbours: list[int], size: int, rounds: int
 
 
 def _link(everyone: Group, workers: int) -> Link:
-    """Within groups of that many. Messages grow until they take long enough to be timed."""
+    """Times the link within groups of that many workers. Messages grow until they can be timed."""
     neighbours = [rank for rank in everyone.others if rank // workers == everyone.rank // workers]
     latency = time_exchange(everyone, neighbours, 1)
     size = _FIRST_BYTES

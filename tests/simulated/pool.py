@@ -226,7 +226,7 @@ class SimulatedTransport(Transport):
             reserved = reserve(run, work, *more)
             self._call_name = _CALL_NAMES[run.weights.component.kind]
             # The other kinds run beside the diffusion model's weights.
-            beside = work.row_bytes + comfy.model_management.extra_reserved_memory()
+            beside = work.piece_bytes + comfy.model_management.extra_reserved_memory()
             held = (w.weight_bytes - w.offloaded_bytes for w in run.runtime.pool.workers)
             self._reservations["decode"] = [(size, beside) for size in held]
             self._reservations["encode"] = self._reservations["decode"]

@@ -214,7 +214,7 @@ def test_the_workers_decode_within_the_room_that_was_made(simulate, card, job, s
 
 def dividing_evenly(job, host):
     def peak_bytes(sizes, work, schedule):
-        return (work.row_bytes * schedule.most_rows(work) / schedule.degrees.tokens,) * len(
+        return (work.piece_bytes * schedule.most_pieces(work) / schedule.degrees.tokens,) * len(
             schedule.shares
         )
 

@@ -167,7 +167,7 @@ def test_over_a_slow_link_replicas_stream_copies_of_their_own_if_the_ram_holds_t
     ],
 )
 def test_the_reason_for_an_idle_card_is_the_true_one(machine, free, split, cause):
-    work = Workload((1,), VIDEO, split=split, row_bytes=4 * GIB)
+    work = Workload((1,), VIDEO, split=split, piece_bytes=4 * GIB)
     decision = decide(machine, WAN, work, free)
     reason = explain(decision, machine.machine, Layout(("cpu",) * 2), work)
     assert f"on 1 of 2 workers, since {cause}" in reason
@@ -185,7 +185,7 @@ def test_a_card_that_streams_is_not_given_up_for_one_with_a_little_more_room():
 
 
 def test_a_model_with_no_plan_is_held_to_comfyuis_estimate_and_not_to_our_count_of_tokens():
-    work = Workload((1,), tokens=1024 * 1024, split=TokenSplit.NONE, row_bytes=2 * GIB)
+    work = Workload((1,), tokens=1024 * 1024, split=TokenSplit.NONE, piece_bytes=2 * GIB)
     decision = decide(TWO, WAN, work, 20 * GIB)
     assert (decision.lacking, decision.placement.offloaded) == (0, set())
 
@@ -308,7 +308,7 @@ def test_the_hidden_state_is_sent_where_it_is_fewer_bytes_and_saves_time(
 ):
     h3 = ModelSizes((385_000_000,) * 50, 0, 19_250_000_000, 5376, 56, wire_itemsize)
     h3 = replace(h3, attention_width=7168, projections=Projections(50, 50 * 3 * 7168 * 5376))
-    work = Workload(rows=(1,), tokens=15_000)
+    work = Workload(tokens=15_000)
     decision = decide(machine, h3, work, ulysses=len(machine.gibibytes))
     assert decision.schedule.layers.sends_hidden_state == is_sent
 
@@ -320,7 +320,7 @@ def test_the_hidden_state_is_sent_where_it_is_fewer_bytes_and_saves_time(
 )
 def test_ulysses_staggers_where_that_hides_more_than_its_kernels_cost(link, degrees, staggers):
     wan = ModelSizes((351_000_000,) * 40, 0, 14_000_000_000, 5120, 40, 2)
-    work = Workload(rows=(1,), tokens=32_760)
+    work = Workload(tokens=32_760)
     decision = decide(HypotheticalMachine((32, 32), link=link), wan, work, **degrees)
     assert decision.schedule.staggers == staggers
 

@@ -78,7 +78,7 @@ def test_a_blocks_matrices_tell_how_many_operations_stock_launches_for_it(build)
         (FAST_CARDS, wan(5120, 40), PICTURE, {"ring": 4}, True),
         (FAST_CARDS, wan(5120, 40), VIDEO, {"ulysses": 4}, False),
         (FAST_CARDS, wan(5120, 40), replace(PICTURE, may_trace=False), {"ulysses": 4}, False),
-        (FAST_CARDS, wan(5120, 40), replace(PICTURE, rows=(4,)), {"replicas": 4}, False),
+        (FAST_CARDS, wan(5120, 40), replace(PICTURE, pieces=(4,)), {"replicas": 4}, False),
     ],
     ids=["deep", "shallow", "wide", "picture", "video", "patched", "replicas"],
 )

@@ -7,14 +7,13 @@ call of the network goes to the workers.
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import functools
 import itertools
 import logging
 import time
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import comfy.model_management
@@ -44,6 +43,7 @@ from .cache import shared_objects
 from .calls import CallWriter, constraints_of, method_call
 from .interleave import PendingCall, submit
 from .messages import PREFIX, ForwardInputs, ForwardOutputs, ModelCall
+from .planning import Planning
 from .preparation import Preparation
 from .slowdowns import Slowdowns
 from .state import RunState
@@ -53,8 +53,6 @@ log = logging.getLogger("shardweave")
 
 _BATCH_MARGIN = 1.5
 """The margin that stock's `calc_cond_batch` applies."""
-_TOKEN_COUNTS = range(64, 1 << 21, 64)
-"""The lengths of call that `_most_activations` considers."""
 
 
 @dataclass(frozen=True)
@@ -96,8 +94,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         self._workloads: dict[Hashable, Workload] = {}
         self._reported: object = None
         """All that the latest notices were made from."""
-        self._batch_bytes: dict[Workload, float] = {}
-        self._side_by_side_pays: dict[Workload, bool] = {}
+        self._planning = Planning(self.weights)
         self._compiled: list[torch.nn.Module] = []
 
     @functools.cached_property
@@ -147,7 +144,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         self.sync_weights()
         found = self.find()
         call = method_call(found.changes, name, arguments)
-        schedule = self.reserve_aside()
+        schedule = self._planning.on_one_worker()
         results = self._call_workers([call], schedule, PatchConstraints(), found.replaced)
         [output] = self._predictions(results, schedule)
         return output
@@ -199,11 +196,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
 
     def run_the_faster_way(self, pending: Sequence[PendingCall]) -> list[Tensor]:
         """Runs calls side by side, or else in turn, each split among all workers."""
-        work = self._workload(pending)
-        verdicts = self._side_by_side_pays
-        if work not in verdicts:
-            verdicts[work] = self.side_by_side_pays(work)
-        if verdicts[work]:
+        if self._planning.side_by_side_pays(self._workload(pending)):
             return self.run_side_by_side(pending)
         return [self.run_side_by_side([one])[0] for one in pending]
 
@@ -317,23 +310,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             path.startswith(PREFIX) for path in patcher.object_patches
         )
         work = batch_of_two(self.skeleton, self.model, may_gather=is_patched)
-        return _BATCH_MARGIN * self._most_activations(work)
-
-    def _most_activations(self, like: Workload) -> float:
-        """The most activations, by ComfyUI's estimate, for which the planner has room in a call
-        `like` this one, with any number of tokens."""
-        if like not in self._batch_bytes:
-            has_room_for = self.room_test()
-            bytes_per_token = like.row_bytes / like.tokens
-
-            def is_too_large(tokens: int) -> bool:
-                return not has_room_for(
-                    replace(like, tokens=tokens, row_bytes=bytes_per_token * tokens)
-                )
-
-            tokens = _TOKEN_COUNTS.step * bisect.bisect_left(_TOKEN_COUNTS, True, key=is_too_large)
-            self._batch_bytes[like] = sum(like.rows) * bytes_per_token * tokens
-        return self._batch_bytes[like]
+        return _BATCH_MARGIN * self._planning.most_activations(work)
 
     def compute_dtype(self) -> torch.dtype:
         dtype: torch.dtype = self.model.get_dtype_inference()

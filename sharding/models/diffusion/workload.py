@@ -29,33 +29,33 @@ def workload_of(
     constraints: PatchConstraints,
     may_gather: bool,
 ) -> Workload:
-    """`model` is stock's own, whose estimate of memory nodes may have changed."""
-    rows = tuple(map(_most_parts, calls))
-    if constraints.needs_all_rows and len(calls) > 1:  # only a lone call runs as one program
-        rows = (1,) * len(calls)
-    pairs = list(zip(calls, rows, strict=True))
+    """`model` is the patcher's own, since a node may have changed its estimate of memory."""
+    pieces = tuple(map(_pieces, calls))
+    if constraints.needs_all_rows and len(calls) > 1:  # replicas can split only one call's batch
+        pieces = (1,) * len(calls)
+    pairs = list(zip(calls, pieces, strict=True))
     return Workload(
-        rows=rows,
+        pieces=pieces,
         tokens=max(_tokens(skeleton, call) for call in calls),
-        batch=max(_batch_size(call) // parts for call, parts in pairs),
+        piece_rows=max(_batch_size(call) // count for call, count in pairs),
         may_trace=not constraints.on_workers,
         is_compiled=any(call.compile is not None for call in calls),
-        splits_batch=bool(constraints.needs_all_rows) and max(rows) > 1,
+        splits_batch=bool(constraints.needs_all_rows) and max(pieces) > 1,
         split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
-        row_bytes=max(_activation_bytes(model, call) / parts for call, parts in pairs),
+        piece_bytes=max(_activation_bytes(model, call) / count for call, count in pairs),
         may_gather=may_gather,
         counts_tokens=skeleton.plan is not None,
     )
 
 
 def batch_of_two(skeleton: Skeleton, model: Any, may_gather: bool) -> Workload:
-    """A prompt and a negative prompt, of some size."""
+    """The workload of a prompt and a negative prompt. Callers scale its arbitrary size."""
     side = 256
     return Workload(
-        rows=(2,),
+        pieces=(2,),
         tokens=side**2 // _patch_area(skeleton),
         split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
-        row_bytes=float(model.memory_required([1, 1, side, side])),
+        piece_bytes=float(model.memory_required([1, 1, side, side])),
         may_gather=may_gather,
         counts_tokens=skeleton.plan is not None,
     )
@@ -64,9 +64,9 @@ def batch_of_two(skeleton: Skeleton, model: Any, may_gather: bool) -> Workload:
 def split_rows(call: ModelCall, parts: int) -> list[ModelCall]:
     if parts == 1:
         return [call]
-    most_parts = _most_parts(call)
-    size = _batch_size(call) // most_parts
-    ranges = divide_evenly(most_parts, parts)
+    pieces = _pieces(call)
+    size = _batch_size(call) // pieces
+    ranges = divide_evenly(pieces, parts)
     return [_take_rows(call, range(own.start * size, own.stop * size)) for own in ranges]
 
 
@@ -75,9 +75,10 @@ def join_rows(outputs: Sequence[Any]) -> Any:
     return outputs[0] if len(outputs) == 1 else tree_map(lambda *parts: torch.cat(parts), *outputs)
 
 
-def _most_parts(call: ModelCall) -> int:
-    """Into how many parts the batch can be cut: 1 if some argument does not plainly follow or
-    ignore it. Stable Video Diffusion has a row for each frame, and keeps a clip's together."""
+def _pieces(call: ModelCall) -> int:
+    """Into how many pieces the batch can be cut. It stays in one unless every tensor has a row for
+    each of the batch's, or a single row for all. Stable Video Diffusion has a row for each frame,
+    and a clip's frames stay together."""
     rows = _batch_size(call)
     frames = int(call.arguments.get("num_video_frames") or 1)
     is_plain = all(len(tensor) in (1, rows) for tensor in _tensors(call))
@@ -140,6 +141,6 @@ def _activation_bytes(model: Any, call: ModelCall) -> float:
     """ComfyUI's own estimate, with the inputs that it counts, such as references."""
     shapes = {name: _shapes(call.arguments.get(name)) for name in model.memory_usage_factor_conds}
     latent, *others = tracks = _tracks(call)
-    if others:  # it is made for a video and its sound as the sampler packs them
+    if others:  # the estimate expects a video and its sound packed as the sampler packs them
         latent = (latent[0], 1, sum(math.prod(track[1:]) for track in tracks))
     return float(model.memory_required(latent, shapes))

@@ -19,7 +19,7 @@ from ...checkpoint.header import refuse
 from ...layout import Layout
 from ...monkeypatch.comfyui import building_text_encoders_as
 from ...parallel.pipeline import shared
-from ...planner.base import BaseDecision
+from ...planner.decision import BaseDecision
 from ...planner.search import Problem
 from ...protocol import rejections
 from ...protocol.messages import Dtypes, Serialized

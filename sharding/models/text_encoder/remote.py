@@ -104,7 +104,7 @@ class EncodingRun(BorrowedRun[Serialized[EncoderCall], _Result]):
             needed += sizes.largest_layer * sizes.compute_itemsize
         if stocks_estimate := getattr(self.network, "memory_estimation_function", None):
             needed = max(needed, stocks_estimate(tokens, device=self.device))
-        return Workload(tokens=count, row_bytes=needed)
+        return Workload(tokens=count, piece_bytes=needed)
 
     def _report_streaming(self) -> None:
         placement = self.weights.placement

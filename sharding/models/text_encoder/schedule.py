@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from ...planner.base import BaseDecision, BaseSchedule
+from ...planner.decision import BaseDecision, BaseSchedule
 from ...planner.inputs import ModelSizes, Room
 from ...planner.placement import BlockPlacement, Placement
 from ...planner.search import Problem
@@ -71,7 +71,7 @@ class PipelinePlacement(Placement):
 def choose_pipeline(problem: Problem) -> BaseDecision:
     """Every worker needs room for the activations, since each one runs some of the blocks."""
     workers = problem.layout.workers
-    rooms = problem.room.beside([problem.work.row_bytes] * workers)
+    rooms = problem.room.beside([problem.work.piece_bytes] * workers)
     placement = _place(problem.sizes, rooms, problem.room, problem.layout.offload, problem.present)
     return BaseDecision(PipelineSchedule(stages=workers), placement, placement.shortfall(rooms))
 

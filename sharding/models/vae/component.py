@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ...checkpoint.families import family_of
 from ...checkpoint.header import refuse
 from ...layout import Layout
-from ...planner.base import BaseDecision
+from ...planner.decision import BaseDecision
 from ...planner.search import Problem
 from ...protocol.messages import Dtypes
 from ...weights.mapped import MappedFile

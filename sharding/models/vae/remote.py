@@ -19,7 +19,7 @@ from ...host.requests import OutOfMemory
 from ...layout import Layout
 from ...layout.shares import divide
 from ...monkeypatch import StandIn, on_instance
-from ...planner.base import BaseSchedule
+from ...planner.decision import BaseSchedule
 from . import tiles
 from .messages import VAECall, VAEResult, Way
 from .own_tiles import has_own_tiles
@@ -153,7 +153,7 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
 
     def _compute_tiles(self, method: str, inputs: list[Tensor], growth: float) -> list[Tensor]:
         estimate = max(self.estimate(method, tile) for tile in inputs)
-        work = VAEWorkload(way=Way.APART, row_bytes=estimate)
+        work = VAEWorkload(way=Way.APART, piece_bytes=estimate)
         computed: dict[int, Tensor] = {}
         bar = comfy.utils.ProgressBar(len(inputs))
         with self.running(work) as schedule:
@@ -220,7 +220,7 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
         return ""
 
     def _in_own_tiles(self, method: str, whole: Tensor, arguments: Any) -> Any:
-        work = VAEWorkload(way=Way.OWN_TILES, row_bytes=self.estimate(method, whole))
+        work = VAEWorkload(way=Way.OWN_TILES, piece_bytes=self.estimate(method, whole))
         with self.running(work) as schedule:
             pieces = [[whole]] * self.layout.workers
             return self.compute(schedule, method, Way.OWN_TILES, pieces, arguments)[0][0]
@@ -228,7 +228,7 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
     def _on_one_worker(self, method: str, whole: Tensor, arguments: Any) -> Any:
         workers = self.layout.workers
         estimate = self.estimate(method, whole)
-        work = VAEWorkload(way=Way.APART, has_one_piece=True, row_bytes=estimate)
+        work = VAEWorkload(way=Way.APART, has_one_piece=True, piece_bytes=estimate)
         with self.running(work) as schedule:
             pieces = [[whole] if worker == 0 else [] for worker in range(workers)]
             return self.compute(schedule, method, Way.APART, pieces, arguments)[0][0]
@@ -240,7 +240,7 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
         if whole.shape[-2] % scale or whole.shape[-2] < FEWEST_ROWS * workers * scale:
             return None
         height = whole.shape[-2] // scale
-        work = VAEWorkload(way=Way.STRIPS, row_bytes=self.estimate(method, whole) / workers)
+        work = VAEWorkload(way=Way.STRIPS, piece_bytes=self.estimate(method, whole) / workers)
         with self.running(work) as schedule:
             fastest = max(self.speeds)
             rows = divide(height, [round(_SHARE_STEPS * speed / fastest) for speed in self.speeds])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...planner.base import BaseDecision, BaseSchedule
+from ...planner.decision import BaseDecision, BaseSchedule
 from ...planner.inputs import Workload
 from ...planner.placement import Placement
 from ...planner.search import Problem
@@ -27,7 +27,7 @@ class VAESchedule(BaseSchedule):
 
 @dataclass(frozen=True, kw_only=True)
 class VAEWorkload(Workload):
-    """`row_bytes` is what each busy worker needs for its activations."""
+    """`piece_bytes` is what each busy worker needs for its activations."""
 
     way: Way
     has_one_piece: bool = False
@@ -42,6 +42,6 @@ def choose_for_vae(problem: Problem) -> BaseDecision:
     workers = problem.layout.workers
     busy = workers if work.way is Way.APART and not work.has_one_piece else 1
     schedule = VAESchedule(work.way, workers, busy_replicas=tuple(range(busy)))
-    peaks = [work.row_bytes if w < schedule.busy_workers else 0 for w in range(workers)]
+    peaks = [work.piece_bytes if w < schedule.busy_workers else 0 for w in range(workers)]
     placement = Placement((), problem.sizes.outside, shard=1)
     return BaseDecision(schedule, placement, placement.shortfall(problem.room.beside(peaks)))

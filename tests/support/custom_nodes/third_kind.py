@@ -100,7 +100,7 @@ class ThirdKindEncode:
         prompts = torch.arange(18).view(2, 1, 9)
         patcher = stock_patcher(encoder.component.file.path, strength)
         marker = endless and str(Path(folder_paths.base_path, "running"))
-        work = Workload(rows=(1, 1), tokens=9, split=TokenSplit.NONE)
+        work = Workload(pieces=(1, 1), tokens=9, split=TokenSplit.NONE)
         run = Run(encoder)
         try:
             encoder.open()

@@ -1,0 +1,70 @@
+"""What a sampling run asks the planner, beside the schedule of each step."""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import replace
+
+from ...host.weight_manager import GUESSED_WORK, WeightManager
+from ...layout import Degrees
+from ...planner import search
+from ...planner.inputs import Workload
+from ...planner.schedule import Schedule
+from .messages import ForwardInputs, ForwardOutputs
+
+_TOKEN_COUNTS = range(64, 1 << 21, 64)
+"""The lengths of call that `most_activations` considers."""
+
+
+class Planning:
+    """It keeps its answers for one run. They count on the room that idle models would give up."""
+
+    def __init__(self, weights: WeightManager[ForwardInputs, ForwardOutputs]) -> None:
+        self._weights = weights
+        self._most_activations: dict[Workload, float] = {}
+        self._side_by_side_pays: dict[Workload, bool] = {}
+
+    def on_one_worker(self) -> Schedule:
+        """Schedules a small call, such as one that prepares a prompt. It moves no weights, since
+        the run's first step is to decide where they rest."""
+        weights = self._weights
+        weights.store_postponed(GUESSED_WORK)
+        workers = weights.layout.workers
+        holders = (w for w in range(workers) if weights.placement.holds_all(w, workers))
+        return Schedule(
+            degrees=Degrees(replicas=workers, ring=1, ulysses=1),
+            parts=(1,),
+            busy_replicas=(next(holders, 0),),
+            shares=(1,) * workers,
+        )
+
+    def side_by_side_pays(self, work: Workload) -> bool:
+        """Whether the calls of `work` end sooner at once than in turn."""
+        if work not in self._side_by_side_pays:
+            weights = self._weights
+            self._side_by_side_pays[work] = search.side_by_side_pays(
+                weights.runtime.pool.machine,
+                weights.sizes,
+                weights.layout,
+                replace(work, merges_patches=weights.merges_patches),
+                weights.room_without_idle(),
+            )
+        return self._side_by_side_pays[work]
+
+    def most_activations(self, like: Workload) -> float:
+        """The most activations, by ComfyUI's estimate, for which there is room in a call `like`
+        this one, with any number of tokens."""
+        if like not in self._most_activations:
+            weights = self._weights
+            machine = weights.runtime.pool.machine
+            room = weights.room_without_idle()
+            merging = replace(like, merges_patches=weights.merges_patches)
+            bytes_per_token = like.piece_bytes / like.tokens
+
+            def is_too_large(tokens: int) -> bool:
+                work = replace(merging, tokens=tokens, piece_bytes=bytes_per_token * tokens)
+                return not search.fits(machine, weights.sizes, weights.layout, work, room)
+
+            tokens = _TOKEN_COUNTS.step * bisect.bisect_left(_TOKEN_COUNTS, True, key=is_too_large)
+            self._most_activations[like] = sum(like.pieces) * bytes_per_token * tokens
+        return self._most_activations[like]
