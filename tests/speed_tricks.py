@@ -98,7 +98,7 @@ PROMPT_EMBEDDERS = re.compile(r"^(text_embedding\.\d|txt_in)\.weight")
 def split_seconds(machine, sizes, tokens, hidden_state=True, staggering=True):
     """Those of the fastest split of one call's tokens that uses only the tricks allowed."""
     workers = len(machine.speeds)
-    work = Workload(rows=(1,), tokens=tokens)
+    work = Workload(tokens=tokens)
     whole = Placement(sizes.blocks, sizes.outside, shard=1)
     options = []
     for degrees in (each for each in all_degrees(workers) if each.replicas == 1):
