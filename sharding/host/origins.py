@@ -14,7 +14,7 @@ from comfy_execution.graph_utils import is_link
 from comfy_execution.utils import get_executing_context
 
 from ..changes.serialize import describe, opaque_objects, uncompiled
-from ..split.call import Code
+from ..split.running_patch import Code
 from .job import running_job
 
 _TABLES = (

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import FunctionType
 from typing import Any
 
 import comfy.cli_args
 import comfy.ldm.lightricks.vae.causal_video_autoencoder as ltx_vae
+import comfy.ldm.modules.attention
 import comfy.lora
 import comfy.memory_management
 import comfy.model_base
@@ -281,3 +283,44 @@ def chunking_ltx_vae_by(size: int) -> Patch:
     """LTX's VAE cuts time into chunks of so many bytes, which it takes from the card's size. All
     workers must cut at the same frames."""
     return overridden(ltx_vae, get_max_chunk_size=lambda _: size)
+
+
+def attention_functions() -> list[tuple[dict[str, Any], str, Any]]:
+    """Each of ComfyUI's attention functions, with each file that has imported it and its name."""
+    wrapper = comfy.ldm.modules.attention.wrap_attn(print).__code__
+    files = (vars(m) for name, m in list(sys.modules.items()) if name.startswith("comfy."))
+    return [
+        (variables, name, value)
+        for variables in files
+        for name, value in variables.items()
+        if type(value) is FunctionType and value.__code__ is wrapper
+    ]
+
+
+@contextmanager
+def replacing_attention(
+    places: Sequence[tuple[dict[str, Any], str, Any]], stand_ins: Mapping[Any, Any]
+) -> Iterator[None]:
+    """Attention must reach the exchange. ComfyUI's own hook, `optimized_attention_override`, would
+    not do: some models pass it no options, and setting it turns off the kernel that a file names."""
+    for variables, name, function in places:
+        variables[name] = stand_ins[function]
+    try:
+        yield
+    finally:
+        for variables, name, function in places:
+            variables[name] = function
+
+
+@contextmanager
+def replacing_linear_forwards(stand_ins: Mapping[type, Any]) -> Iterator[None]:
+    """A linear layer must get a worker's own tokens as an ordinary tensor, since its kernels may
+    take pointers. A hook would miss a model or a patch that calls the layer's `forward`."""
+    before = {kind: vars(kind)["forward"] for kind in stand_ins}
+    for kind, stand_in in stand_ins.items():
+        kind.forward = stand_in  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        for kind, forward in before.items():
+            kind.forward = forward  # type: ignore[attr-defined]

@@ -67,12 +67,12 @@ class Paths:
         finally:
             self.are_compared = False
 
-    def note(self, step: object, in_all_replicas: bool = False) -> None:
-        """Adds a step to the path. Its `repr` must be the same in every process."""
+    def note(self, *numbers: int, in_all_replicas: bool = False) -> None:
+        """Adds a step to the path. Python hashes integers alike in every process."""
         if in_all_replicas:
-            self._of_program = _checksum(step, self._of_program)
+            self._of_program = hash((self._of_program, numbers)) % _WORD
         else:
-            self._of_replica = _checksum(step, self._of_replica)
+            self._of_replica = hash((self._of_replica, numbers)) % _WORD
 
     def state_to_all(self, step: object) -> None:
         if self.are_compared:

@@ -1,9 +1,7 @@
 """Meets a model at its calls of ComfyUI's attention functions.
 
-They are replaced in the files that import them, for the length of a call. ComfyUI's own hook, the
-`optimized_attention_override`, would not do: some models pass it no options, and setting it turns
-off the kernel that a file names. So the original function runs beneath the exchange, and chooses
-between the file's kernel and its own as it does on one device.
+They are replaced for the length of a call. The original function runs beneath the exchange, and
+chooses between the file's kernel and its own as it does on one device.
 
 A patch's override runs above the exchange, on split tensors, and so sees all rows, heads and
 tokens. The kernel that it calls arrives here again, or at `libraries`.
@@ -13,29 +11,29 @@ from __future__ import annotations
 
 import functools
 import logging
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from types import FunctionType
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import comfy.ldm.modules.attention
 import comfy.ops
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..checkpoint.dtypes import dtype_name
+from ..monkeypatch import comfyui, dynamo, on_instance
 from ..parallel.sequence.attention import Kernel, Plain
 from ..parallel.sequence.kernels import partial_kernel
 from ..parallel.sequence.ring import Partial
-from .call import SplitCall
-from .forms import in_form_of, merge_heads, name_arguments, split_heads
+from . import graph_nodes
+from .cached import CachingContext
+from .call import EVERY_LEVEL, Level
+from .forms import OPTIONS, OVERRIDE, in_form_of, merge_heads, name_arguments, split_heads, taken
 from .rules.exchanges import attend
-from .tensor import SplitTensor, is_split
+from .tensor import SplitTensor, is_split, is_split_by
 from .xfuser import XfuserKernel
 
-OPTIONS = "transformer_options"
-OVERRIDE = "optimized_attention_override"
 _PAST_OVERRIDE = "_inside_attn_wrapper"
 """The argument by which ComfyUI marks a call that an override has made."""
 
@@ -50,16 +48,15 @@ _PLAIN_OPTIONS = {
 }  # fmt: skip
 """Any other option might depend on a query's position, as a window does."""
 
-_WRAPPER = comfy.ldm.modules.attention.wrap_attn(print).__code__
-"""The code that all of ComfyUI's attention functions share."""
+_VALUES = (type(None), bool, int, float, str, torch.dtype)
 _HEAD_WIDTH = 128
 
 
-def _innermost() -> tuple[Any, Any]:
+def innermost_kernels() -> tuple[Any, Any]:
     return comfy.ops.scaled_dot_product_attention, torch.nn.functional.scaled_dot_product_attention
 
 
-_STOCKS_INNERMOST = _innermost()
+_STOCKS_INNERMOST = innermost_kernels()
 
 
 class AttentionCall:
@@ -71,7 +68,9 @@ class AttentionCall:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         xfuser: XfuserKernel | None,
+        context: CachingContext | None = None,
     ) -> None:
+        self._context = context
         self._function = function
         self._xfuser = xfuser
         # From 0.31 on they may come in containers, so that a kernel can free them.
@@ -81,26 +80,52 @@ class AttentionCall:
         patch = (self.options.get(OPTIONS) or {}).get(OVERRIDE)
         preferred = getattr(self.options.get("preferred_attention"), "function", None)
         # torch's kernel may stand in for ComfyUI's only while no node has replaced what that calls.
-        is_replaced = _innermost() != _STOCKS_INNERMOST
-        self.needs_order = bool(patch or preferred or is_replaced) or any(
-            value is not None and value is not False
-            for name, value in self.options.items()
-            if name not in _PLAIN_OPTIONS
-        )
+        is_replaced = innermost_kernels() != _STOCKS_INNERMOST
+        self.needs_order = bool(patch or preferred or is_replaced)
         """Whether the kernel must see every query, in its place."""
+        for name in self.options.keys() - _PLAIN_OPTIONS:
+            self.needs_order |= self.options[name] is not None and self.options[name] is not False
         if xfuser:
             override = functools.partial(_beneath, patch, xfuser)
             self.options[OPTIONS] = {**(self.options.get(OPTIONS) or {}), OVERRIDE: override}
 
-    def peek(self) -> list[Tensor]:
-        return [held if isinstance(held, Tensor) else held.peek() for held in self._held]
+    def run(self, quantizes: bool) -> Any:
+        """Gives what ComfyUI's function would. `quantizes` is whether the model rounds activations
+        to a narrow format."""
+        context = self._context
+        given = [held if isinstance(held, Tensor) else held.peek() for held in self._held]
+        if context is None or SplitTensor not in map(type, (*given, self.mask)):
+            return self._run_kernel(*self._held, self._heads, mask=self.mask, **self.options)
+        tensors = [
+            held if held is peeked else held.take()
+            for held, peeked in zip(self._held, given, strict=True)
+        ]
+        self._held = ()
+        if torch._C._is_any_autocast_enabled():  # which a record would not know of
+            return self._by_rules(tensors, quantizes)
+        key = [self._function, self._heads, self.needs_order, *self.options]
+        values: list[Any] = [*tensors, self.mask]
+        others: list[Any] = []
+        for option in self.options.values():
+            is_value = type(option) in _VALUES or isinstance(option, Tensor)
+            key += (is_value,)
+            (values if is_value else others).append(option)
+        return context.run(key, values, others, self._by_rules, tensors, quantizes)
 
-    def take(self) -> list[Tensor]:
-        """The queries, keys and values, as [batch, heads, tokens, width]."""
-        return list(split_heads(list(map(_taken, self._held)), self._heads, self.options))
+    def _by_rules(self, tensors: Sequence[Tensor], quantizes: bool) -> Tensor:
+        assert self._context
+        q, k, v = split_heads(tensors, self._heads, self.options)
+        own = q.local if is_split_by(Level.ROWS, q) else q
+        tokens = self._context.by_level.get(Level.TOKENS)
+        merges = tokens and (tokens.groups.ring.size > 1 or not is_split(own))
+        partial = self._partial(q, quantizes) if merges else None
+        output = attend(q, k, v, self.mask, self.kernel, partial, self.needs_order)
+        return in_form_of(output, self.options)
 
-    def as_it_came(self) -> Any:
-        return self._function(*self._held, self._heads, mask=self.mask, **self.options)
+    def _run_kernel(self, *args: Any, **kwargs: Any) -> Any:
+        if self._context is None:
+            return self._function(*args, **kwargs)
+        return self._context.call_alone(self._function, *args, **kwargs)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         options = dict(self.options)
@@ -109,7 +134,7 @@ class AttentionCall:
             options.pop("enable_gqa", None)
         # In the form that the model chose, since an override may rely on it.
         tensors = (q, k, v) if options.get("skip_reshape") else map(merge_heads, (q, k, v))
-        output: Tensor = self._function(*tensors, heads, mask=mask, **options)
+        output: Tensor = self._run_kernel(*tensors, heads, mask=mask, **options)
         return output if options.get("skip_output_reshape") else split_heads([output], heads, {})[0]
 
     @property
@@ -117,12 +142,8 @@ class AttentionCall:
         is_plain = self._function.__name__ in _PLAIN_KERNELS
         return Plain(self) if is_plain and not (self.needs_order or self._xfuser) else self
 
-    def in_models_form(self, output: Tensor) -> Tensor:
-        return in_form_of(output, self.options)
-
-    def partial(self, q: Tensor, quantizes: bool) -> Partial | None:
-        """The kernel by which parts of the keys may be merged. With None, they are gathered.
-        `quantizes` is whether the model rounds activations to a narrow format."""
+    def _partial(self, q: Tensor, quantizes: bool) -> Partial | None:
+        """The kernel by which parts of the keys may be merged. With None, they are gathered."""
         if self.needs_order:
             return None
         if self._xfuser:
@@ -134,108 +155,89 @@ class AttentionCall:
         if kernel is None:
             _say_ring_gathers(q.device.type, q.dtype)
             return None
-        return lambda q, k, v: kernel(q, k, v, self.options.get("scale"))
-
-
-Route = Callable[[AttentionCall], Any]
-"""Computes one call, and gives what ComfyUI's function would."""
-
-
-def attend_split(call: AttentionCall, running: Sequence[SplitCall], quantizes: bool) -> Any:
-    """Computes a call whose tensors may be split, by rows or by tokens."""
-    if not any(type(tensor) is SplitTensor for tensor in (*call.peek(), call.mask)):
-        with ExitStack() as stack:
-            for each in running:
-                stack.enter_context(each.computing_alone())
-            return call.as_it_came()
-    q, k, v = call.take()
-    own = q.local if is_split(q) and q.source.call.splits_rows else q
-    tokens = next((each for each in running if not each.splits_rows), None)
-    merges = tokens and (tokens.groups.ring.size > 1 or not is_split(own))
-    partial = call.partial(q, quantizes) if merges else None
-    return call.in_models_form(attend(q, k, v, call.mask, call.kernel, partial, call.needs_order))
+        assert self._context
+        run = functools.partial(self._context.call_alone, kernel)
+        return lambda q, k, v: run(q, k, v, self.options.get("scale"))
 
 
 class AttentionInterceptor:
-    def __init__(self) -> None:
+    def __init__(self, quantizes: bool) -> None:
         """Make it after the model, whose files must have been imported."""
-        self._route: Route | None = None
+        self.is_traced = False
+        """Whether our back end takes the graphs that Dynamo makes."""
+        self._quantizes = quantizes
+        self._is_routing = False
+        self._context: CachingContext | None = None
         self._xfuser: XfuserKernel | None = None
-        self._is_attending = False
-        files = (vars(m) for name, m in list(sys.modules.items()) if name.startswith("comfy."))
-        self._places = [
-            (namespace, name, value)
-            for namespace in files
-            for name, value in namespace.items()
-            if type(value) is FunctionType and value.__code__ is _WRAPPER
-        ]
-        # They stay the same for all calls, or compiled blocks would see a change.
-        self._stand_ins = {function: self._stand_in(function) for *_, function in self._places}
+        self._places = comfyui.attention_functions()
+        self._functions = list(dict.fromkeys(function for *_, function in self._places))
+        # They stay the same for all calls, or a trace's guards would see a change.
+        self._stand_ins = {function: self._stand_in(function) for function in self._functions}
+
+    def in_place(self) -> AbstractContextManager[object]:
+        """A patch that is unpickled inside finds the stand-ins in its imports."""
+        return comfyui.replacing_attention(self._places, self._stand_ins)
 
     @contextmanager
     def routing(
-        self,
-        route: Route | None,
-        xfuser: XfuserKernel | None = None,
+        self, context: CachingContext | None, xfuser: XfuserKernel | None = None
     ) -> Iterator[None]:
-        """A patch that is unpickled inside, with no `route`, finds the stand-ins in its imports."""
-        self._route = route
-        self._xfuser = xfuser
-        for namespace, name, function in self._places:
-            namespace[name] = self._stand_ins[function]
-        try:
+        with self.in_place(), on_instance(self, _is_routing=True, _context=context, _xfuser=xfuser):
             yield
+
+    def attend(self, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Computes a call of the function with that number."""
+        call = AttentionCall(self._functions[number], args, kwargs, self._xfuser, self._context)
+        self._is_routing = False  # a kernel may call another of ComfyUI's
+        try:
+            return call.run(self._quantizes)
         finally:
-            self._route = None
-            for namespace, name, function in self._places:
-                namespace[name] = function
+            self._is_routing = True
 
     def _stand_in(self, function: Any) -> Any:
-        def intercept(*args: Any, **kwargs: Any) -> Any:
+        number = self._functions.index(function)
+        code = function.__wrapped__.__code__
+        reads_options = OPTIONS in (*code.co_consts, *code.co_varnames)
+
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                if self.is_traced and not reads_options and graph_nodes.can_attend(args, kwargs):
+                    return graph_nodes.attend(number, args, kwargs)
+                return untraced(*args, **kwargs)
             if not self._takes(args):
                 return function(*args, **kwargs)
             if _PAST_OVERRIDE in kwargs:
                 return kernel(*args, **kwargs)
             if OVERRIDE in (kwargs.get(OPTIONS) or {}):
                 # Given containers, ComfyUI would go round the override, straight to a kernel.
-                return with_override(*map(_taken, args[:3]), *args[3:], **kwargs)
-            return self._routed(function, args, kwargs)
+                return with_override(*map(taken, args[:3]), *args[3:], **kwargs)
+            return self.attend(number, args, kwargs)
 
         @functools.wraps(function.__wrapped__)
         def kernel(*args: Any, **kwargs: Any) -> Any:
             if not self._takes(args):
                 return function.__wrapped__(*args, **kwargs)
-            options = {k: v for k, v in (kwargs.get(OPTIONS) or {}).items() if k != OVERRIDE}
+            options = dict(kwargs.get(OPTIONS) or {})
+            options.pop(OVERRIDE, None)
             kwargs.pop(_PAST_OVERRIDE, None)
-            return self._routed(function, args, {**kwargs, OPTIONS: options})
+            return self.attend(number, args, {**kwargs, OPTIONS: options})
 
         with_override = comfy.ldm.modules.attention.wrap_attn(kernel)
-        stand_in = torch.compiler.disable(intercept)
+        untraced = torch.compiler.disable(stand_in)
+        dynamo.never_start_at(stand_in, kernel)
         stand_in.__name__ = function.__name__
-        stand_in.__wrapped__ = kernel  # by which a patch gets at a kernel, around any override
+        vars(stand_in)["__wrapped__"] = kernel  # by which a patch gets round any override
         return stand_in
 
     def _takes(self, args: tuple[Any, ...]) -> bool:
-        return self._route is not None and not self._is_attending and len(args) >= 3
-
-    def _routed(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        assert self._route
-        self._is_attending = True
-        try:
-            return self._route(AttentionCall(function, args, kwargs, self._xfuser))
-        finally:
-            self._is_attending = False
+        is_in_kernel = self._context is not None and self._context.alone == EVERY_LEVEL
+        return self._is_routing and not is_in_kernel and len(args) >= 3
 
 
 def try_kernels(device: torch.device) -> None:
     """Finds the kernel by which Ring merges at start-up, since a trial waits for the device. Other
     head widths than FLUX's and Wan's are tried on first use."""
     partial_kernel(device, torch.float32, _HEAD_WIDTH)
-
-
-def _taken(held: Any) -> Tensor:
-    tensor: Tensor = held if isinstance(held, Tensor) else held.take()
-    return tensor
 
 
 def _beneath(patch: Any, xfuser: XfuserKernel, stock: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,52 +1,40 @@
-"""One call whose tokens are split. It makes the split tensors, and notes each gather."""
+"""The state of one call whose tensors are split, and what its workers keep from call to call."""
 
 from __future__ import annotations
 
 import contextlib
+import enum
+import sys
 import weakref
 import zlib
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from types import CodeType
 from typing import Any, NamedTuple, TypeVar
-
-import torch
-from torch import Tensor
 
 from ..errors import PatchError
 from ..parallel.group import Group
 from ..parallel.mesh import TokenGroups
 from ..parallel.sequence.partition import Partition
-from ..protocol import rejections
-from .rules import operations, ownership, trials
-from .tensor import Order, Source, SplitTensor, in_order, is_split, order_of
+from .records.recorder import Recorder
+from .rules import ownership
+from .running_patch import Code, FindPatch, no_patch
 
 T = TypeVar("T")
 
-_MOST_RULES = 4096
-_SAMPLED_VALUES = 8
-_UNLIKE_CARDS = 0.02
-"""How far apart their rounding may take the size of a few values."""
+MOST_KEPT = 4096
+"""Of trials' results, and of records. A model at one size has one or two hundred."""
 
 
-class Code(NamedTuple):
-    """Names a function in any process."""
+class Level(enum.IntFlag):
+    """What is split. A tensor that is split by rows may hold one that is split by tokens."""
 
-    module: str
-    line: int
-    name: str
-
-    @classmethod
-    def of(cls, code: CodeType, variables: dict[str, Any]) -> Code:
-        """`variables` are its file's. The code itself loses its file's name when it is pickled."""
-        return cls(str(variables.get("__name__")), code.co_firstlineno, code.co_name)
+    ROWS = 1
+    TOKENS = 2
+    HEADS = 4
 
 
-Culprit = Callable[[], Code | None]
-"""Gives the patch that is running, if one is."""
-
-
-def nobody() -> None:
-    """The culprit in a call that has no patches."""
+EVERY_LEVEL = int(Level.ROWS | Level.TOKENS | Level.HEADS)
 
 
 class Gather(NamedTuple):
@@ -57,19 +45,99 @@ class Gather(NamedTuple):
     patch: Code | None
 
 
-class SplitCall:
-    splits_rows = False
-    splits_heads = False
+class Decisions:
+    """What one group of workers has decided about one model."""
+
+    def __init__(self) -> None:
+        self.trials: dict[Level, dict[Hashable, Any]] = defaultdict(dict)
+        """All workers of a level have the same. See Note [One program]."""
+        self.records: dict[Hashable, Any] = {}
+        """Each worker has its own. See Note [Same transfers]."""
+
+
+def remember(table: dict[Any, T], key: Hashable, value: T) -> T:
+    """The oldest entry makes room, so that any number of sizes takes bounded memory."""
+    if len(table) >= MOST_KEPT:
+        del table[next(iter(table))]
+    table[key] = value
+    return value
+
+
+class SplitContext(ABC):
+    """What the levels of one call share."""
 
     def __init__(
-        self, groups: TokenGroups, rules: trials.Rules, frame: int = 0, culprit: Culprit = nobody
+        self, decisions: Decisions, find_patch: FindPatch = no_patch, settings: Hashable = None
     ) -> None:
-        """`rules` must have been learned in this same group, and the call adds to them. With a
-        `frame`, each worker gets a part of every so many tokens."""
+        """`settings` are all else that the rules depend on."""
+        self.decisions = decisions
+        self.find_patch = find_patch
+        self.calls: list[SplitCall] = []
+        """One for each level that is split, the outer one first."""
+        self.by_level: dict[int, SplitCall] = {}
+        self.key = ""
+        """Stands for all state that the rules depend on, beside their arguments."""
+        self.alone = 0
+        """The levels whose workers are out of step, since a kernel is running on this one's part."""
+        self.is_deciding = False
+        """Whether an operation is running by the rules."""
+        self.has_gathered = False
+        """Whether it has had to gather."""
+        self.recorder: Recorder | None = None
+        self.counts = Counter[str]()
+        """How much has run in each form."""
+        self.refusals: list[str] = []
+        """Why something could not be recorded, and so runs more slowly."""
+        self._settings = settings
+
+    @abstractmethod
+    def compute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs one of torch's operations, of whose tensors at least one is split."""
+
+    def update_key(self) -> None:
+        self.key = sys.intern(repr((self._settings, [call.state() for call in self.calls])))
+
+    def call_alone(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Calls a kernel or a layer on ordinary tensors. A record calls it again, and does not look
+        inside."""
+        before = self.alone
+        self.alone = EVERY_LEVEL
+        try:
+            result: T = (self.recorder.call if self.recorder else _call)(function, *args, **kwargs)
+            return result
+        finally:
+            self.alone = before
+
+    def note(self, function: Callable[..., None], *args: Any) -> None:
+        """Changes the call's state, and has a record do so too."""
+        function(*args)
+        if self.recorder:
+            self.recorder.note(function, *args)
+
+    def unrecorded(self) -> contextlib.AbstractContextManager[None]:
+        """Encloses work that only serves to decide, and that a replay can do without."""
+        return self.recorder.paused() if self.recorder else contextlib.nullcontext()
+
+    def close(self) -> None:
+        self.alone = EVERY_LEVEL
+
+
+class SplitCall:
+    """One level of a call: its workers, who owns which entries, and what has been gathered."""
+
+    def __init__(
+        self,
+        context: SplitContext,
+        groups: TokenGroups,
+        level: Level = Level.TOKENS,
+        frame: int = 0,
+    ) -> None:
+        """With a `frame`, each worker gets a part of every so many tokens."""
+        self.context = context
         self.groups = groups
-        self.rules = rules
+        self.level = level
         self.place = ""
-        """Where in the model the call is, as its owner names it."""
+        """Where in the model the call is."""
         self.gathers: list[Gather] = []
         self.without_ring: Gather | None = None
         """The first attention that Ulysses has taken in Ring's place, for its kernel's sake."""
@@ -77,15 +145,13 @@ class SplitCall:
         """The numbers of tokens that the model has treated as one frame."""
         self.streams: dict[int, Partition] = {}
         """The sequences that have been split, by their length."""
-        self.is_alone = False
-        """Whether a kernel is running on this worker's own tokens, out of step with the others."""
+        self.made = 0
+        """How many sources there have been. All workers number them alike."""
+        self.sources: dict[int, weakref.ref[Any]] = {}
         self._frame = frame
-        self._culprit = culprit
-        self._sources = weakref.WeakValueDictionary[int, Source]()
-        self._made = 0
-        self._samples: list[Tensor] = []
-        """Of the ordinary tensors that patches have combined with split ones."""
-        self._has_ended = False
+        context.calls.append(self)
+        context.by_level[level] = self
+        context.update_key()
 
     @property
     def group(self) -> Group:
@@ -94,56 +160,28 @@ class SplitCall:
     @property
     def is_in_step(self) -> bool:
         """Whether all workers are running the same code, and so could meet in a collective."""
-        return not (self._has_ended or self.is_alone)
+        return not self.context.alone & self.level
 
-    def split(self, tensor: Tensor, axis: int, partition: Partition | None = None) -> SplitTensor:
-        """Cuts a tensor that every worker has in full. Nothing is sent."""
-        partition = partition or self.partition_for(tensor.shape[axis])
-        self.note_stream(partition)
-        own = partition.part_of(tensor, self.group.rank, axis).clone()
-        result = self.wrap(own, axis, partition, order_of(tensor))
-        result.source.original = tensor
-        return result
-
-    def wrap(
-        self, local: Tensor, axis: int, partition: Partition, order: Order = None
-    ) -> SplitTensor:
-        """Takes over `local`, which is new and has this worker's tokens along `axis`."""
-        if not partition.count(self.group.rank):  # see `at_least_one`
-            local = local.narrow(axis, 0, 0)
-        local = in_order(local, order)
-        source = Source(self, local, axis, partition, order)
-        self._made += 1
-        source.number = self._made
-        self._sources[self._made] = source
-        return SplitTensor(source, local, axis, partition, (source.shape, source.strides))
-
-    def compute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        paths = self.groups.tokens.paths
-        if paths.are_compared and self.is_in_step:
-            step = (func.__name__, _as_all_see(args), _as_all_see([*kwargs.values()]))
-            paths.note(step, in_all_replicas=self.splits_rows)
-            if torch.Tag.pointwise in func.tags:
-                self._sample(args[1:] if func._schema.is_mutable else args)
-        return operations.compute(func, args, kwargs)
-
-    def by_trial(
-        self, func: Any, args: Any, kwargs: dict[str, Any], written: Sequence[Tensor] = ()
-    ) -> Any:
-        """Runs an operation that has no rule, or gives NotImplemented to have it gathered."""
-        return trials.run(func, args, kwargs, written)
+    def state(self) -> Any:
+        groups = self.groups
+        ways = (groups.ring.size, groups.shares, groups.fp8, groups.staggers, groups.tokens.rank)
+        return self.level, ways, self._frame, self.streams
 
     def agreed(self, key: Hashable, trial: Callable[[], T | None]) -> T | None:
         """What a trial has found for that key, if it has found the same on all workers. Unlike
         cards may run unlike kernels. See Note [One program]."""
-        if key not in self.rules:
-            if len(self.rules) >= _MOST_RULES:
-                self.rules.clear()
-            with self.computing_alone():
-                found = trial()
-            answers = self.group.numbers([zlib.crc32(repr(found).encode())])
-            self.rules[key] = found if all(answer == answers[0] for answer in answers) else None
-        rule: T | None = self.rules[key]
+        decisions = self.context.decisions
+        trials = decisions.trials[self.level]
+        if key not in trials:
+            if len(trials) >= MOST_KEPT:
+                trials.clear()
+                decisions.records.clear()  # or a worker would replay while another runs a trial
+            with self.context.unrecorded():
+                with self.computing_alone():
+                    found = trial()
+                answers = self.group.numbers([zlib.crc32(repr(found).encode())])
+            trials[key] = found if all(answer == answers[0] for answer in answers) else None
+        rule: T | None = trials[key]
         return rule
 
     def partition_for(self, length: int) -> Partition:
@@ -152,21 +190,30 @@ class SplitCall:
         )
 
     def note_stream(self, partition: Partition) -> None:
-        self.streams[partition.total] = partition
+        if self.streams.get(partition.total) != partition:
+            self.context.note(
+                SplitCall.set_streams, self, {**self.streams, partition.total: partition}
+            )
+
+    def set_streams(self, streams: dict[int, Partition]) -> None:
+        self.streams = streams
+        self.context.update_key()
 
     def note_join(self, lengths: Sequence[int]) -> None:
         """Tensors of those lengths were joined, along another dimension than the split one."""
 
     def note_frame(self, tokens: int) -> None:
-        self.frames.append(tokens)
+        self.context.note(SplitCall._add_frame, self, tokens)
 
     def note_gather(self, cause: str, tokens: int) -> None:
         self.check_in_step(cause)
-        self.gathers.append(Gather(cause, self.place, tokens, self._culprit()))
+        self.context.note(SplitCall._add_gather, self, cause, tokens)
 
     def note_without_ring(self, tokens: int) -> None:
-        if self.without_ring is None:
-            self.without_ring = Gather("attention", self.place, tokens, self._culprit())
+        self.context.note(SplitCall._go_without_ring, self, tokens)
+
+    def skip(self, sources: int) -> None:
+        self.made += sources
 
     def check_in_step(self, cause: str) -> None:
         """Call it before a collective."""
@@ -178,57 +225,55 @@ class SplitCall:
 
     @contextlib.contextmanager
     def computing_alone(self) -> Iterator[None]:
-        before = self.is_alone
-        self.is_alone = True
+        """Tokens and heads are split among the same workers."""
+        context = self.context
+        before = context.alone
+        context.alone |= int(self.level if self.level is Level.ROWS else Level.TOKENS | Level.HEADS)
         try:
             yield
         finally:
-            self.is_alone = before
+            context.alone = before
 
-    def finish(self) -> None:
+    def finish(self, *more: int) -> list[list[int]]:
         """Gathers what the model or a patch has kept, since the next call may be split otherwise.
-        What only some workers still have is garbage that their collector has not come to."""
-        alive = {n: source for n, source in self._sources.items() if source.whole is None}
-        answers = self.group.numbers(
-            [self._made, len(self.gathers), len(self._samples), len(alive)]
-        )
-        if any(answer[:-1] != answers[0][:-1] for answer in answers):
+        What only some workers still have is garbage that their collector has not come to. Returns
+        each worker's `more`, which travel along."""
+        found = filter(None, map(weakref.ref.__call__, self.sources.values()))
+        alive = {source.number: source for source in found if source.whole is None}
+        answers = self.group.numbers([self.made, len(self.gathers), len(alive), *more])
+        if any(answer[:2] != answers[0][:2] for answer in answers):
             raise RuntimeError("The workers took different paths through the model.")
-        if self._samples:
-            self._compare_samples()
-        counts = [count for *_, count in answers]
-        if min(counts):
-            lists = self.group.numbers([*alive, *[0] * (max(counts) - len(alive))])
-            for number in sorted(set(alive).intersection(*lists)):
-                alive[number].gather("what is kept for the next call")
+        kept = set(alive) if min(answer[2] for answer in answers) else set()
+        # To gather a replica's rows is to gather their tokens, so those workers must agree too.
+        tokens = self.context.by_level.get(Level.TOKENS) if self.level is Level.ROWS else None
+        kept = _in_all(kept, self.group) if kept else kept
+        for number in sorted(_in_all(kept, tokens.group) if tokens else kept):
+            alive[number].gather("what is kept for the next call")
+        return [answer[3:] for answer in answers]
 
-    def close(self) -> None:
-        self._has_ended = True
+    def _add_frame(self, tokens: int) -> None:
+        self.frames.append(tokens)
 
-    def _sample(self, operands: Sequence[Any]) -> None:
-        """A patch's path may show only in such values. They are read when the call has ended, since
-        reading them now would wait for the device."""
-        plain = [t for t in operands if type(t) is Tensor and t.is_floating_point() and t.numel()]
-        if plain and self._culprit():
-            for tensor in map(torch.atleast_1d, plain):
-                last = tensor[(-1,) * (tensor.ndim - 1)][-_SAMPLED_VALUES:]
-                self._samples.append(last.float().norm())
+    def _add_gather(self, cause: str, tokens: int) -> None:
+        self.gathers.append(Gather(cause, self.place, tokens, self.context.find_patch()))
 
-    def _compare_samples(self) -> None:
-        own = torch.stack([sample.to(self.group.device) for sample in self._samples])
-        table = own.new_empty((self.group.size, len(own)))
-        self.group.all_gather(table, own).wait()
-        if not table.isclose(table[:1], rtol=_UNLIKE_CARDS, atol=1e-6, equal_nan=True).all():
-            rejections.note("A patch has computed other values on one worker than on another.")
+    def _go_without_ring(self, tokens: int) -> None:
+        if self.without_ring is None:
+            self.without_ring = Gather("attention", self.place, tokens, self.context.find_patch())
 
 
-def _as_all_see(value: Any) -> object:
-    """What of an argument must be the same on all workers. Unlike cards may round a number that
-    comes from a tensor in another way, so only its first digits count."""
-    if isinstance(value, Tensor):
-        return tuple(value.shape), value.source.number if is_split(value) else None
-    if type(value) in (list, tuple):
-        return [*map(_as_all_see, value)]
-    if isinstance(value, float):
-        return f"{value:.3g}"
-    return value if isinstance(value, int | torch.dtype) else None
+def _in_all(numbers: set[int], group: Group) -> set[int]:
+    counts = [count for [count] in group.numbers([len(numbers)])]
+    if not min(counts):
+        return set()
+    return numbers.intersection(*group.numbers([*numbers, *[0] * (max(counts) - len(numbers))]))
+
+
+def rows_call(context: SplitContext, replicas: Group) -> SplitCall:
+    """`replicas` are the workers in this one's place in each."""
+    groups = TokenGroups(replicas, Group(None, replicas.device), replicas, (1,) * replicas.size)
+    return SplitCall(context, groups, Level.ROWS)
+
+
+def _call(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    return function(*args, **kwargs)

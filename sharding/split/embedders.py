@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..monkeypatch import on_instance
 from ..parallel.sequence.partition import Partition
 from . import embedding
 from .call import SplitCall
-from .tensor import SplitTensor, is_split, whole
+from .tensor import SplitTensor, cut, is_split, whole
 
 FEWEST_EMBEDDED = 128
 """For fewer tokens, gathering an embedder's output takes longer than computing all of it."""
@@ -20,7 +22,7 @@ FEWEST_EMBEDDED = 128
 
 class Embedders:
     def __init__(
-        self, network: torch.nn.Module, blocks: Mapping[str, Any], of_prompts: Sequence[str]
+        self, network: torch.nn.Module, blocks: Collection[str], of_prompts: Sequence[str]
     ) -> None:
         """The output of those `of_prompts` is gathered at once. A video's stays split."""
         self.call: SplitCall | None = None
@@ -38,6 +40,9 @@ class Embedders:
                 layer.register_forward_pre_hook(self._before_video)
                 layer.register_forward_hook(self._after_video)
 
+    def splitting(self, call: SplitCall | None, video: bool) -> AbstractContextManager[None]:
+        return on_instance(self, call=call, splits_video=video)
+
     def _before_prompt(self, _: Any, args: Any) -> Any:
         tokens = args[0]
         call = self.call
@@ -45,8 +50,8 @@ class Embedders:
             return None
         if tokens.shape[1] < max(FEWEST_EMBEDDED, call.group.size):
             return None
-        self._before = (dict(call.streams), len(call.gathers))
-        return call.split(tokens, 1), *args[1:]
+        self._before = (call.streams, len(call.gathers))
+        return cut(call, tokens, 1), *args[1:]
 
     def _after_prompt(self, _: Any, args: Any, output: Any) -> Any:
         call = self.call
@@ -54,8 +59,9 @@ class Embedders:
             return None
         args[0].source.leave_original()
         output = whole(output, "")
-        # Or its layers would be split wherever that length comes again.
-        call.streams, gathers = self._before
+        # Forget the prompt's length, or later tensors of that length would be split too.
+        streams, gathers = self._before
+        call.set_streams(streams)
         del call.gathers[gathers:]
         return output
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .call import SplitCall
 from .rules import operations, ownership
-from .tensor import Source, SplitTensor, dense_strides, whole
+from .tensor import Source, Spec, SplitTensor, dense_strides, whole, wrap
 
 aten = torch.ops.aten
 
@@ -30,14 +30,14 @@ _TO_TAKE_APART = {aten.to, aten.flatten, aten.reshape}
 def deferred(call: SplitCall, embed: Embed, shape: tuple[int, ...], like: Tensor) -> SplitTensor:
     """To every rule, it is a tensor that has been gathered. `like` has its dtype and device."""
     source = _Embedding(call, embed, shape, like)
-    return SplitTensor(source, like, _FRAMES, source.partition, (shape, source.strides))
+    return SplitTensor.of(source, like, source.spec)
 
 
 class _Embedding(Source):
     def __init__(self, call: SplitCall, embed: Embed, shape: tuple[int, ...], like: Tensor) -> None:
-        super().__init__(call, like, _FRAMES, call.partition_for(math.prod(shape[2:])), order=None)
-        self.shape = shape
-        self.strides = dense_strides(shape, None)
+        geometry = (shape, dense_strides(shape, None), like.dtype, like.device)
+        partition = call.partition_for(math.prod(shape[2:]))
+        super().__init__(call, Spec.of(call.level, *geometry, _FRAMES, partition), like)
         self.whole = like
         self._embed = embed
         self._value: Tensor | None = None
@@ -45,14 +45,20 @@ class _Embedding(Source):
 
     def compute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensor = args[0]
-        if getattr(tensor, "source", None) is self and not tensor.steps and self._value is None:
+        if (
+            getattr(tensor, "source", None) is self
+            and not tensor.spec.views
+            and self._value is None
+        ):
             if func.overloadpacket in _TO_TAKE_APART:
                 return operations.by_its_parts(func, args, kwargs)
             if func is aten._to_copy.default and not kwargs.get("memory_format"):
                 embed = self._embed
                 like = func(self.local, **kwargs)
                 if like.device == tensor.device:
-                    return deferred(self.call, lambda f: embed(f).to(like.dtype), self.shape, like)
+                    return deferred(
+                        self.call, lambda f: embed(f).to(like.dtype), self.spec.shape, like
+                    )
             if func is aten.view.default and self._flattens(args[1]):
                 self._value = self._own_tokens()
                 return self._value.view(args[1])
@@ -60,18 +66,18 @@ class _Embedding(Source):
 
     def gather(self, cause: str) -> Tensor:
         if self._value is None:
-            self._value = self._embed(range(self.shape[_FRAMES])).contiguous()
+            self._value = self._embed(range(self.spec.shape[_FRAMES])).contiguous()
         value: Tensor = whole(self._value, cause)
-        return value.view(self.shape)
+        return value.view(self.spec.shape)
 
     def _flattens(self, shape: list[int]) -> bool:
-        return len(shape) == 3 and tuple(shape[:2]) == self.shape[:2] and self.call.is_in_step
+        return len(shape) == 3 and tuple(shape[:2]) == self.spec.shape[:2] and self.call.is_in_step
 
     def _own_tokens(self) -> SplitTensor:
         """By whole frames, so that the kernel is the likeliest to round as it does on all."""
-        batch, width, frames, rows, columns = self.shape
+        batch, width, frames, rows, columns = self.spec.shape
         frame = rows * columns
-        partition = self.partition
+        partition = self.spec.partition
         rank = self.call.group.rank
         own = self.local.new_empty((batch, width, partition.count(rank)))
         ranges = partition.ranges(rank)
@@ -84,4 +90,4 @@ class _Embedding(Source):
             tokens = part.part_of(self._embed(range(start, stop)).flatten(2), rank, dim=2)
             own[:, :, at : at + part.count(rank)] = tokens
         self.call.note_stream(partition)
-        return self.call.wrap(own, 2, partition)
+        return wrap(self.call, own, 2, partition)

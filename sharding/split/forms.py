@@ -8,7 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+OPTIONS = "transformer_options"
+OVERRIDE = "optimized_attention_override"
 _ARGUMENTS = ("heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
+
+
+def taken(held: Any) -> Tensor:
+    """From 0.31 on, a tensor may come in a container, so that a kernel can free it."""
+    tensor: Tensor = held if isinstance(held, Tensor) else held.take()
+    return tensor
 
 
 def name_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:

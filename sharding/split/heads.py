@@ -7,9 +7,8 @@ model does in between runs on split tensors as ever, so code that mixes heads co
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -17,9 +16,9 @@ from torch import Tensor
 from ..parallel.sequence.attention import Kernel, attention_on_own_heads
 from ..parallel.sequence.partition import Partition
 from ..parallel.sequence.ulysses import HiddenState
-from .call import SplitCall
-from .rules import ownership, trials
-from .tensor import SplitTensor, is_split
+from .call import Level, SplitCall
+from .rules import ownership
+from .tensor import SplitTensor, is_split, wrap
 
 _HEADS = 1
 _TOKENS = 2
@@ -27,20 +26,17 @@ _BY_TOKEN = (0, 2, 1, 3)
 
 
 class HeadCall(SplitCall):
-    splits_heads = True
-
     def __init__(self, tokens: SplitCall) -> None:
         """`tokens` is the same call's split of the tokens, by Ulysses alone."""
-        super().__init__(tokens.groups, tokens.rules)
         self._tokens = tokens
         self._owners: dict[int, Partition] = {}
         """Who owns the tokens that have been projected, by their number."""
         self._hidden: list[tuple[weakref.ref[SplitTensor], int, HiddenState]] = []
         """What has been sent since the latest attention, each with its count of writes."""
+        super().__init__(tokens.context, tokens.groups, Level.HEADS)
 
-    @property
-    def is_in_step(self) -> bool:
-        return super().is_in_step and self._tokens.is_in_step
+    def state(self) -> Any:
+        return super().state(), self._owners
 
     def features(self, heads: int, head_width: int, parts: int) -> Partition:
         """Those of a layer that has so many `parts`, each with all heads."""
@@ -51,14 +47,14 @@ class HeadCall(SplitCall):
         self, tokens: SplitTensor, features: Partition, layer: Callable[[Tensor], Tensor]
     ) -> SplitTensor:
         """`layer` gives this worker's `features`, for any tokens."""
-        self._owners[tokens.partition.total] = tokens.partition
+        self._note_owners(tokens.partition)
         with self.computing_alone():
             output = self._sent(tokens).through(layer)
-        return self.wrap(output, output.ndim - 1, features)
+        return wrap(self, output, output.ndim - 1, features)
 
     def attend(self, q: Any, k: Any, v: Any, mask: Tensor | None, kernel: Kernel) -> Any:
         """Gives an output that is split by tokens again, or NotImplemented."""
-        self.forget_hidden_state()
+        self.context.note(HeadCall.forget_hidden_state, self)
         partition = self._owners.get(q.shape[_TOKENS])
         heads = ownership.of_heads(q.shape[_HEADS], self.groups.shares)
         if partition is None or not all(
@@ -71,30 +67,25 @@ class HeadCall(SplitCall):
             output = attention_on_own_heads(
                 q.local, k.local, v.local, heads.total, partition, self.groups, kernel, mask
             )
-        return self._tokens.wrap(output, _TOKENS, partition, _BY_TOKEN)
+        return wrap(self._tokens, output, _TOKENS, partition, _BY_TOKEN)
 
     def note_join(self, lengths: Sequence[int]) -> None:
         if any(length in self._owners for length in lengths):
             parts = (self._owners.get(n) or self._tokens.partition_for(n) for n in lengths)
-            self._owners[sum(lengths)] = ownership.joined(tuple(parts))
-
-    def by_trial(
-        self, func: Any, args: Any, kwargs: dict[str, Any], written: Sequence[Tensor] = ()
-    ) -> Any:
-        return trials.run(func, args, kwargs, written, trials.ShortTrial)
-
-    @contextlib.contextmanager
-    def computing_alone(self) -> Iterator[None]:
-        with super().computing_alone(), self._tokens.computing_alone():
-            yield
+            self._note_owners(ownership.joined(tuple(parts)))
 
     def forget_hidden_state(self) -> None:
         self._hidden = []
 
-    def finish(self) -> None:
-        self.forget_hidden_state()
-        if self._owners:
-            super().finish()
+    def _note_owners(self, partition: Partition) -> None:
+        if self._owners.get(partition.total) != partition:
+            self.context.note(
+                HeadCall._set_owners, self, {**self._owners, partition.total: partition}
+            )
+
+    def _set_owners(self, owners: dict[int, Partition]) -> None:
+        self._owners = owners
+        self.context.update_key()
 
     def _sent(self, tokens: SplitTensor) -> HiddenState:
         """Layers that take the same tensor share one exchange."""

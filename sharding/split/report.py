@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
 
-from .call import Code, Gather
+from .call import Gather
+from .running_patch import Code
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,27 @@ def findings_of(what: str, gathers: Sequence[Gather]) -> Iterator[Finding]:
         yield Finding(what, cause, place, gathers=len(own), patch=patch)
 
 
+class Form(Enum):
+    """The fastest way in which a call's blocks have run."""
+
+    CACHED = "cached"
+    TRACED = "traced"
+    COMPILED = "compiled"
+
+    @classmethod
+    def of(cls, counts: Mapping[str, int]) -> Form:
+        return next((form for form in reversed(cls) if counts.get(form.value)), cls.CACHED)
+
+
 @dataclass(frozen=True)
 class SplitReport:
     was_split: bool = False
+    form: Form = Form.CACHED
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """How many operations ran by the rules, and were recorded or replayed, how many graphs were
+    traced, and how many segments compiled."""
+    refusals: tuple[str, ...] = ()
+    """Why something that should have been recorded or compiled in this call was not."""
     findings: tuple[Finding, ...] = ()
     """One for the model, and one for each patch, at most, of tokens and of rows."""
     without_ring: Gather | None = None

@@ -43,8 +43,8 @@ def peak_of(own: Tensor, *groups: Group) -> Tensor:
     return peak
 
 
-def with_peak(forward: Callable[[Tensor], Tensor], peak: Tensor, own: Tensor) -> Tensor:
-    return torch.unflatten(forward(_appended(own, peak))[:-1], 0, own.shape[:-1])
+def with_peak(forward: Callable[..., Tensor], peak: Tensor, own: Tensor, *more: Any) -> Tensor:
+    return torch.unflatten(forward(_appended(own, peak), *more)[:-1], 0, own.shape[:-1])
 
 
 def scales_by_batch(network: torch.nn.Module) -> bool:

@@ -1,82 +1,194 @@
-"""Runs a forward with its tokens split: by a learned plan, or for compiled blocks a written one."""
+"""Runs one forward of a model with its tokens split, and under a patch its rows too."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import astuple, dataclass, replace
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 
+from ..parallel.group import Subgroup
 from ..parallel.mesh import TokenGroups
 from ..planner.schedule import LayerSplit
-from ..weights.skeleton import Skeleton
-from .attention import AttentionCall, AttentionInterceptor
-from .call import nobody
-from .constraints import PatchConstraints
-from .culprit import running_patch
-from .features import HeadProjections
-from .report import SplitReport
-from .tracking import SharedRows, TokenTracker
+from ..weights.structure import quantizes_input
+from .attention import AttentionInterceptor
+from .blocks import BlockEntry
+from .cached import CachingContext
+from .call import Decisions, Level, SplitCall, remember, rows_call
+from .embedders import Embedders
+from .heads import HeadCall
+from .linear import LinearLayers
+from .report import Form, SplitReport, findings_of
+from .running_patch import no_patch, running_patch
+from .stand_ins import following_splits
+from .tensor import SplitTensor, whole
+from .tracing import Tracer
 from .xfuser import XfuserKernel
+
+_FEWEST_IN_FRAME = 4
+"""For each worker. Smaller frames are not split, since the shares would be too uneven."""
+_CHECKING_CALLS = 2
+"""The calls of a prompt and of a negative prompt may take turns. See Note [Trace checks]."""
+
+
+class SharedRows(NamedTuple):
+    """A batch whose rows several replicas share, all running one program."""
+
+    group: Subgroup
+    rows: int
 
 
 @dataclass(frozen=True)
 class Forward:
-    run: Callable[[bool], Any]
-    """Runs it on fresh arguments, with its blocks compiled or not."""
+    run: Callable[[], Any]
     size: Hashable
     """The shapes of its inputs."""
-    constraints: PatchConstraints
-    layers: LayerSplit
-    asks_to_compile: bool
-    xfuser: XfuserKernel | None
-    shared_rows: SharedRows | None
+    patches: Hashable = None
+    """Names the patches that run on the workers, if there are any."""
+    layers: LayerSplit = field(default_factory=LayerSplit)
+    traces: bool = False
+    compile: dict[str, Any] | None = None
+    """A compile node's arguments for `torch.compile`."""
+    xfuser: XfuserKernel | None = None
+    shared_rows: SharedRows | None = None
+
+
+@dataclass
+class _Size:
+    """What the calls of one size have shown."""
+
+    frame: int = 0
+    needs_whole_video: bool = False
+    """Whether the model gathers its patch embedding before the first block."""
+    checks_left: dict[bool, int] = field(default_factory=dict)
+    """By whether the blocks are compiled."""
+
+
+@dataclass
+class _Memory:
+    """What one group of workers keeps from call to call. All of them keep the same."""
+
+    decisions: Decisions = field(default_factory=Decisions)
+    sizes: dict[Hashable, _Size] = field(default_factory=dict)
+    streams: dict[Hashable, list[int]] = field(default_factory=dict)
+    mixing_heads: set[Hashable] = field(default_factory=set)
+    """The patches with which a call has had to gather heads."""
 
 
 class Splitter:
-    def __init__(self, skeleton: Skeleton, device: torch.device) -> None:
-        network = skeleton.network
-        plan = skeleton.plan
-        self._attention = AttentionInterceptor()
-        blocks = {p: kind for p, kind in skeleton.blocks.items() if kind.splits}
-        projections = HeadProjections(network, skeleton.block_shapes())
-        self._tracker = TokenTracker(network, blocks, projections, plan.embedders if plan else ())
-        self._mixing_heads: set[Hashable] = set()
-        """The groups and patches with which a call has had to gather heads."""
+    def __init__(
+        self,
+        network: torch.nn.Module,
+        blocks: Collection[str],
+        shapes: Mapping[str, Sequence[int]],
+        embedders: Sequence[str] = (),
+    ) -> None:
+        """`blocks` are the paths of those to split, and `shapes` those of their weights."""
+        self.blocks = blocks
+        self.entry = BlockEntry()
+        self.linears = LinearLayers(network, self.entry, shapes)
+        self._attention = AttentionInterceptor(any(map(quantizes_input, network.modules())))
+        self.tracer = Tracer(self.entry, self._attention, self.linears)
+        self._embedders = Embedders(network, blocks, embedders)
+        self._memories: dict[Hashable, _Memory] = defaultdict(_Memory)
+
+    def unpickling(self) -> AbstractContextManager[object]:
+        """Encloses the arrival of patches, which may hold ComfyUI's attention functions."""
+        return self._attention.in_place()
 
     def run(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
-        with groups.tokens.paths.compared() if forward.constraints.on_workers else nullcontext():
-            return self._run(forward, groups)
+        self.tracer.compile_with(forward.compile)
+        with ExitStack() as stack:
+            if forward.patches:
+                stack.enter_context(groups.tokens.paths.compared())
+            if groups.tokens.size > 1 or forward.shared_rows:
+                return self._split(forward, groups)
+            if forward.xfuser:
+                stack.enter_context(self._attention.routing(None, forward.xfuser))
+            if forward.compile is not None:
+                stack.enter_context(self.tracer.compiling_unsplit())
+            return forward.run(), SplitReport()
 
-    def unpickling(self) -> AbstractContextManager[None]:
-        """Encloses the arrival of patches, which may hold ComfyUI's attention functions."""
-        return self._attention.routing(None)
+    def _split(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
+        shared = forward.shared_rows
+        memory = self._memories[groups.tokens.size, shared and shared.group.members]
+        size = memory.sizes.get(forward.size) or remember(memory.sizes, forward.size, _Size())
+        context = self._new_context(forward, groups, memory, size)
+        compiles = forward.compile is not None
+        traces = compiles or (forward.traces and not forward.patches)
+        checks_left = size.checks_left.get(compiles, _CHECKING_CALLS)
 
-    def _run(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
-        if groups.tokens.size == 1 and not forward.shared_rows:
-            if not forward.xfuser:
-                return forward.run(forward.asks_to_compile), SplitReport()
-            with self._attention.routing(AttentionCall.as_it_came, forward.xfuser):
-                return forward.run(forward.asks_to_compile), SplitReport()
-        return self._learned(forward, groups)
+        with ExitStack() as stack:
+            stack.callback(context.close)
+            self.entry.begin(context, shared.rows if shared else 0, memory.streams)
+            stack.callback(self.entry.end)
+            # Rows are split at the first block, and only then can their tokens be.
+            splits_video = not (shared or size.needs_whole_video)
+            tokens = context.by_level.get(Level.TOKENS)
+            stack.enter_context(self._embedders.splitting(tokens, splits_video))
+            stack.enter_context(self._attention.routing(context, forward.xfuser))
+            stack.enter_context(self.linears.routing(context, forward.layers.exchange))
+            stack.enter_context(following_splits(context))
+            if traces:
+                is_patched = bool(forward.patches)
+                stack.enter_context(self.tracer.tracing(context, checks_left > 0, is_patched))
+            output = tree_map_only(SplitTensor, lambda t: whole(t, "the output"), forward.run())
+            wants_check = context.finish(traces and self.tracer.wants_check)
+        if traces:
+            size.checks_left[compiles] = _CHECKING_CALLS if wants_check else checks_left - 1
+        return output, self._report(forward, context, memory, size)
 
-    def _learned(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
-        culprit = running_patch if forward.constraints.on_workers else nobody
-        kind = (groups.tokens.size, astuple(forward.constraints))
-        layers = forward.layers
-        if kind in self._mixing_heads:
-            layers = layers._replace(sends_hidden_state=False)
-        with self._attention.routing(self._tracker.attend, forward.xfuser):
-            output, report = self._tracker.run(
-                forward=lambda: forward.run(False),
-                groups=groups,
-                size=forward.size,
-                shared=forward.shared_rows,
-                layers=layers,
-                culprit=culprit,
-            )
-        if report.mixes_heads:
-            self._mixing_heads.add(kind)
-        return output, replace(report, mixes_heads=report.mixes_heads or layers != forward.layers)
+    def _new_context(
+        self, forward: Forward, groups: TokenGroups, memory: _Memory, size: _Size
+    ) -> CachingContext:
+        forwards = [*map(id, self.linears.stock_forwards().values())]
+        settings = (forward.layers.exchange, id(forward.xfuser), forwards)
+        shared = forward.shared_rows
+        find_patch = running_patch if forward.patches else no_patch
+        context = CachingContext(memory.decisions, find_patch, (*settings, shared and shared.rows))
+        if shared:
+            rows_call(context, shared.group)
+        if groups.tokens.size > 1:
+            tokens = SplitCall(context, groups, Level.TOKENS, size.frame)
+            may_split_heads = not shared and forward.patches not in memory.mixing_heads
+            if forward.layers.sends_hidden_state and may_split_heads:
+                HeadCall(tokens)
+        return context
+
+    def _report(
+        self, forward: Forward, context: CachingContext, memory: _Memory, size: _Size
+    ) -> SplitReport:
+        rows, tokens, heads = map(context.by_level.get, (Level.ROWS, Level.TOKENS, Level.HEADS))
+        progress = self.entry.progress
+        costly = []
+        if tokens:
+            fewest = _FEWEST_IN_FRAME * tokens.group.size
+            frames = [n for n in tokens.frames[: progress.frames] if n >= fewest]
+            if frames and not size.frame:
+                size.frame = frames[0]  # so the next call may gather nothing
+            else:
+                # A gather of rows takes their tokens along, with no cause of their own.
+                gathers = (g for g in tokens.gathers[: progress.gathers] if g.cause)
+                costly = [gather for gather in gathers if 2 * gather.tokens >= self.entry.longest]
+            size.needs_whole_video |= any(not gather.place for gather in costly)
+        if heads and heads.gathers:
+            memory.mixing_heads.add(forward.patches)
+        of_rows = rows.gathers[: progress.row_gathers] if rows else []
+        in_blocks = [gather for gather in costly if gather.place]
+        compiler = self.tracer.compiler
+        counts = context.counts
+        counts["compiled"] = compiler.take_count() if compiler else 0
+        return SplitReport(
+            was_split=bool(tokens and (tokens.streams or not tokens.place)),  # or a cache skipped
+            form=Form.of(counts),
+            counts=counts,
+            refusals=(*context.refusals, *(compiler.take_failures() if compiler else ())),
+            findings=(*findings_of("tokens", in_blocks), *findings_of("rows", of_rows)),
+            without_ring=tokens.without_ring if tokens else None,
+            mixes_heads=forward.layers.sends_hidden_state
+            and forward.patches in memory.mixing_heads,
+        )

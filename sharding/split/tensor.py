@@ -12,24 +12,51 @@ strides are those of the whole tensor, and are never derived from a worker's own
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeGuard
+from dataclasses import dataclass
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from ..parallel.sequence.partition import Partition
-
-if TYPE_CHECKING:
-    from .call import SplitCall
+from .call import Level, SplitCall
 
 Order = tuple[int, ...] | None
 """A tensor's dimensions from the outermost in memory to the innermost. None is contiguous."""
-Step = tuple[Any, tuple[Any, ...]]
+View = tuple[Any, tuple[Any, ...]]
 """A view's operation, and its arguments after the tensor."""
 
 SHARING = "setting a tensor's data"
 _DATA = vars(torch._C.TensorBase)["data"]
+_POINTERS = "a kernel that takes pointers"
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """All that the rules can know of a split tensor, but for its values. Equal ones are one object,
+    which is quick to look up."""
+
+    level: Level
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    axis: int
+    partition: Partition
+    order: Order = None
+    """That of a tensor which is no view."""
+    base: Spec | None = None
+    views: tuple[View, ...] = ()
+    """They lead from `base` to this one."""
+
+    @staticmethod
+    def of(*fields: Any) -> Spec:
+        return _SPECS.get(fields) or _SPECS.setdefault(fields, Spec(*fields))
+
+
+_SPECS = weakref.WeakValueDictionary[Any, Spec]()
 
 
 class Source:
@@ -39,45 +66,41 @@ class Source:
     write through one of them still shows in the others.
     """
 
-    number = 0
-    """Its place among those of its call."""
+    whole: Tensor | None = None
+    original: Tensor | None = None
+    """The tensor that it was cut from, for as long as a write must reach that one too."""
+    writes = 0
+    copies: tuple[int, int] | None = None
+    """The stride and the size of a dimension along which all values are the same."""
 
-    def __init__(
-        self, call: SplitCall, local: Tensor, axis: int, partition: Partition, order: Order
-    ) -> None:
+    def __init__(self, call: SplitCall, spec: Spec, local: Any, skipped: int = 0) -> None:
+        """A record has `skipped` the sources that it does not need."""
         self.call = call
-        self.local: Any = local
-        self.axis = axis
-        self.partition = partition
-        self.order = order
-        self.shape = resized(local.shape, axis, partition.total)
-        self.strides = dense_strides(self.shape, order)
-        self.whole: Tensor | None = None
-        self.original: Tensor | None = None
-        """The tensor that it was cut from, for as long as a write must reach that one too."""
-        self.writes = 0
-        self.copies: tuple[int, int] | None = None
-        """The stride and the size of a dimension along which all values are the same."""
+        self.spec = spec
+        self.local = local
+        call.made += skipped + 1
+        self.number = call.made
+        call.sources[self.number] = weakref.ref(self)
 
     def compute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs an operation whose first split tensor is a view of this."""
-        return self.call.compute(func, args, kwargs)
+        """Runs an operation whose first split tensor is a view of this, once it is gathered."""
+        return self.call.context.compute(func, args, kwargs)
+
+    def note_write(self) -> None:
+        self.writes += 1
+        self.copies = None
+        if (recorder := self.call.context.recorder) and recorder.value_of(self):
+            recorder.note(Source.note_write, self)
 
     def gather(self, cause: str) -> Tensor:
         if self.whole is None:
-            original = self.original
-            is_in_place = original is not None and original.stride() == self.strides
-            if is_in_place and not self.writes:
-                self.whole = original
+            context = self.call.context
+            context.has_gathered = True
+            if context.recorder and context.recorder.value_of(self):
+                # How an input is gathered depends on what has happened to it before the record.
+                self.whole = context.recorder.call(Source._gather_in_a_record, self, cause)
             else:
-                self.call.note_gather(cause, self.partition.total)
-                gathered = self._exchange()
-                if original is not None and self.writes:
-                    original.copy_(gathered)
-                self.whole = original if is_in_place else gathered
-            self.local = None
-            self.original = None
-        assert self.whole is not None
+                self.whole = self._gather(cause)
         return self.whole
 
     def leave_original(self) -> None:
@@ -86,66 +109,96 @@ class Source:
             self.original.copy_(self._exchange())
         self.original = None
 
+    def _gather_in_a_record(self, cause: str) -> Tensor:
+        context = self.call.context
+        alone = context.alone
+        context.alone = 0  # a record counts as one kernel
+        try:
+            self.whole = self._gather(cause)
+        finally:
+            context.alone = alone
+        return self.whole
+
+    def _gather(self, cause: str) -> Tensor:
+        original = self.original
+        is_in_place = original is not None and original.stride() == self.spec.strides
+        gathered = None
+        if self.writes or not is_in_place:
+            self.call.note_gather(cause, self.spec.partition.total)
+            gathered = self._exchange()
+            if original is not None and self.writes:
+                original.copy_(gathered)
+        self.local = None
+        self.original = None
+        result: Any = original if is_in_place else gathered
+        return result  # type: ignore[no-any-return]
+
     def _exchange(self) -> Tensor:
-        group = self.call.group
-        # These may be a replica's rows, whose tokens are split too, and are to stay so.
-        local = whole(self.local.clone() if is_split(self.local) else self.local, "")
-        if self.order is None:
-            return self.partition.gather(local, group, self.axis)
-        dim = self.order.index(self.axis)
-        gathered = self.partition.gather(local.permute(self.order), group, dim)
-        return gathered.permute(inverse(self.order))
+        local = self.local
+        if is_split(local):  # a replica's rows, whose tokens are to stay split
+            tokens = local.source.call
+            made = tokens.made
+            local = whole(local.clone(), "")
+            tokens.made = made  # a record does not count on that copy
+        local = whole(local, "")
+        spec = self.spec
+        if spec.order is None:
+            return spec.partition.gather(local, self.call.group, spec.axis)
+        dim = spec.order.index(spec.axis)
+        gathered = spec.partition.gather(local.permute(spec.order), self.call.group, dim)
+        return gathered.permute(inverse(spec.order))
 
 
-class _Whole(Source):
-    """An ordinary tensor that a split one has been made to share."""
+class _Shared(Source):
+    """An ordinary tensor whose memory a split one has been given."""
 
     def __init__(self, call: SplitCall, tensor: Tensor) -> None:
         self.call = call
         self.whole = tensor
-        self.original = None
+        self.number = 0
 
 
 class SplitTensor(Tensor):
     source: Source
     local: Tensor
     """This worker's entries along `axis`, in their order. It is stale once `source` is gathered."""
-    axis: int
-    partition: Partition
-    steps: tuple[Step, ...]
-    """The views that lead from the source to this tensor."""
+    spec: Spec
     stands_for: Callable[[], Tensor | None] | None = None
     """Gives the tensor in whose place it was handed on, as where it is a block's input."""
 
     @staticmethod
-    def __new__(
-        cls: type[SplitTensor],
-        source: Source,
-        local: Tensor,
-        axis: int,
-        partition: Partition,
-        geometry: tuple[Sequence[int], Sequence[int]],
-        steps: tuple[Step, ...] = (),
-    ) -> SplitTensor:
-        shape, strides = geometry
+    def of(source: Source, local: Tensor, spec: Spec) -> SplitTensor:
         self = Tensor._make_wrapper_subclass(
-            cls, shape, strides=strides, dtype=local.dtype, device=local.device
+            SplitTensor, spec.shape, spec.strides, dtype=spec.dtype, device=spec.device
         )
-        vars(self).update(source=source, local=local, axis=axis, partition=partition, steps=steps)
+        self.source = source
+        self.local = local
+        self.spec = spec
         return self
+
+    @property
+    def axis(self) -> int:
+        return self.spec.axis
+
+    @property
+    def partition(self) -> Partition:
+        return self.spec.partition
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        first = next(t for t in tensors_in(args, kwargs) if type(t) is cls)
-        return first.source.compute(func, args, kwargs)
+        first = args[0] if args else None
+        if type(first) is not cls:
+            first = next(t for t in tensors_in(args, kwargs) if type(t) is cls)
+        source = first.source
+        return (source.call.context if source.whole is None else source).compute(func, args, kwargs)
 
     def gathered(self, cause: str) -> Tensor:
         tensor = self.source.gather(cause)
         vars(self).pop("local", None)
-        for func, args in self.steps:
+        for func, args in self.spec.views:
             tensor = func(tensor, *args)
         return tensor
 
@@ -153,8 +206,9 @@ class SplitTensor(Tensor):
         """From now on it is a view of all of `value`. Its own views keep the old values."""
         view: Any = value.detach()
         if type(view) is not SplitTensor:
-            source = _Whole(self.source.call, view)
-            view = SplitTensor(source, view, self.axis, self.partition, (view.shape, view.stride()))
+            geometry = (tuple(view.shape), view.stride(), view.dtype, view.device)
+            spec = Spec.of(self.spec.level, *geometry, self.axis, self.partition)
+            view = SplitTensor.of(_Shared(self.source.call, view), view, spec)
         if self.stands_for and (original := self.stands_for()) is not None:
             self.source.whole = self.source.gather(SHARING).detach()  # it may be `original`
             original.data = whole(value, SHARING)
@@ -177,13 +231,13 @@ class SplitTensor(Tensor):
         self.become(value)
 
     def data_ptr(self) -> int:
-        return self.gathered("a kernel that takes pointers").data_ptr()
+        return Tensor.data_ptr(self if _is_tracing() else self.gathered(_POINTERS))
 
     def untyped_storage(self) -> Any:
-        return self.gathered("a kernel that takes pointers").untyped_storage()
+        return Tensor.untyped_storage(self if _is_tracing() else self.gathered(_POINTERS))
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.gathered("a kernel that takes pointers").__dlpack__(*args, **kwargs)
+        return self.gathered(_POINTERS).__dlpack__(*args, **kwargs)
 
     def numpy(self, **kwargs: Any) -> Any:
         return self.gathered("numpy").numpy(**kwargs)
@@ -201,22 +255,52 @@ class SplitTensor(Tensor):
         return f"SplitTensor({tuple(self.shape)}, {self.dtype}, split along {self.axis})"
 
 
+def _is_tracing() -> bool:
+    """Dynamo asks each input for its memory, to tell which of them overlap."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def wrap(
+    call: SplitCall, local: Tensor, axis: int, partition: Partition, order: Order = None
+) -> SplitTensor:
+    """Takes over `local`, which is new and has this worker's tokens along `axis`."""
+    if not partition.count(call.group.rank):  # see `at_least_one`
+        local = local.narrow(axis, 0, 0)
+    local = in_order(local, order)
+    shape = resized(local.shape, axis, partition.total)
+    geometry = (shape, dense_strides(shape, order), local.dtype, local.device)
+    spec = Spec.of(call.level, *geometry, axis, partition, order)
+    return SplitTensor.of(Source(call, spec, local), local, spec)
+
+
+def cut(
+    call: SplitCall, tensor: Tensor, axis: int, partition: Partition | None = None
+) -> SplitTensor:
+    """Splits a tensor that every worker has in full. Nothing is sent."""
+    partition = partition or call.partition_for(tensor.shape[axis])
+    call.note_stream(partition)
+    own = partition.part_of(tensor, call.group.rank, axis).clone()
+    result = wrap(call, own, axis, partition, order_of(tensor))
+    result.source.original = tensor
+    return result
+
+
 def is_split(value: Any) -> TypeGuard[SplitTensor]:
     return type(value) is SplitTensor and value.source.whole is None
 
 
-def of_one_call(tensors: Sequence[Any]) -> list[SplitTensor]:
-    """Those that are split, of which a rule is to meet only one kind. So the others are gathered
-    first: tokens for the sake of rows, and heads for the sake of tokens."""
+def is_split_by(level: Level, value: Any) -> TypeGuard[SplitTensor]:
+    return is_split(value) and value.spec.level is level
+
+
+def gather_to_one_split(tensors: Sequence[Any]) -> list[SplitTensor]:
+    """Gathers until one split is left, and gives the tensors that have it. Rows beat tokens, and
+    tokens beat heads."""
     split = [tensor for tensor in tensors if is_split(tensor)]
-    if all(tensor.source.call is split[0].source.call for tensor in split):
-        return split
-    by_rows = [tensor for tensor in split if tensor.source.call.splits_rows]
-    if by_rows:
-        whole([tensor for tensor in split if not tensor.source.call.splits_rows], "a join of rows")
-        return by_rows
-    whole([tensor for tensor in split if tensor.source.call.splits_heads], "a join of tokens")
-    return [tensor for tensor in split if is_split(tensor)]
+    level = min((tensor.spec.level for tensor in split), default=None)
+    cause = "a join of rows" if level is Level.ROWS else "a join of tokens"
+    whole([tensor for tensor in split if tensor.spec.level is not level], cause)
+    return [tensor for tensor in split if tensor.spec.level is level]
 
 
 def whole(value: Any, cause: str) -> Any:

@@ -30,8 +30,8 @@ class XfuserKernel:
         """Acts as one of ComfyUI's attention functions. Most of these kernels would ignore a mask,
         so `stock` takes such calls, and those that the model wants exact."""
         heads, kwargs = name_arguments(args, kwargs)
-        self.calls += 1
         if kwargs.get("mask") is not None or kwargs.get("low_precision_attention") is False:
+            self.calls += 1
             return stock(q, k, v, heads, **kwargs)
         q, k, v = split_heads((q, k, v), heads, kwargs)
         if (repeats := q.shape[1] // k.shape[1]) > 1:
@@ -40,6 +40,7 @@ class XfuserKernel:
         return in_form_of(self.run(q, k, v, kwargs.get("scale"))[0], kwargs)
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
+        self.calls += 1
         if scale is not None:
             q = q * (scale * math.sqrt(q.shape[-1]))
         out, lse = self._function(q, k, v, dropout_p=0.0, is_causal=False)
@@ -52,7 +53,6 @@ class XfuserKernel:
             self._right[kind] = is_right(self.run, device, dtype, width)
         if not self._right[kind]:
             return None
-        self.calls += 1
         return self.run
 
 

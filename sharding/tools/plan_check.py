@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves
 from ..errors import PlanError
 from ..layout import Degrees
 from ..parallel.mesh import Mesh
-from ..planner.schedule import LayerSplit
 from ..plans import Plan
 from .harness.gloo_workers import run_on_workers
 from .harness.synthetic import import_comfyui, random_weight
@@ -52,19 +51,37 @@ def check_plan(plan: Plan, model: torch.nn.Module, inputs: Inputs) -> float:
         for found in run_on_workers(lambda mesh: _errors(mesh, plan, model, inputs), workers):
             errors.update(found)
     for case, error in errors.items():
-        if isinstance(error, str) or not error <= BOUND:
+        if not isinstance(error, str) and not error <= BOUND:
+            error = f"the error is {error:.1e}"
+        if isinstance(error, str):
             raise PlanError(f"The plan {plan.family} fails with {case}: {error}.")
     return float(max(errors.values()))
 
 
+class _Order:
+    """Stands for FSDP, and notes which blocks' weights are asked for."""
+
+    def __init__(self) -> None:
+        self.paths: dict[str, None] = {}
+
+    def before_block(self, path: str) -> None:
+        self.paths[path] = None
+
+    before_part = before_block
+
+
 def _errors(mesh: Mesh, plan: Plan, model: torch.nn.Module, inputs: Inputs) -> dict[str, Any]:
-    from ..split.attention import AttentionInterceptor
-    from ..split.features import HeadProjections
-    from ..split.tracking import TokenTracker
+    from ..split.parallelize import (
+        parallelize,  # these import ComfyUI, whose folder is known by now
+    )
+    from ..split.splitter import Forward, Splitter
     from ..weights.structure import entry_of
 
-    attention = AttentionInterceptor()
-    tracker = TokenTracker(model, plan.block_order(model), HeadProjections(model, {}))
+    blocks = plan.block_order(model)
+    splitter = Splitter(model, {p for p, kind in blocks.items() if kind.splits}, {}, plan.embedders)
+    order = _Order()
+    for path in blocks:
+        parallelize(model.get_submodule(path), path, order, splitter)
     entry = getattr(model, entry_of(model))
 
     def forward(arguments: dict[str, Any]) -> torch.Tensor:
@@ -79,9 +96,12 @@ def _errors(mesh: Mesh, plan: Plan, model: torch.nn.Module, inputs: Inputs) -> d
         for degrees in (Degrees(1, 1, mesh.workers), Degrees(1, mesh.workers, 1)):
             case = f"{degrees}, {height} x {width} and {words} words, on worker {mesh.rank}"
             groups = mesh.token_groups(degrees)
-            with attention.routing(tracker.attend):
-                run = functools.partial(forward, arguments)
-                found, report = tracker.run(run, groups, case, None, LayerSplit(), lambda: None)
+            order.paths.clear()
+            found, _ = splitter.run(
+                Forward(functools.partial(forward, arguments), case), groups
+            )
             error = float((found - wanted).norm() / wanted.norm())
-            errors[case] = error if report.was_split else "no tokens were split"
+            errors[case] = error if splitter.entry.longest else "no tokens were split"
+            if list(order.paths) != [path for path in blocks if path in order.paths]:
+                errors[case] = f"its blocks run in another order: {', '.join(order.paths)}"
     return errors

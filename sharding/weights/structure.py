@@ -85,19 +85,6 @@ def other_methods(module: Module) -> list[str]:
     return sorted(name for name in names if not name.startswith("_") and not hasattr(Module, name))
 
 
-def enclose_other_entries(block: Module, around: Callable[..., Any]) -> None:
-    """A model may run a block by another method than `forward`, which no hook of torch's sees.
-    Each such call becomes `around(method, *args, **kwargs)`."""
-
-    def enclosed(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # then `forward` is running
-            return method(*args, **kwargs)
-        return around(method, *args, **kwargs)
-
-    for name in other_methods(block):
-        vars(block)[name] = functools.partial(enclosed, late_bound(block, name))
-
-
 def is_transformer(blocks: Sequence[Module]) -> bool:
     """Whether a split of the tokens can pay. A convolution would gather them at every block."""
 

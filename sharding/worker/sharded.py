@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from ..layout.shares import Shares, group_shares
 from ..parallel.fsdp.prefetch import Prefetcher
@@ -17,14 +15,18 @@ from ..parallel.mesh import Mesh
 from ..planner.placement import BlockPlacement
 from ..protocol.cancel import CancelBarrier
 from ..protocol.messages import ComponentCall, MergeGroup
+from ..split.parallelize import parallelize
+from ..split.splitter import Splitter
 from ..tensors.pinned import PinnedRam
 from ..tensors.weights import Absent
 from ..weights.merge import WeightPatches, merged_in_group
 from ..weights.skeleton import Skeleton
-from ..weights.structure import enclose_other_entries
 
 
 class ShardedModel:
+    splitter: Splitter | None = None
+    """A kind of model whose tokens are split sets it, before the blocks are hooked."""
+
     def __init__(
         self, skeleton: Skeleton, mesh: Mesh, barrier: CancelBarrier, ram: PinnedRam
     ) -> None:
@@ -42,8 +44,6 @@ class ShardedModel:
         self._replica = 0
         self._used: list[str] = []
         """The blocks that the present call has run."""
-        self._part_hooks: list[RemovableHandle] = []
-        """Those that `fetching_on_demand` has added. They stay for the run."""
         self._block_started: Any = None
         """On a GPU, an event at the start of the latest block."""
         for path in skeleton.blocks:
@@ -121,9 +121,7 @@ class ShardedModel:
 
     @contextlib.contextmanager
     def fetching_on_demand(self) -> Iterator[None]:
-        """For code that may run a block's layers, or read its weights, without calling it."""
-        if self.skeleton.plan and not self._part_hooks:
-            self._part_hooks = [h for path in self.skeleton.blocks for h in self._hook_parts(path)]
+        """For code that may read a block's weights without calling it or its layers."""
         Absent.fetch = self._fetch_weight
         try:
             yield
@@ -141,19 +139,13 @@ class ShardedModel:
         self._barrier.before_block(self._replica)
 
     def release_buffers(self) -> None:
-        while self._part_hooks:
-            self._part_hooks.pop().remove()
         if self._prefetcher:
             self._prefetcher.close()
             self._prefetcher = None
 
     def _hook_block(self, path: str) -> None:
         # For the full block, not by layer: ComfyUI reads some weights without calling theirs.
-        block = self.skeleton.network.get_submodule(path)
-        block.register_forward_pre_hook(functools.partial(self._before_block, path))
-        if self.skeleton.plan is None:
-            enclose_other_entries(block, functools.partial(self._around_method, path))
-            self._hook_parts(path)
+        parallelize(self.skeleton.network.get_submodule(path), path, self, self.splitter)
 
     def _prepare(self, call: ComponentCall[Any], is_busy: bool) -> None:
         alone = call.has_lone_worker
@@ -172,7 +164,11 @@ class ShardedModel:
         if fetched and self._prefetcher is None:
             self._prefetcher = Prefetcher(fetched, self._barrier, alone)
 
-    def _before_block(self, path: str, *_: object) -> None:
+    def before_part(self, path: str) -> None:
+        if self._used[-1:] != [path]:
+            self.before_block(path)
+
+    def before_block(self, path: str) -> None:
         if self.device.type != "cpu":
             # Python stays within two blocks of the GPU, or a cancel would wait for a long queue.
             if self._block_started is not None:
@@ -185,24 +181,10 @@ class ShardedModel:
         if self._prefetcher and self.shards[path] in self._prefetcher:
             self._prefetcher.use(self.shards[path])
 
-    def _hook_parts(self, path: str) -> list[RemovableHandle]:
-        _, *parts = self.skeleton.network.get_submodule(path).modules()
-        hook = functools.partial(self._before_part, path)
-        return [part.register_forward_pre_hook(hook) for part in parts]
-
     def _fetch_weight(self, key: str) -> torch.Tensor:
         """A copy, since the next block takes over its buffer."""
-        self._before_block(self.skeleton.unit_of(key))
+        self.before_block(self.skeleton.unit_of(key))
         return self.skeleton.slots[key].get().clone()
-
-    def _before_part(self, path: str, *_: object) -> None:
-        """A model with no plan may run a block's parts without calling the block."""
-        if not torch.compiler.is_compiling() and self._used[-1:] != [path]:
-            self._before_block(path)
-
-    def _around_method(self, path: str, method: Any, *args: Any, **kwargs: Any) -> Any:
-        self._before_part(path)
-        return method(*args, **kwargs)
 
     def _rests_in_ram(self, placement: BlockPlacement) -> bool:
         return placement.offloaded or self._mesh.rank in placement.evicted

@@ -18,7 +18,8 @@ from shardweave.sharding.parallel.sequence.attention import (
 )
 from shardweave.sharding.parallel.sequence.exchange import from_fp8, to_fp8
 from shardweave.sharding.parallel.sequence.partition import Partition
-from shardweave.sharding.split.attention import OPTIONS, OVERRIDE, AttentionCall
+from shardweave.sharding.split.attention import AttentionCall
+from shardweave.sharding.split.forms import OPTIONS, OVERRIDE
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 
 CASES = 120

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from shardweave.sharding.layout import Degrees
-from shardweave.sharding.split.call import SplitCall
 from shardweave.sharding.split.embedders import Embedders
 from shardweave.sharding.split.tensor import is_split, whole
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
+from support.split_calls import new_call
 
 pytestmark = pytest.mark.quick
 
@@ -71,11 +70,10 @@ def use_in_every_way(mesh):
     convolve = network[0]._conv_forward
     network[0]._conv_forward = lambda x, *more: frames.append(x.shape[2] // 2) or convolve(x, *more)
     for shares, frame in (((1, 1, 1), 0), ((5, 1, 2), 0), ((1, 1, 1), 15)):
-        groups = mesh.token_groups(Degrees(1, 1, 3), shares)
         for name, use in USES.items():
             embedders.call = None
             expected = use(network(given := video.clone()), given)
-            call = SplitCall(groups, {}, frame)
+            call = new_call(mesh, shares, frame)
             embedders.call = call
             frames.clear()
             result = use(network(given := video.clone()), given)
@@ -95,7 +93,7 @@ def embed_under_a_hook(mesh):
     network = torch.nn.Sequential(torch.nn.Conv3d(3, 8, 2, stride=2))
     embedders = Embedders(network, blocks={}, of_prompts=())
     embedders.splits_video = True
-    embedders.call = SplitCall(mesh.token_groups(Degrees(1, 1, 2), (1, 1)), {})
+    embedders.call = new_call(mesh)
     seen = []
     network[0].register_forward_hook(lambda _, args, __: seen.append(tuple(args[0].shape)))
     return type(network(torch.randn(VIDEO))), seen

@@ -1,24 +1,21 @@
 """A linear layer of any format is cut by its features, or else a trial finds that it cannot be."""
 
+import contextlib
+
 import pytest
 import torch
 from comfy.ops import disable_weight_init
 
-from shardweave.sharding.layout import Degrees
 from shardweave.sharding.planner.schedule import ExchangeCost
-from shardweave.sharding.split.call import SplitCall
-from shardweave.sharding.split.features import shared_among_workers
+from shardweave.sharding.split.by_features import shared_among_workers
 from shardweave.sharding.split.heads import HeadCall
-from shardweave.sharding.split.tensor import is_split, whole
-from shardweave.sharding.tensors.features import take_features
+from shardweave.sharding.split.tensor import cut, is_split, whole
+from shardweave.sharding.tensors.features import take_features, with_features
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 from support.quantized import LAYOUTS, quantized
+from support.split_calls import new_call
 
 pytestmark = pytest.mark.quick
-
-
-def new_call(mesh):
-    return SplitCall(mesh.token_groups(Degrees(1, 1, mesh.workers)), {})
 
 
 @pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "made_up"])
@@ -37,8 +34,13 @@ def test_a_format_that_is_cut_wrongly_fails_its_trial_and_stays_whole(name, is_s
         layer._parameters["weight"] = quantized(name, rows=256)
         tokens = torch.randn(1, 64, 256, generator=torch.Generator().manual_seed(0))
         call = new_call(mesh)
+
+        def forward(x, features=()):
+            with with_features(layer, features) if features else contextlib.nullcontext():
+                return layer(x)
+
         before = call.group.sent
-        found = shared_among_workers(call, layer, layer.forward, tokens, ExchangeCost(0, 0))
+        found = shared_among_workers(call, layer, forward, tokens, ExchangeCost(0, 0))
         return torch.equal(found, layer(tokens)), call.group.sent - before > found.nbytes // 2
 
     assert run_on_workers(share, 2) == [(True, is_shared)] * 2
@@ -78,7 +80,7 @@ def test_attention_on_projected_heads_is_that_of_whole_tensors(workers):
             own = take_features(weights[number], features.ranges(mesh.rank))
             return split.project(tokens, features, lambda x: x @ own.T)
 
-        output = block([call.split(stream.clone(), 1) for stream in streams], project)
+        output = block([cut(call, stream.clone(), 1) for stream in streams], project)
         return is_split(output) and output.axis, split.gathers + call.gathers, whole(output, "")
 
     wanted = block([stream.clone() for stream in streams], lambda x, n: x @ weights[n].T)

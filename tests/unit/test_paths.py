@@ -12,11 +12,12 @@ from shardweave.sharding.errors import PatchError, WorkerError
 from shardweave.sharding.layout import Degrees
 from shardweave.sharding.parallel import paths
 from shardweave.sharding.protocol import rejections
-from shardweave.sharding.split.batch import RowCall
-from shardweave.sharding.split.call import SplitCall, nobody
-from shardweave.sharding.split.tensor import whole
+from shardweave.sharding.split.cached import CachingContext
+from shardweave.sharding.split.call import Decisions, SplitCall
+from shardweave.sharding.split.tensor import cut, whole
 from shardweave.sharding.tools.harness import gloo_workers
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
+from support.split_calls import cut_by_rows, new_call
 
 pytestmark = pytest.mark.quick
 
@@ -45,21 +46,18 @@ USUAL_AND_OTHER = {
 }
 
 
-def program(mesh, degrees, patch, calls=2):
+def program(mesh, degrees, patch, calls=4):
     first = mesh.rank - mesh.rank % degrees.tokens
-    groups = mesh.token_groups(degrees, (1,) * mesh.workers)
-    across = mesh.row_group(degrees, range(degrees.replicas)) if degrees.replicas > 1 else None
+    decisions = Decisions()
     x = torch.randn(2, 10, 8, generator=torch.Generator().manual_seed(0))
     for _ in range(calls):
         mesh.paths.begin(range(mesh.workers), range(first, first + degrees.tokens))
         with mesh.paths.compared():
-            tokens = SplitCall(groups, {})
-            split = tokens.split(x, 1)
-            if across:
-                split = RowCall(across, {}, len(x), nobody).split(x, 0)
-                if degrees.tokens > 1:
-                    split.local = tokens.split(split.local, 1)
-                    split.source.local = split.local
+            if degrees.replicas > 1:
+                split = cut_by_rows(mesh, degrees, x, decisions)
+            else:
+                groups = mesh.token_groups(degrees, (1,) * mesh.workers)
+                split = cut(SplitCall(CachingContext(decisions), groups), x, 1)
             result = whole(attend(patch(split)), "")
     return torch.allclose(result, attend(patch(x)), atol=1e-5)
 
@@ -107,10 +105,9 @@ def test_a_path_that_shows_only_in_a_tensors_values_is_rejected():
         for gain in (2.0, 2.0 + 1e-3 * mesh.rank, 2.0 + mesh.rank):
             mesh.paths.begin([0, 1], [0, 1])
             with mesh.paths.compared():
-                groups = mesh.token_groups(Degrees(1, 1, 2), (1, 1))
-                call = SplitCall(groups, {}, culprit=lambda: "a patch")
-                call.split(torch.ones(1, 10, 4), 1).mul_(torch.full([4], gain))
-                call.finish()
+                call = new_call(mesh, find_patch=lambda: "a patch")
+                cut(call, torch.ones(1, 10, 4), 1).mul_(torch.full([4], gain))
+                call.context.finish()
             noted.append(len(rejections.take()))
         return noted
 

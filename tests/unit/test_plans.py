@@ -12,6 +12,7 @@ from torch import nn
 
 from shardweave.sharding import plans
 from shardweave.sharding.errors import PlanError
+from shardweave.sharding.plans import Blocks
 from shardweave.sharding.tools.plan_check import check_plan
 from shardweave.sharding.tools.setup.workbench import ROOT
 from shardweave.sharding.weights.structure import entry_of, find_blocks
@@ -43,12 +44,13 @@ def test_the_checker_can_be_imported_before_comfyui_is():
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda single: replace(single, path="layers"), "does not fit the model"),
+        (lambda double, single: (double, Blocks("layers")), "does not fit the model"),
+        (lambda double, single: (single, double), "another order"),
+        (lambda *lists: [replace(each, splits=False) for each in lists], "no tokens were split"),
     ],
 )
 def test_the_checker_says_what_is_wrong_with_a_plan(example, spoil, cause):
-    double, single = example["plan"].blocks
-    plan = replace(example["plan"], blocks=(double, spoil(single)))
+    plan = replace(example["plan"], blocks=spoil(*example["plan"].blocks))
     with pytest.raises(PlanError, match=cause):
         check_plan(plan, example["model"], example["inputs"])
 

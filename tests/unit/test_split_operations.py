@@ -9,11 +9,11 @@ import torch
 from torch.nn import functional
 
 from shardweave.sharding.layout import Degrees
-from shardweave.sharding.split.batch import RowCall
-from shardweave.sharding.split.call import SplitCall, nobody
+from shardweave.sharding.split.call import Decisions
 from shardweave.sharding.split.rules import trials
-from shardweave.sharding.split.tensor import is_split, whole
+from shardweave.sharding.split.tensor import cut, is_split, whole
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
+from support.split_calls import cut_by_rows, new_call
 
 pytestmark = pytest.mark.quick
 
@@ -131,19 +131,19 @@ def wrong_operations(mesh, draws):
             except (RuntimeError, TypeError, IndexError, ValueError):
                 continue  # torch does not take that dtype or dimension
             axis = rng.choice([0, 1, 1, 2])
-            call = new_call(mesh)
-            if not axis:
-                call = RowCall(mesh.row_group(Degrees(2, 1, 1), (0, 1)), {}, len(x), nobody)
-            other = rng.choice([y, call.split(y, axis).clone()])
-            found = operation(call.split(x, axis).clone(), other, dim, size)
-            apart.append(not call.gathers)
-            if not is_same(found, wanted):
-                wrong.append((name, draw, dtype, axis, dim))
+            is_split_too = rng.random() < 0.5
+            decisions = Decisions()
+            for sight in ("first", "recording", "replay"):
+                call = new_call(mesh, decisions=decisions)
+                if not axis:
+                    call = cut_by_rows(mesh, Degrees(2, 1, 1), x, decisions).source.call
+                other = cut(call, y, axis).clone() if is_split_too else y
+                found = operation(cut(call, x, axis).clone(), other, dim, size)
+                has_gathered = bool(call.gathers)
+                if not is_same(found, wanted) or call.context.refusals:
+                    wrong.append((name, draw, dtype, axis, dim, sight, call.context.refusals))
+            apart.append(not has_gathered)
     return wrong, len(apart), sum(apart)
-
-
-def new_call(mesh):
-    return SplitCall(mesh.token_groups(Degrees(1, 1, 2), (1, 1)), {})
 
 
 @pytest.mark.parametrize("draws", [6, pytest.param(80, marks=pytest.mark.thorough)])
@@ -190,7 +190,7 @@ def test_a_trial_finds_a_mix_that_needs_both_truth_values_or_large_ones_or_other
 
     def run_apart(mesh):
         call = new_call(mesh)
-        results = [trials.run(f, (call.split(t, 1), *more), {}) for f, t, more, _ in cases]
+        results = [trials.run(f, (cut(call, t, 1), *more), {}) for f, t, more, _ in cases]
         return [result is not NotImplemented for result in results]
 
     assert run_on_workers(run_apart, 2) == [[case[-1] for case in cases]] * 2
@@ -250,10 +250,10 @@ def test_a_split_tensor_can_be_given_other_data_and_give_its_own():
         x, plain = torch.randn(2, 2, 7, 4, generator=torch.Generator().manual_seed(0))
         wrong = []
         for program in programs:
-            found = program(new_call(mesh).split(x.clone(), 1), plain.clone())
+            found = program(cut(new_call(mesh), x.clone(), 1), plain.clone())
             wanted = program(x.clone(), plain.clone())
             if [t.shape for t in found] != [t.shape for t in wanted] or not is_same(found, wanted):
                 wrong.append(program.__name__)
-        return wrong, is_split(setting_data(new_call(mesh).split(x, 1), plain)[0])
+        return wrong, is_split(setting_data(cut(new_call(mesh), x, 1), plain)[0])
 
     assert run_on_workers(wrong_programs, 2) == [([], True)] * 2

@@ -1,27 +1,28 @@
 """Any program gives on split tensors what it gives on whole ones, and gathers only if it must."""
 
+import functools
+import gc
 import random
+from collections import Counter
 
 import pytest
 import torch
 from torch.nn import functional
 
 from shardweave.sharding.layout import Degrees
-from shardweave.sharding.split.batch import RowCall
-from shardweave.sharding.split.call import SplitCall, nobody
+from shardweave.sharding.split import tensor as tensor_module
+from shardweave.sharding.split.call import MOST_KEPT, Decisions
+from shardweave.sharding.split.records.record import Recording
 from shardweave.sharding.split.rules import trials
-from shardweave.sharding.split.tensor import is_split, whole
+from shardweave.sharding.split.tensor import cut, is_split, whole
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
+from support.split_calls import cut_by_rows, new_call
 
 pytestmark = pytest.mark.quick
 
 PROGRAMS = 120
 STEPS = 14
-
-
-def new_call(mesh, shares=None, frame=0):
-    groups = mesh.token_groups(Degrees(1, 1, mesh.workers), shares or (1,) * mesh.workers)
-    return SplitCall(groups, {}, frame)
+SIGHTS = ("first", "recording", "replay")
 
 
 def random_step(rng, tensors):
@@ -81,71 +82,154 @@ def random_step(rng, tensors):
         lambda x, y: x.narrow(dim, start, length).add_(1),
         lambda x, y: x.narrow(dim, 0, length).copy_(y.narrow(dim, start, length).clone()),
     ])  # fmt: skip
-    return lambda given: step(given[at], given[like])
+
+    def run(given):
+        return step(given[at], given[like])
+
+    run.tensors = [plain, weight]
+    run.draws = "randn_like" in step.__code__.co_names
+    return run
 
 
-def by_tokens(mesh, rng):
-    """Gives a tensor, the same one split, and its calls."""
+def by_tokens(mesh, rng, decisions):
+    """Gives a tensor, and the same one split."""
     shares = tuple(rng.choice([1, 1, 1, 2]) for _ in range(mesh.workers))
-    call = new_call(mesh, shares, frame=rng.choice([0, 0, 6]))
+    call = new_call(mesh, shares, rng.choice([0, 0, 6]), decisions)
     tokens = rng.choice([6, 7, 12, 18, 25])
     first = torch.randn(rng.randint(1, 2), tokens, rng.choice([4, 6, tokens]))
-    return first, call.split(first, 1), [call]
+    return first, cut(call, first, 1)
 
 
-def by_rows(mesh, rng):
+def by_rows(mesh, rng, decisions):
     """On two replicas. With four workers, the tokens are split too."""
-    degrees = Degrees(2, 1, mesh.workers // 2)
     first = torch.randn(rng.randint(2, 3), rng.choice([6, 7, 18]), rng.choice([2, 4, 6]))
-    call = SplitCall(mesh.token_groups(degrees), {})
-    rows = RowCall(mesh.row_group(degrees, (0, 1)), {}, len(first), nobody)
-    split = rows.split(first, 0)
-    if degrees.tokens > 1:
-        split.local = call.split(split.local, 1)
-        split.source.local = split.local
-    return first, split, [rows, call]
+    return first, cut_by_rows(mesh, Degrees(2, 1, mesh.workers // 2), first, decisions)
+
+
+def random_program(rng, first):
+    """Gives its steps, and all tensors after it has run on whole ones."""
+    steps = []
+    tensors = [first.clone()]
+    while len(steps) < STEPS and tensors[-1].numel() <= 5000 and tensors[-1].ndim <= 5:
+        steps.append(random_step(rng, tensors))
+        tensors.append(run_step(steps, tensors))
+    return steps, tensors
+
+
+def run_step(steps, tensors):
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(len(tensors))
+        return steps[len(tensors) - 1](tensors)
+
+
+def run_program(steps, first):
+    tensors = [first]
+    for _ in steps:
+        tensors.append(run_step(steps, tensors))
+    return tensors
+
+
+def is_right(first, found, expected):
+    found[0].source.leave_original()
+    pairs = zip([first, *whole(found, "")], [expected[0], *expected], strict=True)
+    return all(a.shape == b.shape and torch.allclose(a, b, 1e-4, 1e-4) for a, b in pairs)
 
 
 def wrong_programs(mesh, begin=by_tokens):
-    """Returns the seeds that fail, and the part of all results that was still split."""
+    """Each runs three times, on other values: at first sight, when it is recorded, and replayed.
+    Returns those that fail, the part of all results that was still split, and the counts."""
     wrong = []
     stayed = []
+    counts = [Counter() for _ in SIGHTS]
     for seed in range(PROGRAMS):
-        rng = random.Random(seed)
-        torch.manual_seed(seed)
-        first, split, calls = begin(mesh, rng)
-        expected = [first.clone()]
-        found = [split]
-        for number in range(STEPS):
-            step = random_step(rng, expected)
-            for tensors in (expected, found):
-                with torch.random.fork_rng([]):
-                    torch.default_generator.manual_seed(number)
-                    tensors.append(step(tensors))
-            stayed.append(is_split(found[-1]))
-            if expected[-1].numel() > 5000 or expected[-1].ndim > 5:
-                break
-        found[0].source.leave_original()
-        pairs = zip([first, *whole(found, "")], [expected[0], *expected], strict=True)
-        if not all(a.shape == b.shape and torch.allclose(a, b, 1e-4, 1e-4) for a, b in pairs):
-            wrong.append(seed)
-        for call in calls:
-            call.finish()
-    return wrong, sum(stayed) / len(stayed)
+        decisions = Decisions()
+        for number, sight in enumerate(SIGHTS):
+            rng = random.Random(seed)
+            torch.manual_seed(seed + PROGRAMS * number)
+            first, split = begin(mesh, rng, decisions)
+            context = split.source.call.context
+            steps, expected = random_program(rng, first)
+            found = [split]
+            for _ in steps:
+                found.append(run_step(steps, found))
+                stayed.append(is_split(found[-1]))
+            counts[number] += context.counts
+            if not is_right(first, found, expected) or context.refusals:
+                wrong.append((seed, sight, context.refusals))
+            context.finish()
+    return wrong, sum(stayed) / len(stayed), counts
+
+
+def assert_all_right(results):
+    for wrong, part_split, (first, second, third) in results:
+        assert wrong == []
+        assert part_split > 0.4
+        assert second["recorded"] > 0.4 * first["by the rules"]
+        assert third["replayed"] >= second["recorded"]
+        assert third["recorded"] == 0
 
 
 @pytest.mark.parametrize("workers", [2, 3])
 def test_random_programs_give_the_values_of_whole_tensors(workers):
-    for wrong, part_split in run_on_workers(wrong_programs, workers):
-        assert wrong == []
-        assert part_split > 0.4
+    assert_all_right(run_on_workers(wrong_programs, workers))
 
 
 @pytest.mark.parametrize("workers", [2, 4])
 def test_they_do_so_with_the_rows_split_and_with_both_rows_and_tokens(workers):
-    for wrong, part_split in run_on_workers(lambda mesh: wrong_programs(mesh, by_rows), workers):
-        assert wrong == []
-        assert part_split > 0.4
+    assert_all_right(run_on_workers(lambda mesh: wrong_programs(mesh, by_rows), workers))
+
+
+def wrong_whole_records(mesh, begin):
+    """Each program is one record, as a block's trace is. The first worker replays it on other
+    values while the others run by the rules, as Note [Same transfers] allows."""
+    wrong = []
+    for seed in range(PROGRAMS):
+        decisions = Decisions()
+        replay = None
+        for number in range(2):
+            rng = random.Random(seed)
+            torch.manual_seed(seed + PROGRAMS * number)
+            first, split = begin(mesh, rng, decisions)
+            context = split.source.call.context
+            steps, expected = random_program(rng, first)
+            # A record must own its random numbers, and each step here seeds the generator anew.
+            if any(step.draws for step in steps):
+                break
+            inputs = [split, *(tensor for step in steps for tensor in step.tensors)]
+            if replay and mesh.rank == 0:
+                found = replay(context, *inputs)
+            else:
+                recording = Recording(context, inputs)
+                found = recording.run(functools.partial(run_program, steps, split))
+                replay = recording.replay()
+                wrong += [(seed, recording.recorder.refusal)] * bool(recording.recorder.refusal)
+            wrong += [] if is_right(first, found, expected) else [(seed, number)]
+            context.finish()
+    return wrong
+
+
+@pytest.mark.parametrize(("workers", "begin"), [(3, by_tokens), (4, by_rows)])
+def test_a_whole_program_replays_on_one_worker_while_the_others_run_by_the_rules(workers, begin):
+    assert run_on_workers(lambda mesh: wrong_whole_records(mesh, begin), workers) == [[]] * workers
+
+
+def test_the_caches_stay_bounded_over_a_thousand_sizes():
+    def sizes(mesh):
+        decisions = Decisions()
+        found = []
+        for tokens in range(2, 1002):
+            x = cut(new_call(mesh, decisions=decisions), torch.ones(1, tokens, 2), 1)
+            for _ in range(3):
+                y = (x * 2 + 1).transpose(1, 2)[:, 0].sin()
+            assert y.source.call.context.counts["replayed"] >= 5
+            if tokens in (901, 1001):
+                gc.collect()
+                found.append((len(decisions.records), len(tensor_module._SPECS)))
+        return found
+
+    for (records, specs), (later_records, later_specs) in run_on_workers(sizes, 2):
+        assert later_records == records == MOST_KEPT
+        assert later_specs <= specs + 10
 
 
 def by_token(x, gains):
@@ -174,9 +258,9 @@ def guesses_that_hold(mesh, dtype):
     found = []
     for kernel in KERNELS:
         call = new_call(mesh)
-        x = call.split(torch.randn(1, 48, 48).to(dtype), 1)
+        x = cut(call, torch.randn(1, 48, 48).to(dtype), 1)
         trials.run(kernel, (x, torch.zeros(48, dtype=dtype)), {})
-        [rule] = call.rules.values()
+        [rule] = call.context.decisions.trials[call.level].values()
         found.append(rule.guess[1] if rule else False)
     return found
 
@@ -194,7 +278,7 @@ def test_a_wrong_guess_fails_by_its_values_where_its_shapes_fit(dtype):
             """It takes gains of any length, as a fused kernel that checks no shapes does."""
             return x * gains[torch.arange(x.shape[1]) % len(gains)].unsqueeze(-1)
 
-        x = new_call(mesh).split(torch.randn(1, 48, 48).to(dtype), 1)
+        x = cut(new_call(mesh), torch.randn(1, 48, 48).to(dtype), 1)
         trial = trials.Trial(tiled, (x, torch.ones(48, dtype=dtype)), {}, ())
         return [trial.try_guess(guess) is not None for guess in ((1, None), (1, 0))]
 
@@ -210,7 +294,7 @@ def test_a_trial_leaves_no_trace_and_runs_once():
             return x.mul_(2)
 
         call = new_call(mesh)
-        x = call.split(torch.ones(1, 1000, 4), 1)
+        x = cut(call, torch.ones(1, 1000, 4), 1)
         generator = torch.get_rng_state()
         for _ in range(2):
             trials.run(doubling, (x,), {}, [x])

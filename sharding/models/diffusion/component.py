@@ -21,12 +21,13 @@ from ...weights.skeleton import LOADER_ERRORS, Skeleton, loading_without_weights
 from ...worker.component import Component
 from ...worker.sharded import ShardedModel
 from .messages import NETWORK, ForwardInputs, ForwardOutputs
-from .runner import DiffusionRunner
+from .runner import DiffusionRunner, SplitModel
 
 
 @dataclass(frozen=True)
 class DiffusionModel(Component[ForwardInputs, ForwardOutputs]):
     kind = "diffusion"
+    model_class = SplitModel
 
     find_plan: Callable[[Any], tuple[Plan | None, dict[str, str]]] = fitting_plan
     hosts_dtype: torch.dtype | None = None

@@ -34,8 +34,8 @@ from ...planner.inputs import Workload
 from ...planner.schedule import Schedule
 from ...planner.search import Decision
 from ...protocol.messages import CallResult
-from ...split.attention import OPTIONS
 from ...split.constraints import PatchConstraints
+from ...split.forms import OPTIONS
 from ...split.report import SplitReport
 from ...weights.structure import late_bound
 from . import prompts

@@ -18,23 +18,29 @@ from ...changes import serialize
 from ...changes.ambient import OnUnlikeCards, apply_generators, drawing_nothing, read_generators
 from ...changes.applier import applied
 from ...changes.mirror.watch import Edit
-from ...monkeypatch import on_instance
 from ...monkeypatch.comfyui import without_pinning
 from ...parallel.mesh import Mesh
 from ...protocol.messages import ComponentCall
 from ...split import libraries, xfuser
-from ...split.attention import OPTIONS
 from ...split.constraints import PatchConstraints
-from ...split.splitter import Forward, Splitter
-from ...split.tracking import SharedRows
+from ...split.forms import OPTIONS
+from ...split.splitter import Forward, SharedRows, Splitter
+from ...weights.skeleton import Skeleton
 from ...weights.structure import entry_of
 from ...worker.component import Assignment, Runner
 from ...worker.sharded import ShardedModel
 from .assignment import SplitAssignment, assign_split
 from .cache import CacheReceiver, shared_objects
-from .compiling import CompiledBlocks
 from .edits import ModelEdits
 from .messages import ForwardInputs, ForwardOutputs, ModelCall
+
+
+class SplitModel(ShardedModel):
+    def __init__(self, skeleton: Skeleton, *more: Any) -> None:
+        blocks = {path for path, kind in skeleton.blocks.items() if kind.splits}
+        embedders = skeleton.plan.embedders if skeleton.plan else ()
+        self.splitter = Splitter(skeleton.network, blocks, skeleton.block_shapes(), embedders)
+        super().__init__(skeleton, *more)
 
 
 class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
@@ -53,12 +59,14 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
             skeleton.modules, patcher, getattr(self._network, self._entry)
         )
         self._cache = CacheReceiver(self._device, self._shared)
-        self._splitter = Splitter(skeleton, self._device)
+        assert model.splitter
+        self._splitter = model.splitter
+        self._sharded = model
+        self._layers_as_of: object = None
         self._patcher = patcher
         # Object patches are in place on the model. Stock's method would read the patcher's tables.
         patcher.get_model_object = functools.partial(comfy.utils.get_attr, self._model)
         self._edits = ModelEdits(self._network)
-        self._compiled = CompiledBlocks([*map(self._network.get_submodule, skeleton.blocks)])
         self._sharers: object = None
         """Stands for the workers that shared this run's latest call."""
 
@@ -76,25 +84,24 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
             self._sharers = sharers
         if assignment.replica not in inputs.calls:
             return ForwardOutputs()
-        serialized = inputs.calls[assignment.replica]
-        unused = [self._cache.open(serialized)]
-        generators = unused[0].generators
-        size = _size_of(unused[0])
+        call = self._cache.open(inputs.calls[assignment.replica])
+        generators = call.generators
+        size = _size_of(call)
         kernel = xfuser.kernel_named(inputs.attention)
         kernel_calls = kernel.calls if kernel else 0
         edits: dict[Hashable, Edit] = {}
-
-        def run(compiles: bool) -> Any:
-            edits.clear()  # an earlier try's have been undone, so the call may be repeated
-            call = unused.pop() if unused else self._cache.open(serialized)
-            return self._forward(call, compiles, inputs.constraints, edits)
-
+        layers_as_of = (self._sharded.stores, *call.objects, *call.weight_functions)
+        if layers_as_of != self._layers_as_of:
+            self._splitter.linears.forget_formats()
+            self._layers_as_of = layers_as_of
+        constraints = inputs.constraints
         forward = Forward(
-            run=run,
+            run=functools.partial(self._forward, call, constraints, edits),
             size=size,
-            constraints=inputs.constraints,
+            patches=tuple(vars(constraints).values()) if constraints.on_workers else None,
             layers=inputs.layers,
-            asks_to_compile=unused[0].compile is not None,
+            traces=inputs.traces,
+            compile=call.compile,
             xfuser=kernel,
             shared_rows=SharedRows(assignment.rows, rows=size[0][0]) if assignment.rows else None,
         )
@@ -127,6 +134,7 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
     def end_run(self) -> None:
         self._cache.end_run()
         self._edits.end_run()
+        self._splitter.tracer.end_run()
         self._empty_models_caches()
 
     def _update_cache(self, inputs: ForwardInputs) -> None:
@@ -144,7 +152,6 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
     def _forward(
         self,
         call: ModelCall,
-        compiles: bool,
         constraints: PatchConstraints,
         edits: dict[Hashable, Edit],
     ) -> Any:
@@ -157,8 +164,6 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
                 stack.enter_context(OnUnlikeCards(self._device))
             is_held = constraints.on_workers or call.injections
             stack.enter_context(applied(self._model, call, self._patcher if is_held else None))
-            for block, forward in self._compiled.forwards(call.compile if compiles else None):
-                stack.enter_context(on_instance(block, forward=forward))
             stack.enter_context(without_pinning())
             if constraints.on_workers:
                 stack.enter_context(self._edits.taking_edits(edits))
@@ -166,10 +171,7 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
                 stack.enter_context(self._fetching_on_demand())
             if call.method:
                 return getattr(self._network, call.method)(**call.arguments)
-            options = call.arguments[OPTIONS]
             stack.enter_context(self._cache.noting_options(call, edits))
-            if compiles and "sample_sigmas" in options:  # one for each step
-                torch._dynamo.maybe_mark_dynamic(options["sample_sigmas"], 0)
             entry = self._network if call.replaces_forward else getattr(self._network, self._entry)
             (_, x), (_, timestep), *named = call.arguments.items()
             return entry(x, timestep, **dict(named))

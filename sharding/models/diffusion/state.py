@@ -30,7 +30,7 @@ from ...changes.verdict import NeedsStock
 from ...errors import PatchError, ShardweaveError, WorkerError
 from ...host.run import Run
 from ...protocol.messages import Serialized
-from ...split.attention import OPTIONS
+from ...split.forms import OPTIONS
 from . import options
 from .messages import (
     CacheUpdate,

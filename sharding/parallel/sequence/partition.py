@@ -38,6 +38,9 @@ class Partition:
     def __hash__(self) -> int:
         return hash(self._key)
 
+    def __repr__(self) -> str:
+        return self._key
+
     @functools.cached_property
     def _key(self) -> str:
         return repr((self.shares, self._ranges))  # a string keeps its hash

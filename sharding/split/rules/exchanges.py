@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ...parallel.sequence.attention import Kernel, attention_to_split_keys, split_attention
 from ...parallel.sequence.ring import Partial
-from ..tensor import SplitTensor, at_least_one, is_split, of_one_call, own_part, whole
+from ..call import Level
+from ..tensor import SplitTensor, at_least_one, gather_to_one_split, is_split, own_part, whole, wrap
 from . import ownership
 
 _ROWS = 0
@@ -34,8 +35,8 @@ def attend(
     """Tensors are [batch, heads, tokens, width], and any may be split. A kernel that is `in_order`
     gets every query in its place, and the others' values too if it `mixes_queries`. With `partial`,
     results over parts of the keys may be merged."""
-    split = of_one_call((q, k, v, mask))
-    if split and split[0].source.call.splits_rows:
+    split = gather_to_one_split((q, k, v, mask))
+    if split and split[0].spec.level is Level.ROWS:
         inner = functools.partial(
             attend, kernel=kernel, partial=partial, in_order=in_order, mixes_queries=mixes_queries
         )
@@ -51,7 +52,7 @@ def attend(
         q_own, k_own, v_own = (own_part(tensor, _ROWS, q) for tensor in (q, k, v))
         with q.source.call.computing_alone():
             output = kernel(q_own, k_own, v_own, None)
-        return q.source.call.wrap(output, _ROWS, q.partition, _BY_TOKEN)
+        return wrap(q.source.call, output, _ROWS, q.partition, _BY_TOKEN)
 
     if not _are_split_alike(_TOKENS, q):
         q = whole(q, _CAUSE)
@@ -82,10 +83,12 @@ def scaled_dot_product(
     """For a model that calls torch's attention and not ComfyUI's."""
     if dropout_p or not q.ndim == k.ndim == 4 or (attn_mask is not None and attn_mask.ndim == 3):
         return NotImplemented
+    context = next(filter(is_split, (q, k, v, attn_mask))).source.call.context
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         attention = torch.nn.functional.scaled_dot_product_attention
-        return attention(q, k, v, mask, is_causal=is_causal, **options)
+        tensors = whole((q, k, v, mask), _CAUSE)
+        return context.call_alone(attention, *tensors, is_causal=is_causal, **options)
 
     return attend(q, k, v, attn_mask, kernel, in_order=is_causal)
 
@@ -101,7 +104,7 @@ def _on_own_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernel: K
     call = lead.source.call
     if not lead.partition.count(call.group.rank):
         output = lead.local.new_empty((0, *q.shape[1:3], v.shape[3]), dtype=q.dtype)
-        return call.wrap(output, _ROWS, lead.partition, _BY_TOKEN)
+        return wrap(call, output, _ROWS, lead.partition, _BY_TOKEN)
 
     def own(tensor: Any) -> Any:
         if is_split(tensor):
@@ -112,11 +115,11 @@ def _on_own_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernel: K
 
     with call.computing_alone():
         output = kernel(own(q), own(k), own(v), own(mask))
-    return call.wrap(output, _ROWS, lead.partition, _BY_TOKEN)
+    return wrap(call, output, _ROWS, lead.partition, _BY_TOKEN)
 
 
 def _is_by_heads(tensor: Any) -> bool:
-    return is_split(tensor) and tensor.source.call.splits_heads
+    return is_split(tensor) and tensor.spec.level is Level.HEADS
 
 
 def _are_split_alike(axis: int, *tensors: Any) -> bool:
@@ -168,13 +171,13 @@ def _exchanging(
             in_order=in_order,
             keys=k.partition,
         )
-    return call.wrap(output, _TOKENS, q.partition, _BY_TOKEN)
+    return wrap(call, output, _TOKENS, q.partition, _BY_TOKEN)
 
 
 def _repeats(tensor: SplitTensor) -> int:
     """How often the model has repeated each head, which is then sent once."""
     stride, times = tensor.source.copies or (0, 1)
-    is_all_of_it = tensor.numel() == math.prod(tensor.source.shape)
+    is_all_of_it = tensor.numel() == math.prod(tensor.source.spec.shape)
     return (
         times if is_all_of_it and tensor.stride(1) == stride and tensor.shape[1] % times == 0 else 1
     )
@@ -197,4 +200,4 @@ def _to_whole_keys(
                 dim = mask.ndim - 2
                 mask = at_least_one(partition.take(mask, rank, dim), dim)
             output = kernel(at_least_one(q.local, _TOKENS), k, v, mask)
-    return call.wrap(output, _TOKENS, partition, _BY_TOKEN)
+    return wrap(call, output, _TOKENS, partition, _BY_TOKEN)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tensor import of_one_call, tensors_in, whole
+from ..tensor import gather_to_one_split, tensors_in, whole
 from . import exchanges, trials
 from .operations import on_all_tokens
 
@@ -35,7 +35,7 @@ class _Verdict:
 
 def run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = tensors_in(args, kwargs)
-    split = of_one_call(tensors)
+    split = gather_to_one_split(tensors)
     verdict = None
     if (
         split

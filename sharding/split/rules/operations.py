@@ -14,17 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..call import Level
 from ..tensor import (
     SHARING,
     SplitTensor,
     at_least_one,
+    gather_to_one_split,
     is_split,
-    of_one_call,
     order_of,
     tensors_in,
     whole,
+    wrap,
 )
-from . import exchanges, ownership, views
+from . import exchanges, ownership, trials, views
 
 aten = torch.ops.aten
 
@@ -41,6 +43,8 @@ _ELEMENTWISE = {
 """Those that torch does not tag as pointwise in every release."""
 _NO_VIEWS = {"set_", "resize_", "resize_as_"}
 """They change a tensor's form in place, but their twins with no underscore copy."""
+_ROW_BY_ROW = ("convolution", "upsample", "pool", "reflection_pad", "replication_pad", "group_norm")
+"""Parts of the names of torch's layers for pictures, whose first argument is a batch."""
 _FEWEST_ADDED = 4
 """For each worker. With fewer terms, sending the sums saves little over a gather."""
 _NOT_FOR_TRIALS = {
@@ -52,7 +56,10 @@ _NOT_FOR_TRIALS = {
 
 def compute(func: Any, args: Args, kwargs: Kwargs) -> Any:
     handler = _handler(func)
-    if of_one_call(tensors_in(args, kwargs)) or handler in (_in_place_view, _before_sharing):
+    if gather_to_one_split(tensors_in(args, kwargs)) or handler in (
+        _in_place_view,
+        _before_sharing,
+    ):
         result = handler(func, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -73,7 +80,7 @@ def by_its_parts(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _apart(value: Any) -> Any:
     """A small view, such as a prompt's tokens among an image's, is gathered without the rest."""
-    is_small = is_split(value) and 2 * value.numel() <= math.prod(value.source.shape)
+    is_small = is_split(value) and 2 * value.numel() <= math.prod(value.source.spec.shape)
     return value.clone() if is_small else value
 
 
@@ -100,10 +107,27 @@ def _handler(func: Any) -> Handler:
 
 
 def _by_trial(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    lead = next(filter(is_split, tensors_in(args, kwargs)))
     if _runs_along_tokens(func, args, kwargs):
         return NotImplemented
-    return lead.source.call.by_trial(func, args, kwargs, _written(func, args, kwargs))
+    written = _written(func, args, kwargs)
+    lead = next(filter(is_split, tensors_in(args, kwargs)))
+    name = func.overloadpacket.__name__ if func.namespace == "aten" else ""
+    if lead.spec.level is Level.ROWS and any(part in name for part in _ROW_BY_ROW):
+        return NotImplemented if written else _picture_layer(func, name, args, kwargs)
+    return trials.run(func, args, kwargs, written)
+
+
+def _picture_layer(func: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
+    batch, *others = args
+    others = whole(others, name)
+    if not is_split(batch) or batch.axis or batch.ndim < 3:
+        return NotImplemented
+    own = at_least_one(batch.local, 0)
+    if name == "native_group_norm":  # it is told the number of rows
+        others[2] = len(own)
+    result = func(own, *others, **kwargs)
+    outputs = [wrap(batch.source.call, t, 0, batch.partition) for t in tensors_in([result], {})]
+    return outputs[0] if isinstance(result, Tensor) else tuple(outputs)
 
 
 def _runs_along_tokens(func: Any, args: Args, kwargs: Kwargs) -> bool:
@@ -173,8 +197,7 @@ def _elementwise(func: Any, args: Args, kwargs: Kwargs) -> Any:
         **{name: _broadcast_part(value, lead) for name, value in kwargs.items()},
     )
     if written:
-        lead.source.writes += 1
-        lead.source.copies = None
+        lead.source.note_write()
         return lead
     if not isinstance(local, Tensor):
         return NotImplemented
@@ -184,7 +207,7 @@ def _elementwise(func: Any, args: Args, kwargs: Kwargs) -> Any:
         numel = max(tensor.numel() for tensor in tensors)
         first = next(tensor for tensor in tensors if tensor.numel() == numel)
         order = order_of(first) if first.ndim == local.ndim else None
-    result = lead.source.call.wrap(local, local.ndim - back, lead.partition, order)
+    result = wrap(lead.source.call, local, local.ndim - back, lead.partition, order)
     if func is aten.clone.default and 0 in lead.stride():
         dim = lead.stride().index(0)
         result.source.copies = (result.stride(dim), result.shape[dim])
@@ -241,7 +264,7 @@ def _cat(tensors: list[Tensor], dim: int = 0) -> Any:
             return torch.cat(tensors, dim)
         local = torch.cat([_broadcast_part(tensor, lead) for tensor in tensors], dim)
         call.note_join([tensor.shape[dim] for tensor in tensors])
-        return call.wrap(local, lead.axis, lead.partition)
+        return wrap(call, local, lead.axis, lead.partition)
 
     if across := [tensor for tensor in tensors if is_split(tensor) and tensor.axis != dim]:
         whole(across, "cat")
@@ -257,7 +280,7 @@ def _cat(tensors: list[Tensor], dim: int = 0) -> Any:
             pieces.append(parts[-1].part_of(whole(tensor, ""), call.group.rank, dim))
     partition = ownership.joined(tuple(parts))
     call.note_stream(partition)
-    return call.wrap(torch.cat(pieces, dim), dim, partition)
+    return wrap(call, torch.cat(pieces, dim), dim, partition)
 
 
 def _stack(tensors: list[Tensor], dim: int = 0) -> Any:
@@ -288,7 +311,7 @@ def _over_last_dimensions(func: Any, count: Callable[[Any], int]) -> Callable[..
         if not is_split(tensor):
             return NotImplemented
         local = func(at_least_one(tensor.local, tensor.axis), *args, **kwargs)
-        return tensor.source.call.wrap(local, tensor.axis, tensor.partition)
+        return wrap(tensor.source.call, local, tensor.axis, tensor.partition)
 
     return rule
 
@@ -306,7 +329,7 @@ def _sum(
     if tensor.axis not in dims:
         local = (torch.mean if averages else torch.sum)(tensor.local, dims, keepdim, dtype=dtype)
         dropped = 0 if keepdim else sum(dim < tensor.axis for dim in dims)
-        return call.wrap(local, tensor.axis - dropped, tensor.partition)
+        return wrap(call, local, tensor.axis - dropped, tensor.partition)
     count = math.prod(tensor.shape[dim] for dim in dims)
     if dtype or not tensor.is_floating_point() or count < _FEWEST_ADDED * call.group.size:
         return NotImplemented

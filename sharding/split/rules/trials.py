@@ -25,17 +25,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..call import Level
 from ..tensor import (
     Order,
     SplitTensor,
+    gather_to_one_split,
     in_order,
     is_split,
-    of_one_call,
     order_of,
     own_part,
     resized,
     tensors_in,
     whole,
+    wrap,
 )
 
 T = TypeVar("T")
@@ -63,21 +65,16 @@ class Rule:
     """For each tensor that the operation returns, its tokens' dimension and its layout."""
 
 
-Rules = dict[Any, Any]
-"""What trials have found, by the operation and the form of its arguments."""
-
-
 def run(
     func: Callable[..., Any],
     args: Any,
     kwargs: dict[str, Any],
     written: Sequence[Tensor] = (),
-    kind: type[Trial] | None = None,
 ) -> Any:
     """Runs `func` on this worker's tokens, or returns NotImplemented if no guess holds.
     `written` are the arguments that it changes."""
     tensors = tensors_in(args, kwargs)
-    lead = of_one_call(tensors)[0]
+    lead = gather_to_one_split(tensors)[0]
     call = lead.source.call
     are_alike = all(t.partition == lead.partition for t in tensors if is_split(t))
     # An index into the tokens would point past a trial's few, which on a GPU ends the process.
@@ -85,8 +82,8 @@ def run(
     if not are_alike or has_indices or not all(map(is_split, written)):
         return NotImplemented
 
-    key: Any = (func, kind, form_of(args), form_of(kwargs))
-    rule = call.agreed(key, lambda: (kind or Trial)(func, args, kwargs, written).find_rule())
+    key: Any = (func, form_of(args), form_of(kwargs))
+    rule = call.agreed(key, lambda: _TRIALS[call.level](func, args, kwargs, written).find_rule())
     if rule is None:
         return NotImplemented
 
@@ -94,18 +91,17 @@ def run(
     with call.computing_alone():
         result = call_with(func, args, kwargs, parts)
     for tensor in filter(is_split, written):
-        tensor.source.writes += 1
-        tensor.source.copies = None
+        tensor.source.note_write()
     originals = {id(part): tensor for part, tensor in zip(parts, tensors, strict=True)}
     forms = iter(rule.results)
 
-    def wrap(local: Tensor) -> Any:
+    def split(local: Tensor) -> Any:
         axis, order = next(forms)
         if id(local) in originals:
             return originals[id(local)]
-        return call.wrap(local, axis, lead.partition, order)
+        return wrap(call, local, axis, lead.partition, order)
 
-    return _mapped(result, wrap)
+    return _mapped(result, split)
 
 
 class Trial:
@@ -221,6 +217,20 @@ class ShortTrial(Trial):
         inner = (size for dim, size in enumerate(lead.shape[:-1]) if dim != lead.axis)
         longest = max(inner, default=0)
         return [min(size, _FEW_TOKENS) if size == longest else size for size in tensor.shape]
+
+
+class _RowTrial(ShortTrial):
+    fewest_tokens = 7
+
+    def guesses(self) -> Iterator[Guess]:
+        # A kernel would read past a tensor that had fewer rows than the trial's others.
+        yield tuple(
+            tensor.axis if is_split(tensor) else 0 if tensor.shape[:1] == (self.total,) else None
+            for tensor in self.tensors
+        )
+
+
+_TRIALS = {Level.ROWS: _RowTrial, Level.TOKENS: Trial, Level.HEADS: ShortTrial}
 
 
 def unless_it_raises(attempt: Callable[[], T]) -> T | None:

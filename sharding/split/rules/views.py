@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...parallel.sequence.partition import Partition
-from ..tensor import SplitTensor, dense_strides, resized
+from ..tensor import Spec, SplitTensor, dense_strides, resized
 from . import ownership
 
 aten = torch.ops.aten
@@ -161,8 +161,13 @@ def _view(
     geometry = _geometry(func, tensor.shape, tensor.stride(), tensor.dtype, args)
     if geometry is None:
         return NotImplemented
-    steps = (*tensor.steps, (func, args))
-    return SplitTensor(tensor.source, local, axis, partition or tensor.partition, geometry, steps)
+    spec = tensor.spec
+    split = (axis, partition or spec.partition)
+    views = (*spec.views, (func, args))
+    viewed = Spec.of(
+        spec.level, *geometry, local.dtype, spec.device, *split, None, spec.base or spec, views
+    )
+    return SplitTensor.of(tensor.source, local, viewed)
 
 
 @functools.lru_cache(maxsize=16384)

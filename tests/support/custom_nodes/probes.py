@@ -193,14 +193,23 @@ def fp8_matmul(worker, ranks):
         return not layer._full_precision_mm
 
 
-def compile_quickly(worker, how):
-    """`how` is "not at all", "by tracing" with no back end, or "in full" again."""
-    real = vars(worker).setdefault("compile", torch.compile)
-    torch.compile = {
-        "not at all": lambda function, **_: function,
-        "by tracing": lambda function, **_: real(function, backend="eager"),
-        "in full": real,
-    }[how]
+def split_reports(worker):
+    """What has run in each form since this was last called, and what could not."""
+    splitter = importlib.import_module("shardweave.sharding.split.splitter").Splitter
+    if not hasattr(worker, "reports"):
+        worker.reports = []
+        run = splitter.run
+
+        def noting(self, *arguments):
+            output, report = run(self, *arguments)
+            breaks = list(self.tracer.breaks.values())
+            worker.reports.append({**report.counts, "refusals": report.refusals, "breaks": breaks})
+            return output, report
+
+        splitter.run = noting
+    reports = worker.reports[:]
+    worker.reports.clear()
+    return reports
 
 
 def compiled_graphs(worker):

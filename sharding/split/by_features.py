@@ -10,8 +10,8 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,14 +19,18 @@ from torch import Tensor
 from ..parallel.sequence.partition import Partition
 from ..planner.projections import Projection, find_projections
 from ..planner.schedule import ExchangeCost
-from ..tensors.features import can_cut, format_of, with_features
+from ..tensors.features import can_cut, format_of
 from .call import SplitCall
 from .heads import HeadCall
 from .rules import ownership, trials
 from .scales import with_common_scale
 from .tensor import SplitTensor
 
-Forward = Callable[[Tensor], Tensor]
+
+class Layer(Protocol):
+    def __call__(self, tokens: Tensor, features: Sequence[range] = ()) -> Tensor:
+        """Computes those output features, or else all."""
+
 
 _FEATURES_TOGETHER = 128
 """Block-scaled formats store their scales in tiles of so many."""
@@ -47,7 +51,13 @@ class HeadProjections:
                 self._by_layer[layer] = projection
                 self._by_block[projection.block].append(layer)
 
-    def project(self, heads: HeadCall, layer: Any, forward: Forward, tokens: SplitTensor) -> Any:
+    def of(self, layer: Any) -> tuple[int, ...] | None:
+        """How the layer is cut by heads, if it can be."""
+        if (projection := self._by_layer.get(layer)) is None:
+            return None
+        return projection[1:] if all(map(can_cut, self._by_block[projection.block])) else None
+
+    def project(self, heads: HeadCall, layer: Any, forward: Layer, tokens: SplitTensor) -> Any:
         """Gives NotImplemented for a layer that is to run on this worker's own tokens."""
         projection = self._by_layer.get(layer)
         if projection is None or tokens.axis != tokens.ndim - 2:
@@ -58,18 +68,18 @@ class HeadProjections:
         is_as_loaded = len(layer.weight) == features.total  # a LoRA may change the shape
         if not (is_as_loaded and features.reaches_everyone):
             return NotImplemented
-        if not all(map(can_cut, self._by_block[projection.block])):
+        if not self.of(layer):
             return NotImplemented
         shape = (_TOKENS_IN_TRIAL, tokens.shape[-1])
         if not _cuts_right(heads, layer, forward, features, shape, tokens.local, exactly=False):
             return NotImplemented
-        with with_features(layer, features.ranges(heads.group.rank)):
-            on_any = functools.partial(with_common_scale, layer, forward, group=heads.group)
-            return heads.project(tokens, features, on_any)
+        own = functools.partial(forward, features=features.ranges(heads.group.rank))
+        on_any = functools.partial(with_common_scale, layer, own, group=heads.group)
+        return heads.project(tokens, features, on_any)
 
 
 def shared_among_workers(
-    call: SplitCall, layer: Any, forward: Forward, tokens: Tensor, cost: ExchangeCost
+    call: SplitCall, layer: Any, forward: Layer, tokens: Tensor, cost: ExchangeCost
 ) -> Tensor:
     """The layer's whole output, for `tokens` that every worker has."""
     count = math.prod(tokens.shape[:-1])
@@ -85,15 +95,14 @@ def shared_among_workers(
         call, layer, forward, features, tokens.shape, tokens, exactly=True
     ):
         return forward(tokens)
-    with call.computing_alone(), with_features(layer, features.ranges(call.group.rank)):
-        own = forward(tokens)
+    own = forward(tokens, features.ranges(call.group.rank))
     return features.gather(own, call.group, own.ndim - 1)
 
 
 def _cuts_right(
     call: SplitCall,
     layer: Any,
-    forward: Forward,
+    forward: Layer,
     features: Partition,
     shape: Sequence[int],
     like: Tensor,
@@ -105,12 +114,12 @@ def _cuts_right(
     def is_same() -> bool:
         tokens = trials.made_up(shape, like, 0)
         wanted = features.take(forward(tokens), rank, len(shape) - 1)
-        with with_features(layer, features.ranges(rank)):
-            found = forward(tokens)
+        found = forward(tokens, features.ranges(rank))
         if exactly or found.shape != wanted.shape:
             return torch.equal(found, wanted)
         rounding = max(torch.finfo(wanted.dtype).eps, 1e-5)
         return bool((found.float() - wanted.float()).norm() <= rounding * wanted.float().norm())
 
-    key: Hashable = (format_of(layer), features, tuple(shape), like.dtype, exactly)
+    with call.context.unrecorded():
+        key: Hashable = (format_of(layer), features, tuple(shape), like.dtype, exactly)
     return bool(call.agreed(key, lambda: trials.unless_it_raises(is_same)))

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from ..monkeypatch import comfyui
-from .call import SplitCall
-from .rules import operations
-from .tensor import of_one_call, tensors_in
+from .call import SplitContext
+from .rules import operations, trials
+from .tensor import gather_to_one_split, tensors_in
 
 
 @contextmanager
-def detouring(calls: Sequence[SplitCall]) -> Iterator[None]:
-    least = functools.partial(_least, calls)
+def following_splits(context: SplitContext) -> Iterator[None]:
+    least = functools.partial(_least, context)
     with (
         comfyui.replacing_kitchen_kernels(_as_one_operation),
         comfyui.adjust_free_memory(lambda _, *free: least(*free)),
@@ -26,21 +28,22 @@ def detouring(calls: Sequence[SplitCall]) -> Iterator[None]:
 
 def _as_one_operation(function: Callable[..., Any]) -> Callable[..., Any]:
     def by_trial(*args: Any, **kwargs: Any) -> Any:
-        if split := of_one_call(tensors_in(args, kwargs)):
+        if gather_to_one_split(tensors_in(args, kwargs)):
             # With itself, since a replica's own rows may be split by tokens.
-            result = split[0].source.call.by_trial(by_trial, args, kwargs)
+            result = trials.run(by_trial, args, kwargs)
             if result is not NotImplemented:
                 return result
         return operations.on_all_tokens(function, function.__name__, args, kwargs)
 
-    return by_trial
+    return torch.compiler.disable(by_trial)
 
 
-def _least(calls: Sequence[SplitCall], *own: Any) -> tuple[Any, ...]:
+@torch.compiler.disable
+def _least(context: SplitContext, *own: Any) -> tuple[Any, ...]:
     """The least that any worker has of each number. See Note [One program]."""
-    if any(call.is_alone for call in calls):
+    if context.alone:
         return own
     numbers = [int(part) for part in own]
-    for call in calls:
+    for call in context.calls:
         numbers = list(map(min, zip(*call.group.numbers(numbers), strict=True)))
     return tuple(type(part)(number) for part, number in zip(own, numbers, strict=True))

@@ -1,0 +1,222 @@
+"""Runs a model's linear layers on split tensors.
+
+A layer gets this worker's tokens as an ordinary tensor, and its own `forward` multiplies them in
+whatever format it has. No record and no trace looks inside.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..monkeypatch import comfyui, dynamo, on_instance
+from ..planner.schedule import ExchangeCost
+from ..tensors.features import can_cut, format_of, with_features
+from ..weights.structure import linear_classes
+from . import graph_nodes
+from .blocks import BlockEntry, cut_if_batch
+from .by_features import HeadProjections, Layer, shared_among_workers
+from .cached import CachingContext
+from .call import Level, SplitCall
+from .scales import needs_common_scale, peak_of, with_common_scale, with_peak
+from .tensor import SplitTensor, at_least_one, cut, is_split, is_split_by, whole, wrap
+
+_HANDLE = "shardweave_handle"
+_FUNCTIONS = ("weight_function", "bias_function")
+_CAUSE = "a linear layer"
+
+
+class LinearLayers:
+    def __init__(
+        self, network: torch.nn.Module, entry: BlockEntry, shapes: Mapping[str, Sequence[int]]
+    ) -> None:
+        """`shapes` are those of the blocks' weights."""
+        self.is_traced = False
+        """Whether our back end takes the graphs that Dynamo makes."""
+        self._entry = entry
+        self._projections = HeadProjections(network, shapes)
+        self._stand_ins = {kind: self._stand_in(kind) for kind in linear_classes(network)}
+        self._stocks: dict[type, Callable[..., Any]] = {}
+        self._context: CachingContext | None = None
+        self._exchange = ExchangeCost()
+        self._handles: dict[Any, Any] = {}
+        self._described: set[Any] = set()
+        """The layers and the blocks whose handles are up to date."""
+        for path, layer in network.named_modules():
+            if kinds := [kind for kind in type(layer).__mro__ if kind in self._stand_ins]:
+                handle: Any = torch.empty(0, 0)
+                vars(handle).update(layer=layer, kind=kinds[0], number=zlib.crc32(path.encode()))
+                self._handles[layer] = handle
+                vars(layer)[_HANDLE] = handle
+
+    def stock_forwards(self) -> dict[type, Callable[..., Any]]:
+        return {kind: vars(kind)["forward"] for kind in self._stand_ins}
+
+    @contextmanager
+    def routing(self, context: CachingContext, exchange: ExchangeCost) -> Iterator[None]:
+        self._stocks = self.stock_forwards()
+        with (
+            on_instance(self, _context=context, _exchange=exchange),
+            comfyui.replacing_linear_forwards(self._stand_ins),
+        ):
+            yield
+
+    def forget_formats(self) -> None:
+        """Call it when weights or layers may have changed."""
+        self._described.clear()
+
+    def describe(self, module: torch.nn.Module) -> None:
+        """Gives each layer's handle its `form`, which is all that the rules ask of that layer. The
+        weights must be in place."""
+        if module not in self._described:
+            self._described.add(module)
+            for layer in filter(self._handles.__contains__, module.modules()):
+                handle = self._handles[layer]
+                handle.data = torch.empty(0, len(layer.weight))
+                is_cut = hasattr(layer, _FUNCTIONS[0]) and can_cut(layer)
+                scale = needs_common_scale(layer, layer.weight.device)
+                form = (is_cut and format_of(layer), scale, self._projections.of(layer))
+                handle.form = sys.intern(repr((handle.shape, id(handle.kind), form)))
+                self._described.add(layer)
+
+    def in_a_graph(self, handle: Any, tokens: Tensor) -> Any:
+        return self._forward(handle.kind, handle.layer, tokens, (), {})
+
+    def _stand_in(self, kind: type) -> Callable[..., Any]:
+        def forward(layer: Any, input: Any, *args: Any, **more: Any) -> Any:
+            if is_dynamo_compiling():
+                is_plain = not (args or more or layer.weight_function or layer.bias_function)
+                if self.is_traced and is_plain and hasattr(layer, _HANDLE):
+                    return graph_nodes.linear(input, getattr(layer, _HANDLE))
+                return untraced(layer, input, *args, **more)
+            return self._forward(kind, layer, input, args, more)
+
+        untraced = torch.compiler.disable(forward)
+        dynamo.never_start_at(forward)
+        return forward
+
+    def _forward(self, kind: type, layer: Any, tokens: Any, args: Any, more: Any) -> Any:
+        context = self._context
+        stock = self._stocks[kind]
+        if context is None or context.alone:
+            return stock(layer, *whole((tokens, *args), _CAUSE), **more)
+        handle = self._handles.get(layer)
+        paths = context.calls[0].groups.tokens.paths
+        if paths.are_compared and not context.is_deciding:
+            paths.note(0 if handle is None else handle.number, in_all_replicas=True)
+        if layer.weight_function or layer.bias_function or args or more or handle is None:
+            named = {name: whole(value, _CAUSE) for name, value in more.items()}
+            forward = functools.partial(_with_arguments, stock, whole(args, _CAUSE), named)
+            with _functions_in_step(layer, context):
+                return self._by_rules(context, forward, layer, tokens)
+        if self._is_recordable(context, layer, tokens):
+            if layer not in self._described:
+                self.describe(layer)
+            key = [stock, handle.form, self._entry.is_inside]
+            arguments = (context, stock, layer, tokens)
+            return context.run(key, (tokens,), (layer,), self._by_rules, *arguments)
+        return self._by_rules(context, stock, layer, tokens)
+
+    def _is_recordable(self, context: CachingContext, layer: Any, tokens: Any) -> bool:
+        """The layers that make Q, K and V may share one transfer, which no one record holds."""
+        if Level.HEADS in context.by_level and self._projections.of(layer):
+            return False
+        is_split_here = self._entry.is_inside or type(tokens) is SplitTensor
+        return is_split_here and not torch._C._is_any_autocast_enabled()
+
+    def _by_rules(self, context: CachingContext, stock: Any, layer: Any, tokens: Any) -> Any:
+        forward = functools.partial(_call_layer, context, stock, layer)
+        rows = context.by_level.get(Level.ROWS)
+        if rows and self._entry.is_inside:
+            tokens = cut_if_batch(rows, tokens, self._entry.batch_size)
+        if not (rows and is_split_by(Level.ROWS, tokens)):
+            return self._on_tokens(context, layer, forward, tokens)
+        if tokens.axis == tokens.ndim - 1:
+            return forward(whole(tokens, _CAUSE))
+
+        own = tokens.local
+        if needs_common_scale(layer, own.device):
+            if is_split(own) and own.axis < own.ndim - 1:
+                peak = peak_of(own.local, own.source.call.group, rows.group)
+            else:
+                peak = peak_of(whole(own, _CAUSE), rows.group)
+            forward = functools.partial(with_peak, forward, peak)
+        with rows.computing_alone():
+            if own.shape[tokens.axis] or _has_functions(layer):
+                output = self._on_tokens(context, layer, forward, at_least_one(own, tokens.axis))
+            else:
+                output = own.new_empty((*own.shape[:-1], len(layer.weight)))
+        return wrap(rows, output, tokens.axis, tokens.partition)
+
+    def _on_tokens(self, context: CachingContext, layer: Any, forward: Layer, tokens: Any) -> Any:
+        call = context.by_level.get(Level.TOKENS)
+        is_inside = self._entry.is_inside
+        if call is None:
+            return forward(whole(tokens, _CAUSE))
+        if is_inside and not is_split(tokens) and isinstance(tokens, Tensor):
+            tokens = _cut_again(call, whole(tokens, ""))
+        if not is_split_by(Level.TOKENS, tokens) or tokens.axis == tokens.ndim - 1:
+            tokens = whole(tokens, _CAUSE)
+            if is_inside:
+                return shared_among_workers(call, layer, forward, tokens, self._exchange)
+            return forward(tokens)
+        if heads := self._entry.heads_in_block:
+            output = self._projections.project(heads, layer, forward, tokens)
+            if output is not NotImplemented:
+                return output
+        own = tokens.local
+        if own.shape[tokens.axis] or needs_common_scale(layer, own.device) or _has_functions(layer):
+            output = with_common_scale(layer, forward, at_least_one(own, tokens.axis), call.group)
+        else:  # as in another worker's chunk. The weight need not be widened for it.
+            output = own.new_empty((*own.shape[:-1], len(layer.weight)))
+        return wrap(call, output, tokens.axis, tokens.partition)
+
+
+def _call_layer(
+    context: CachingContext, stock: Any, layer: Any, tokens: Tensor, features: Sequence[range] = ()
+) -> Any:
+    if features:
+        return context.call_alone(_on_features, stock, layer, tokens, features)
+    return context.call_alone(stock, layer, tokens)
+
+
+def _on_features(stock: Any, layer: Any, tokens: Tensor, features: Sequence[range]) -> Any:
+    with with_features(layer, features):
+        return stock(layer, tokens)
+
+
+def _with_arguments(stock: Any, args: Any, more: Any, layer: Any, tokens: Tensor) -> Any:
+    return stock(layer, tokens, *args, **more)
+
+
+def _cut_again(call: SplitCall, tensor: Tensor) -> Tensor:
+    """After a gather, the rest of a block is split again from its next layer on."""
+    axis = tensor.ndim - 2
+    if axis < 0 or tensor.shape[axis] != max(call.streams, default=0):
+        return tensor
+    return cut(call, tensor, axis)
+
+
+def _has_functions(layer: Any) -> bool:
+    """Whether patches have asked it to apply any to its weight or its bias, at each use."""
+    return bool(layer.weight_function or layer.bias_function)
+
+
+def _functions_in_step(layer: Any, context: CachingContext) -> Any:
+    """All workers run such a layer once, so its functions may use tokens that a patch has kept."""
+
+    def run(function: Callable[[Tensor], Tensor], weight: Tensor) -> Any:
+        with on_instance(context, alone=0):
+            return whole(function(weight), "a weight function")
+
+    names = [name for name in _FUNCTIONS if getattr(layer, name)]
+    functions = {name: [functools.partial(run, f) for f in getattr(layer, name)] for name in names}
+    return on_instance(layer, **functions)
