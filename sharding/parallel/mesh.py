@@ -47,8 +47,6 @@ class TokenGroups:
     shares: Shares
     fp8: bool = False
     """Whether Ulysses and Ring round what they send."""
-    staggers: bool = False
-    """Whether Ulysses staggers its first and last chunk."""
     sends_in_chunks: bool = True
     """Without this all heads travel at once, which costs Python least."""
 
@@ -114,7 +112,7 @@ class Mesh:
         return self._group("tokens", size, stride=1)
 
     def token_groups(
-        self, degrees: Degrees, shares: Shares = (), fp8: bool = False, staggers: bool = False
+        self, degrees: Degrees, shares: Shares = (), fp8: bool = False
     ) -> TokenGroups:
         return TokenGroups(
             tokens=self.replica_group(degrees.tokens),
@@ -122,7 +120,6 @@ class Mesh:
             ulysses=self._group("ulysses", degrees.ulysses, stride=1),
             shares=group_shares(shares, self.rank, degrees.tokens),
             fp8=fp8,
-            staggers=staggers and degrees.ring == 1,
         )
 
     def row_group(self, degrees: Degrees, replicas: Sequence[int]) -> Subgroup | None:

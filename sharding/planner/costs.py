@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from ..layout.shares import divide_heads, head_shares, ulysses_group_shares
@@ -22,9 +21,6 @@ _RING_MERGING = 0.05
 """What Ring's merging, and its shorter kernels, add to attention."""
 _CONTENTION = 0.05
 """The part of a hidden transfer that still takes time from the compute beside it."""
-_KERNEL_TAIL = 5e-8
-"""Seconds for each key that one more attention kernel adds, since most of a GPU is idle while its
-last blocks end. It is what a block of 128 queries takes on a multiprocessor of 1.3 TFLOPS."""
 _SHARING_MARGIN = 2
 """Sharing a layer must save so many times what its exchange takes, since that is not hidden."""
 
@@ -67,16 +63,6 @@ def merging_together_pays(machine: Machine, workers: int) -> bool:
     """Whether a weight that another worker has merged arrives sooner than one can merge it."""
     merging = _MERGE_OPERATIONS / min(machine.speeds) + 1 / machine.ram_speed
     return workers > 1 and 1 / machine.links[workers].speed < merging
-
-
-def staggering_pays(
-    machine: Machine, sizes: ModelSizes, work: Workload, schedule: Schedule
-) -> bool:
-    staggered, at_once = (
-        _slowest(machine, sizes, work, option, schedule.busy_replicas[0]).total
-        for option in (replace(schedule, staggers=True), schedule)
-    )
-    return staggered < at_once
 
 
 def exchange_cost(machine: Machine, workers: int) -> ExchangeCost:
@@ -141,10 +127,6 @@ def _slowest(
         if ulysses > 1:
             link = machine.links[ulysses]
             all_to_all = 4 * blocks * sequence_bytes * own_tokens * (1 - own_heads) / link.speed
-            if schedule.staggers:
-                ends = 1 if chunks == 1 or schedule.layers.sends_hidden_state else 2
-                total -= ends * min(all_to_all / 4, attending * own_tokens) / chunks
-                total += ends * blocks * (_KERNEL_TAIL * work.tokens + link.latency)
             if schedule.layers.sends_hidden_state:
                 by_heads = sizes.projections.blocks / blocks
                 all_to_all *= 1 - 3 / 4 * by_heads

@@ -50,8 +50,6 @@ class Schedule(BaseSchedule):
     shares: Shares
     """Each worker's share of its replica's tokens."""
     layers: LayerSplit = _BY_TOKENS
-    staggers: bool = False
-    """Whether Ulysses hides more of its exchange, for the price of two more kernels."""
     sends_in_chunks: bool = True
     """Whether heads travel while others compute. Each chunk costs Python another exchange."""
     traces: bool = False

@@ -196,9 +196,7 @@ def _with_layer_splits(
         if is_fewer and is_ulysses and sizes.projections.blocks and not work.splits_batch:
             splits.append(LayerSplit(sends_hidden_state=True, exchange=exchange))
         for layers in splits:
-            option = replace(schedule, layers=layers, fp8_wire=layout.wire == "fp8")
-            staggers = is_ulysses and costs.staggering_pays(machine, sizes, work, option)
-            yield replace(option, staggers=staggers)
+            yield replace(schedule, layers=layers, fp8_wire=layout.wire == "fp8")
 
 
 def _sparing_python(
@@ -210,7 +208,7 @@ def _sparing_python(
     def timed(option: Schedule) -> tuple[Schedule, float]:
         seconds = costs.seconds(machine, sizes, work, option, placement)
         if option.degrees.ring == 1 < option.degrees.ulysses:
-            at_once = replace(option, sends_in_chunks=False, staggers=False)
+            at_once = replace(option, sends_in_chunks=False)
             sooner = costs.seconds(machine, sizes, work, at_once, placement)
             if sooner * _TIE < seconds:
                 return at_once, sooner

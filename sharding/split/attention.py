@@ -23,7 +23,6 @@ from torch.compiler import is_dynamo_compiling
 
 from ..checkpoint.dtypes import dtype_name
 from ..monkeypatch import comfyui, dynamo, on_instance
-from ..parallel.sequence.attention import Kernel, Plain
 from ..parallel.sequence.kernels import partial_kernel
 from ..parallel.sequence.ring import Partial
 from . import graph_nodes
@@ -119,7 +118,7 @@ class AttentionCall:
         tokens = self._context.by_level.get(Level.TOKENS)
         merges = tokens and (tokens.groups.ring.size > 1 or not is_split(own))
         partial = self._partial(q, quantizes) if merges else None
-        output = attend(q, k, v, self.mask, self.kernel, partial, self.needs_order)
+        output = attend(q, k, v, self.mask, self, partial, self.needs_order)
         return in_form_of(output, self.options)
 
     def _run_kernel(self, *args: Any, **kwargs: Any) -> Any:
@@ -136,11 +135,6 @@ class AttentionCall:
         tensors = (q, k, v) if options.get("skip_reshape") else map(merge_heads, (q, k, v))
         output: Tensor = self._run_kernel(*tensors, heads, mask=mask, **options)
         return output if options.get("skip_output_reshape") else split_heads([output], heads, {})[0]
-
-    @property
-    def kernel(self) -> Kernel:
-        is_plain = self._function.__name__ in _PLAIN_KERNELS
-        return Plain(self) if is_plain and not (self.needs_order or self._xfuser) else self
 
     def _partial(self, q: Tensor, quantizes: bool) -> Partial | None:
         """The kernel by which parts of the keys may be merged. With None, they are gathered."""

@@ -164,7 +164,7 @@ class SplitCall:
 
     def state(self) -> Any:
         groups = self.groups
-        ways = (groups.ring.size, groups.shares, groups.fp8, groups.staggers, groups.tokens.rank)
+        ways = (groups.ring.size, groups.shares, groups.fp8, groups.sends_in_chunks)
         return self.level, ways, self._frame, self.streams
 
     def agreed(self, key: Hashable, trial: Callable[[], T | None]) -> T | None:

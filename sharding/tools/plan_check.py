@@ -97,9 +97,7 @@ def _errors(mesh: Mesh, plan: Plan, model: torch.nn.Module, inputs: Inputs) -> d
             case = f"{degrees}, {height} x {width} and {words} words, on worker {mesh.rank}"
             groups = mesh.token_groups(degrees)
             order.paths.clear()
-            found, _ = splitter.run(
-                Forward(functools.partial(forward, arguments), case), groups
-            )
+            found, _ = splitter.run(Forward(functools.partial(forward, arguments), case), groups)
             error = float((found - wanted).norm() / wanted.norm())
             errors[case] = error if splitter.entry.longest else "no tokens were split"
             if list(order.paths) != [path for path in blocks if path in order.paths]:

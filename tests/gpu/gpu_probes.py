@@ -86,19 +86,15 @@ def split_attention(worker):
         # Ring rounds each part, and then their sum.
         bound = max(2 * distance(scaled_dot_product_attention(*whole), exact), 1e-4)
         kernel = kernels.partial_kernel(device, dtype, 128)
-        for name, split, staggers in (
-            ("Ulysses", degrees(1, 1, count), False),
-            ("Staggered Ulysses", degrees(1, 1, count), True),
-            ("Ring", degrees(1, count, 1), False),
-        ):
-            groups = worker.mesh.token_groups(split, staggers=staggers)
+        for name, split in (("Ulysses", degrees(1, 1, count)), ("Ring", degrees(1, count, 1))):
+            groups = worker.mesh.token_groups(split)
             partition = part("parallel.sequence.partition").Partition((tokens,), groups.shares)
             own = functools.partial(partition.take, worker=groups.tokens.rank, dim=2)
             result = part("parallel.sequence.attention").split_attention(
                 *map(own, whole),
                 partition,
                 groups,
-                part("parallel.sequence.attention").Plain(scaled_dot_product_attention),
+                scaled_dot_product_attention,
                 partial=kernel and functools.partial(kernel, scale=None),
             )
             found = distance(result, own(exact))

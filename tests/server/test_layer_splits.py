@@ -60,18 +60,6 @@ def test_cards_that_differ_a_little_project_equally_many_heads(comfy, costly_lin
 
 
 @pytest.mark.serverless
-@pytest.mark.by_default("2-one_stream", "3-two_streams_by_heads")
-@pytest.mark.parametrize("scene", [WAN, FLUX2], ids=["one_stream", "two_streams_by_heads"])
-@pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.workers(3))])
-def test_staggered_attention_is_stocks(comfy, costly_link, scene, workers):
-    comfy.start_workers(workers)
-    comfy.probe("count_staggers")
-    with comfy.setting("shardweave.sharding.planner.costs:_KERNEL_TAIL", -1e-3):
-        assert comfy.compare(scene, cpus(workers, ulysses=workers)).error <= BOUND
-    assert all(comfy.probe("count_staggers"))
-
-
-@pytest.mark.serverless
 @pytest.mark.parametrize(
     "name",
     [

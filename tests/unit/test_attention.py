@@ -3,7 +3,6 @@
 import random
 from dataclasses import replace
 
-import comfy.ldm.modules.attention
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
@@ -12,14 +11,11 @@ from shardweave.sharding.layout import Degrees, Layout, divisors
 from shardweave.sharding.layout import shares as shares_module
 from shardweave.sharding.parallel.sequence import kernels
 from shardweave.sharding.parallel.sequence.attention import (
-    Plain,
     attention_to_split_keys,
     split_attention,
 )
 from shardweave.sharding.parallel.sequence.exchange import from_fp8, to_fp8
 from shardweave.sharding.parallel.sequence.partition import Partition
-from shardweave.sharding.split.attention import AttentionCall
-from shardweave.sharding.split.forms import OPTIONS, OVERRIDE
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 
 CASES = 120
@@ -46,7 +42,7 @@ def random_cases(mesh):
         torch.manual_seed(seed)
         degrees = choices[seed % len(choices)]
         shares = tuple(rng.randint(1, 3) if seed % 3 == 0 else 1 for _ in range(mesh.workers))
-        groups = mesh.token_groups(degrees, shares, staggers=seed % 5 < 3)
+        groups = mesh.token_groups(degrees, shares)
         lengths = tuple(rng.randint(sum(shares), 30) for _ in range(rng.randint(1, 3)))
         partition = Partition(lengths, groups.shares)
         worker = groups.tokens.rank
@@ -63,7 +59,7 @@ def random_cases(mesh):
         partial = rng.choice([None, lambda q, k, v, kernel=kernel: kernel(q, k, v, None)])
 
         got = split_attention(
-            *(q, k[:, ::repeats], v[:, ::repeats], partition, groups, Plain(attend)),
+            *(q, k[:, ::repeats], v[:, ::repeats], partition, groups, attend),
             partial=partial,
             mask=mask,
             in_order=rng.random() < 0.2,
@@ -135,9 +131,9 @@ def test_attention_runs_while_the_next_part_travels(degrees, name, merges, expec
     assert found == [expected] * 3
 
 
-def staggered_events(mesh, heads, wrap, **options):
+def chunk_events(mesh, heads, **options):
     """Each worker has 4 tokens. An event is the queries that a kernel gets, or the heads sent."""
-    groups = replace(mesh.token_groups(Degrees(1, 1, 3), staggers=True), **options)
+    groups = replace(mesh.token_groups(Degrees(1, 1, 3)), **options)
     events = []
     shares_module._CHUNK_BYTES = 1
     exchange = groups.ulysses.exchange
@@ -156,40 +152,15 @@ def staggered_events(mesh, heads, wrap, **options):
 
     groups.ulysses.exchange = traced
     qkv = torch.randn(3, 1, heads, 4, 8)
-    split_attention(*qkv, Partition((12,), groups.shares), groups, wrap(kernel))
+    split_attention(*qkv, Partition((12,), groups.shares), groups, kernel)
     return " ".join(events)
-
-
-def test_staggering_hides_the_first_queries_and_the_last_outputs_of_a_plain_kernel():
-    cases = [(9, Plain), (3, Plain), (3, lambda kernel: kernel)]
-    found = run_on_workers(lambda mesh: [staggered_events(mesh, *case) for case in cases], 3)
-    first = "send2 send1 send3 send3 wait2 attend4 wait1 attend8 send1"
-    rest = "wait3 attend12 send1 wait3 attend8 send1 attend4 wait1 wait1 wait1"
-    one_chunk = "send3 wait3 attend8 send1 attend4 wait1"
-    assert found == [[f"{first} {rest}", one_chunk, "send3 wait3 attend12 send1 wait1"]] * 3
 
 
 def test_heads_that_are_not_sent_in_chunks_travel_at_once():
     def events(mesh):
-        return staggered_events(mesh, 9, Plain, staggers=False, sends_in_chunks=False)
+        return chunk_events(mesh, 9, sends_in_chunks=False)
 
     assert run_on_workers(events, 3) == ["send9 wait9 attend12 send3 wait3"] * 3
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "is_plain"),
-    [
-        ("attention_pytorch", {"skip_reshape": True}, True),
-        ("attention_sage", {}, False),
-        ("attention_pytorch", {"window": 3}, False),
-        ("attention_pytorch", {OPTIONS: {OVERRIDE: print}}, False),
-    ],
-)
-def test_only_a_plain_kernel_may_get_its_queries_in_parts(name, options, is_plain):
-    """Sage quantizes blocks of queries, so staggering would move its result."""
-    function = getattr(comfy.ldm.modules.attention, name)
-    call = AttentionCall(function, (*torch.zeros(3, 1, 2, 4, 8), 2), options, xfuser=None)
-    assert isinstance(call.kernel, Plain) == is_plain
 
 
 def query_by_query(q, k, v, mask=None):
@@ -202,18 +173,17 @@ def identical_in_16_bits(mesh):
     qkv = torch.randn(3, 2, 9, 150, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
     found = []
     for degrees in (Degrees(1, 1, 4), Degrees(1, 4, 1), Degrees(1, 2, 2)):
-        groups = mesh.token_groups(degrees, staggers=True)
+        groups = mesh.token_groups(degrees)
         partition = Partition((23, 127), groups.shares)
         wanted = partition.take(query_by_query(*qkv), mesh.rank, 2)
         own = [partition.take(tensor, mesh.rank, 2) for tensor in qkv]
-        for kernel in (query_by_query, Plain(query_by_query)):
-            found.append(torch.equal(split_attention(*own, partition, groups, kernel), wanted))
+        found.append(torch.equal(split_attention(*own, partition, groups, query_by_query), wanted))
     return found
 
 
 @pytest.mark.quick
 def test_joined_streams_are_added_up_in_the_models_order():
-    assert run_on_workers(identical_in_16_bits, 4) == [[True] * 6] * 4
+    assert run_on_workers(identical_in_16_bits, 4) == [[True] * 3] * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -313,18 +313,6 @@ def test_the_hidden_state_is_sent_where_it_is_fewer_bytes_and_saves_time(
     assert decision.schedule.layers.sends_hidden_state == is_sent
 
 
-@pytest.mark.parametrize(
-    ("link", "degrees", "staggers"),
-    [(3, {"ulysses": 2}, True), (350, {"ulysses": 2}, False), (3, {"ring": 2}, False)],
-    ids=["slow_link", "fast_link", "ring"],
-)
-def test_ulysses_staggers_where_that_hides_more_than_its_kernels_cost(link, degrees, staggers):
-    wan = ModelSizes((351_000_000,) * 40, 0, 14_000_000_000, 5120, 40, 2)
-    work = Workload(tokens=32_760)
-    decision = decide(HypotheticalMachine((32, 32), link=link), wan, work, **degrees)
-    assert decision.schedule.staggers == staggers
-
-
 @pytest.mark.quick
 @pytest.mark.parametrize(("teraflops", "link", "is_shared"), [(25, 12, True), (165, 6, False)])
 def test_wans_prompt_is_projected_in_shares_only_where_that_saves_time(teraflops, link, is_shared):

@@ -8,9 +8,7 @@ kernel gets the keys in the model's order, and Ring merges parts only where its 
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -27,23 +25,11 @@ from .ulysses import (
     by_head,
     by_token,
     head_ranges,
-    joined,
     ulysses_groups,
 )
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """It takes (q, k, v, mask), and gives the output. Tensors are [batch, heads, tokens, width]."""
-
-
-@dataclass(frozen=True)
-class Plain:
-    """A kernel that gives a query the same output, whichever others it gets with it. One that
-    quantizes blocks of queries does not."""
-
-    kernel: Kernel
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        return self.kernel(q, k, v, mask)
 
 
 def split_attention(
@@ -82,11 +68,9 @@ def split_attention(
         heads,
         repeats=heads // k.shape[1],
         chunks=_chunk_count(q, heads, partition, groups) if is_sent else 1,
-        staggers=not in_order and _staggers(kernel, partition, groups),
     )
 
-    def attend(chunk: HeadChunk, members: Sequence[int]) -> Tensor:
-        chunk = chunk._replace(q=ulysses.queries_of(members, chunk))
+    def attend(chunk: HeadChunk) -> Tensor:
         if not chunk.heads.queries:  # with more workers than heads, some rings have none
             return chunk.q
         if partial:
@@ -98,8 +82,7 @@ def split_attention(
     chunks = ulysses.tokens_to_heads(by_token(q), by_token(k), by_token(v))
     if gathers_keys:
         chunks = gather_keys(chunks, keys, groups)
-    by_chunk = (functools.partial(attend, chunk) for chunk in chunks)
-    ulysses.heads_to_tokens(by_chunk, result.transpose(0, 1))
+    ulysses.heads_to_tokens(map(attend, chunks), result.transpose(0, 1))
     return result.transpose(1, 2)
 
 
@@ -122,24 +105,18 @@ def attention_on_own_heads(
         heads,
         repeats=1,
         chunks=_chunk_count(q, heads, partition, groups),
-        staggers=mask is None and _staggers(kernel, partition, groups),
     )
     first = ulysses.own_chunks[0].queries.start
 
-    def attend(chunk: Heads, members: Sequence[int]) -> Tensor:
+    def attend(chunk: Heads) -> Tensor:
         own = slice(chunk.queries.start - first, chunk.queries.stop - first)
-        runs = [run for member in members for run in partition.ranges(member)]
-        if len(members) < partition.workers:
-            queries = joined([q[:, own, run.start : run.stop] for run in runs], 2)
-            return by_token(kernel(queries, k[:, own], v[:, own], None))
         output = by_token(kernel(q[:, own], k[:, own], v[:, own], _own_heads(mask, chunk.queries)))
         if _is_in_models_order(partition):
             return output
-        return torch.cat([output[run.start : run.stop] for run in runs])
+        return torch.cat([output[run.start : run.stop] for run in _by_worker(partition)])
 
     result = q.new_empty((len(q), partition.count(groups.tokens.rank), heads, v.shape[3]))
-    by_chunk = (functools.partial(attend, chunk) for chunk in ulysses.own_chunks)
-    ulysses.heads_to_tokens(by_chunk, result.transpose(0, 1))
+    ulysses.heads_to_tokens(map(attend, ulysses.own_chunks), result.transpose(0, 1))
     return result.transpose(1, 2)
 
 
@@ -162,10 +139,6 @@ def attention_to_split_keys(
     parts = own.new_empty((group.size, *own.shape))
     group.all_gather(parts, own).wait()
     return merge_partials((part[..., :-1], part[..., -1]) for part in parts).to(q.dtype)
-
-
-def _staggers(kernel: Kernel, partition: Partition, groups: TokenGroups) -> bool:
-    return groups.staggers and isinstance(kernel, Plain) and partition.reaches_everyone
 
 
 def _chunk_count(q: Tensor, heads: int, partition: Partition, groups: TokenGroups) -> int:

@@ -5,18 +5,15 @@ its Ulysses group's tokens. The heads go in chunks, so that one travels while an
 to. Tensors here are [tokens, batch, heads, width], so that what arrives from several workers is
 already joined.
 
-That leaves the first chunk's way there and the last one's way back with nothing to hide behind. So
-on a slow link, those two are *staggered*: a worker attends to its own tokens' queries while the
-others' queries arrive, and again while the others' outputs leave.
-
 Among few workers, the hidden state is fewer bytes than the queries, keys and values that are made
 of it. It can then be gathered in place of the first all-to-all.
 """
 
 from __future__ import annotations
 
+import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,12 +59,6 @@ class HeadChunk(NamedTuple):
     q: Tensor
     kv: Tensor
     """The keys' heads, and then the values'."""
-    late_queries: Pending | None = None
-    """The other workers' part of `q`, where that is still on its way."""
-
-
-Attend = Callable[[Sequence[int]], Tensor]
-"""Gives one chunk's output for the tokens of these members of the group, one after the other."""
 
 
 class Ulysses:
@@ -81,10 +72,8 @@ class Ulysses:
         heads: int,
         repeats: int,
         chunks: int,
-        staggers: bool = False,
     ) -> None:
         self._group = groups.ulysses
-        self._staggers = staggers and self._group.size > 1
         self._fp8 = groups.fp8
         members = ulysses_groups(groups)[groups.ring.rank]
         self._token_counts = [partition.count(worker) for worker in members]
@@ -98,7 +87,6 @@ class Ulysses:
         ]
         self._chunks = list(zip(*by_worker, strict=True))
         """For each chunk, every worker's heads."""
-        self._has_late_queries = False
 
     @property
     def own_chunks(self) -> list[Heads]:
@@ -106,56 +94,31 @@ class Ulysses:
 
     def tokens_to_heads(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[HeadChunk]:
         """Sends all chunks, and yields each one once it has arrived."""
-        self._has_late_queries = self._staggers and len(self._chunks) > 1
         in_flight = deque(self._send_chunk(q, k, v, index) for index in range(len(self._chunks)))
         while in_flight:
             arriving, pending = in_flight.popleft()
             pending.wait()
             yield arriving
 
-    def queries_of(self, members: Sequence[int], chunk: HeadChunk) -> Tensor:
-        if chunk.late_queries and members != [self._group.rank]:
-            chunk.late_queries.wait()
-        if len(members) == self._group.size:
-            return chunk.q
-        pieces = chunk.q.split(self._token_counts)
-        return joined([pieces[member] for member in members])
-
-    def heads_to_tokens(self, chunks: Iterable[Attend], result: Tensor) -> None:
-        """Sends each output back as soon as it is computed, and fills `result`."""
-        in_flight = [
-            self._send_heads(attend(members), members, self._chunks[index], result)
-            for index, attend in enumerate(chunks)
-            for members in self._turns(index)
-        ]
+    def heads_to_tokens(self, outputs: Iterable[Tensor], result: Tensor) -> None:
+        """Sends each chunk's output back as soon as it is computed, and fills `result`."""
+        in_flight = list(map(functools.partial(self._send_heads, result), self._chunks, outputs))
         for pending in in_flight:
             pending.wait()
 
-    def _turns(self, index: int) -> list[list[int]]:
-        """Whose queries each call of the kernel takes, in that chunk."""
-        group = self._group
-        if self._staggers and index == len(self._chunks) - 1:
-            return [group.others, [group.rank]]
-        if self._has_late_queries and index == 0:
-            return [[group.rank], group.others]
-        return [list(range(group.size))]
-
     def _send_chunk(self, q: Tensor, k: Tensor, v: Tensor, index: int) -> tuple[HeadChunk, Pending]:
-        """Queries travel with the keys and values, unless they may be late or are other tokens."""
+        """Queries travel with the keys and values, unless they are other tokens."""
         chunk = self._chunks[index]
         own = chunk[self._group.rank]
         queries = [[_take(q, heads.queries)] for heads in chunk]
         others = [[_take(k, heads.keys), _take(v, heads.keys)] for heads in chunk]
-        may_be_late = self._has_late_queries and index == 0
-        if self._key_counts == self._token_counts and not may_be_late:
+        if self._key_counts == self._token_counts:
             together = [first + rest for first, rest in zip(queries, others, strict=True)]
             qkv, pending = self._send_tokens(together, self._token_counts)
             count = len(own.queries)
             return HeadChunk(own, q=qkv[:, :, :count], kv=qkv[:, :, count:]), pending
         all_kv, kv_pending = self._send_tokens(others, self._key_counts)
         all_q, q_pending = self._send_tokens(queries, self._token_counts)
-        if may_be_late:
-            return HeadChunk(own, q=all_q, kv=all_kv, late_queries=q_pending), kv_pending
         return HeadChunk(own, q=all_q, kv=all_kv), Pending([kv_pending, q_pending])
 
     def _send_tokens(
@@ -177,19 +140,13 @@ class Ulysses:
         torch.cat(own, 2, out=places[group.rank])
         return arriving, pending
 
-    def _send_heads(
-        self, output: Tensor, members: list[int], chunk: tuple[Heads, ...], result: Tensor
-    ) -> Pending:
+    def _send_heads(self, result: Tensor, chunk: tuple[Heads, ...], output: Tensor) -> Pending:
         group = self._group
-        counts = [self._token_counts[member] for member in members]
-        pieces = dict(zip(members, output.split(counts), strict=True))
-        own = pieces.pop(group.rank, None)
+        pieces = dict(enumerate(output.split(self._token_counts)))
+        own = pieces.pop(group.rank)
         places = [_take(result, heads.queries) for heads in chunk]
-        pending = Pending()
-        if pieces:
-            pending = exchange(group, pieces, {rank: places[rank] for rank in pieces}, self._fp8)
-        if own is not None:
-            places[group.rank].copy_(own)
+        pending = exchange(group, pieces, {rank: places[rank] for rank in pieces}, self._fp8)
+        places[group.rank].copy_(own)
         return pending
 
 
@@ -237,11 +194,6 @@ def by_token(tensor: Tensor) -> Tensor:
 def by_head(tensor: Tensor) -> Tensor:
     """Permutes [tokens, batch, heads, width] to [batch, heads, tokens, width]."""
     return tensor.permute(1, 2, 0, 3)
-
-
-def joined(pieces: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """`torch.cat`, with no copy of a single piece."""
-    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim)
 
 
 def _take(tensor: Tensor, heads: range) -> Tensor:

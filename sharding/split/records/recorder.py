@@ -166,7 +166,12 @@ class Recorder(TorchDispatchMode):
             return NotImplemented
         kwargs = kwargs or {}
         is_on_meta = args and isinstance(args[0], Tensor) and args[0].is_meta
-        if self._is_paused or is_on_meta or func.overloadpacket in _ON_FORMS or kwargs.get("device") == _META:
+        if (
+            self._is_paused
+            or is_on_meta
+            or func.overloadpacket in _ON_FORMS
+            or kwargs.get("device") == _META
+        ):
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default:  # `torch.tensor` has made it of constants
             step = Step(Tensor.clone, (args[0].clone(),), {}, Role.NOTES, has_effect=False)

@@ -224,24 +224,6 @@ def xfuser_calls(worker):
     )
 
 
-def count_staggers(worker):
-    """Ulysses' chunks whose queries were taken in two turns, since this was last called."""
-    ulysses = importlib.import_module("shardweave.sharding.parallel.sequence.ulysses").Ulysses
-    if not hasattr(worker, "staggers"):
-        worker.staggers = 0
-        turns = ulysses._turns
-
-        def counted(*arguments):
-            taken = turns(*arguments)
-            worker.staggers += len(taken) > 1
-            return taken
-
-        ulysses._turns = counted
-    count = worker.staggers
-    worker.staggers = 0
-    return count
-
-
 def tried_kernels(worker):
     kernels = importlib.import_module("shardweave.sharding.parallel.sequence.kernels")
     return kernels.partial_kernel.cache_info().currsize
