@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from .inspection import Amount, Report
 
 _MOST_SCALES = 10
-_NOT_YET_SPLIT = "A transformer's plan is learned in its first call. None has been split yet."
+_NOT_YET_SPLIT = "How a transformer splits shows in its first call. None has been split yet."
 
 
 def render(report: Report) -> str:

@@ -15,10 +15,12 @@ VERSIONS = 64
 
 def configure(never_traced: str) -> None:
     """For a worker. Code whose file has that name is left to Python, since patches are checked as
-    they run. A float stays a constant, where Dynamo would read it from a tensor at each call."""
+    they run. A float stays a constant, where Dynamo would read it from a tensor at each call. A piece
+    of a block at which Dynamo itself fails is left to Python too, and does not end the job."""
     config: Any = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, VERSIONS)
     config.specialize_float = True
+    config.suppress_errors = True
     rules = torch._dynamo.trace_rules
     if never_traced not in rules.SKIP_DIRS:
         rules.SKIP_DIRS.append(never_traced)

@@ -36,6 +36,9 @@ class BlockEntry:
     def __init__(self) -> None:
         self.batch_size = 0
         self.is_inside = False
+        self.is_learning = False
+        """Whether the present block is the first of its kind, whose inputs may be split otherwise
+        from now on."""
         self.heads_in_block: HeadCall | None = None
         """The split by heads, if the present block sends its hidden state."""
         self.longest = 0
@@ -80,10 +83,12 @@ class BlockEntry:
             kwargs = {name: _swapped(value, splits) for name, value in kwargs.items()}
 
         self.is_inside = True
+        self.is_learning = places is None
         try:
             output = inner(block, args, kwargs)
         finally:
             self.is_inside = False
+            self.is_learning = False
             self.heads_in_block = None
         for source in sources:
             source.leave_original()

@@ -1,11 +1,13 @@
-"""How attention and a linear layer appear in Dynamo's graph: as one node each.
+"""What Dynamo sees of a block: ordinary tensors, and one node for attention or a linear layer.
 
 Dynamo runs a node on fake tensors, to learn its result's shape. Our back end runs it on real ones.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,9 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from ..tensors.encoded import Encoded
 from .forms import OPTIONS, OVERRIDE, in_form_of, name_arguments, split_heads, taken
+from .tensor import SplitTensor
 
 _CONSTANTS = (Tensor, int, float, str, torch.dtype, type(None))
 _PREFERRED = "preferred_attention"
@@ -62,3 +66,39 @@ def linear(tokens: Tensor, handle: Tensor) -> Any:
     if isinstance(tokens, FakeTensor):
         return tokens.new_empty((*tokens.shape[:-1], handle.shape[1]))
     return running[-1].linear(handle, tokens)
+
+
+@contextmanager
+def looking_ordinary() -> Iterator[None]:
+    """Dynamo takes a tensor subclass apart, and puts it together again of fake tensors. Ours then
+    come back as ordinary ones. No other back end than ours may see them so."""
+    changes = [(kind, name, vars(kind).get(name)) for kind, name in _AS_ORDINARY]
+    for (kind, name), value in _AS_ORDINARY.items():
+        setattr(kind, name, value)
+    try:
+        yield
+    finally:
+        for kind, name, before in changes:
+            setattr(kind, name, before) if before else delattr(kind, name)
+
+
+def _unflatten(parts: dict[str, Tensor], about: Any, shape: Any, strides: Any) -> Tensor:
+    [part] = parts.values()
+    if isinstance(part, FakeTensor):
+        return part.new_empty_strided(shape, strides, dtype=about.dtype if about else None)
+    return Encoded(part, shape, about)
+
+
+@functools.cache
+def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
+
+
+_AS_ORDINARY: dict[tuple[type, str], Any] = {
+    (SplitTensor, "like"): property(lambda tensor: _empty(tensor.dtype, tensor.device)),
+    (SplitTensor, "__tensor_flatten__"): lambda _: (["like"], None),
+    (SplitTensor, "__tensor_unflatten__"): staticmethod(_unflatten),
+    (Encoded, "__tensor_unflatten__"): staticmethod(_unflatten),
+    # The graph is the same for any encoding, and each block has its own where a LoRA is applied.
+    (Encoded, "__metadata_guard__"): classmethod(lambda _, old, new: True),
+}

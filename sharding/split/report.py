@@ -67,4 +67,4 @@ class SplitReport:
     def __str__(self) -> str:
         findings = "; ".join(map(str, self.findings))
         heads = "Something mixes heads, so Q, K and V are sent. " if self.mixes_heads else ""
-        return f"{heads}The plan is learned{': ' if findings else ''}{findings}."
+        return f"{heads}The split is {self.form.value}{': ' if findings else ''}{findings}."

@@ -52,7 +52,8 @@ dynamo.never_start_at(
 @dataclass
 class _Trace:
     replay: Replay | None = None
-    """None where it has been refused."""
+    is_seen_once: bool = False
+    """With neither, it has been refused."""
 
 
 class _Stop(BaseException):
@@ -72,6 +73,7 @@ class _Graph:
         self.forward = module.forward
         self._tracer = tracer
         self._is_whole = is_whole
+        self._has_any_size = not all(isinstance(example, Tensor) for example in examples)
         is_handle = [hasattr(example, "layer") for example in examples]
         self._handles = _picker([at for at, found in enumerate(is_handle) if found])
         self._values = _picker([at for at, found in enumerate(is_handle) if not found])
@@ -101,12 +103,16 @@ class _Graph:
                 return trace.replay(context, *tensors, *self._handles(args))
             finally:
                 context.alone = 0
-        if trace or key is None:
+        if trace is None and key and self._has_any_size:  # one that follows values may never recur
+            remember(context.decisions.records, key, _Trace(is_seen_once=True))
+        elif key and (trace is None or trace.is_seen_once):
+            result, recording = self.record(args, keeps_inputs=False)
+            tracer.forget_hidden_state()
+            tracer.keep(key, recording, recording.recorder.refusal)
+            return result
+        # A record adds no operation to the path, so neither may this.
+        with on_instance(context, is_deciding=paths.are_compared):
             return self.forward(*args)
-        result, recording = self.record(args, keeps_inputs=False)
-        tracer.forget_hidden_state()
-        tracer.keep(key, recording, recording.recorder.refusal)
-        return result
 
     def describe(self, args: Sequence[Any]) -> tuple[Any, list[Any]]:
         """Gives the key of its record for those inputs, and the tensors among them."""
@@ -168,7 +174,7 @@ class Tracer:
             stack.enter_context(on_instance(self, context=context, _mode=mode, _checks=checks))
             stack.enter_context(on_instance(self._attention, is_traced=True))
             stack.enter_context(on_instance(self._linears, is_traced=True))
-            stack.enter_context(_looking_ordinary())
+            stack.enter_context(graph_nodes.looking_ordinary())
             graph_nodes.running.append(
                 graph_nodes.Targets(self._attention.attend, self._linears.in_a_graph)
             )
@@ -190,7 +196,7 @@ class Tracer:
 
     def run(self, name: str, block: Any, args: Any, kwargs: Any) -> Any:
         """Calls that method of the block."""
-        if self._mode is None or torch._C._is_any_autocast_enabled():
+        if self._mode is None or self._entry.is_learning or torch._C._is_any_autocast_enabled():
             return getattr(type(block), name)(block, *args, **kwargs)
         mode = self._mode
         self._mode = None  # a block may call another of its methods
@@ -247,7 +253,7 @@ class Tracer:
             if not isinstance(found, _Stop):  # it has no operation, and so no graph
                 return found
             if self._must_check(found):
-                return self._check(found, by_python)
+                return self._check(kind, found, by_python)
         found = self._attempt(kind, block, args, kwargs)
         if not isinstance(found, _Stop):
             return found
@@ -286,7 +292,7 @@ class Tracer:
             votes = list(map(any, zip(*call.group.numbers([*map(int, votes)]), strict=True)))
         return votes[1] and not votes[0]
 
-    def _check(self, stop: _Stop, by_python: Callable[[], Any]) -> Any:
+    def _check(self, kind: tuple[type, str], stop: _Stop, by_python: Callable[[], Any]) -> Any:
         """Records the graph, replays the record, and runs the block. See Note [Trace checks]."""
         graph = stop.graph
         assert graph
@@ -308,9 +314,11 @@ class Tracer:
 
         result = by_python()
         wanted = map(_values_of, (*tensors_in([result], {}), *split))
-        if not all(any(_are_equal(one, other) for other in found) for one in wanted):
-            refusal = refusal or "its result is not the block's"
-        self.keep(key, recording, refusal)
+        is_right = all(any(_are_equal(one, other) for other in found) for one in wanted)
+        if refusal:  # as where a shape depends on values, which a piece would have ended before
+            self.breaks[kind] = f"{kind[0].__name__}: {refusal}"
+        else:
+            self.keep(key, recording, "" if is_right else "its result is not the block's")
         return result
 
 
@@ -341,33 +349,6 @@ def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     if len(places) > 1:
         return itemgetter(*places)
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
-
-
-@contextmanager
-def _looking_ordinary() -> Iterator[None]:
-    """Dynamo takes a subclass apart, and puts it together again of fake tensors. This one comes
-    back as an ordinary tensor. Another back end than ours must never see it so."""
-
-    def flatten(tensor: SplitTensor) -> tuple[list[str], None]:
-        return ["like"], None
-
-    def unflatten(parts: dict[str, Tensor], _: None, shape: Any, strides: Any) -> Tensor:
-        return parts["like"].new_empty_strided(shape, strides)
-
-    like = functools.cached_property(lambda t: torch.empty(0, dtype=t.dtype, device=t.device))
-    like.__set_name__(SplitTensor, "like")
-    added = {
-        "__tensor_flatten__": flatten,
-        "__tensor_unflatten__": staticmethod(unflatten),
-        "like": like,
-    }
-    for name, value in added.items():
-        setattr(SplitTensor, name, value)
-    try:
-        yield
-    finally:
-        for name in added:
-            delattr(SplitTensor, name)
 
 
 @contextmanager

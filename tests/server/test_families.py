@@ -44,9 +44,9 @@ def test_a_family_is_stocks_and_is_split_as_the_docs_say(comfy, name, workers, d
     if name in CONVOLVING:
         assert result.identical
     elif name in IN_PART:
-        assert result.plan.startswith(f"learned: {IN_PART[name][0]} ")
+        assert result.split.startswith(f"cached: {IN_PART[name][0]} ")
     else:
-        assert result.plan == "learned."
+        assert result.split == "cached."
 
 
 def test_the_families_are_all_that_comfyui_supports():
@@ -186,7 +186,7 @@ def test_another_packs_plan_is_used_or_costs_a_notice(comfy, plan, problem):
 def test_the_inspector_says_what_became_of_a_files_tokens(comfy, library):
     comfy.ours(FAMILIES["HiDream"], ULYSSES)
     report = comfy.inspect(library.checkpoint("hidream", "mixed"))
-    assert "The plan is learned: index in double" in report
+    assert "The split is cached: index in double" in report
 
 
 @pytest.mark.by_default("SelfAttentionGuidance-")

@@ -40,7 +40,7 @@ def test_the_hidden_state_is_sent_in_place_of_q_k_and_v(comfy, costly_link, work
     result = comfy.compare(h3().but(model=model, loras=1), cpus(workers, ulysses=workers))
     assert result.error <= BOUND
     assert SENT in result.call["reason"]
-    assert result.plan == "learned."
+    assert result.split == "cached."
     tokens = 7 + 2 * 11 + 3 * 5 * 7
     hidden = tokens * 256 * (workers - 1)
     outputs = tokens * heads * 128 * (workers - 1) / workers
@@ -74,7 +74,7 @@ def test_a_family_is_stocks_with_its_layers_split(comfy, costly_link, free_excha
     if name in BY_HEADS:
         assert SENT in result.call["reason"]
         assert MIXES not in result.call["reason"]
-        assert result.plan == "learned."
+        assert result.split == "cached."
 
 
 @pytest.mark.serverless
@@ -121,7 +121,7 @@ def test_workers_share_the_layers_that_project_the_prompt(comfy, layout):
         with comfy.setting("shardweave.sharding.planner.costs:_SHARING_MARGIN", margin):
             result = comfy.compare(WAN.but(prompt=(1, 100, 4096), loras=1), layout)
         assert result.error <= BOUND
-        assert result.plan == "learned."
+        assert result.split == "cached."
         run = comfy.status()["last_run"]
         return run["token_bytes"] / run["calls"]
 

@@ -7,6 +7,7 @@ import pytest
 from shardweave.sharding.tools.harness.graph import Graph, randn
 from shardweave.sharding.tools.harness.server import relative_error
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus
+from support.forms import refusals, total
 from support.scene import WAN, other_packs
 
 CFG = WAN.but(cfg=3.0)
@@ -98,7 +99,7 @@ def test_an_override_that_begins_to_mix_at_a_later_step_is_exact(comfy, dim):
 def test_statistics_over_all_frames_gather_no_tokens_once_the_frames_are_known(comfy):
     result = comfy.compare(WAN.but(rewire=other_packs("statistics_of_frames")), ULYSSES)
     assert result.error <= BOUND
-    assert result.plan == "learned."
+    assert result.split == "cached."
 
 
 @pytest.mark.by_default("replicas")
@@ -297,7 +298,13 @@ def test_random_patches_on_a_random_layout_give_stocks_latent(comfy, workers, se
     patches, scene = random_scene(rng)
     layout = random_layout(rng, workers)
     comfy.forget()
+    comfy.start_workers(workers)
+    comfy.probe("split_reports")
     assert comfy.compare(scene, layout).error <= BOUND, (patches, layout)
+    reports = comfy.probe("split_reports")
+    assert refusals(reports) == []
+    if comfy.status()["last_call"]["reason"].count("The split is"):
+        assert all(total(reports[0])[sight] for sight in ("by the rules", "recorded", "replayed"))
 
 
 @pytest.mark.serverless
@@ -307,7 +314,7 @@ def test_rows_and_tokens_are_split_at_once_under_patches(comfy):
     result = comfy.compare(CFG.but(rewire=patches), cpus(4, replicas=2, ulysses=2, shard=4))
     assert result.error <= BOUND
     assert result.degrees == {"ulysses": 2, "replicas": 2}
-    assert result.plan == "learned."
+    assert result.split == "cached."
     assert notices(comfy) == []
 
 

@@ -49,7 +49,7 @@ def test_a_patch_is_honoured(comfy, patch, scene, gathers):
     result = comfy.compare(scene.but(rewire=third_party(patch)), ULYSSES)
     assert result.error <= BOUND
     assert result.degrees == {"ulysses": 2}
-    assert result.plan.startswith(f"learned: {gathers}" if gathers else "learned.")
+    assert result.split.startswith(f"cached: {gathers}" if gathers else "cached.")
     lines = (line for line in result.job.log.splitlines() if "Shardweave: " in line)
     notes = [line for line in lines if not re.search(r"Predicted: |calls took ", line)]
     is_slow = patch in ("layer_in_every_block", "attention_by_position")

@@ -6,7 +6,7 @@ import pytest
 
 from shardweave.sharding.tools.bench import memory
 from shardweave.sharding.tools.harness.server import JobFailed
-from support.comfy import BOUND, RING, ULYSSES, cpus
+from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus
 from support.scene import FLUX2, WAN
 
 DEEP = WAN.but(model="wan_12_blocks", loras=1)
@@ -182,21 +182,15 @@ def test_xfusers_kernel_runs_and_a_missing_one_is_named(comfy):
         comfy.ours(WAN, {**ULYSSES, "attention": "xfuser_sage"})
 
 
-@pytest.mark.parametrize(
-    ("scene", "backend"),
-    [
-        (WAN, "cudagraphs"),  # on a CPU, torch traces the blocks and generates no code
-        pytest.param(FLUX2, "inductor", marks=pytest.mark.thorough),
-    ],
-)
-def test_blocks_are_compiled_once(comfy, scene, backend):
+def test_blocks_that_are_not_split_are_compiled_once(comfy):
     def compiled(wires):
-        wires.patch("TorchCompileModel", backend=backend)
+        wires.patch("TorchCompileModel", backend="cudagraphs")  # on a CPU it generates no code
 
-    comfy.ours(scene.but(rewire=compiled, steps=1), ULYSSES)
+    comfy.start_workers(2)
+    before = comfy.probe("compiled_graphs")
+    comfy.ours(WAN.but(rewire=compiled, steps=1), UNSPLIT)
     graphs = comfy.probe("compiled_graphs")
-    assert min(graphs) > 0
-    result = comfy.compare(scene.but(rewire=compiled, steps=3), ULYSSES, oracle=scene.but(steps=3))
+    assert sum(graphs) > sum(before)
+    result = comfy.compare(WAN.but(rewire=compiled, steps=3), UNSPLIT, oracle=WAN.but(steps=3))
     assert result.error <= BOUND
-    assert result.degrees == {"ulysses": 2}
     assert comfy.probe("compiled_graphs") == graphs

@@ -373,14 +373,12 @@ def test_the_copy_that_stock_loads_to_compile_it_runs_on_the_workers(
     def compiled(wires):
         wires.patch("TorchCompileModel", backend="cudagraphs")
 
-    with comfy.like_a_gpu(dynamic_vram=True), contextlib.ExitStack() as undo:
-        comfy.probe("compile_quickly", how="not at all")
-        undo.callback(comfy.probe, "compile_quickly", how="in full")
+    with comfy.like_a_gpu(dynamic_vram=True):
         twins.compare(comfy, workflow, ULYSSES)
         call = comfy.status()["last_call"]
         assert comfy.request("/host")["held"] == [0]
     assert call["ulysses"] == 2
-    assert "The plan is learned" in call["reason"]
+    assert "The split is compiled" in call["reason"]
 
 
 @pytest.mark.by_default("fp16")

@@ -21,11 +21,11 @@ def compare_edited(comfy, edits, scene=SCENE):
             result = comfy.compare(scene, layout)
             assert result.error <= BOUND
             assert result.call["ulysses"] * result.call["ring"] == 2
-    return result.plan, relative_error(result.stock, before)
+    return result.split, relative_error(result.stock, before)
 
 
 def test_a_renamed_argument_keeps_the_split(comfy):
-    assert compare_edited(comfy, releases.RENAMED_ARGUMENT) == ("learned.", 0)
+    assert compare_edited(comfy, releases.RENAMED_ARGUMENT) == ("cached.", 0)
 
 
 @pytest.mark.by_default("MIXING_AT_A_LATER_STEP-in blocks.0-4 times")
@@ -39,7 +39,7 @@ def test_a_renamed_argument_keeps_the_split(comfy):
 )
 def test_tokens_are_gathered_just_where_an_edit_mixes_them(comfy, edits, place, times):
     plan, change = compare_edited(comfy, getattr(releases, edits))
-    assert plan == f"learned: roll {place} needs all tokens, which are gathered {times} a call."
+    assert plan == f"cached: roll {place} needs all tokens, which are gathered {times} a call."
     assert change > 10 * BOUND
 
 
@@ -47,7 +47,7 @@ def test_tokens_are_gathered_just_where_an_edit_mixes_them(comfy, edits, place, 
 @pytest.mark.parametrize("edits", ["NEW_ARGUMENT", "PREFIX_CACHE", "BLOCKS_IN_THE_PREPARATION"])
 def test_an_edit_that_mixes_no_tokens_keeps_the_split(comfy, edits):
     plan, change = compare_edited(comfy, getattr(releases, edits))
-    assert plan == "learned."
+    assert plan == "cached."
     assert change > 10 * BOUND
 
 
@@ -63,14 +63,14 @@ def test_the_attention_kernel_that_a_file_names_runs(comfy, library):
     tensors["blocks.1.self_attn.choice.config"] = name
     file = synthetic.save(library.path("wan-with-a-kernel.safetensors"), tensors).name
     plan, change = compare_edited(comfy, releases.CHOSEN_KERNELS, SCENE.but(model=file))
-    assert plan == "learned."
+    assert plan == "cached."
     assert change > 10 * BOUND
 
 
 def test_the_attention_kernel_that_a_lora_names_runs_and_leaves_the_rows_free(comfy):
     scene = SCENE.but(rewire=third_party("chooses_a_kernel"))
     plan, change = compare_edited(comfy, releases.CHOSEN_KERNELS, scene)
-    assert plan == "learned."
+    assert plan == "cached."
     assert change > 10 * BOUND
     with comfy.edited(releases.CHOSEN_KERNELS):
         result = comfy.compare(scene.but(cfg=3.0), None)

@@ -63,9 +63,9 @@ class Comparison:
         return torch.equal(self.ours, self.stock)
 
     @property
-    def plan(self):
-        """What the last call's reason says after "The plan is"."""
-        return self.call["reason"].partition("The plan is ")[2]
+    def split(self):
+        """What the last call's reason says after "The split is"."""
+        return self.call["reason"].partition("The split is ")[2]
 
     @property
     def degrees(self):

@@ -1,6 +1,7 @@
 """Runs a scene in one of the split's three forms, and shows that it really ran so."""
 
 import contextlib
+import zlib
 from collections import Counter
 
 from .comfy import BOUND
@@ -31,10 +32,12 @@ def compare_in_form(comfy, scene, layout, form, backend="aot_eager"):
     """Gives the comparison with stock, which is within its bound, and each worker's reports."""
     comfy.start_workers(layout["devices"].count(",") + 1)
     comfy.probe("split_reports")
+    # Another seed for each case, or ComfyUI's cache would answer for the workers.
+    scene = scene.but(seed=zlib.crc32(f"{form}{backend}{layout}".encode()))
     ours = with_compile_node(scene, backend) if form == "compiled" else scene
     with tracing(comfy) if form == "traced" else contextlib.nullcontext():
         result = comfy.compare(ours, layout, oracle=scene)
-    assert result.error <= BOUND
+    assert result.error <= BOUND, result.error
     return result, comfy.probe("split_reports")
 
 
@@ -45,11 +48,14 @@ def total(reports):
     return counts
 
 
+def refusals(workers):
+    return [refusal for reports in workers for report in reports for refusal in report["refusals"]]
+
+
 def assert_ran_in_form(workers, form):
     """No record was refused, and the last call ran in that form."""
+    assert not refusals(workers), refusals(workers)
     for reports in workers:
-        refusals = [refusal for report in reports for refusal in report["refusals"]]
-        assert refusals == [], refusals
         last = total(reports[-1:])
         if form == "cached":
             assert last["replayed"] > last["by the rules"], last

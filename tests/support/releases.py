@@ -40,11 +40,34 @@ NEW_ARGUMENT = [
 MIXING_IN_A_LATE_BLOCK = [
     _block(_RETURN, f'{_RETURN}        if transformer_options["block_index"] == 2: {_MIX}\n')
 ]
-BY_PLACE_IN_A_BLOCK = [
-    _block(_RETURN, f"{_RETURN}        x = x * torch.linspace(0.5, 1.5, x.shape[1])[:, None]\n")
-]
 MIXING_BETWEEN_BLOCKS = [_model(_LOOP, f"            if i == 1: {_MIX}\n{_LOOP}")]
-MIXING_AT_A_LATER_STEP = [
+MIXING_BY_A_FLAG = [
+    _model(_BLOCK_CALL, f"{_BLOCK_CALL} is_late=bool(t.max() < 900),"),
+    _block("context_img_len=257,", "context_img_len=257, is_late=False,"),
+    _block(_RETURN, f"{_RETURN}        if is_late: {_MIX}\n"),
+]
+OTHERWISE_UNDER_DYNAMO = [
+    _block(_RETURN, f"{_RETURN}        if torch.compiler.is_compiling(): x = x * 1.001\n")
+]
+UNRECORDABLE_WRITER = [
+    _block(
+        _RETURN,
+        f"{_RETURN}        x = x + context[context > 0].sum() / 1e3\n        context[:, :3].mul_(0.9)\n",
+    )
+]
+"""A shape depends on values, and only after that is an input written to."""
+STATE_IN_A_BLOCK = [
+    _model(_BLOCK_CALL, f"{_BLOCK_CALL} seen=(seen := [] if i == 0 else seen),"),
+    _block("context_img_len=257,", "context_img_len=257, seen=None,"),
+    _block(
+        _RETURN,
+        f"{_RETURN}        seen.append(1)\n"
+        "        context.mul_(0.9)\n"
+        "        x = x * (1 + 0.1 * (len(seen) % 2))\n",
+    ),
+]
+"""It writes to a tensor that every worker has whole, and to an object of Python's."""
+MIXING_BY_A_VALUE = [
     _block(_RETURN, f'{_RETURN}        if transformer_options["sigmas"][0] < 0.99: {_MIX}\n')
 ]
 

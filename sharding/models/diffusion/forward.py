@@ -354,6 +354,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             constraints=step.constraints,
             split=split,
             origins=self._origins,
+            compiles=step.parts[0].compile is not None,
             rows_together=rows_together,
         )
         # Many a patch only leaves its settings on the layers, which costs one step in one job.

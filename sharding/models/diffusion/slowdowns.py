@@ -46,6 +46,7 @@ class Slowdowns:
     constraints: PatchConstraints
     split: SplitReport
     origins: Origins
+    compiles: bool
     rows_together: str
     """The patch that has kept rows or prompts from other replicas, and how."""
 
@@ -110,6 +111,13 @@ class Slowdowns:
                 if finding.what == "rows":
                     remedy = "Try replicas=1 on the layout, which may be faster."
                 yield cause, f"Its {finding}.", remedy
+        for refusal in split.refusals[:1] if self.compiles else ():
+            slowdown = f"Some of its blocks' work is not compiled, since {refusal}."
+            yield (
+                file,
+                slowdown,
+                "The picture is the same. Try another back end, or no compile node.",
+            )
         degrees = self.decision.schedule.degrees
         if self.layout.ring > 1 and split.without_ring:
             patch = split.without_ring.patch

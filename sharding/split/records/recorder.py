@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from ...tensors.deferred import written_by
 
@@ -91,11 +92,14 @@ class Recorder(TorchDispatchMode):
         self._count = 0
         self._is_paused = False
         self._keeps_inputs = keeps_inputs
-        self._before_writes: dict[Value, tuple[Tensor, Tensor]] = {}
+        self._unwritten: dict[int, Tensor] = {}
+        self._before_writes: list[tuple[Tensor, Tensor]] = []
 
     def add_input(self, thing: Any, expression: str) -> None:
         if self.value_of(thing) is None:
             self.inputs[self._bind(thing)] = expression
+        if self._keeps_inputs and type(thing) in PLAIN:
+            self._unwritten[id(thing)] = thing
 
     def value_of(self, thing: Any) -> Value | None:
         found = self._known.get(id(thing))
@@ -156,15 +160,18 @@ class Recorder(TorchDispatchMode):
     def close(self) -> None:
         """Lets go of the inputs, which would otherwise wait for the garbage collector."""
         self._known.clear()
+        self._unwritten.clear()
 
     def undo_writes(self) -> None:
-        for tensor, before in self._before_writes.values():
+        for tensor, before in self._before_writes:
             tensor.copy_(before)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._wrapper in types:
             return NotImplemented
         kwargs = kwargs or {}
+        if self._unwritten and func._schema.is_mutable:
+            self._keep_before(written_by(func, args, kwargs))
         is_on_meta = args and isinstance(args[0], Tensor) and args[0].is_meta
         if (
             self._is_paused
@@ -179,11 +186,12 @@ class Recorder(TorchDispatchMode):
             self.steps.append(step)
             return args[0]
 
-        is_fusable = not self.transfers and all(kind in PLAIN for kind in types)
+        is_torchs = func.namespace == "aten" and all(kind in PLAIN for kind in types)
+        is_fusable = is_torchs and not self.transfers
         role = Role.COMPUTES if is_fusable else Role.CALLS
         step = Step(func, self.named(args), self.named(kwargs), role, func._schema.is_mutable)
         if step.has_effect:
-            self._note_writes(step, written_by(func, args, kwargs))
+            step.written = [v.root for v in values_in(self.named(written_by(func, args, kwargs)))]
         self._check(func, args)
         result = func(*args, **kwargs)
         self._add(step, args, result)
@@ -224,13 +232,12 @@ class Recorder(TorchDispatchMode):
         if changes_form and func is not aten.detach_.default:
             self.refuse(f"{func} changes a tensor's form")
 
-    def _note_writes(self, step: Step, written: Any) -> None:
-        for value in values_in(self.named(written)):
-            step.written.append(value.root)
-            is_first = value.root in self.inputs and value.root not in self._before_writes
-            if self._keeps_inputs and is_first:
-                tensor = next(get() for get, known in self._known.values() if known is value.root)
-                self._before_writes[value.root] = (tensor, tensor.to("cpu", copy=True))
+    def _keep_before(self, written: Any) -> None:
+        """By their memory, which holds even where the record has been refused."""
+        tensors = [leaf for leaf in tree_leaves(written) if type(leaf) in PLAIN]
+        for key, given in list(self._unwritten.items()):
+            if any(torch._C._is_alias_of(tensor, given) for tensor in tensors):
+                self._before_writes.append((self._unwritten.pop(key), given.to("cpu", copy=True)))
 
     def _bind(self, thing: Any) -> Value:
         value = self._new_value()

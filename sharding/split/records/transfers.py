@@ -31,7 +31,8 @@ class _RecordedGroup(Group):
 
 
 def _prepare(group: Group, recorder: Recorder, sends: Any, receives: Any) -> _RecordedExchange:
-    return _RecordedExchange(group.prepare(dict(sends), dict(receives)), recorder)
+    with recorder.paused():
+        return _RecordedExchange(group.prepare(dict(sends), dict(receives)), recorder)
 
 
 class _RecordedExchange:

@@ -212,6 +212,18 @@ def split_reports(worker):
     return reports
 
 
+def add_faulty_back_ends(worker):
+    def doubling(graph, _):
+        return lambda *inputs: [2 * output for output in graph(*inputs)]
+
+    def failing(*_):
+        raise RuntimeError("There is no compiler here.")
+
+    for backend in (doubling, failing):
+        if backend.__name__ not in torch.compiler.list_backends():
+            torch._dynamo.register_backend(backend)
+
+
 def compiled_graphs(worker):
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
