@@ -111,9 +111,7 @@ class Mesh:
         """The neighbouring workers that compute one result with this one."""
         return self._group("tokens", size, stride=1)
 
-    def token_groups(
-        self, degrees: Degrees, shares: Shares = (), fp8: bool = False
-    ) -> TokenGroups:
+    def token_groups(self, degrees: Degrees, shares: Shares = (), fp8: bool = False) -> TokenGroups:
         return TokenGroups(
             tokens=self.replica_group(degrees.tokens),
             ring=self._group("ring", degrees.ring, stride=degrees.ulysses),

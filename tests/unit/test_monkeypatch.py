@@ -20,7 +20,6 @@ pytestmark = pytest.mark.quick
 FOREIGN = re.compile(r"(comfy\w*|torch|ray|nodes|execution|server|folder_paths)\b")
 MAY_SET = ("comfy.cli_args.args",)
 """A process that `main.py` did not start sets ComfyUI's flags, before it imports the rest."""
-NOT_YET_MOVED = ("split/", "models/diffusion/compiling.py")
 
 SAMPLE_ARGUMENTS = {
     "wrapping_model_builder": [
@@ -35,6 +34,9 @@ ON_INSTANCES_OR_IN_LATER_RELEASES = {
     "wrapping_vae_attention",
     "wrapping_vae_bands",
     "judging_the_disk_by",
+    "attention_functions",
+    "replacing_attention",
+    "replacing_linear_forwards",
     "count_as_pinned",
 }
 PARAMETERS = {
@@ -135,6 +137,8 @@ def test_what_we_replace_on_single_objects_is_still_there():
     from comfy.ldm.modules.diffusionmodules.model import AttnBlock
 
     assert "self.optimized_attention(" in inspect.getsource(AttnBlock.forward)
+    assert len(comfyui.attention_functions()) > 5
+    assert "forward" in vars(comfy.ops.disable_weight_init.Linear)
     assert "self._call_impl(" in inspect.getsource(torch.nn.Module._wrapped_call_impl)
     assert "TOTAL_PINNED_MEMORY +" in inspect.getsource(comfy.model_management.pin_memory)
 
@@ -185,7 +189,7 @@ def test_no_other_file_patches_another_package():
     found = []
     for path in paths:
         name = path.relative_to(workbench.ROOT).as_posix().removeprefix("sharding/")
-        if not name.startswith(("monkeypatch/", *NOT_YET_MOVED)):
+        if not name.startswith("monkeypatch/"):
             found += [f"{name}:{line}" for line in patches_in(path.read_text(encoding="utf-8"))]
     assert not found, "Give each of these a function in monkeypatch/."
 

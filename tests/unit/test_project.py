@@ -46,8 +46,6 @@ MAY_IMPORT = {
     "loading": {*_HOST, "host", "models"},
     "tools": {*_HOST, "host", "models", "loading", "safetensors", "aiohttp", "server", "gguf"},
 }
-KNOWN_CIRCLES = {("split/tensor.py", "split/call.py")}
-"""Imports that still close a circle, each as the importing file and the imported one."""
 SOURCES = sorted((ROOT / "sharding").rglob("*.py"))
 
 
@@ -86,7 +84,7 @@ def test_imports_point_one_way():
         assert not MAY_IMPORT[part].intersection(order[index + 1 :]), part
 
 
-def import_circle(root, known=()):
+def import_circle(root):
     """The files of some circle of imports below `root`, or nothing."""
     paths = [path.relative_to(root) for path in root.rglob("*.py")]
     files = {".".join(p.with_suffix("").parts).removesuffix(".__init__"): p for p in paths}
@@ -94,7 +92,7 @@ def import_circle(root, known=()):
     for path in paths:
         for name in imported_modules(root / path, root):
             imported = files.get(name) or files.get(name.rpartition(".")[0])
-            if imported and (path.as_posix(), imported.as_posix()) not in known:
+            if imported:
                 order.add(path.as_posix(), imported.as_posix())
     try:
         order.prepare()
@@ -105,7 +103,7 @@ def import_circle(root, known=()):
 
 @pytest.mark.parametrize("folder", ["sharding", "nodes"])
 def test_no_files_import_each_other_in_a_circle(folder):
-    assert not import_circle(ROOT / folder, KNOWN_CIRCLES)
+    assert not import_circle(ROOT / folder)
 
 
 @pytest.mark.parametrize(

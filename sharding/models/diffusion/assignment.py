@@ -25,7 +25,7 @@ def assign_split(call: ComponentCall[Any], mesh: Mesh) -> SplitAssignment:
     assert isinstance(schedule, Schedule)
     degrees = schedule.degrees
     busy = schedule.busy_replicas
-    groups = mesh.token_groups(degrees, schedule.shares, schedule.fp8_wire, schedule.staggers)
+    groups = mesh.token_groups(degrees, schedule.shares, schedule.fp8_wire)
     return SplitAssignment(
         replica=mesh.rank // degrees.tokens,
         group=groups.tokens,
