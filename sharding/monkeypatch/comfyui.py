@@ -302,7 +302,7 @@ def replacing_attention(
     places: Sequence[tuple[dict[str, Any], str, Any]], stand_ins: Mapping[Any, Any]
 ) -> Iterator[None]:
     """Attention must reach the exchange. ComfyUI's own hook, `optimized_attention_override`, would
-    not do: some models pass it no options, and setting it turns off the kernel that a file names."""
+    not do: some models pass it no options, and setting it turns off a file's own kernel."""
     for variables, name, function in places:
         variables[name] = stand_ins[function]
     try:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch._dynamo
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 VERSIONS = 64
 """The traces of one function, for all kinds of block, paths and sizes. torch's own limit is 8."""
@@ -15,8 +17,8 @@ VERSIONS = 64
 
 def configure(never_traced: str) -> None:
     """For a worker. Code whose file has that name is left to Python, since patches are checked as
-    they run. A float stays a constant, where Dynamo would read it from a tensor at each call. A piece
-    of a block at which Dynamo itself fails is left to Python too, and does not end the job."""
+    they run. So is a piece of a block at which Dynamo itself fails. A float stays a constant, where
+    Dynamo would read it from a tensor at each call."""
     config: Any = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, VERSIONS)
     config.specialize_float = True
@@ -27,9 +29,15 @@ def configure(never_traced: str) -> None:
         rules._recompile_re()
 
 
+def untraced(function: Function) -> Function:
+    """Dynamo ends its graph at a call of the result, and looks at nothing that it does."""
+    disabled: Function = torch.compiler.disable(function)
+    return disabled
+
+
 def never_start_at(*functions: Callable[..., Any], but_beneath: bool = False) -> None:
     """Dynamo may follow a caller into these, but starts no trace at them, nor at what they call.
-    `torch.compiler.disable` would break the caller's trace, and costs six calls of its own."""
+    `untraced` would break the caller's trace, and costs six calls of its own."""
     beneath = FrameAction.DEFAULT if but_beneath else FrameAction.SKIP
     for function in functions:
         set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, beneath))

@@ -30,7 +30,7 @@ from .cached import CachingContext
 from .call import EVERY_LEVEL, Level
 from .forms import OPTIONS, OVERRIDE, in_form_of, merge_heads, name_arguments, split_heads, taken
 from .rules.exchanges import attend
-from .tensor import SplitTensor, is_split, is_split_by
+from .tensor import SplitTensor, is_split, own_rows
 from .xfuser import XfuserKernel
 
 _PAST_OVERRIDE = "_inside_attn_wrapper"
@@ -114,7 +114,7 @@ class AttentionCall:
     def _by_rules(self, tensors: Sequence[Tensor], quantizes: bool) -> Tensor:
         assert self._context
         q, k, v = split_heads(tensors, self._heads, self.options)
-        own = q.local if is_split_by(Level.ROWS, q) else q
+        own = own_rows(q)
         tokens = self._context.by_level.get(Level.TOKENS)
         merges = tokens and (tokens.groups.ring.size > 1 or not is_split(own))
         partial = self._partial(q, quantizes) if merges else None
@@ -217,7 +217,7 @@ class AttentionInterceptor:
             return self.attend(number, args, {**kwargs, OPTIONS: options})
 
         with_override = comfy.ldm.modules.attention.wrap_attn(kernel)
-        untraced = torch.compiler.disable(stand_in)
+        untraced = dynamo.untraced(stand_in)
         dynamo.never_start_at(stand_in, kernel)
         stand_in.__name__ = function.__name__
         vars(stand_in)["__wrapped__"] = kernel  # by which a patch gets round any override

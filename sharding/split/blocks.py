@@ -8,7 +8,7 @@ rows, as NAG does, so every replica runs the whole call on tensors with the shap
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .call import Level, SplitCall, SplitContext
 from .heads import HeadCall
-from .tensor import Source, SplitTensor, cut, is_split, is_split_by, tensors_in, whole
+from .tensor import Source, SplitTensor, cut, is_split, own_rows, tensors_in, whole
 
 _BALANCED = 1.03
 """The most that a worker may have over its share, before another dimension of a grid is split."""
@@ -45,14 +45,12 @@ class BlockEntry:
         """The most split tokens with which the call has entered a block."""
         self.progress = Progress()
         self._context: SplitContext | None = None
-        self._streams: dict[Hashable, list[int]] = {}
+        self._streams: dict[Any, list[int]] = {}
         self._widths: dict[Any, set[int | None]] = {}
 
-    def begin(
-        self, context: SplitContext, batch_size: int, streams: dict[Hashable, list[int]]
-    ) -> None:
-        """`streams` are the places of the tokens among each kind of block's inputs. They are learned
-        from call to call, by all workers of a group alike."""
+    def begin(self, context: SplitContext, batch_size: int, streams: dict[Any, list[int]]) -> None:
+        """`streams` are the places of the tokens among each kind of block's inputs. They are
+        learned from call to call, by all workers of a group alike."""
         self._context = context
         self._streams = streams
         self.batch_size = batch_size
@@ -143,10 +141,10 @@ class BlockEntry:
             splits = {key: tensor for key, tensor in by_rows.items() if id(tensor) != key}
         if call := context.by_level.get(Level.TOKENS):
             fitting, first = self._candidates(block, inputs)
-            own_inputs = [_own_rows(splits.get(id(tensor), tensor)) for tensor in inputs]
+            own_inputs = [own_rows(splits.get(id(tensor), tensor)) for tensor in inputs]
             for stream in (inputs[at] for at in fitting if at in first or at in known):
                 tensor = splits.get(id(stream), stream)
-                own = _own_rows(tensor)
+                own = own_rows(tensor)
                 if is_split(own) or not own.numel() or (own is not tensor and tensor.spec.views):
                     continue
                 if (split := _cut_tokens(call, whole(own, ""), own_inputs)) is None:
@@ -189,7 +187,7 @@ def cut_if_batch(rows: SplitCall, tensor: Any, batch_size: int) -> Any:
 
 
 def _are_split(inputs: Sequence[Any], places: Sequence[int]) -> bool:
-    for at in places:  # noqa: SIM110
+    for at in places:
         if type(inputs[at]) is not SplitTensor or inputs[at].source.whole is not None:
             return False
     return True
@@ -219,8 +217,3 @@ def _swapped(value: Any, splits: Mapping[int, SplitTensor]) -> Any:
         return splits.get(id(value), value)
     inner = [_swapped(each, splits) for each in value]
     return value if all(map(is_, inner, value)) else type(value)(inner)
-
-
-def _own_rows(tensor: Any) -> Any:
-    """Those of a tensor that is split among replicas. Any other is given back."""
-    return tensor.local if is_split_by(Level.ROWS, tensor) else tensor

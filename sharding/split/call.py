@@ -78,7 +78,7 @@ class SplitContext(ABC):
         self.key = ""
         """Stands for all state that the rules depend on, beside their arguments."""
         self.alone = 0
-        """The levels whose workers are out of step, since a kernel is running on this one's part."""
+        """The levels whose workers are out of step, since a kernel runs on this one's part."""
         self.is_deciding = False
         """Whether an operation is running by the rules."""
         self.has_gathered = False

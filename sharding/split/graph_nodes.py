@@ -24,12 +24,12 @@ _PREFERRED = "preferred_attention"
 
 
 @dataclass
-class Targets:
+class _Targets:
     attend: Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
     linear: Callable[[Any, Tensor], Any]
 
 
-running: list[Targets] = []
+_running: list[_Targets] = []
 """Those of the model whose call is traced. A graph can hold no object of ours."""
 
 
@@ -39,7 +39,7 @@ def can_attend(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return False
     if getattr(kwargs.get(_PREFERRED), "function", None) is not None:
         return False
-    return all([isinstance(value, _CONSTANTS) for value in (*args[3:], *_rest(kwargs).values())])
+    return all(isinstance(value, _CONSTANTS) for value in (*args[3:], *_rest(kwargs).values()))
 
 
 def attend(number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -50,34 +50,39 @@ def _rest(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in kwargs.items() if name not in (OPTIONS, _PREFERRED)}
 
 
-@torch.compiler.allow_in_graph
 def _attention(number: int, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(args[0], FakeTensor):
-        return running[-1].attend(number, args, kwargs)
+        return _running[-1].attend(number, args, kwargs)
     heads, options = name_arguments(args[3:], kwargs)
     q, _, v = split_heads(args[:3], heads, options)
     by_token = q.new_empty((q.shape[0], q.shape[2], heads, v.shape[3]))
     return in_form_of(by_token.transpose(1, 2), options)
 
 
-@torch.compiler.allow_in_graph
 def linear(tokens: Tensor, handle: Tensor) -> Any:
     """The layer comes as a tensor, its handle, so that all blocks of a kind share one graph."""
     if isinstance(tokens, FakeTensor):
         return tokens.new_empty((*tokens.shape[:-1], handle.shape[1]))
-    return running[-1].linear(handle, tokens)
+    return _running[-1].linear(handle, tokens)
+
+
+torch.compiler.allow_in_graph([_attention, linear])
 
 
 @contextmanager
-def looking_ordinary() -> Iterator[None]:
-    """Dynamo takes a tensor subclass apart, and puts it together again of fake tensors. Ours then
+def serving(attend: Callable[..., Any], linear: Callable[..., Any]) -> Iterator[None]:
+    """Encloses a call whose nodes go to those functions, and whose graphs go to our back end.
+
+    Dynamo takes a tensor subclass apart, and puts it together again of fake tensors. Ours then
     come back as ordinary ones. No other back end than ours may see them so."""
     changes = [(kind, name, vars(kind).get(name)) for kind, name in _AS_ORDINARY]
     for (kind, name), value in _AS_ORDINARY.items():
         setattr(kind, name, value)
+    _running.append(_Targets(attend, linear))
     try:
         yield
     finally:
+        _running.pop()
         for kind, name, before in changes:
             setattr(kind, name, before) if before else delattr(kind, name)
 

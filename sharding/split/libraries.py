@@ -14,8 +14,8 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import comfy.model_management
-import torch
 
+from ..monkeypatch import dynamo
 from .rules import foreign
 from .tensor import SplitTensor, tensors_in
 
@@ -78,7 +78,7 @@ def _guard_compiled_code(package: str) -> None:
 
 @functools.cache
 def _stand_in(function: Callable[..., Any]) -> Callable[..., Any]:
-    @torch.compiler.disable  # to Dynamo a split tensor looks like any other
+    @dynamo.untraced  # to Dynamo a split tensor looks like any other
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if any(type(tensor) is SplitTensor for tensor in tensors_in(args, kwargs)):

@@ -73,7 +73,7 @@ class LinearLayers:
         """Call it when weights or layers may have changed."""
         self._described.clear()
 
-    def describe(self, module: torch.nn.Module) -> None:
+    def describe(self, module: Any) -> None:
         """Gives each layer's handle its `form`, which is all that the rules ask of that layer. The
         weights must be in place."""
         if module not in self._described:
@@ -99,7 +99,7 @@ class LinearLayers:
                 return untraced(layer, input, *args, **more)
             return self._forward(kind, layer, input, args, more)
 
-        untraced = torch.compiler.disable(forward)
+        untraced = dynamo.untraced(forward)
         dynamo.never_start_at(forward)
         return forward
 

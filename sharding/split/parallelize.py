@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..weights.structure import other_methods
 from .splitter import Splitter
+from .tracing import call_method
 
 _CALL = "_call_impl"
 """The method by which torch runs a module's hooks and its `forward`."""
@@ -37,7 +38,7 @@ def parallelize(
     one. So the trace sees split tensors, and neither it nor the split knows of FSDP."""
     parts = _Parts(block, functools.partial(weights.before_part, path))
     for name in (_CALL, *other_methods(block)):
-        run: Run = functools.partial(splitter.tracer.run if splitter else _call_method, name)
+        run: Run = functools.partial(splitter.tracer.run if splitter else call_method, name)
         if splitter and path in splitter.blocks:
             run = functools.partial(splitter.entry.run, path, run)
         unshard = weights.before_block if name == _CALL else weights.before_part
@@ -73,7 +74,7 @@ class _Parts:
 def _with_weights(name: str, unshard: Callable[[], None], parts: _Parts, run: Run) -> Any:
     def method(block: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or parts.is_running:
-            return _call_method(name, block, args, kwargs)
+            return call_method(name, block, args, kwargs)
         unshard()
         parts.remove_hooks()
         try:
@@ -82,8 +83,3 @@ def _with_weights(name: str, unshard: Callable[[], None], parts: _Parts, run: Ru
             parts.add_hooks()
 
     return method
-
-
-def _call_method(name: str, block: Any, args: Any, kwargs: Any) -> Any:
-    """By its class, as that is now: a patch may change it."""
-    return getattr(type(block), name)(block, *args, **kwargs)

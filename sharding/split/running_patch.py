@@ -47,9 +47,13 @@ def running_patch() -> Code | None:
         module = str(variables.get("__name__"))
         if frame.f_code.co_filename == PICKLED_CODE and not module.startswith(("comfy.", "torch.")):
             found = Code.of(frame.f_code, variables)
-        elif module == _OUTERMOST or (found and module.startswith(_CALLERS)):
-            break
-        elif not found and module.startswith(_MODELS) and module not in _HELPERS:
+        elif module == _OUTERMOST or _ends_search(module, found is not None):
             break
         frame = frame.f_back
     return found
+
+
+def _ends_search(module: str, is_in_patch: bool) -> bool:
+    if is_in_patch:
+        return module.startswith(_CALLERS)
+    return module.startswith(_MODELS) and module not in _HELPERS

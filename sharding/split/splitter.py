@@ -179,7 +179,7 @@ class Splitter:
             memory.mixing_heads.add(forward.patches)
         of_rows = rows.gathers[: progress.row_gathers] if rows else []
         in_blocks = [gather for gather in costly if gather.place]
-        compiler = self.tracer.compiler
+        compiler = self.tracer.backend.compiler
         counts = context.counts
         counts["compiled"] = compiler.take_count() if compiler else 0
         return SplitReport(

@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
-from ..monkeypatch import comfyui
+from ..monkeypatch import comfyui, dynamo
 from .call import SplitContext
 from .rules import operations, trials
 from .tensor import gather_to_one_split, tensors_in
@@ -35,10 +33,10 @@ def _as_one_operation(function: Callable[..., Any]) -> Callable[..., Any]:
                 return result
         return operations.on_all_tokens(function, function.__name__, args, kwargs)
 
-    return torch.compiler.disable(by_trial)
+    return dynamo.untraced(by_trial)
 
 
-@torch.compiler.disable
+@dynamo.untraced
 def _least(context: SplitContext, *own: Any) -> tuple[Any, ...]:
     """The least that any worker has of each number. See Note [One program]."""
     if context.alone:

@@ -293,6 +293,11 @@ def is_split_by(level: Level, value: Any) -> TypeGuard[SplitTensor]:
     return is_split(value) and value.spec.level is level
 
 
+def own_rows(tensor: Any) -> Any:
+    """Those of a tensor that is split among replicas. Any other is given back."""
+    return tensor.local if is_split_by(Level.ROWS, tensor) else tensor
+
+
 def gather_to_one_split(tensors: Sequence[Any]) -> list[SplitTensor]:
     """Gathers until one split is left, and gives the tensors that have it. Rows beat tokens, and
     tokens beat heads."""

@@ -52,7 +52,8 @@ OTHERWISE_UNDER_DYNAMO = [
 UNRECORDABLE_WRITER = [
     _block(
         _RETURN,
-        f"{_RETURN}        x = x + context[context > 0].sum() / 1e3\n        context[:, :3].mul_(0.9)\n",
+        f"{_RETURN}        x = x + context[context > 0].sum() / 1e3\n"
+        "        context[:, :3].mul_(0.9)\n",
     )
 ]
 """A shape depends on values, and only after that is an input written to."""

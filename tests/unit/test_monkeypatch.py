@@ -29,6 +29,7 @@ SAMPLE_ARGUMENTS = {
     ],
     "multiplying_only_in": [((),)],
     "count_as_pinned": [(0,)],
+    "attention_functions": [],
 }
 ON_INSTANCES_OR_IN_LATER_RELEASES = {
     "wrapping_vae_attention",

@@ -125,11 +125,11 @@ class _QuickWriter(Writer):
         shift = value.offset - base.offset
         if value.geometry == base.geometry and not shift:
             return self.assign(value, name)
-        offset = str(value.offset) if base.is_allocated else f"{name}.storage_offset() + {shift}"
-        shape, strides, *_ = value.geometry
-        return self.assign(
-            value, f"{name}.as_strided({shape}, {strides}, {shift and offset or None})"
-        )
+        arguments = f"{value.geometry.shape}, {value.geometry.strides}"
+        if shift:
+            offset = value.offset if base.is_allocated else f"{name}.storage_offset() + {shift}"
+            arguments += f", {offset}"
+        return self.assign(value, f"{name}.as_strided({arguments})")
 
     def check(self, value: Value) -> None:
         """All later steps rely on the layout that a kernel's result had when it was recorded."""
@@ -162,7 +162,7 @@ def function_of(
 
 def defined(source: str, constants: Mapping[str, Any], file: str) -> Callable[..., Any]:
     variables = {**constants, "__name__": __name__}
-    exec(compile(source, file, "exec"), variables)
+    exec(compile(source, file, "exec"), variables)  # noqa: S102 (only names and numbers are in it)
     function: Callable[..., Any] = variables.pop("replay")
     return function
 

@@ -31,7 +31,7 @@ class Compiler:
         self.count = 0
         """The compiled segments that have run."""
         self.failures: list[str] = []
-        self._settings = {**settings, "fullgraph": True}
+        self.settings = settings
         self._functions = functools.lru_cache(_KEPT_SEGMENTS)(self._define)
 
     def take_count(self) -> int:
@@ -60,7 +60,7 @@ class Compiler:
         return merged[:-1]
 
     def _call_of(self, steps: Sequence[Step], later: Any) -> Step:
-        """Only tensors that own their memory cross a segment's edge. Views are made on each side."""
+        """Only tensors that own their memory go in and out. Views are made on each side."""
         made = [value for step in steps for value in values_in(step.outputs)]
         used = dict.fromkeys(roots_in([[step.args, step.kwargs] for step in steps]))
         inputs = [value for value in used if value not in made]
@@ -84,7 +84,7 @@ class Compiler:
         # torch remembers by the file's name which sizes have changed.
         file = f"<segment {zlib.crc32(f'{source}{constants}'.encode())}>"
         function = defined(source, dict(constants), file)
-        return function, torch.compile(function, **self._settings)
+        return function, torch.compile(function, **{**self.settings, "fullgraph": True})
 
 
 class _SizesAsArguments(Writer):

@@ -23,6 +23,7 @@ from ...tensors.deferred import written_by
 aten = torch.ops.aten
 
 PLAIN = (Tensor, torch.nn.Parameter)
+_share_memory = vars(torch._C)["_is_alias_of"]
 _META = torch.device("meta")
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 _ON_FORMS = {aten.promote_types, aten.result_type, aten.can_cast, aten.is_same_size}
@@ -79,7 +80,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, wrapper: type, keeps_inputs: bool = False) -> None:
         """Operations on the subclass `wrapper` are left to that. With `keeps_inputs`, what is
         written to the inputs can be undone."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self.inputs: dict[Value, str] = {}
         """Each with the expression by which a replay gets it."""
@@ -236,7 +237,7 @@ class Recorder(TorchDispatchMode):
         """By their memory, which holds even where the record has been refused."""
         tensors = [leaf for leaf in tree_leaves(written) if type(leaf) in PLAIN]
         for key, given in list(self._unwritten.items()):
-            if any(torch._C._is_alias_of(tensor, given) for tensor in tensors):
+            if any(_share_memory(tensor, given) for tensor in tensors):
                 self._before_writes.append((self._unwritten.pop(key), given.to("cpu", copy=True)))
 
     def _bind(self, thing: Any) -> Value:
@@ -265,5 +266,5 @@ def values_in(argument: Any) -> Iterator[Value]:
 def _are_views(tensors: Any, args: Any) -> bool:
     """By their memory and not by the schema, since `reshape` and `to` may or may not copy."""
     return bool(args and type(args[0]) in PLAIN) and all(
-        type(tensor) is Tensor and torch._C._is_alias_of(tensor, args[0]) for tensor in tensors
+        type(tensor) is Tensor and _share_memory(tensor, args[0]) for tensor in tensors
     )

@@ -88,7 +88,8 @@ def scaled_dot_product(
     def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         attention = torch.nn.functional.scaled_dot_product_attention
         tensors = whole((q, k, v, mask), _CAUSE)
-        return context.call_alone(attention, *tensors, is_causal=is_causal, **options)
+        output: Tensor = context.call_alone(attention, *tensors, is_causal=is_causal, **options)
+        return output
 
     return attend(q, k, v, attn_mask, kernel, in_order=is_causal)
 
