@@ -95,7 +95,7 @@ PROMPT_KEYS = re.compile(r"cross_attn\.[kv]\.weight")
 PROMPT_EMBEDDERS = re.compile(r"^(text_embedding\.\d|txt_in)\.weight")
 
 
-def split_seconds(machine, sizes, tokens, hidden_state=True, staggering=True):
+def split_seconds(machine, sizes, tokens, hidden_state=True):
     """Those of the fastest split of one call's tokens that uses only the tricks allowed."""
     workers = len(machine.speeds)
     work = Workload(tokens=tokens)
@@ -104,10 +104,7 @@ def split_seconds(machine, sizes, tokens, hidden_state=True, staggering=True):
     for degrees in (each for each in all_degrees(workers) if each.replicas == 1):
         plain = Schedule(degrees, parts=(1,), busy_replicas=(0,), shares=(1,) * workers)
         sending = {False, hidden_state and degrees.ring == 1 and sizes.projections.blocks > 0}
-        for sends, staggers in itertools.product(
-            sending, {False, staggering and degrees.ring == 1}
-        ):
-            options.append(replace(plain, layers=LayerSplit(sends), staggers=staggers))
+        options += [replace(plain, layers=LayerSplit(sends)) for sends in sending]
     return min(costs.seconds(machine, sizes, work, option, whole) for option in options)
 
 
@@ -141,7 +138,6 @@ def gains(machine, sizes, shapes, tokens):
         "hidden state": split_seconds(machine, sizes, tokens, hidden_state=False) - split,
         "shared layers": modulation[0] - modulation[1] + prompt[0] - prompt[1],
         "prompt embedders": embedders[0] - embedders[1],
-        "staggering": split_seconds(machine, sizes, tokens, staggering=False) - split,
         "video": video * (1 - 1 / len(machine.speeds)),
     }
     return {trick: seconds / step for trick, seconds in saved.items()}

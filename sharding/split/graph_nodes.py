@@ -5,7 +5,6 @@ Dynamo runs a node on fake tensors, to learn its result's shape. Our back end ru
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -87,23 +86,23 @@ def serving(attend: Callable[..., Any], linear: Callable[..., Any]) -> Iterator[
             setattr(kind, name, before) if before else delattr(kind, name)
 
 
-def _unflatten(parts: dict[str, Tensor], about: Any, shape: Any, strides: Any) -> Tensor:
-    [part] = parts.values()
-    if isinstance(part, FakeTensor):
-        return part.new_empty_strided(shape, strides, dtype=about.dtype if about else None)
-    return Encoded(part, shape, about)
+def _as_split(parts: dict[str, Tensor], about: Any, shape: Any, strides: Any) -> Tensor:
+    dtype, device = about
+    return parts["nothing"].new_empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-@functools.cache
-def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(0, dtype=dtype, device=device)
+def _as_encoded(parts: dict[str, Tensor], encoding: Any, shape: Any, strides: Any) -> Tensor:
+    payload = parts["payload"]
+    if isinstance(payload, FakeTensor):
+        return payload.new_empty_strided(shape, strides, dtype=encoding.dtype)
+    return Encoded(payload, shape, encoding)
 
 
 _AS_ORDINARY: dict[tuple[type, str], Any] = {
-    (SplitTensor, "like"): property(lambda tensor: _empty(tensor.dtype, tensor.device)),
-    (SplitTensor, "__tensor_flatten__"): lambda _: (["like"], None),
-    (SplitTensor, "__tensor_unflatten__"): staticmethod(_unflatten),
-    (Encoded, "__tensor_unflatten__"): staticmethod(_unflatten),
+    (SplitTensor, "nothing"): torch.empty(0),
+    (SplitTensor, "__tensor_flatten__"): lambda self: (["nothing"], (self.dtype, self.device)),
+    (SplitTensor, "__tensor_unflatten__"): staticmethod(_as_split),
+    (Encoded, "__tensor_unflatten__"): staticmethod(_as_encoded),
     # The graph is the same for any encoding, and each block has its own where a LoRA is applied.
     (Encoded, "__metadata_guard__"): classmethod(lambda _, old, new: True),
 }

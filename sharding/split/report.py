@@ -57,6 +57,8 @@ class SplitReport:
     traced, and how many segments compiled."""
     refusals: tuple[str, ...] = ()
     """Why something that should have been recorded or compiled in this call was not."""
+    breaks: tuple[str, ...] = ()
+    """Why a kind of block cannot be traced whole."""
     findings: tuple[Finding, ...] = ()
     """One for the model, and one for each patch, at most, of tokens and of rows."""
     without_ring: Gather | None = None

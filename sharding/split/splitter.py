@@ -187,6 +187,7 @@ class Splitter:
             form=Form.of(counts),
             counts=counts,
             refusals=(*context.refusals, *(compiler.take_failures() if compiler else ())),
+            breaks=tuple(self.tracer.breaks.values()),
             findings=(*findings_of("tokens", in_blocks), *findings_of("rows", of_rows)),
             without_ring=tokens.without_ring if tokens else None,
             mixes_heads=forward.layers.sends_hidden_state

@@ -32,6 +32,7 @@ _Kind = tuple[type, str]
 
 _MOST_RETRACED_RUNS = 16
 """Each job's patches are new functions, for which the pieces around them are traced again."""
+_LONGEST_REASON = 3000
 _COPIES = itertools.count()
 
 
@@ -150,7 +151,7 @@ class Tracer:
         except Exception as error:
             if self.backend.has_begun:
                 raise
-            self.breaks[kind] = str(error).strip()
+            self.breaks[kind] = str(error).strip()[:_LONGEST_REASON]
             return Stop(None)
 
     def _must_check(self, stop: Stop) -> bool:

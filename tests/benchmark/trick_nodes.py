@@ -12,7 +12,7 @@ import cloudpickle
 from aiohttp import web
 from server import PromptServer
 
-TRICKS = ("none", "hidden state", "shared layers", "prompt embedders", "staggering", "video")
+TRICKS = ("none", "hidden state", "shared layers", "prompt embedders", "video")
 
 
 def ours(name):
@@ -43,12 +43,10 @@ def cycle_through_tricks(worker):
             sends_hidden_state=trick() == "hidden state" and not has_ring,
             exchange=free if trick() == "shared layers" else schedule.ExchangeCost(),
         )
-        staggers = trick() == "staggering" and not has_ring
-        groups = dataclasses.replace(assignment.groups, staggers=staggers)
         inputs = dataclasses.replace(inputs, layers=layers)
         sent = worker.mesh.sent("tokens", "ulysses", "ring")
         began = time.process_time()
-        outputs = run(self, inputs, dataclasses.replace(assignment, groups=groups))
+        outputs = run(self, inputs, assignment)
         sent = worker.mesh.sent("tokens", "ulysses", "ring") - sent
         worker.timings.append((trick(), time.process_time() - began, sent))
         return outputs

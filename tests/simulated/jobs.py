@@ -44,6 +44,8 @@ class Job:
     decoder: str = ""
     """`stock` in ComfyUI's process, `parallel` on the workers, or none."""
     weight_dtype: str = "default"
+    traces: bool = False
+    """Whether the planner is to trace the blocks, even where that would not pay."""
     layout: dict = field(default_factory=dict)
 
     def but(self, **changes):
@@ -53,6 +55,10 @@ class Job:
         return replace(self, layout=layout)
 
     def __call__(self, host):
+        from shardweave.sharding.planner import python_time
+
+        if self.traces:
+            python_time.tracing_pays = lambda *_: True
         latent = self.sample(self.load(host))
         return tuple((self.decode(host, latent) if self.decoder else latent["samples"]).shape)
 

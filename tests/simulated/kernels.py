@@ -90,7 +90,11 @@ class Kernels(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls):
-        return False  # nothing is compiled here, and the guard against it is slow
+        return False  # Dynamo is off wherever an operation runs, and the guard is slow
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # Dynamo traces on fake tensors, which are none of this mode's
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         with self._one_at_a_time:

@@ -53,6 +53,8 @@ class Report:
     calls: list[tuple[str, list[Usage]]] = field(default_factory=list)
     decisions: list[search.Decision] = field(default_factory=list)
     """The planner's, for each model call."""
+    splits: list = field(default_factory=list)
+    """The first worker's report of each model call."""
     transfers: Counter = field(default_factory=Counter)
     """How often the first worker issued each operation, by back end and name."""
     warnings: list[str] = field(default_factory=list)
@@ -147,6 +149,8 @@ class SimulatedTransport(Transport):
         name = self._call_name if name == "call" else name
         replies = self._replies(name, request)
         self._check_peaks(name, [reply.usage for reply in replies])
+        if name == "forward":
+            self.report.splits.append(unpack(replies[0].result).outputs.split)
         self.report.transfers = replies[0].transfers
         self.report.warnings += [warning for reply in replies for warning in reply.warnings]
         return {rank: Reply(reply.result) for rank, reply in enumerate(replies)}

@@ -202,8 +202,8 @@ def split_reports(worker):
 
         def noting(self, *arguments):
             output, report = run(self, *arguments)
-            breaks = list(self.tracer.breaks.values())
-            worker.reports.append({**report.counts, "refusals": report.refusals, "breaks": breaks})
+            reasons = {"refusals": report.refusals, "breaks": report.breaks}
+            worker.reports.append({**report.counts, **reasons})
             return output, report
 
         splitter.run = noting
