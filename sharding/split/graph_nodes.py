@@ -34,7 +34,9 @@ _running: list[_Targets] = []
 
 def can_attend(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """An override is a patch, and so runs outside the graph."""
-    if len(args) < 3 or OVERRIDE in (kwargs.get(OPTIONS) or {}):
+    # To ask whether the options are empty would have Dynamo guard all that they hold.
+    options = kwargs.get(OPTIONS)
+    if len(args) < 3 or (isinstance(options, dict) and OVERRIDE in options):
         return False
     if getattr(kwargs.get(_PREFERRED), "function", None) is not None:
         return False

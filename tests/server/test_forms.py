@@ -119,11 +119,12 @@ def test_a_new_size_or_prompt_is_not_traced_again(comfy, scene, form):
     def sized(number):
         *leading, height, width = scene.latent
         latent = (*leading, height + 4 * number, width + 2 * number)
-        return scene.but(latent=latent, prompt=(1, 13 + 4 * number, scene.prompt[-1]), steps=3)
+        return scene.but(latent=latent, prompt=(1, 13 + 4 * number, scene.prompt[-1]))
 
     graphs = []
     for number in range(5):
-        assert_ran_in_form(compare_in_form(comfy, sized(number), ULYSSES, form)[1], form)
+        job = sized(number).but(steps=3 + number // 4)
+        assert_ran_in_form(compare_in_form(comfy, job, ULYSSES, form)[1], form)
         graphs.append(comfy.probe("compiled_graphs"))
     assert graphs[2] == graphs[3] == graphs[4]
 

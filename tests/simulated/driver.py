@@ -76,7 +76,7 @@ class _Functions:
     """Those that the two modules offer, under torch's names."""
 
     empty_cache = ipc_collect = manual_seed = manual_seed_all = staticmethod(_nothing)
-    set_rng_state = staticmethod(_nothing)
+    set_rng_state = is_current_stream_capturing = staticmethod(_nothing)
 
     def __init__(self, gpu):
         self._gpu = gpu
