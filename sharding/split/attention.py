@@ -102,7 +102,7 @@ class AttentionCall:
         self._held = ()
         if torch._C._is_any_autocast_enabled():  # which a record would not know of
             return self._by_rules(tensors, quantizes)
-        key = [self._function, self._heads, self.needs_order, *self.options]
+        key = ["attention", self._function, self._heads, self.needs_order, *self.options]
         values: list[Any] = [*tensors, self.mask]
         others: list[Any] = []
         for option in self.options.values():

@@ -22,9 +22,10 @@ from ..protocol import rejections
 from .call import EVERY_LEVEL, Level, SplitContext, remember
 from .records.record import Recording, Replay, describe, sharing
 from .rules import operations
-from .tensor import SplitTensor, is_split, tensors_in
+from .tensor import Source, SplitTensor, is_split, tensors_in
 
 _NUMBER = operator.attrgetter("number")
+_POINTWISE = torch.Tag.pointwise
 _SAMPLED_VALUES = 8
 _UNLIKE_CARDS = 0.02
 """How far apart their rounding may take the size of a few values."""
@@ -47,10 +48,10 @@ class CachingContext(SplitContext):
     def compute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.is_deciding or self.alone:
             return operations.compute(func, args, kwargs)
-        if self.calls[0].groups.tokens.paths.are_compared and _is_pointwise(func):
-            self._sample(func, args)
+        if self.paths.are_compared and Tensor in map(type, args) and _POINTWISE in func.tags:
+            self.sample(args[1:] if func._schema.is_mutable else args, args)
         values = (*args, *kwargs.values()) if kwargs else args
-        return self.run([func, *kwargs], values, (), operations.compute, func, args, kwargs)
+        return self.run([func._name, *kwargs], values, (), operations.compute, func, args, kwargs)
 
     def run(
         self,
@@ -61,24 +62,25 @@ class CachingContext(SplitContext):
         *arguments: Any,
     ) -> Any:
         """Gives `by_rules(*arguments)`, which may depend only on `key` and on the form of `values`.
-        `others` are objects that it hands to kernels. The key's first entry has the name."""
+        `others` are objects that it hands to kernels. The key's first entry is its name."""
         if self.is_deciding or self.alone:
             return by_rules(*arguments)
-        name = key[0]
         tensors: list[Any] = []
         owners: list[Any] = []
         entry = None
+        is_new = False
         if describe(values, key, tensors, owners):
             whole_key = (self.key, *key, sharing(owners) if owners[1:] else ())
-            records = self.decisions.records
-            entry = records.get(whole_key)
-            if entry is None:
-                first = remember(records, whole_key, _Entry(_checksum(name, values)))
-                self._note_path(first.checksum, tensors)
-                result, first.may_record = self._decide(by_rules, arguments, tensors)
-                return result
-        if self.calls[0].groups.tokens.paths.are_compared:
-            self._note_path(entry.checksum if entry else _checksum(name, values), tensors)
+            entry = self.decisions.records.get(whole_key)
+            if is_new := entry is None:
+                entry = remember(self.decisions.records, whole_key, _Entry(_checksum(key, values)))
+        if self.paths.are_compared:
+            sources = [owner for owner in owners if isinstance(owner, Source)]
+            self.paths.note(
+                entry.checksum if entry else _checksum(key, values),
+                *map(_NUMBER, sources),
+                in_all_replicas=bool(sources) and sources[0].call.level is Level.ROWS,
+            )
         if entry and entry.replay:
             self.counts["replayed"] += 1
             self.alone = EVERY_LEVEL
@@ -87,13 +89,16 @@ class CachingContext(SplitContext):
             finally:
                 self.alone = 0
         if not (entry and entry.may_record):
-            return self._decide(by_rules, arguments, ())[0]
+            result, would_pay = self._decide(by_rules, arguments, tensors)
+            if entry and is_new:
+                entry.may_record = would_pay
+            return result
 
         entry.may_record = False
         recording = Recording(self, tensors, others)
         result = recording.run(functools.partial(by_rules, *arguments))
         if refusal := recording.recorder.refusal:
-            self.refusals.append(f"{name.__name__}: {refusal}")
+            self.refusals.append(f"{key[0]}: {refusal}")
         else:
             self.counts["recorded"] += 1
             entry.replay = recording.replay()
@@ -130,17 +135,9 @@ class CachingContext(SplitContext):
         gives_tensors = result is None or bool(tensors_in([result], {}))
         return result, stays_split and gives_tensors and not self.has_gathered
 
-    def _note_path(self, checksum: int, tensors: Sequence[Any]) -> None:
-        paths = self.calls[0].groups.tokens.paths
-        if paths.are_compared:
-            sources = [tensor.source for tensor in tensors if type(tensor) is SplitTensor]
-            is_by_rows = bool(sources) and sources[0].call.level is Level.ROWS
-            paths.note(checksum, *map(_NUMBER, sources), in_all_replicas=is_by_rows)
-
-    def _sample(self, func: Any, args: Sequence[Any]) -> None:
+    def sample(self, operands: Sequence[Any], args: Sequence[Any]) -> None:
         """A patch's path may show only in such values. They are read when the call has ended, since
         reading them now would wait for the device."""
-        operands = args[1:] if func._schema.is_mutable else args
         if Tensor in map(type, operands) and self.find_patch():
             levels = (tensor.spec.level for tensor in args if type(tensor) is SplitTensor)
             samples = self._samples[min(levels, default=self.calls[0].level)]
@@ -158,13 +155,8 @@ def _compare(samples: Sequence[Tensor], group: Group) -> None:
         rejections.note("A patch has computed other values on one worker than on another.")
 
 
-@functools.cache
-def _is_pointwise(func: Any) -> bool:
-    return torch.Tag.pointwise in func.tags
-
-
-def _checksum(function: Any, values: Sequence[Any]) -> int:
-    return zlib.crc32(repr((function.__name__, _as_all_see(values))).encode())
+def _checksum(key: Sequence[Any], values: Sequence[Any]) -> int:
+    return zlib.crc32(repr((key[0], _as_all_see(values))).encode())
 
 
 def _as_all_see(value: Any) -> object:
@@ -177,3 +169,34 @@ def _as_all_see(value: Any) -> object:
     if isinstance(value, float):
         return f"{value:.3g}"
     return value if isinstance(value, int | torch.dtype) else None
+
+
+def _looked_up(name: str) -> Callable[..., Any]:
+    """Has a method find its record itself. The way through torch's dispatcher and back into Python
+    takes longer than the replay."""
+
+    def method(self: SplitTensor, /, *args: Any, **kwargs: Any) -> Any:
+        stock = getattr(Tensor, name)
+        context: Any = self.source.call.context
+        if context.is_deciding or context.alone or self.source.whole is not None:
+            return stock(self, *args, **kwargs)
+        if name in _ARITHMETIC and context.paths.are_compared and Tensor in map(type, args):
+            context.sample(args, (self, *args))
+        values = (self, *args, *kwargs.values())
+        by_rules = functools.partial(stock, self, *args, **kwargs)
+        return context.run([name, stock, *kwargs], values, (), by_rules)
+
+    return method
+
+
+_ARITHMETIC = {
+    "__add__", "__iadd__", "__radd__", "__sub__", "__mul__", "__imul__", "__rmul__", "add_", "mul_",
+}  # fmt: skip
+_SHAPING = {
+    "__getitem__", "view", "reshape", "flatten", "permute", "transpose", "unsqueeze", "squeeze",
+    "chunk", "split", "unbind", "contiguous", "float", "to", "type_as",
+}  # fmt: skip
+SHORTCUTS = {name: _looked_up(name) for name in _ARITHMETIC | _SHAPING}
+"""Methods of a split tensor. Autocast changes none of them."""
+for _name, _method in SHORTCUTS.items():
+    setattr(SplitTensor, _name, _method)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from ..errors import PatchError
 from ..parallel.group import Group
 from ..parallel.mesh import TokenGroups
+from ..parallel.paths import Paths
 from ..parallel.sequence.partition import Partition
 from .records.recorder import Recorder
 from .rules import ownership
@@ -72,6 +73,7 @@ class SplitContext(ABC):
         """`settings` are all else that the rules depend on."""
         self.decisions = decisions
         self.find_patch = find_patch
+        self.paths = Paths()
         self.calls: list[SplitCall] = []
         """One for each level that is split, the outer one first."""
         self.by_level: dict[int, SplitCall] = {}
@@ -149,6 +151,7 @@ class SplitCall:
         """How many sources there have been. All workers number them alike."""
         self.sources: dict[int, weakref.ref[Any]] = {}
         self._frame = frame
+        context.paths = groups.tokens.paths
         context.calls.append(self)
         context.by_level[level] = self
         context.update_key()

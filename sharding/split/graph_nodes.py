@@ -5,7 +5,7 @@ Dynamo runs a node on fake tensors, to learn its result's shape. Our back end ru
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from ..tensors.encoded import Encoded
+from .cached import SHORTCUTS
 from .forms import OPTIONS, OVERRIDE, in_form_of, name_arguments, split_heads, taken
 from .tensor import SplitTensor
 
@@ -76,16 +77,23 @@ def serving(attend: Callable[..., Any], linear: Callable[..., Any]) -> Iterator[
 
     Dynamo takes a tensor subclass apart, and puts it together again of fake tensors. Ours then
     come back as ordinary ones. No other back end than ours may see them so."""
-    changes = [(kind, name, vars(kind).get(name)) for kind, name in _AS_ORDINARY]
-    for (kind, name), value in _AS_ORDINARY.items():
-        setattr(kind, name, value)
+    before = {(kind, name): vars(kind).get(name) for kind, name in _AS_ORDINARY}
+    _set_all(_AS_ORDINARY)
     _running.append(_Targets(attend, linear))
     try:
         yield
     finally:
         _running.pop()
-        for kind, name, before in changes:
-            setattr(kind, name, before) if before else delattr(kind, name)
+        _set_all(before)
+
+
+def _set_all(attributes: Mapping[tuple[type, str], Any]) -> None:
+    """Those that are None are deleted."""
+    for (kind, name), value in attributes.items():
+        if value is None:
+            delattr(kind, name)
+        else:
+            setattr(kind, name, value)
 
 
 def _as_split(parts: dict[str, Tensor], about: Any, shape: Any, strides: Any) -> Tensor:
@@ -101,6 +109,7 @@ def _as_encoded(parts: dict[str, Tensor], encoding: Any, shape: Any, strides: An
 
 
 _AS_ORDINARY: dict[tuple[type, str], Any] = {
+    **{(SplitTensor, name): None for name in SHORTCUTS},
     (SplitTensor, "nothing"): torch.empty(0),
     (SplitTensor, "__tensor_flatten__"): lambda self: (["nothing"], (self.dtype, self.device)),
     (SplitTensor, "__tensor_unflatten__"): staticmethod(_as_split),

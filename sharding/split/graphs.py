@@ -79,7 +79,7 @@ class Graph:
         if self._is_whole and (backend.is_looking or not (trace and trace.replay)):
             raise Stop(self, args)
         backend.has_begun = True
-        paths = context.calls[0].groups.tokens.paths
+        paths = context.paths
         if paths.are_compared:
             paths.note(self._checksum, in_all_replicas=True)
         # A record neither finds a hidden state that was sent before it, nor leaves one behind.
@@ -143,7 +143,7 @@ class Graph:
             self._keep(key, recording, recording.recorder.refusal)
             return result
         # A record adds no single operations to the path, so neither may this.
-        with on_instance(context, is_deciding=context.calls[0].groups.tokens.paths.are_compared):
+        with on_instance(context, is_deciding=context.paths.are_compared):
             return self._forward(*args)
 
     def _describe(self, args: Sequence[Any]) -> tuple[Any, list[Any]]:

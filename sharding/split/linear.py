@@ -109,7 +109,7 @@ class LinearLayers:
         if context is None or context.alone:
             return stock(layer, *whole((tokens, *args), _CAUSE), **more)
         handle = self._handles.get(layer)
-        paths = context.calls[0].groups.tokens.paths
+        paths = context.paths
         if paths.are_compared and not context.is_deciding:
             paths.note(0 if handle is None else handle.number, in_all_replicas=True)
         if layer.weight_function or layer.bias_function or args or more or handle is None:
@@ -120,7 +120,7 @@ class LinearLayers:
         if self._is_recordable(context, layer, tokens):
             if layer not in self._described:
                 self.describe(layer)
-            key = [stock, handle.form, self._entry.is_inside]
+            key = [_CAUSE, stock, handle.form, self._entry.is_inside]
             arguments = (context, stock, layer, tokens)
             return context.run(key, (tokens,), (layer,), self._by_rules, *arguments)
         return self._by_rules(context, stock, layer, tokens)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 PICKLED_CODE = "<dynamic-code>"
 """The file's name that cloudpickle gives to all code that it sends."""
 
-_MODELS = "comfy.ldm."
-_OUTERMOST = f"{__package__}.splitter"
-_CALLERS = (_MODELS, "torch.nn.", "shardweave.")
+_ENDS = ("comfy.ldm.", f"{__package__}.splitter")
+"""With no patch further in, the search ends at the model's code, or where the call begins."""
+_CALLERS = ("comfy.ldm.", "torch.nn.", "shardweave.")
 _HELPERS = ("comfy.ldm.modules.attention", "comfy.ldm.flux.math")
 """The models' files whose functions patches call too."""
 
@@ -47,13 +47,7 @@ def running_patch() -> Code | None:
         module = str(variables.get("__name__"))
         if frame.f_code.co_filename == PICKLED_CODE and not module.startswith(("comfy.", "torch.")):
             found = Code.of(frame.f_code, variables)
-        elif module == _OUTERMOST or _ends_search(module, found is not None):
+        elif module.startswith(_CALLERS if found else _ENDS) and (found or module not in _HELPERS):
             break
         frame = frame.f_back
     return found
-
-
-def _ends_search(module: str, is_in_patch: bool) -> bool:
-    if is_in_patch:
-        return module.startswith(_CALLERS)
-    return module.startswith(_MODELS) and module not in _HELPERS

@@ -34,6 +34,7 @@ def install(gpu):
     torch.Generator = _Generator
     torch.Tensor.record_stream = lambda tensor, stream: functions._record(tensor, stream)
     torch._subclasses.fake_tensor.init_gpu_context = _nothing
+    torch.accelerator.is_available = lambda: False  # Dynamo would ask it for the real streams
     _disarm_device_guard(kind)
     torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor` would copy behind our back
     kernels = Kernels(gpu)

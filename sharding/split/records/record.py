@@ -24,6 +24,7 @@ Replay = Callable[..., Any]
 
 _BY_VALUE = {
     int, str, type(None), torch.dtype, torch.device, torch.memory_format, torch.layout, torch.Size,
+    type(...),
 }  # fmt: skip
 
 
@@ -48,9 +49,10 @@ def describe(values: Sequence[Any], key: list[Any], tensors: list[Any], owners: 
             key += (value,)
         elif kind is float or kind is bool:
             key += (kind, value or str(value))  # -0.0 equals 0.0
-        elif kind is list or kind is tuple:
-            key += ("[",)
-            if not describe(value, key, tensors, owners):
+        elif kind is list or kind is tuple or kind is slice:
+            key += (kind,)
+            inner = (value.start, value.stop, value.step) if kind is slice else value
+            if not describe(inner, key, tensors, owners):
                 return False
             key += ("]",)
         elif kind in PLAIN or isinstance(value, Tensor):
