@@ -75,7 +75,10 @@ class BlockEntry:
         kind = (type(block), len(inputs))
         places = self._streams.get(kind)
         sources: list[Source] = []
-        if not places or Level.ROWS in context.by_level or not _are_split(inputs, places):
+        if places and Level.ROWS not in context.by_level and _are_split(inputs, places):
+            first: Any = inputs[places[0]]
+            self.longest = max(self.longest, first.spec.partition.total)
+        else:
             splits = self._split(context, block, inputs, places or (), sources)
             args = _swapped(args, splits)
             kwargs = {name: _swapped(value, splits) for name, value in kwargs.items()}

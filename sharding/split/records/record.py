@@ -134,7 +134,7 @@ class Recording:
     def _build_sources(self, result: Any, made: dict[SplitCall, int]) -> None:
         """They get the numbers that they had, though those in between are never made."""
         recorder = self.recorder
-        new = {s for s in _sources_in(result) if not recorder.value_of(s)}
+        new = set(_new_sources(result, recorder))
         # The tokens of a replica's rows come before those rows.
         for source in sorted(new, key=lambda source: (-source.call.level, source.number)):
             call = recorder.named(source.call)
@@ -183,10 +183,12 @@ def _without_gathered(result: Any, recorder: Recorder) -> Any:
     return result
 
 
-def _sources_in(result: Any) -> Iterator[Source]:
+def _new_sources(result: Any, recorder: Recorder) -> Iterator[Source]:
     if type(result) in (list, tuple):
         for inner in result:
-            yield from _sources_in(inner)
+            yield from _new_sources(inner, recorder)
     elif type(result) is SplitTensor and result.source.whole is None:
-        yield result.source
-        yield from _sources_in([result.local, result.source.local])
+        yield from _new_sources(result.local, recorder)
+        if not recorder.value_of(result.source):
+            yield result.source
+            yield from _new_sources(result.source.local, recorder)

@@ -1,5 +1,6 @@
 """Stock's TorchCompileModel offers only back ends that take minutes, or need a GPU."""
 
+import torch
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 
 
@@ -12,6 +13,8 @@ class CompileWith:
         return {"required": {"model": ("MODEL",), "backend": ("STRING", {})}}
 
     def patch(self, model, backend):
+        if backend not in torch.compiler.list_backends(()):  # the workers have their own
+            torch._dynamo.register_backend(lambda graph, _: graph, name=backend)
         return TorchCompileModel.execute(model, backend).args
 
 
