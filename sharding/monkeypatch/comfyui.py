@@ -273,7 +273,7 @@ def wrapping_vae_bands(
         return stock(*call.args, **call.kwargs)
 
     with ExitStack() as stack:
-        for file in {sys.modules.get(type(module).__module__) for module in modules}:
+        for file in {sys.modules.get(kind.__module__) for kind in set(map(type, modules))}:
             if hasattr(file, "strip_apply"):
                 stack.enter_context(wrap(file, "strip_apply", around))
         yield

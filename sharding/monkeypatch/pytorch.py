@@ -18,6 +18,24 @@ def drawing_tokens_with(function: Callable[..., Any]) -> AbstractContextManager[
 
 
 @contextmanager
+def wrapping_spatial_functions(
+    replace: Callable[[str, Callable[..., Any]], Callable[..., Any]],
+) -> Iterator[None]:
+    """A VAE's strip needs its neighbours in each function that reads across rows. A function mode
+    would see those too, but at a price for every other call. `replace` is given each name with its
+    function, and returns the new one."""
+
+    def replaced(owner: Any, *names: str) -> AbstractContextManager[None]:
+        return overridden(owner, **{name: replace(name, getattr(owner, name)) for name in names})
+
+    with (
+        replaced(torch.nn.functional, "conv2d", "conv3d", "pad", "group_norm"),
+        replaced(torch, "cudnn_convolution", "randn_like"),
+    ):
+        yield
+
+
+@contextmanager
 def posing_as_an_accelerator(device: torch.device) -> Iterator[None]:
     """The benchmark runs diffusers' context parallelism on CPU workers, and that takes for granted
     that there is an accelerator."""

@@ -6,14 +6,13 @@ second, the first worker is handed the computed ones, and blends them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import comfy.model_management
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...monkeypatch import on_instance
 from ...monkeypatch.comfyui import adjust_free_memory
@@ -85,10 +84,29 @@ class _StaysMeta(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves((args, kwargs))):
+        if _has_meta(args) or (kwargs and _has_meta(kwargs.values())):
             if func is Tensor.cpu:
                 return args[0]
             devices = (torch.device, str) if func is Tensor.to else (torch.device,)
-            args, kwargs = tree_map_only(devices, lambda _: _META, (args, kwargs))
-            args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(_META), (args, kwargs))
+            args = _as_meta(args, devices)
+            kwargs = dict(zip(kwargs, _as_meta(tuple(kwargs.values()), devices), strict=True))
         return func(*args, **kwargs)
+
+
+def _has_meta(values: Iterable[Any]) -> bool:
+    """It runs for each of torch's calls, where a pytree would cost many times the network."""
+    for value in values:
+        if type(value) in (list, tuple):
+            if _has_meta(value):
+                return True
+        elif isinstance(value, Tensor) and value.is_meta:
+            return True
+    return False
+
+
+def _as_meta(value: Any, devices: tuple[type, ...]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_as_meta(inner, devices) for inner in value])
+    if isinstance(value, Tensor):
+        return value if value.is_meta else value.to(_META)
+    return _META if type(value) in devices else value

@@ -24,7 +24,7 @@ from . import tiles
 from .messages import VAECall, VAEResult, Way
 from .own_tiles import has_own_tiles
 from .schedule import VAEWorkload
-from .strips import FEWEST_ROWS
+from .strip_runner import FEWEST_ROWS
 
 _MARGIN = 1.5
 """The factor on stock's estimate, which is a third too low for short clips with Wan's VAE."""
@@ -75,8 +75,8 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
         """With none, stock takes a batch picture by picture, each of which all workers share. But
         a picture VAE with 3D convolutions, as SVD's, takes the batch for time."""
         self.find()  # so that a run which leaves has stock's own batches
-        is_temporal = any(isinstance(layer, torch.nn.Conv3d) for layer in self.network.modules())
-        if self._vae.latent_dim != 2 or not is_temporal:
+        are_temporal = (isinstance(layer, torch.nn.Conv3d) for layer in self.network.modules())
+        if self._vae.latent_dim != 2 or not any(are_temporal):
             return 0
         return self._scale() * sum(worker.free_bytes for worker in self.runtime.pool.workers)
 

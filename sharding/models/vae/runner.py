@@ -18,7 +18,7 @@ from ...worker.component import Assignment, Runner
 from ...worker.sharded import ShardedModel
 from . import own_tiles
 from .messages import VAECall, VAEResult, Way
-from .strips import NoStrips, StripRunner
+from .strip_runner import NoStrips, StripRunner
 
 
 class VAERunner(Runner[VAECall, VAEResult]):

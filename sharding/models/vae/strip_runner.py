@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,11 +22,11 @@ from ...changes.ambient import apply_generators, read_flags, read_generators
 from ...layout.shares import divide_evenly
 from ...monkeypatch import comfyui
 from ...parallel.group import Group
-from ...parallel.lockstep import FAILED, FINISHED, OUT_OF_MEMORY, Lockstep, OutOfStep
-from ...parallel.strips import Strips
 from ...split.rules.trials import form_of
 from ...worker.sharded import ShardedModel
+from .checked_exchange import FAILED, FINISHED, OUT_OF_MEMORY, CheckedExchange, OutOfStep
 from .messages import VAECall
+from .strip_layers import StripLayers
 
 FEWEST_ROWS = 2
 """Of the latent, in a strip. Reflecting a row at the picture's edge takes the one beside it."""
@@ -41,6 +41,8 @@ _AS_EXACT = 1.25
 _MOST_ROUNDING = 0.1
 """A wider result that is further from stock's has computed something else, and proves nothing."""
 _HELD_BY_TORCH = ("_modules", "_parameters", "_buffers")
+_PLAIN = frozenset({bool, int, float, str, type(None)})
+_TABLES = frozenset({dict, OrderedDict, set})
 
 Compute = Callable[[Tensor], Any]
 
@@ -54,6 +56,8 @@ class StripRunner:
         self._model = model
         self._proven = deque[object](maxlen=_MOST_PROOFS)
         """The conditions under which strips have passed their trial."""
+        self._free_of_aliases = deque[object](maxlen=_MOST_PROOFS)
+        """The sizes and conditions of runs that have met none. See `StripLayers.in_place`."""
 
     def run(
         self, call: VAECall, compute: Compute, strip: Tensor, workers: Group, arguments: object
@@ -63,19 +67,27 @@ class StripRunner:
         if workers.any(conditions not in self._proven):
             self._try(call, compute, strip, workers)
             self._proven.append(conditions)
-        return self._in_step(lambda: compute(strip), call.rows, workers)
+        case = (strip.shape, call.rows, conditions)
+        is_known = case in self._free_of_aliases
+        layers = self._layers(call.rows, workers)
+        output = self._in_step(lambda: compute(strip), layers, catches_aliases=not is_known)
+        if not (is_known or layers.has_met_an_alias):
+            self._free_of_aliases.append(case)
+        return output
 
     def _conditions(self, call: VAECall, strip: Tensor, arguments: object) -> object:
         """All that a trial depends on. It is read from the network as that is now, so it does not
         matter in what way a node's change has come here."""
-        modules = list(self._model.skeleton.network.modules())
-        classes = dict.fromkeys(kind for module in modules for kind in type(module).__mro__)
+        modules = _modules_of(self._model.skeleton.network)
+        kinds = [type(module) for module in modules]
+        classes = dict.fromkeys([base for kind in dict.fromkeys(kinds) for base in kind.__mro__])
         files = dict.fromkeys(sys.modules.get(kind.__module__) for kind in classes)
         device = self._model.device.type
         return (
             (call.method, strip.dtype, strip.ndim, strip.ndim == 5 and strip.shape[2] > 1),
             form_of(arguments),
-            [(type(module), form_of(_settings(module))) for module in modules],
+            kinds,
+            _settings(modules),
             [[*filter(callable, vars(owner).values())] for owner in (*classes, *files) if owner],
             self._model.stores,
             read_flags(),
@@ -101,10 +113,10 @@ class StripRunner:
             scale = whole.shape[-2] // rows[-1].stop
             return whole.narrow(-2, own.start * scale, len(own) * scale).float()
 
-        expected = self._in_step(compute_whole, rows, workers, exchanges=False)
+        expected = self._in_step(compute_whole, self._layers(rows, workers), is_whole=True)
         apply_generators(generators, device)
         part = sample.narrow(-2, own.start * scale, len(own) * scale).clone()
-        found = self._in_step(lambda: compute(part), rows, workers).float()
+        found = self._in_step(lambda: compute(part), self._layers(rows, workers)).float()
         apply_generators(generators, device)
         differed = NoStrips("in a trial, its strips differed from the whole picture")
         if workers.any(found.shape != expected.shape):
@@ -118,59 +130,63 @@ class StripRunner:
             with _Widened(strip.dtype):
                 return compute_whole()
 
-        exact = self._in_step(compute_wider, rows, workers, exchanges=False)
+        exact = self._in_step(compute_wider, self._layers(rows, workers), is_whole=True)
         apply_generators(generators, device)
         stocks, ours = _norms(workers, expected - exact, found - exact)
         is_rounding = error < stocks or ours < _AS_EXACT * stocks
         if not (is_rounding and stocks < _MOST_ROUNDING * size):
             raise differed
 
+    def _layers(self, rows: Sequence[range], workers: Group) -> StripLayers:
+        return StripLayers(CheckedExchange(workers, self._model.stop_if_cancelled), rows)
+
     def _in_step(
         self,
         compute: Callable[[], Tensor],
-        rows: Sequence[range],
-        workers: Group,
-        exchanges: bool = True,
+        layers: StripLayers,
+        is_whole: bool = False,
+        catches_aliases: bool = True,
     ) -> Tensor:
-        """Ends in the same way on all workers. See Note [Strips in step]."""
-        lockstep = Lockstep(workers, self._model.stop_if_cancelled)
-        strips = Strips(lockstep, rows)
+        """Ends in the same way on all workers. See Note [Strips in step]. A picture that `is_whole`
+        is computed by stock's layers."""
+        adapted = contextlib.nullcontext() if is_whole else self._adapted(layers, catches_aliases)
         cause = "its code takes another path for a strip of another size"
         try:
             try:
-                with (
-                    self._adapted(strips, rows, workers) if exchanges else contextlib.nullcontext()
-                ):
+                with adapted:
                     output = compute()
-                statement = FINISHED
+                tag = FINISHED
             except Exception as error:
-                statement = OUT_OF_MEMORY if comfy.model_management.is_oom(error) else FAILED
+                tag = OUT_OF_MEMORY if comfy.model_management.is_oom(error) else FAILED
                 cause = f"a strip fails with {error!r:.200}"
-            lockstep.end(statement)
+            layers.exchange.end(tag)
         except OutOfStep as stop:
-            if OUT_OF_MEMORY in stop.statements:
+            if OUT_OF_MEMORY in stop.tags:
                 raise torch.OutOfMemoryError from None
             raise NoStrips(cause) from None
         return output
 
     @contextlib.contextmanager
-    def _adapted(self, strips: Strips, rows: Sequence[range], workers: Group) -> Iterator[None]:
+    def _adapted(self, layers: StripLayers, catches_aliases: bool) -> Iterator[None]:
         modules = self._model.skeleton.modules.values()
+        workers = layers.exchange.group
         with contextlib.ExitStack() as stack:
-            stack.enter_context(comfyui.wrapping_vae_bands(modules, strips.for_bands))
-            attend = functools.partial(_attend, strips)
+            stack.enter_context(comfyui.wrapping_vae_bands(modules, layers.for_bands))
+            attend = functools.partial(_attend, layers)
             stack.enter_context(comfyui.wrapping_vae_attention(modules, attend))
             if isinstance(self._model.skeleton.network, ltx.VideoVAE):
                 sizes = workers.numbers([ltx.get_max_chunk_size(workers.device)])
-                size = min(sizes)[0] // rows[-1].stop * len(rows[workers.rank])
+                size = min(sizes)[0] // layers.rows[-1].stop * len(layers.rows[workers.rank])
                 stack.enter_context(comfyui.chunking_ltx_vae_by(size))
-            with strips:
+            with layers.in_place(catches_aliases):
                 yield
 
 
-def _attend(strips: Strips, kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Any:
+def _attend(
+    layers: StripLayers, kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor
+) -> Any:
     """The strip's queries attend to all rows. Tensors are (batch, channels, ..., rows, columns)."""
-    k, v = strips.gather(torch.stack([k, v]))
+    k, v = layers.gather(torch.stack([k, v]))
     if kernel is not comfy.ldm.modules.diffusionmodules.model.normal_attention:
         return kernel(q, k, v)
     # That one needs as many queries as keys. This is the same algorithm without that need.
@@ -179,8 +195,31 @@ def _attend(strips: Strips, kernel: Callable[..., Tensor], q: Tensor, k: Tensor,
     return output.transpose(1, 2).reshape(q.shape)
 
 
-def _settings(module: torch.nn.Module) -> dict[str, Any]:
-    return {k: v for k, v in vars(module).items() if k not in _HELD_BY_TORCH}
+def _modules_of(network: torch.nn.Module) -> list[torch.nn.Module]:
+    """Level by level. `Module.modules` passes each one up through a generator for each level."""
+    found: dict[torch.nn.Module, None] = {}
+    level = [network]
+    while level:
+        found |= dict.fromkeys(level)
+        children = [child for module in level for child in module._modules.values()]
+        level = [child for child in children if child is not None and child not in found]
+    return [*found]
+
+
+def _settings(modules: Sequence[torch.nn.Module]) -> list[object]:
+    """The modules' attributes. Nearly all are empty tables of hooks, which are left out, or plain
+    values and tuples of those, which their text describes at far less cost than `form_of`."""
+    settings: list[object] = []
+    for module in modules:
+        own = {}
+        for name, value in vars(module).items():
+            kind = type(value)
+            if kind in _PLAIN or (kind is tuple and {*map(type, value)} <= _PLAIN):
+                own[name] = f"{value!r}"
+            elif name not in _HELD_BY_TORCH and (kind not in _TABLES or value):
+                own[name] = form_of(value)
+        settings.append(own)
+    return settings
 
 
 def _norms(workers: Group, *strips: Tensor) -> list[float]:

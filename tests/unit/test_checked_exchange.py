@@ -1,4 +1,4 @@
-"""Workers that exchange in lockstep get each other's data, or all stop at the same exchange."""
+"""Workers whose exchanges are checked get each other's data, or all stop at the same exchange."""
 
 import random
 import time
@@ -6,7 +6,12 @@ import time
 import pytest
 import torch
 
-from shardweave.sharding.parallel.lockstep import FINISHED, OUT_OF_MEMORY, Lockstep, OutOfStep
+from shardweave.sharding.models.vae.checked_exchange import (
+    FINISHED,
+    OUT_OF_MEMORY,
+    CheckedExchange,
+    OutOfStep,
+)
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 
 BACK_ENDS = pytest.mark.parametrize("shares_memory", [False, True], ids=["gloo", "shared"])
@@ -21,21 +26,21 @@ def message(step, sender, receiver):
     return torch.rand(size, 2, generator=generator).to(dtype)[:, 0]
 
 
-def take_step(lockstep, step):
-    group = lockstep.group
+def take_step(checked, step):
+    group = checked.group
     expected = {rank: message(step, rank, group.rank) for rank in group.others}
     incoming = {rank: torch.empty_like(data) for rank, data in expected.items()}
     outgoing = {rank: message(step, group.rank, rank) for rank in group.others}
-    lockstep.exchange(step, outgoing, incoming)()
+    checked.start(step, outgoing, incoming)()
     return all(torch.equal(incoming[rank], expected[rank]) for rank in expected)
 
 
 @BACK_ENDS
 def test_messages_of_any_size_arrive(shares_memory):
     def work(mesh):
-        lockstep = Lockstep(mesh.shard_group(3), lambda: None)
-        arrived = [take_step(lockstep, step) for step in range(20)]
-        lockstep.end(FINISHED)
+        checked = CheckedExchange(mesh.shard_group(3), lambda: None)
+        arrived = [take_step(checked, step) for step in range(20)]
+        checked.end(FINISHED)
         return arrived
 
     assert run_on_workers(work, 3, shares_memory=shares_memory) == [[True] * 20] * 3
@@ -50,17 +55,17 @@ def test_one_worker_that_goes_another_way_stops_all_and_leaves_the_group_usable(
         group = mesh.shard_group(3)
         stops = []
         for turn in range(6):
-            lockstep = Lockstep(group, lambda: None)
+            checked = CheckedExchange(group, lambda: None)
             try:
                 for step in range(6):
                     if step != turn or group.rank != turn % 3:
-                        take_step(lockstep, step)
+                        take_step(checked, step)
                     elif isinstance(deed, str):
-                        take_step(lockstep, 100 + step)
+                        take_step(checked, 100 + step)
                     else:
-                        lockstep.end(deed)
+                        checked.end(deed)
             except OutOfStep as stop:
-                stops.append((step, OUT_OF_MEMORY in stop.statements))
+                stops.append((step, OUT_OF_MEMORY in stop.tags))
         return stops, group.numbers([group.rank])
 
     expected = ([(step, deed == OUT_OF_MEMORY) for step in range(6)], [[0], [1], [2]])
@@ -73,14 +78,14 @@ def test_a_worker_computes_on_while_its_neighbour_has_yet_to_arrive(shares_memor
 
     def work(mesh):
         group = mesh.shard_group(2)
-        lockstep = Lockstep(group, lambda: None)
+        checked = CheckedExchange(group, lambda: None)
         [other] = group.others
         halo = torch.empty(100_000)
-        lockstep.exchange("halo", {other: torch.zeros_like(halo)}, {other: halo})()
+        checked.start("halo", {other: torch.zeros_like(halo)}, {other: halo})()
         while group.rank == 1 and not posted.exists():
             time.sleep(0.01)
         own = torch.full_like(halo, 1 + group.rank)
-        wait = lockstep.exchange("halo", {other: own}, {other: halo})
+        wait = checked.start("halo", {other: own}, {other: halo})
         posted.touch()
         wait()
         return halo.unique().tolist()

@@ -7,7 +7,9 @@ keys and values. Rows are the last dimension but one. See Note [Strips in step].
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,42 +17,78 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..tensors import heap
-from .lockstep import Lockstep
+from ...monkeypatch.pytorch import wrapping_spatial_functions
+from ...tensors import heap
+from .checked_exchange import CheckedExchange
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
-_CUDNN_CONVOLUTION = ("input", "weight", "padding", "stride", "dilation", "groups")
+_CUDNN_FLAGS = ("benchmark", "deterministic", "allow_tf32")
+_CUDNN_CONVOLUTION = ("input", "weight", "padding", "stride", "dilation", "groups", *_CUDNN_FLAGS)
+_DEFAULTS: dict[str, Any] = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 
 
-class Strips(TorchFunctionMode):
-    def __init__(self, lockstep: Lockstep, rows: Sequence[range]) -> None:
+class StripLayers:
+    def __init__(self, exchange: CheckedExchange, rows: Sequence[range]) -> None:
         """`rows` are each worker's. At any layer, strips are in proportion to them."""
-        super().__init__()
-        group = lockstep.group
-        self._lockstep = lockstep
+        group = exchange.group
+        self.has_met_an_alias = False
+        """Whether the network has called one of torch's functions by a name of its own."""
+        self.exchange = exchange
         self._group = group
-        self._rows = rows
-        self._height = 0
+        self.rows = rows
+        self._own_rows = len(rows[group.rank])
+        self._latest_height = 0
         """The picture's rows at the latest halo."""
         self._above = group.rank - 1 if group.rank > 0 else None
         self._below = group.rank + 1 if group.rank + 1 < group.size else None
-        self._is_in_band = False
+        self._is_suspended = False
+        """Inside a band, and inside our own layers, torch's functions do what they always do."""
 
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self._is_in_band:
-            return func(*args, **kwargs)
-        if func is F.conv2d or func is F.conv3d:
-            return self._convolve(func, _CONVOLUTION, args, kwargs)
-        if func is torch.cudnn_convolution:  # ComfyUI's way round a fault in cuDNN's dispatch
-            return self._convolve(func, _CUDNN_CONVOLUTION, args, kwargs)
-        if func is F.pad:
-            return self._pad(*args, **kwargs)
-        if func is F.group_norm:
-            return self._group_norm(*args, **kwargs)
-        if func is torch.randn_like:
-            return self._noise_like(*args, **kwargs)
-        return func(*args, **kwargs)
+    @contextlib.contextmanager
+    def in_place(self, catches_aliases: bool) -> Iterator[None]:
+        """Inside, torch's functions that read across rows are these layers.
+
+        They are replaced by name, which `from torch.nn.functional import pad` would get round. A
+        function mode `catches_aliases`, but it sees every call of torch's, which doubles the
+        network's Python. So a caller leaves it out once a run has met none.
+        """
+        layers: dict[str, Callable[..., Tensor]] = {
+            "conv2d": functools.partial(self._convolve, _CONVOLUTION, False),
+            "conv3d": functools.partial(self._convolve, _CONVOLUTION, True),
+            # ComfyUI's way round a fault in cuDNN's dispatch.
+            "cudnn_convolution": functools.partial(self._convolve, _CUDNN_CONVOLUTION, False),
+            "pad": self._pad,
+            "group_norm": self._group_norm,
+            "randn_like": self._noise_like,
+        }
+        stand_ins: dict[Any, Callable[..., Tensor]] = {}
+
+        def replace(name: str, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+            def stand_in(*args: Any, **kwargs: Any) -> Tensor:
+                if self._is_suspended:
+                    return original(*args, **kwargs)
+                self._is_suspended = True
+                try:
+                    return layers[name](original, *args, **kwargs)
+                finally:
+                    self._is_suspended = False
+
+            # torch's Python functions look themselves up by name, to tell a mode who they are.
+            stand_ins.update({original: stand_in, stand_in: stand_in})
+            return stand_in
+
+        def catch(func: Any, args: Any, kwargs: Any) -> Any:
+            if self._is_suspended or func not in stand_ins:
+                return func(*args, **kwargs)
+            self.has_met_an_alias = True
+            return stand_ins[func](*args, **kwargs)
+
+        mode = _EachCall(catch) if catches_aliases else contextlib.nullcontext()
+        try:
+            with wrapping_spatial_functions(replace), mode:
+                yield
+        finally:
+            self._is_suspended = True  # a module that was imported inside may have kept a stand-in
 
     def gather(self, strip: Tensor) -> Tensor:
         """All workers' rows of a tensor."""
@@ -58,7 +96,7 @@ class Strips(TorchFunctionMode):
         strips = self._scaled_rows(len(own))
         whole = own.new_empty(strips[-1].stop, *own.shape[1:])
         sizes = [len(rows) * own[0].nbytes for rows in strips]
-        self._lockstep.agree(("gather", whole.shape, whole.dtype))
+        self.exchange.agree(("gather", whole.shape, whole.dtype))
         self._group.all_gather(whole, own, sizes).wait()
         return whole.movedim(0, -2).contiguous()
 
@@ -81,63 +119,51 @@ class Strips(TorchFunctionMode):
             rows = band.shape[-2]
             above = [top] if top is not None and start == 0 else []
             below = [bottom] if bottom is not None and start + rows == strip.shape[-2] else []
-            self._is_in_band = True
+            self._is_suspended = True
             try:
                 if not (above or below):
                     return layers(band)
                 output = layers(torch.cat([*above, band, *below], -2))
             finally:
-                self._is_in_band = False
+                self._is_suspended = False
             return output.narrow(-2, len(above) * halo * scale, rows * scale).clone()
 
         return compute
 
     def _convolve(
-        self, func: Any, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, names: Sequence[str], is_conv3d: bool, func: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
         """Convolves the strip as if it stood alone, while the halo travels. Then the rows at its
         edges are computed again, which spares a copy of the strip."""
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
-        strip = given["input"]
-        dimensions = given["weight"].ndim - 2
-
-        def by_dimension(name: str, default: int) -> list[int]:
-            value = given.get(name, default)
-            if isinstance(value, str):
-                raise ValueError(f"a convolution has {name}={value!r}")
-            return [value] * dimensions if isinstance(value, int) else list(value)
-
-        padding = by_dimension("padding", 0)
+        given = dict(zip(names, args, strict=False), **kwargs)
+        settings = _DEFAULTS | given
+        strip = settings.pop("input")
+        kernel = settings["weight"].shape[2:]
+        if type(settings["padding"]) is str:
+            raise ValueError(f"a convolution has padding={settings['padding']!r}")
+        for name in ("stride", "padding", "dilation"):
+            if type(settings[name]) is int:
+                settings[name] = [settings[name]] * len(kernel)
+        padding = settings["padding"]
         above = padding[-2]
         if not above:  # it has one row, or its input was padded
             unchanged: Tensor = func(*args, **kwargs)
             return unchanged
-        stride = by_dimension("stride", 1)[-2]
-        reach = (given["weight"].shape[-2] - 1) * by_dimension("dilation", 1)[-2] + 1
+        stride = settings["stride"][-2]
+        reach = (kernel[-2] - 1) * settings["dilation"][-2] + 1
         below = max(reach - stride - above, 0)
         if strip.shape[-2] < reach - 1:
             raise ValueError(f"a convolution reads {reach} rows of a strip of {strip.shape[-2]}")
 
         def convolve_edge(*parts: Tensor) -> Tensor:
             changed = {"input": torch.cat(parts, -2), "padding": [*padding[:-2], 0, padding[-1]]}
-            arguments = {**given, **changed}
-            positional = [arguments.pop(name) for name in names[: len(args)]]
-            edge: Tensor = func(*positional, **arguments)
+            edge: Tensor = func(**given | changed)
             return edge
 
         top, bottom, wait = self._exchange_halo(strip, above, below)
         try:
-            if func is F.conv3d and strip.is_cpu:
-                output = _conv3d_as_for(
-                    self._scaled_rows(strip.shape[-2])[-1].stop,
-                    strip,
-                    given["weight"],
-                    given.get("bias"),
-                    stride=by_dimension("stride", 1),
-                    padding=padding,
-                    dilation=by_dimension("dilation", 1),
-                    groups=given.get("groups", 1),
-                )
+            if is_conv3d and strip.is_cpu:
+                output = _conv3d_as_for(self._latest_height, func, strip, **settings)
             else:
                 output = func(*args, **kwargs)
         finally:
@@ -153,10 +179,15 @@ class Strips(TorchFunctionMode):
         return output
 
     def _pad(
-        self, input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+        self,
+        func: Callable[..., Tensor],
+        input: Tensor,
+        pad: Sequence[int],
+        mode: str = "constant",
+        value: float | None = None,
     ) -> Tensor:
         """Where a strip has a neighbour, that one's rows take the padding's place."""
-        padded = F.pad(input, pad, mode, value)
+        padded = func(input, pad, mode, value)
         above, below = (*pad, 0, 0)[2:4]
         if input.ndim < 4 or not (above or below):
             return padded
@@ -183,10 +214,11 @@ class Strips(TorchFunctionMode):
         if self._below is None:
             outgoing[0] = padded.narrow(-2, end - above, above)
             incoming[0] = padded.narrow(-2, end, below)
-        self._lockstep.exchange("wrap", outgoing, incoming)()
+        self.exchange.start("wrap", outgoing, incoming)()
 
     def _group_norm(
         self,
+        _: object,
         input: Tensor,
         num_groups: int,
         weight: Tensor | None = None,
@@ -199,9 +231,9 @@ class Strips(TorchFunctionMode):
         table = own.new_empty(self._group.size, *own.shape)
         table[self._group.rank] = own
         others = {rank: table[rank] for rank in self._group.others}
-        self._lockstep.exchange(("group norm", own.shape), dict.fromkeys(others, own), others)()
+        self.exchange.start(("group norm", own.shape), dict.fromkeys(others, own), others)()
 
-        rows = self._scaled_rows(input.shape[-2])[-1].stop
+        rows = self._height(input.shape[-2])
         count = input[0].numel() // num_groups // input.shape[-2] * rows
         mean, mean_square = (table.sum(0) / count).repeat_interleave(channels // num_groups, -1)
         variance = (mean_square - mean.square()).clamp_(min=0)
@@ -211,14 +243,14 @@ class Strips(TorchFunctionMode):
         # Even a view of the same shape hides from the next convolution that channels are last.
         return output if batch == 1 else output.view(input.shape)
 
-    def _noise_like(self, input: Tensor, **kwargs: Any) -> Tensor:
+    def _noise_like(self, func: Callable[..., Tensor], input: Tensor, **kwargs: Any) -> Tensor:
         """This strip of the noise that the whole picture would get on the first worker. Unlike
         cards draw unlike numbers from one seed."""
         strips = self._scaled_rows(input.shape[-2])
         own = strips[self._group.rank]
         whole = input.new_empty(*input.shape[:-2], strips[-1].stop, input.shape[-1])
-        noise = torch.randn_like(whole, **kwargs)
-        self._lockstep.agree(("noise", noise.shape, noise.dtype))
+        noise = func(whole, **kwargs)
+        self.exchange.agree(("noise", noise.shape, noise.dtype))
         self._group.broadcast(noise, 0).wait()
         return noise.narrow(-2, own.start, len(own))
 
@@ -227,48 +259,62 @@ class Strips(TorchFunctionMode):
     ) -> tuple[Tensor | None, Tensor | None, Callable[[], None]]:
         """Starts to fetch that many rows from each neighbour. Returns where they will be, and a
         function that waits for them."""
+        *outer, rows, columns = strip.shape
+        # It refuses a band that has not gone through `for_bands`, whose edges are no strip's.
+        height = self._height(rows)
+        if strip.is_cpu and height > self._latest_height:
+            heap.trim()  # the holes that smaller layers have left would add to this one's peak
+        self._latest_height = height
         outgoing = {}
         incoming = {}
-        rows = strip.shape[-2]
-        # It refuses a band that has not gone through `for_bands`, whose edges are no strip's.
-        height = self._scaled_rows(rows)[-1].stop
-        if strip.is_cpu and height > self._height:
-            heap.trim()  # the holes that smaller layers have left would add to this one's peak
-        self._height = height
-        for neighbour, wanted, given in (
-            (self._above, above, strip.narrow(-2, 0, below)),
-            (self._below, below, strip.narrow(-2, rows - above, above)),
-        ):
-            if neighbour is not None:
-                outgoing[neighbour] = given
-                if wanted:
-                    incoming[neighbour] = strip.new_empty(
-                        *strip.shape[:-2], wanted, strip.shape[-1]
-                    )
-        halo = ("halo", strip.dtype, strip.shape[:-2], height, strip.shape[-1], above, below)
-        wait = self._lockstep.exchange(halo, outgoing, incoming)
-        rank = self._group.rank
-        return incoming.get(rank - 1), incoming.get(rank + 1), wait
+        top = None
+        bottom = None
+        if self._above is not None:
+            outgoing[self._above] = strip.narrow(-2, 0, below)
+            if above:
+                top = strip.new_empty(*outer, above, columns)
+                incoming[self._above] = top
+        if self._below is not None:
+            outgoing[self._below] = strip.narrow(-2, rows - above, above)
+            if below:
+                bottom = strip.new_empty(*outer, below, columns)
+                incoming[self._below] = bottom
+        halo = ("halo", strip.dtype, *outer, height, columns, above, below)
+        return top, bottom, self.exchange.start(halo, outgoing, incoming)
+
+    def _height(self, own: int) -> int:
+        """The picture's rows at a layer where this worker has that many."""
+        if own % self._own_rows:
+            raise ValueError(f"a layer takes only some of the strip's rows, or adds to them: {own}")
+        return own // self._own_rows * self.rows[-1].stop
 
     def _scaled_rows(self, own: int) -> list[range]:
-        """Each worker's rows at a layer where this one has that many."""
-        scale, rest = divmod(own, len(self._rows[self._group.rank]))
-        if rest:
-            raise ValueError(f"a layer takes only some of the strip's rows, or adds to them: {own}")
-        return [range(rows.start * scale, rows.stop * scale) for rows in self._rows]
+        """Each worker's rows at such a layer."""
+        scale = self._height(own) // self.rows[-1].stop
+        return [range(rows.start * scale, rows.stop * scale) for rows in self.rows]
+
+
+class _EachCall(TorchFunctionMode):
+    def __init__(self, handler: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(func, args, kwargs or {})
 
 
 def _conv3d_as_for(
-    rows: int, strip: Tensor, weight: Tensor, bias: Tensor | None, **settings: Any
+    rows: int, conv3d: Callable[..., Tensor], strip: Tensor, **settings: Any
 ) -> Tensor:
     """Takes the CPU kernel that a picture of so many rows would get. torch chooses by the input's
     size, and its kernel for small ones takes twice the time, and a copy for each tap."""
     whole = strip[..., :1, :].expand(*strip.shape[:-2], rows, -1)
     backend = torch._C._select_conv_backend(
-        whole, weight, bias, transposed=False, output_padding=[0] * 3, **settings
+        whole, transposed=False, output_padding=[0] * 3, **settings
     )
-    convolve = torch.mkldnn_convolution if backend.name == "Mkldnn" else F.conv3d
-    return convolve(strip, weight, bias, **settings)
+    is_onednn = backend == torch._C._ConvBackend.Mkldnn  # type: ignore[attr-defined]
+    convolve: Callable[..., Tensor] = torch.mkldnn_convolution if is_onednn else conv3d
+    return convolve(strip, **settings)
 
 
 def _sums_and_squares(input: Tensor) -> Tensor:
