@@ -250,8 +250,8 @@ def wrapping_vae_attention(modules: Iterable[torch.nn.Module], around: Around) -
     """A strip of a picture must attend to all of it. Each attention layer of a VAE holds its own
     kernel, and `optimized_attention_override` does not reach that."""
     with ExitStack() as stack:
-        for module in modules:
-            if kernel := vars(module).get("optimized_attention"):
+        for module in [each for each in modules if "optimized_attention" in each.__dict__]:
+            if kernel := module.optimized_attention:
                 attend = functools.partial(around, kernel)
                 stack.enter_context(overridden(module, optimized_attention=attend))
         yield

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from shardweave.sharding.errors import FormatError, WorkerError
+from shardweave.sharding.models.text_encoder.pipeline import Pipeline
 from shardweave.sharding.parallel import collectives, descriptions, plain_data
-from shardweave.sharding.parallel.pipeline import Pipeline
 from shardweave.sharding.protocol.loopback import Address
 from shardweave.sharding.protocol.request import Fault
 from shardweave.sharding.tensors.encoded import Encoded, Encoding

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from shardweave.sharding.parallel.pipeline import Pipeline, shared
+from shardweave.sharding.models.text_encoder.pipeline import Pipeline, shared
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
 from support.outputs import Output
 

@@ -18,7 +18,6 @@ from ...checkpoint.families import family_of
 from ...checkpoint.header import refuse
 from ...layout import Layout
 from ...monkeypatch.comfyui import building_text_encoders_as
-from ...parallel.pipeline import shared
 from ...planner.decision import BaseDecision
 from ...planner.search import Problem
 from ...protocol import rejections
@@ -31,7 +30,8 @@ from ...weights.skeleton import LOADER_ERRORS, Skeleton, loading_without_weights
 from ...weights.structure import find_stages, late_bound
 from ...worker.component import Assignment, Component, Precedence, Runner
 from ...worker.sharded import ShardedModel
-from .pipelined import PipelinedModel
+from .model import PipelinedModel
+from .pipeline import shared
 from .schedule import choose_pipeline
 
 _LTX_PROJECTION = "text_embedding_projection."

@@ -1,11 +1,11 @@
 """Pipeline parallelism with no copy of the model's forward.
 
 Note [Pipeline replay]: every worker runs the whole forward, but computes only the blocks that it
-holds. For another's block it waits for an outline of the result, and goes on with a `Held` in place
-of each tensor. The holder goes on with a `Held` too. So all workers reach the first real use of a
-tensor at the same line, and only there is it broadcast. A hidden state thus crosses a link where
-the holder changes, and a key cache, which only its own block reads, never does. A holder sends its
-outlines together, before it next waits for anything.
+holds. For another's block it waits for the result's metadata, which has each tensor's shape and
+dtype, and goes on with a `Held` in place of each tensor. The holder goes on with a `Held` too. So
+all workers reach the first real use of a tensor at the same line, and only there is it broadcast. A
+hidden state thus crosses a link where the holder changes, and a key cache, which only its own block
+reads, never does. A holder sends the metadata of all its blocks together, before it next waits.
 
 A key cache may also be an object that blocks write to, as Gemma 4's is. Each worker keeps its own
 such *state*, and takes the numbers that a block has set in it. Its tensors are right only on the
@@ -24,13 +24,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import SUPPORTED_NODES, tree_map
 
-from ..protocol.cancel import Cancelled
-from ..tensors.views import empty_bytes
-from . import descriptions
-from .group import Group
+from ...parallel import descriptions
+from ...parallel.group import Group
+from ...protocol.cancel import Cancelled
+from ...tensors.views import empty_bytes
 
 _FIRST_MESSAGE_BYTES = 8192
-"""Outlines are padded to this, so that most need no message for their length."""
+"""Metadata are padded to this, so that they seldom need a message for their length."""
 _LENGTH_BYTES = 8
 _NEEDS_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
@@ -39,14 +39,14 @@ _NEEDS_NO_VALUES = {
 
 
 @dataclass(frozen=True)
-class _Outline:
+class _TensorMetadata:
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_in_ram: bool
 
 
 @dataclass(frozen=True)
-class _Given:
+class _StateIndex:
     """Stands for one of a block's states, where the block returns that."""
 
     index: int
@@ -64,7 +64,7 @@ class Held(Tensor):
     def __new__(
         cls: type[Held], pipeline: Pipeline, holder: int, like: Any, device: torch.device
     ) -> Held:
-        """`like` is the tensor on its holder, and its outline elsewhere."""
+        """`like` is the tensor on its holder, and its metadata elsewhere."""
         self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
         self.pipeline = pipeline
         self.holder = holder
@@ -117,9 +117,9 @@ class Pipeline:
         try:
             yield
         except Cancelled:
-            self._send_outlines()  # the others have yet to come this far
+            self._send_metadata()  # the others have yet to come this far
             raise
-        self._send_outlines()
+        self._send_metadata()
 
     def run_on(self, holder: int, block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """All workers call this. Only `holder` calls `block`."""
@@ -139,11 +139,11 @@ class Pipeline:
 
         args, kwargs = _mapped(bring, (args, kwargs))
         if holder == group.rank:
-            return self._announced(self._compute(block, args, kwargs), states)
-        return self._awaited(holder, states)
+            return self._after_own_block(self._compute(block, args, kwargs), states)
+        return self._after_others_block(holder, states)
 
     def broadcast(self, held: Held, holder: int) -> Tensor:
-        self._send_outlines()
+        self._send_metadata()
         group = self._group
         if held.value is not None:
             group.broadcast(held.value.to(group.device), holder).wait()
@@ -152,13 +152,13 @@ class Pipeline:
         group.broadcast(value, holder).wait()
         return value.to(held.device)
 
-    def _announced(self, result: Any, states: list[Any]) -> Any:
-        """The holder's side of a block's end."""
-        given = {id(state): _Given(index) for index, state in enumerate(states)}
+    def _after_own_block(self, result: Any, states: list[Any]) -> Any:
+        """Queues the result's metadata for the others, and returns it with `Held` tensors."""
+        given = {id(state): _StateIndex(index) for index, state in enumerate(states)}
 
-        def outline(value: Any) -> Any:
+        def describe(value: Any) -> Any:
             if isinstance(value, Tensor):
-                return _Outline(tuple(value.shape), value.dtype, is_in_ram=value.is_cpu)
+                return _TensorMetadata(tuple(value.shape), value.dtype, is_in_ram=value.is_cpu)
             return given.get(id(value), value)
 
         def held(value: Any) -> Any:
@@ -166,27 +166,28 @@ class Pipeline:
             return Held(self, self._group.rank, value, value.device) if is_tensor else value
 
         numbers = [_fields(state, (int, float)) for state in states]
-        self._unsent.append((_mapped(outline, result), numbers))
+        self._unsent.append((_mapped(describe, result), numbers))
         return _mapped(held, result)
 
-    def _awaited(self, holder: int, states: list[Any]) -> Any:
-        """The other workers' side."""
+    def _after_others_block(self, holder: int, states: list[Any]) -> Any:
+        """Waits for the result's metadata, and returns it with `Held` tensors."""
 
         def stand_in(value: Any) -> Any:
-            if isinstance(value, _Outline):
+            if isinstance(value, _TensorMetadata):
                 device = torch.device("cpu") if value.is_in_ram else self._group.device
                 return Held(self, holder, value, device)
-            return states[value.index] if isinstance(value, _Given) else value
+            return states[value.index] if isinstance(value, _StateIndex) else value
 
         if not self._received:
-            self._send_outlines()
-            self._receive_outlines(holder)
-        outlines, numbers = self._received.popleft()
+            self._send_metadata()
+            self._receive_metadata(holder)
+        metadata, numbers = self._received.popleft()
         for state, fields in zip(states, numbers, strict=True):
             vars(state).update(fields)
-        return _mapped(stand_in, outlines)
+        return _mapped(stand_in, metadata)
 
     def _hand_over(self, state: object, holder: int) -> None:
+        """Brings a state's tensors up to date, if another worker's block had it last."""
         _, last = self._last_users.get(id(state), (state, holder))
         self._last_users[id(state)] = (state, holder)
         if last == holder:
@@ -206,7 +207,7 @@ class Pipeline:
         finally:
             self.is_in_block = False
 
-    def _send_outlines(self) -> None:
+    def _send_metadata(self) -> None:
         if not self._unsent:
             return
         group = self._group
@@ -218,7 +219,7 @@ class Pipeline:
             if len(part):
                 group.broadcast(part, group.rank).wait()
 
-    def _receive_outlines(self, holder: int) -> None:
+    def _receive_metadata(self, holder: int) -> None:
         def receive(size: int) -> bytes:
             part = empty_bytes(size, self._group.device)
             self._group.broadcast(part, holder).wait()

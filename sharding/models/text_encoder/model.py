@@ -13,12 +13,12 @@ import torch
 from ...monkeypatch.pytorch import drawing_tokens_with
 from ...parallel.fsdp.shard import Shard
 from ...parallel.group import Group
-from ...parallel.pipeline import Pipeline
 from ...planner.placement import BlockPlacement
 from ...protocol.messages import ComponentCall, MergeGroup
 from ...weights.merge import WeightPatches, merged
 from ...weights.structure import late_bound, other_methods
 from ...worker.sharded import ShardedModel
+from .pipeline import Pipeline
 
 
 class PipelinedModel(ShardedModel):
