@@ -132,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--checkpoint", metavar="FILE", help="time your own model, and nothing else")
     option("--latent", type=_counts, metavar="C,[T,]H,W", help="its latent's shape")
     option("--prompt", type=_counts, metavar="WORDS,WIDTH", help="its prompt's shape")
-    option("--compile", metavar="BACKEND", help="in one_of_n, compile both sides: inductor")
+    option("--compile", choices=("inductor", "cudagraphs"), help="both sides of one_of_n")
     option = _with_comfyui(commands, "doctor", "check this machine against stock").add_argument
     option("--report", type=Path, metavar="FILE", help="the file to write (shardweave-doctor.md)")
 

@@ -70,7 +70,7 @@ def _gather(mesh: Mesh, rounds: int) -> tuple[float, float]:
     prefetcher = Prefetcher([shard])
 
     def ours() -> None:
-        with prefetcher.running():
+        with torch.inference_mode(), prefetcher.running():
             prefetcher.use(shard)
 
     with torch.inference_mode(False), torch.no_grad():
