@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from unittest import mock
 
+import cloudpickle
 import pytest
 import torch
 
@@ -127,10 +128,11 @@ def test_on_a_slow_link_h3_sends_its_hidden_state_and_37_percent_fewer_bytes(
 
 
 def with_other_packs_patches(job, host):
-    from benchmark.patch_nodes import PopularPatches
+    from benchmark import patch_nodes
 
+    cloudpickle.register_pickle_by_value(patch_nodes)  # as a node's code is, unlike a library's
     unwanted = [[torch.zeros(job.prompt, dtype=torch.float16), {}]]
-    [model] = PopularPatches().patch(job.load(host), unwanted)
+    [model] = patch_nodes.PopularPatches().patch(job.load(host), unwanted)
     return tuple(job.sample(model)["samples"].shape)
 
 
