@@ -23,6 +23,7 @@ def configure(never_traced: str) -> None:
     config.recompile_limit = max(config.recompile_limit, VERSIONS)
     config.specialize_float = True
     config.suppress_errors = True
+    config.skip_nnmodule_hook_guards = False  # a later job's patch may add one
     rules = torch._dynamo.trace_rules
     if never_traced not in rules.SKIP_DIRS:
         rules.SKIP_DIRS.append(never_traced)

@@ -51,11 +51,13 @@ _VALUES = (type(None), bool, int, float, str, torch.dtype)
 _HEAD_WIDTH = 128
 
 
-def innermost_kernels() -> tuple[Any, Any]:
-    return comfy.ops.scaled_dot_product_attention, torch.nn.functional.scaled_dot_product_attention
+_SDPA = (comfy.ops.scaled_dot_product_attention, torch.nn.functional.scaled_dot_product_attention)
 
 
-_STOCKS_INNERMOST = innermost_kernels()
+def is_sdpa_replaced() -> bool:
+    """torch's kernel may stand in for ComfyUI's only while no node has replaced what that calls."""
+    torchs = torch.nn.functional.scaled_dot_product_attention
+    return (comfy.ops.scaled_dot_product_attention, torchs) != _SDPA
 
 
 class AttentionCall:
@@ -78,9 +80,7 @@ class AttentionCall:
         self.mask: Tensor | None = self.options.pop("mask", None)
         patch = (self.options.get(OPTIONS) or {}).get(OVERRIDE)
         preferred = getattr(self.options.get("preferred_attention"), "function", None)
-        # torch's kernel may stand in for ComfyUI's only while no node has replaced what that calls.
-        is_replaced = innermost_kernels() != _STOCKS_INNERMOST
-        self.needs_order = bool(patch or preferred or is_replaced)
+        self.needs_order = bool(patch or preferred or is_sdpa_replaced())
         """Whether the kernel must see every query, in its place."""
         for name in self.options.keys() - _PLAIN_OPTIONS:
             self.needs_order |= self.options[name] is not None and self.options[name] is not False

@@ -46,7 +46,7 @@ class BlockEntry:
         self.progress = Progress()
         self._context: SplitContext | None = None
         self._streams: dict[Any, list[int]] = {}
-        self._widths: dict[Any, set[int | None]] = {}
+        self._widths: dict[int, set[int | None]] = {}
 
     def begin(self, context: SplitContext, batch_size: int, streams: dict[Any, list[int]]) -> None:
         """`streams` are the places of the tokens among each kind of block's inputs. They are
@@ -117,9 +117,9 @@ class BlockEntry:
     def _candidates(self, block: Any, inputs: Sequence[Tensor]) -> tuple[list[int], list[int]]:
         """The inputs that are as wide as one of the block's layers takes, and the first of those
         that has several tokens. Others are split once they meet that one."""
-        if block not in self._widths:
-            self._widths[block] = {getattr(part, "in_features", None) for part in block.modules()}
-        widths = self._widths[block]
+        if (widths := self._widths.get(id(block))) is None:
+            widths = {getattr(part, "in_features", None) for part in block.modules()}
+            self._widths[id(block)] = widths
         fitting = [
             at
             for at, tensor in enumerate(inputs)

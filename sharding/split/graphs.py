@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from ..monkeypatch import on_instance
-from .attention import innermost_kernels
+from .attention import is_sdpa_replaced
 from .blocks import BlockEntry
 from .cached import CachingContext
 from .call import EVERY_LEVEL, remember
@@ -33,7 +33,7 @@ _FORM = attrgetter("form")
 
 
 class Backend:
-    """What the graphs of one model share."""
+    """What the graphs of one model share. Dynamo keeps it, so it must not lead to the model."""
 
     context: CachingContext
 
@@ -44,6 +44,11 @@ class Backend:
         """Whether a whole block's graph is to stop before it runs, even if it has been checked."""
         self.has_begun = False
         """Whether a graph has begun to run, so that an error is no longer Dynamo's."""
+        self.has_new_pieces = False
+
+    def piece(self, module: Any, examples: Sequence[Any]) -> Graph:
+        self.has_new_pieces = True
+        return Graph(self, module, examples, is_whole=False)
 
 
 @dataclass
@@ -150,7 +155,7 @@ class Graph:
         """Gives the key of its record for those inputs, and the tensors among them."""
         backend = self._backend
         sends_hidden_state = backend.entry.heads_in_block is not None
-        key = [self, backend.context.key, backend.compiler, sends_hidden_state, innermost_kernels()]
+        key = [self, backend.context.key, backend.compiler, sends_hidden_state, is_sdpa_replaced()]
         key += map(_FORM, self._handles(args))
         tensors: list[Any] = []
         owners: list[Any] = []

@@ -53,6 +53,8 @@ class Forward:
     traces: bool = False
     compile: dict[str, Any] | None = None
     """A compile node's arguments for `torch.compile`."""
+    replaced_code: Hashable = ()
+    """Names the functions of ComfyUI and torch that are not stock's in this call."""
     xfuser: XfuserKernel | None = None
     shared_rows: SharedRows | None = None
 
@@ -101,7 +103,7 @@ class Splitter:
         return self._attention.in_place()
 
     def run(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
-        self.tracer.compile_with(forward.compile)
+        self.tracer.begin(forward.compile, forward.replaced_code)
         with ExitStack() as stack:
             if forward.patches:
                 stack.enter_context(groups.tokens.paths.compared())

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -21,6 +22,7 @@ from . import graph_nodes
 from .attention import AttentionInterceptor
 from .blocks import BlockEntry
 from .cached import CachingContext
+from .call import remember
 from .graphs import Backend, Graph, Stop
 from .linear import LinearLayers
 from .records.compiler import Compiler
@@ -34,6 +36,22 @@ _MOST_RETRACED_RUNS = 16
 """Each job's patches are new functions, for which the pieces around them are traced again."""
 _LONGEST_REASON = 3000
 _COPIES = itertools.count()
+
+
+@dataclass
+class _DynamosCache:
+    """torch keeps one for the whole process."""
+
+    unsplit_code: Hashable = None
+    """What was replaced when it last compiled blocks that are not split."""
+    runs_with_pieces: int = 0
+
+    def reset(self) -> None:
+        self.runs_with_pieces = 0
+        torch.compiler.reset()
+
+
+_CACHE = _DynamosCache()
 
 
 class Tracer:
@@ -52,11 +70,13 @@ class Tracer:
         self._compiler: Compiler | None = None
         """That of the latest compile node."""
         self._traced: dict[Any, Callable[..., Any]] = {}
-        self._has_new_pieces = False
-        self._retraced_runs = 0
+        self._replaced_code: Hashable = None
 
-    def compile_with(self, settings: dict[str, Any] | None) -> None:
-        """`settings` are a compile node's, for the calls from now on."""
+    def begin(self, settings: dict[str, Any] | None, replaced_code: Hashable) -> None:
+        """`settings` are a compile node's. `replaced_code` names the functions that are not stock's
+        in this call. Dynamo has no guard on a class's methods or on torch's functions, so each such
+        set has traces of its own."""
+        self._replaced_code = replaced_code
         if settings is not None and not (self._compiler and self._compiler.settings == settings):
             self._compiler = Compiler(settings)
             self._traced.pop("unsplit", None)
@@ -65,7 +85,7 @@ class Tracer:
     @contextmanager
     def tracing(self, context: CachingContext, votes: bool, is_patched: bool) -> Iterator[None]:
         """Encloses a split call whose blocks are traced. For `votes`, see Note [Trace checks]."""
-        dynamo.configure(never_traced=PICKLED_CODE)
+        self._prepare()
         self.wants_check = False
         mode = self._in_pieces if is_patched else self._whole
         with ExitStack() as stack:
@@ -80,7 +100,10 @@ class Tracer:
 
     def compiling_unsplit(self) -> AbstractContextManager[None]:
         """Encloses a call that is not split. torch then sees the layers, as it does for stock."""
-        dynamo.configure(never_traced=PICKLED_CODE)
+        self._prepare()
+        if _CACHE.unsplit_code not in (None, self._replaced_code):  # torch's back ends share traces
+            _CACHE.reset()
+        _CACHE.unsplit_code = self._replaced_code
         return on_instance(self, _mode=self._unsplit)
 
     def run(self, name: str, block: Any, args: Any, kwargs: Any) -> Any:
@@ -91,11 +114,15 @@ class Tracer:
         return mode(name, block, args, kwargs)
 
     def end_run(self) -> None:
-        self._retraced_runs += self._has_new_pieces
-        self._has_new_pieces = False
-        if self._retraced_runs > _MOST_RETRACED_RUNS:  # torch would stop tracing, in silence
-            self._retraced_runs = 0
-            torch.compiler.reset()
+        _CACHE.runs_with_pieces += self.backend.has_new_pieces
+        self.backend.has_new_pieces = False
+        if _CACHE.runs_with_pieces > _MOST_RETRACED_RUNS:  # torch would stop tracing, in silence
+            _CACHE.reset()
+
+    def _prepare(self) -> None:
+        dynamo.configure(never_traced=PICKLED_CODE)
+        if self.backend.compiler:  # or CUDA graphs would overwrite one block's output in the next
+            torch.compiler.cudagraph_mark_step_begin()
 
     def _unsplit(self, name: str, block: Any, args: Any, kwargs: Any) -> Any:
         if "unsplit" not in self._traced:
@@ -104,14 +131,12 @@ class Tracer:
         return self._traced["unsplit"](name, block, args, kwargs)
 
     def _in_pieces(self, name: str, block: Any, args: Any, kwargs: Any) -> Any:
-        if "pieces" not in self._traced:
-            self._traced["pieces"] = torch.compile(call_method, backend=self._piece)
+        key = ("pieces", self._replaced_code)
+        if key not in self._traced:
+            backend = functools.partial(self.backend.piece)  # another object, with other traces
+            remember(self._traced, key, torch.compile(call_method, backend=backend))
         self._linears.describe(block)
-        return self._traced["pieces"](name, block, args, kwargs)
-
-    def _piece(self, module: Any, examples: Sequence[Any]) -> Graph:
-        self._has_new_pieces = True
-        return Graph(self.backend, module, examples, is_whole=False)
+        return self._traced[key](name, block, args, kwargs)
 
     def _whole(self, name: str, block: Any, args: Any, kwargs: Any) -> Any:
         self._linears.describe(block)
@@ -140,12 +165,14 @@ class Tracer:
         """Gives the block's result, or a `Stop` if nothing has run."""
         if kind in self.breaks:
             return Stop(None)
-        if kind not in self._traced:
+        key = (kind, self._replaced_code)
+        if (traced := self._traced.get(key)) is None:
             backend = functools.partial(Graph, self.backend, is_whole=True)
-            self._traced[kind] = torch.compile(_caller(*kind), backend=backend, fullgraph=True)
+            traced = torch.compile(_caller(*kind), backend=backend, fullgraph=True)
+            remember(self._traced, key, traced)
         self.backend.has_begun = False
         try:
-            return self._traced[kind](block, args, kwargs)
+            return traced(block, args, kwargs)
         except Stop as stop:
             return stop.with_traceback(None)
         except Exception as error:

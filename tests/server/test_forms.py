@@ -106,8 +106,8 @@ def test_checking_a_trace_repeats_nothing_that_a_block_does_to_its_state(comfy):
 def test_a_back_end_that_is_wrong_or_fails_costs_a_notice(comfy, backend, cause):
     comfy.start_workers(2)
     comfy.probe("add_faulty_back_ends")
-    result, _ = compare_in_form(comfy, THREE_STEPS, ULYSSES, "compiled", backend)
-    assert result.split == "traced."
+    _, workers = compare_in_form(comfy, THREE_STEPS, ULYSSES, "compiled", backend)
+    assert all(cause in refusal for refusal in refusals(workers))
     [notice] = comfy.status()["notices"]
     assert cause in notice["slowdown"]
 
@@ -127,6 +127,34 @@ def test_a_new_size_or_prompt_is_not_traced_again(comfy, scene, form):
         assert_ran_in_form(compare_in_form(comfy, job, ULYSSES, form)[1], form)
         graphs.append(comfy.probe("compiled_graphs"))
     assert graphs[2] == graphs[3] == graphs[4]
+
+
+@pytest.mark.by_default("traced-None")
+@pytest.mark.parametrize(
+    ("form", "patch"), [("traced", None), ("compiled", None), ("compiled", "sage")]
+)
+def test_dynamo_keeps_no_unloaded_model_alive(comfy, form, patch):
+    comfy.start_workers(2)
+    comfy.forget()
+    comfy.ours(FLUX2.but(steps=1), ULYSSES)
+    before = comfy.probe("live_blocks")
+    scene = THREE_STEPS.but(rewire=patch and third_party(patch))
+    assert_ran_in_form(compare_in_form(comfy, scene, ULYSSES, form)[1], form)
+    assert comfy.probe("live_blocks") > before
+    comfy.forget()
+    comfy.ours(FLUX2.but(steps=1), ULYSSES)
+    assert comfy.probe("live_blocks") == before
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "patch",
+    ["hooks", "chunked_feed_forward", "forward_of_a_class", "function_of_a_file", "other_classes"],
+)
+@pytest.mark.parametrize("layout", [ULYSSES, UNSPLIT], ids=["split", "unsplit"])
+def test_a_later_jobs_patch_is_not_lost_in_an_earlier_trace(comfy, layout, patch):
+    for patches in ([], ["counts_calls"], ["counts_calls", patch], ["counts_calls"], []):
+        compare_in_form(comfy, THREE_STEPS.but(rewire=other_packs(*patches)), layout, "compiled")
 
 
 PATCHES = {

@@ -7,6 +7,7 @@ from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import relative_error
 from support import encoders, twins, vaes
 from support.comfy import BOUND, RING, ULYSSES, cpus
+from support.forms import tracing
 from support.scene import FLUX1, WAN
 from support.twins import Loaders
 
@@ -181,3 +182,10 @@ def test_a_node_that_encodes_by_itself_gets_the_lora_and_the_next_job_not(comfy,
     by_itself(True)
     twins.compare(comfy, plain, cpus(2), bound=0)
     assert set(comfy.request("/host")["held"]) == {0}
+
+
+def test_a_function_of_torchs_that_is_replaced_after_a_trace_is_not_gone_round(comfy):
+    with tracing(comfy), comfy.leaving():
+        plain, changed = compare(comfy, "wan", ULYSSES, "replaces_addcmul")
+    assert "The split is traced" in comfy.status()["last_call"]["reason"]
+    assert relative_error(changed, plain) > 10 * BOUND

@@ -63,6 +63,7 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
         self._splitter = model.splitter
         self._sharded = model
         self._layers_as_of: object = None
+        self._tripwires: Hashable = ()
         self._patcher = patcher
         # Object patches are in place on the model. Stock's method would read the patcher's tables.
         patcher.get_model_object = functools.partial(comfy.utils.get_attr, self._model)
@@ -71,6 +72,7 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
         """Stands for the workers that shared this run's latest call."""
 
     def assign(self, call: ComponentCall[ForwardInputs], mesh: Mesh) -> SplitAssignment:
+        self._tripwires = call.process_state.tripwires
         return assign_split(call, mesh)
 
     def run(self, inputs: ForwardInputs, assignment: Assignment) -> ForwardOutputs:
@@ -95,6 +97,7 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
             self._splitter.linears.forget_formats()
             self._layers_as_of = layers_as_of
         constraints = inputs.constraints
+        sent_code = [(at, getattr(new, "__code__", type(new))) for at, new in call.code.items()]
         forward = Forward(
             run=functools.partial(self._forward, call, constraints, edits),
             size=size,
@@ -102,6 +105,7 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
             layers=inputs.layers,
             traces=inputs.traces,
             compile=call.compile,
+            replaced_code=(self._tripwires, *sent_code),
             xfuser=kernel,
             shared_rows=SharedRows(assignment.rows, rows=size[0][0]) if assignment.rows else None,
         )

@@ -137,7 +137,7 @@ class _Segment:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # as where the machine has no compiler
-            failure = f"cannot be compiled ({str(error).strip().splitlines()[0][:200]})"
+            failure = f"cannot be compiled ({getattr(error, 'inner_exception', error)!r:.200})"
         for tensor, values in zip(written, before, strict=True):
             tensor.copy_(values)
         outputs = self._uncompiled(*args)

@@ -118,6 +118,11 @@ def replaces_attention(model):
 
 
 @habit
+def replaces_addcmul(model):
+    replace(torch, "addcmul", lambda output: output * 0.9)
+
+
+@habit
 def wraps_round(vae):
     for layer in vae.first_stage_model.modules():
         if isinstance(layer, torch.nn.Conv2d):

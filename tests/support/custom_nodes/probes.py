@@ -224,6 +224,11 @@ def add_faulty_back_ends(worker):
             torch._dynamo.register_backend(backend)
 
 
+def live_blocks(worker):
+    gc.collect()
+    return sum(type(thing).__name__ == "WanAttentionBlock" for thing in gc.get_objects())
+
+
 def compiled_graphs(worker):
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
