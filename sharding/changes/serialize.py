@@ -28,6 +28,7 @@ from torch import Tensor
 
 from ..errors import PatchError
 from ..protocol.messages import Serialized
+from ..split.running_patch import PICKLED_CODE
 from ..tensors.views import as_bytes, empty_bytes, from_bytes
 from ..tensors.weights import Absent, take_apart
 from ..weights import dynamic_vram
@@ -89,6 +90,8 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
             return _itself, (obj.fetched(),)
         if isinstance(obj, Tensor):
             return self.reduce_tensor(obj)
+        if type(obj) is CodeType:  # as cloudpickle itself does only from 3.1.2 on
+            return self.dispatch_table[CodeType](obj.replace(co_filename=PICKLED_CODE))
         if _is_special_module(obj):
             return importlib.import_module, (obj.__name__,)
         if type(obj).__module__.startswith("triton.runtime."):  # the patch may never launch it

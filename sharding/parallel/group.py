@@ -151,7 +151,7 @@ class Group:
         self.sent = 0
         self.paths = Paths()
         self.announce: Announce | None = None
-        """Is told of each transfer while `paths` are compared. See Note [Stated paths]."""
+        """Is told of each transfer while `paths` are compared. See Note [Path checksums]."""
         self._prepared = functools.lru_cache(_KEPT_EXCHANGES)(self._prepare)
 
     @property

@@ -153,7 +153,7 @@ class Mesh:
             timed = self.weights_time if purpose == "shard" else self.exchange_time
             group = Group(handle, self.device, self.staged, timed)
             group.paths = self.paths
-            if purpose != "shard":  # those gathers follow from the blocks, which are stated
+            if purpose != "shard":  # those gathers follow from the blocks, which are compared
                 first = self.rank - group.rank * stride
                 group.announce = functools.partial(self._announce, purpose, first, stride)
             if handle and size * stride in self._shared_spans:
@@ -165,10 +165,10 @@ class Mesh:
         return self._groups[key]
 
     def _announce(self, purpose: str, first: int, stride: int, steps: Mapping[int, object]) -> None:
-        """See Note [Stated paths]."""
+        """See Note [Path checksums]."""
         if purpose == "rows":
-            self.paths.state_to_all(purpose)
-        self.paths.state({first + peer * stride: (purpose, step) for peer, step in steps.items()})
+            self.paths.compare_with_all(purpose)
+        self.paths.compare({first + peer * stride: (purpose, step) for peer, step in steps.items()})
 
     def _form(self, size: int, stride: int) -> dist.ProcessGroup:
         if self._store_file and not os.path.exists(self._store_file):  # torch would wait for it

@@ -1,13 +1,13 @@
 """Finds out when a patch has led the workers of one program along different paths.
 
-Note [Stated paths]: a patch may branch on something that differs among the workers, such as a
+Note [Path checksums]: a patch may branch on something that differs among the workers, such as a
 clock. They would then wait for each other in unlike collectives, for good. So under a patch, a
-worker keeps a checksum of the steps that it has taken, and *states* it to each peer of a transfer
-before it starts that transfer. Nobody waits for a statement: whichever of the two comes second sees
+worker keeps a checksum of the steps that it has taken, and posts it to each peer of a transfer
+before it starts that transfer. Nobody waits for a checksum: whichever of the two comes second sees
 the first's, and raises if they differ. That ends the request on all workers, as any exception does.
 
-Statements between pairs alone would miss a circle of waits. So each block, each transfer among
-replicas and the end of the call are stated to every worker of the program.
+Comparing pairs alone would miss a circle of waits. So at each block, at each transfer among
+replicas and at the end of the call, a worker posts its checksum to all that run the same program.
 """
 
 from __future__ import annotations
@@ -23,13 +23,13 @@ from ..errors import PatchError
 from ..protocol import segment
 
 _SLOTS = 4096
-"""For each pair of workers. Neither gets so many statements ahead before it needs the other."""
+"""For each pair of workers. Neither gets so many checksums ahead before it needs the other."""
 _WORD = 1 << 32
 
 
 class Board(Protocol):
-    def post(self, peer: int, call: int, turn: int, statement: int) -> int | None:
-        """Gives the peer's statement of that turn, if it has made one. It never waits for it."""
+    def post(self, peer: int, call: int, turn: int, checksum: int) -> int | None:
+        """Gives the peer's checksum of that turn, if it has posted one. It never waits for it."""
 
 
 class Paths:
@@ -63,7 +63,7 @@ class Paths:
         self.are_compared = bool(self._board and self._program)
         try:
             yield
-            self.state_to_all("the end")
+            self.compare_with_all("the end")
         finally:
             self.are_compared = False
 
@@ -74,12 +74,12 @@ class Paths:
         else:
             self._of_replica = hash((self._of_replica, numbers)) % _WORD
 
-    def state_to_all(self, step: object) -> None:
+    def compare_with_all(self, step: object) -> None:
         if self.are_compared:
-            self.state(dict.fromkeys(self._program, step))
+            self.compare(dict.fromkeys(self._program, step))
 
-    def state(self, steps: Mapping[int, object]) -> None:
-        """Says what this worker is about to do with each of those others, by their ranks."""
+    def compare(self, steps: Mapping[int, object]) -> None:
+        """Posts what this worker is about to do with each of those others, by their ranks."""
         assert self._board
         for peer, step in steps.items():
             if peer in self._program:
@@ -93,7 +93,7 @@ class Paths:
 
 
 class _InMemory:
-    """A ring of words from each worker to each other. A word holds a statement, and its call."""
+    """A ring of words from each worker to each other. A word holds a checksum, and its call."""
 
     def __init__(self, memory: Any, rank: int, workers: int) -> None:
         self._words = memoryview(memory).cast("Q")
@@ -101,10 +101,10 @@ class _InMemory:
         self._workers = workers
         self._fence = threading.Lock()
 
-    def post(self, peer: int, call: int, turn: int, statement: int) -> int | None:
+    def post(self, peer: int, call: int, turn: int, checksum: int) -> int | None:
         lap, slot = divmod(turn, _SLOTS)
         stamp = (call << 8 | lap & 0xFF) % _WORD
-        self._words[self._ring(self._rank, peer) + slot] = stamp * _WORD + statement
+        self._words[self._ring(self._rank, peer) + slot] = stamp * _WORD + checksum
         with self._fence:  # or a processor may read before it writes, and both miss the other
             word = self._words[self._ring(peer, self._rank) + slot]
         return word % _WORD if word // _WORD == stamp else None
@@ -114,15 +114,15 @@ class _InMemory:
 
 
 class _InStore:
-    """For workers that share no memory. torch's store keeps the first statement of each turn."""
+    """For workers that share no memory. torch's store keeps the first checksum of each turn."""
 
     def __init__(self, store: Any, rank: int) -> None:
         self._store = store
         self._rank = rank
 
-    def post(self, peer: int, call: int, turn: int, statement: int) -> int | None:
+    def post(self, peer: int, call: int, turn: int, checksum: int) -> int | None:
         key = f"path-{min(self._rank, peer)}-{max(self._rank, peer)}-{call}-{turn}"
-        first = self._store.compare_set(key, "", f"{self._rank} {statement}")
+        first = self._store.compare_set(key, "", f"{self._rank} {checksum}")
         rank, theirs = map(int, first.split())
         if rank == self._rank:
             return None

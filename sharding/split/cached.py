@@ -34,7 +34,7 @@ _UNLIKE_CARDS = 0.02
 @dataclass(slots=True)
 class _Entry:
     checksum: int
-    """Of what all workers must see alike. See Note [Stated paths]."""
+    """Of what all workers must see alike. See Note [Path checksums]."""
     may_record: bool = False
     replay: Replay | None = None
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from ..tensors.encoded import Encoded
+from .attention_arguments import OPTIONS, OVERRIDE, in_form_of, name_arguments, split_heads, taken
 from .cached import SHORTCUTS
-from .forms import OPTIONS, OVERRIDE, in_form_of, name_arguments, split_heads, taken
 from .tensor import SplitTensor
 
 _CONSTANTS = (Tensor, int, float, str, torch.dtype, type(None))

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from ..monkeypatch import on_instance
-from .attention import is_sdpa_replaced
+from .attention_calls import is_sdpa_replaced
 from .blocks import BlockEntry
 from .cached import CachingContext
 from .call import EVERY_LEVEL, remember

@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 PICKLED_CODE = "<dynamic-code>"
-"""The file's name that cloudpickle gives to all code that it sends."""
+"""The file's name of all code that has come from ComfyUI's process in a pickle."""
 
 _ENDS = ("comfy.ldm.", f"{__package__}.splitter")
 """With no patch further in, the search ends at the model's code, or where the call begins."""

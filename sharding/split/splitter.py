@@ -15,16 +15,16 @@ from ..parallel.group import Subgroup
 from ..parallel.mesh import TokenGroups
 from ..planner.schedule import LayerSplit
 from ..weights.structure import quantizes_input
-from .attention import AttentionInterceptor
+from .attention_calls import AttentionInterceptor
 from .blocks import BlockEntry
 from .cached import CachingContext
 from .call import Decisions, Level, SplitCall, remember, rows_call
 from .embedders import Embedders
+from .findings import Form, SplitReport, findings_of
 from .heads import HeadCall
 from .linear import LinearLayers
-from .report import Form, SplitReport, findings_of
+from .outside_dispatcher import following_splits
 from .running_patch import no_patch, running_patch
-from .stand_ins import following_splits
 from .tensor import SplitTensor, whole
 from .tracing import Tracer
 from .xfuser import XfuserKernel

@@ -19,7 +19,7 @@ import torch
 
 from ..monkeypatch import dynamo, on_instance
 from . import graph_nodes
-from .attention import AttentionInterceptor
+from .attention_calls import AttentionInterceptor
 from .blocks import BlockEntry
 from .cached import CachingContext
 from .call import remember

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..checkpoint.dtypes import dtype_name
 from ..layout import XFUSER_KERNELS
 from ..parallel.sequence.kernels import PartialKernel, is_right
-from .forms import in_form_of, name_arguments, split_heads
+from .attention_arguments import in_form_of, name_arguments, split_heads
 
 
 class XfuserKernel:

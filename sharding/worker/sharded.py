@@ -176,7 +176,7 @@ class ShardedModel:
             stream = torch.get_device_module(self.device).current_stream()
             self._block_started = stream.record_event()
         self.stop_if_cancelled()
-        self._mesh.paths.state_to_all(path)
+        self._mesh.paths.compare_with_all(path)
         self._used.append(path)
         if self._prefetcher and self.shards[path] in self._prefetcher:
             self._prefetcher.use(self.shards[path])

@@ -35,7 +35,7 @@ from ..protocol.messages import (
 )
 from ..protocol.request import Request, Result
 from ..split import xfuser
-from ..split.attention import try_kernels
+from ..split.attention_calls import try_kernels
 from ..tensors import heap
 from ..tensors.pinned import PinnedRam
 from ..weights.merge import WeightPatches

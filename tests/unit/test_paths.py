@@ -115,7 +115,7 @@ def test_a_path_that_shows_only_in_a_tensors_values_is_rejected():
 
 
 @pytest.mark.parametrize("is_on_one_machine", [True, False])
-def test_the_second_to_state_finds_out_and_the_first_has_not_waited(is_on_one_machine):
+def test_the_second_to_post_finds_out_and_the_first_has_not_waited(is_on_one_machine):
     store = torch.distributed.HashStore()
     store.set("paths-1", "mapped")
     first, second = (paths.join_paths(store, rank, 2, is_on_one_machine) for rank in (0, 1))
@@ -123,8 +123,8 @@ def test_the_second_to_state_finds_out_and_the_first_has_not_waited(is_on_one_ma
         each.begin([0, 1], [0, 1])
         each.are_compared = True
     for block in range(5000):
-        first.state_to_all(block)
-        second.state_to_all(block)
-    first.state_to_all("blocks.1")
+        first.compare_with_all(block)
+        second.compare_with_all(block)
+    first.compare_with_all("blocks.1")
     with pytest.raises(PatchError, match="different paths"):
-        second.state_to_all("blocks.2")
+        second.compare_with_all("blocks.2")

@@ -20,7 +20,7 @@ from ...changes.mirror.ends import WorkerEnd
 from ...changes.mirror.store import Store
 from ...changes.mirror.watch import Edit, edit_between
 from ...protocol.messages import Serialized
-from ...split.forms import OPTIONS
+from ...split.attention_arguments import OPTIONS
 from . import options
 from .messages import CacheUpdate, KeptQuestion, ModelCall, StoredQuestion
 

@@ -17,8 +17,8 @@ from ...changes.sweep import is_from_a_node
 from ...changes.verdict import Changes, NeedsStock
 from ...host.origins import Origins, running_node
 from ...monkeypatch import StandIn
+from ...split.attention_arguments import OPTIONS, OVERRIDE
 from ...split.constraints import PatchConstraints
-from ...split.forms import OPTIONS, OVERRIDE
 from ...split.scales import scales_by_batch
 from ...weights.skeleton import Skeleton
 from ...weights.structure import entry_of

@@ -34,9 +34,9 @@ from ...planner.inputs import Workload
 from ...planner.schedule import Schedule
 from ...planner.search import Decision
 from ...protocol.messages import CallResult
+from ...split.attention_arguments import OPTIONS
 from ...split.constraints import PatchConstraints
-from ...split.forms import OPTIONS
-from ...split.report import SplitReport
+from ...split.findings import SplitReport
 from ...weights.structure import late_bound
 from . import prompts
 from .cache import shared_objects

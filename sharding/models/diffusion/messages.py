@@ -12,7 +12,7 @@ from ...changes.verdict import Changes
 from ...planner.schedule import LayerSplit
 from ...protocol.messages import Serialized
 from ...split.constraints import PatchConstraints
-from ...split.report import SplitReport
+from ...split.findings import SplitReport
 
 NETWORK = "diffusion_model"
 """The network's name in ComfyUI's `BaseModel`."""

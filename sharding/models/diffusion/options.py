@@ -8,7 +8,7 @@ from typing import Any
 
 from ...changes.mirror.watch import Edit
 from ...changes.serialize import VALUES, is_node_code
-from ...split.forms import OPTIONS
+from ...split.attention_arguments import OPTIONS
 from .messages import ModelCall
 
 _PLAIN = (type(None), bool, int, float, str)

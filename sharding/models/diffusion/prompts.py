@@ -18,7 +18,7 @@ from torch import Tensor
 from ...host.remote import CAUSES_TO_LEAVE, BorrowedRun
 from ...monkeypatch import StandIn
 from ...planner.search import most_replicas
-from ...split.forms import OPTIONS
+from ...split.attention_arguments import OPTIONS
 from .interleave import PendingCall, run_in_step, submit
 from .state import StateChanged
 

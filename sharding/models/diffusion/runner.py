@@ -22,8 +22,8 @@ from ...monkeypatch.comfyui import without_pinning
 from ...parallel.mesh import Mesh
 from ...protocol.messages import ComponentCall
 from ...split import libraries, xfuser
+from ...split.attention_arguments import OPTIONS
 from ...split.constraints import PatchConstraints
-from ...split.forms import OPTIONS
 from ...split.splitter import Forward, SharedRows, Splitter
 from ...weights.skeleton import Skeleton
 from ...weights.structure import entry_of

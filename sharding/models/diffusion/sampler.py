@@ -18,7 +18,7 @@ from ...errors import ShardweaveError
 from ...host.origins import Origins, running_node
 from ...host.remote import CAUSES_TO_LEAVE
 from ...planner.search import most_replicas
-from ...split.forms import OPTIONS
+from ...split.attention_arguments import OPTIONS
 from .calls import HOST_ONLY
 from .forward import SamplingRun
 from .interleave import run_in_step

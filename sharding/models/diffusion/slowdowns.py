@@ -10,7 +10,7 @@ from ...host.origins import Origins
 from ...layout import Layout
 from ...planner.search import Decision, Unused
 from ...split.constraints import PatchConstraints
-from ...split.report import SplitReport
+from ...split.findings import SplitReport
 from ...weights.skeleton import Skeleton
 
 LAYOUT = "Shardweave Layout"

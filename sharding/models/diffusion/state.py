@@ -30,7 +30,7 @@ from ...changes.verdict import NeedsStock
 from ...errors import PatchError, ShardweaveError, WorkerError
 from ...host.run import Run
 from ...protocol.messages import Serialized
-from ...split.forms import OPTIONS
+from ...split.attention_arguments import OPTIONS
 from . import options
 from .messages import (
     CacheUpdate,

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..tensor import gather_to_one_split, tensors_in, whole
-from . import exchanges, trials
+from . import attention_rules, trials
 from .operations import on_all_tokens
 
 _FEW = 2
@@ -51,7 +51,7 @@ def run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
 
     q, k, v = (tensor.transpose(1, verdict.heads_dim) for tensor in tensors[:3])
     places = _places(q) if extras else None
-    output = exchanges.attend(
+    output = attention_rules.attend(
         q,
         k,
         v,

@@ -26,7 +26,7 @@ from ..tensor import (
     whole,
     wrap,
 )
-from . import exchanges, ownership, trials, views
+from . import attention_rules, ownership, trials, view_rules
 
 aten = torch.ops.aten
 
@@ -90,7 +90,7 @@ def _handler(func: Any) -> Handler:
     if rule := _RULES.get(func):
         return functools.partial(_by_rule, rule)
     if func is aten.scaled_dot_product_attention.default:
-        return lambda _, args, kwargs: exchanges.scaled_dot_product(*args, **kwargs)
+        return lambda _, args, kwargs: attention_rules.scaled_dot_product(*args, **kwargs)
     if func is aten._has_compatible_shallow_copy_type.default:
         return _before_sharing
     if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _MADE_OF_OTHERS):
@@ -342,7 +342,7 @@ def _sum(
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
-    **views.RULES,
+    **view_rules.RULES,
     aten.cat.default: _cat,
     aten.stack.default: _stack,
     aten.repeat.default: _repeat,

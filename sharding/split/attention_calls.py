@@ -26,10 +26,18 @@ from ..monkeypatch import comfyui, dynamo, on_instance
 from ..parallel.sequence.kernels import partial_kernel
 from ..parallel.sequence.ring import Partial
 from . import graph_nodes
+from .attention_arguments import (
+    OPTIONS,
+    OVERRIDE,
+    in_form_of,
+    merge_heads,
+    name_arguments,
+    split_heads,
+    taken,
+)
 from .cached import CachingContext
 from .call import EVERY_LEVEL, Level
-from .forms import OPTIONS, OVERRIDE, in_form_of, merge_heads, name_arguments, split_heads, taken
-from .rules.exchanges import attend
+from .rules.attention_rules import attend
 from .tensor import SplitTensor, is_split, own_rows
 from .xfuser import XfuserKernel
 
