@@ -125,7 +125,8 @@ class AttentionCall:
         own = own_rows(q)
         tokens = self._context.by_level.get(Level.TOKENS)
         merges = tokens and (tokens.groups.ring.size > 1 or not is_split(own))
-        partial = self._partial(q, quantizes) if merges else None
+        with self._context.unrecorded():  # a kernel is tried on first use
+            partial = self._partial(q, quantizes) if merges else None
         output = attend(q, k, v, self.mask, self, partial, self.needs_order)
         return in_form_of(output, self.options)
 

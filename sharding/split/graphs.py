@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from ..monkeypatch import on_instance
+from ..tensors.views import as_bytes
 from .attention_calls import is_sdpa_replaced
 from .blocks import BlockEntry
 from .cached import CachingContext
@@ -229,4 +230,4 @@ def _values_of(tensor: Any) -> Tensor:
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:
     is_alike = (one.shape, one.dtype) == (other.shape, other.dtype)
-    return is_alike and torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
+    return is_alike and torch.equal(as_bytes(one), as_bytes(other))

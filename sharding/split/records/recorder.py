@@ -187,12 +187,12 @@ class Recorder(TorchDispatchMode):
             self.steps.append(step)
             return args[0]
 
+        draws = torch.Tag.nondeterministic_seeded in func.tags  # a compiler would draw others
         is_torchs = func.namespace == "aten" and all(kind in PLAIN for kind in types)
-        is_fusable = is_torchs and not self.transfers
-        role = Role.COMPUTES if is_fusable else Role.CALLS
-        step = Step(func, self.named(args), self.named(kwargs), role, func._schema.is_mutable)
-        if step.has_effect:
-            step.written = [v.root for v in values_in(self.named(written_by(func, args, kwargs)))]
+        role = Role.COMPUTES if is_torchs and not (draws or self.transfers) else Role.CALLS
+        has_effect = draws or func._schema.is_mutable
+        step = Step(func, self.named(args), self.named(kwargs), role, has_effect)
+        step.written = [v.root for v in values_in(self.named(written_by(func, args, kwargs)))]
         self._check(func, args)
         result = func(*args, **kwargs)
         self._add(step, args, result)
