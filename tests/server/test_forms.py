@@ -21,9 +21,9 @@ from support.splits import split_over
 pytestmark = pytest.mark.serverless
 
 SPLIT = [name for name in FAMILIES if name not in CONVOLVING]
-BREAKING = {"HiDream": "depends on values"}
-"""The families whose blocks Dynamo cannot trace whole, and a word of its reason. They run cached,
-and are compiled in pieces."""
+BREAKING = {"HiDream": "depends on values", "Hunyuan3D 2.1": "moe_infer", "SeedVR2": "windows"}
+"""The families whose blocks Dynamo cannot trace whole, since values set the sizes of their tensors,
+and a word of its reason. They run cached, and are compiled in pieces."""
 THREE_STEPS = WAN.but(steps=3)
 
 
@@ -45,6 +45,7 @@ def test_a_family_is_stocks_with_sharded_fp8_weights_and_a_lora(comfy, name, deg
     if form == "traced" and name in BREAKING:
         assert BREAKING[name] in str(workers[0][-1]["breaks"])
         assert refusals(workers) == []
+        assert all(total(reports[-1:])["replayed"] for reports in workers)
     else:
         assert_ran_in_form(workers, form)
         assert result.split.startswith(form)
