@@ -55,7 +55,7 @@ def test_a_family_is_stocks_with_sharded_fp8_weights_and_a_lora(comfy, name, deg
 @pytest.mark.workers(3)
 @pytest.mark.parametrize("name", {**PLANNED_VARIANTS, **LEARNED_VARIANTS})
 def test_a_variant_is_stocks_compiled_on_three_workers(comfy, name):
-    scene = {**PLANNED_VARIANTS, **LEARNED_VARIANTS}[name].but(steps=3)
+    scene = {**PLANNED_VARIANTS, **LEARNED_VARIANTS}[name].but(steps=4)
     require(comfy, scene)
     _, workers = compare_in_form(comfy, scene, split_over(3, "ulysses"), "compiled")
     assert_ran_in_form(workers, "compiled")
@@ -194,6 +194,7 @@ PATCHES = {
 )
 @pytest.mark.parametrize("patch", PATCHES)
 def test_blocks_are_compiled_under_a_patch(comfy, patch, layout, degrees):
+    comfy.forget()  # or stock's patch would go on from its state in the last case
     scene = THREE_STEPS.but(cfg=3.0, rewire=PATCHES[patch])
     result, workers = compare_in_form(comfy, scene, layout, "compiled")
     assert result.degrees == degrees

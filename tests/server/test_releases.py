@@ -28,13 +28,13 @@ def test_a_renamed_argument_keeps_the_split(comfy):
     assert compare_edited(comfy, releases.RENAMED_ARGUMENT) == ("cached.", 0)
 
 
-@pytest.mark.by_default("MIXING_AT_A_LATER_STEP-in blocks.0-4 times")
+@pytest.mark.by_default("MIXING_BY_A_FLAG-in blocks.0-4 times")
 @pytest.mark.parametrize(
     ("edits", "place", "times"),
     [
         ("MIXING_IN_A_LATE_BLOCK", "in blocks.2", "once"),
         ("MIXING_BETWEEN_BLOCKS", "after blocks.1", "once"),
-        ("MIXING_AT_A_LATER_STEP", "in blocks.0", "4 times"),
+        ("MIXING_BY_A_FLAG", "in blocks.0", "4 times"),
     ],
 )
 def test_tokens_are_gathered_just_where_an_edit_mixes_them(comfy, edits, place, times):

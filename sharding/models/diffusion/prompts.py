@@ -13,6 +13,7 @@ from typing import Any
 
 import comfy.samplers
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key, get_all_wrappers
+from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
 from torch import Tensor
 
 from ...host.remote import CAUSES_TO_LEAVE, BorrowedRun
@@ -64,7 +65,7 @@ def _side_by_side(
         not (run.is_active and model is run.remote.detector.model)
         or submit.get()  # the parallel sampler's jobs have the replicas
         or min(len(given), most_replicas(run.layout)) < 2
-        or _keeps_state(run.patcher, conditions, options)
+        or _keeps_state(run.patcher, conditions, uncompiled := _without_compiling(options))
         or _are_batched(conditions, x, timestep)
         or not is_allowed()
     ):
@@ -72,7 +73,7 @@ def _side_by_side(
 
     def alone(index: int) -> list[Tensor]:
         only = [prompt if at == index else None for at, prompt in enumerate(prompts)]
-        return executor(model, only, x, timestep, options)
+        return executor(model, only, x, timestep, uncompiled)
 
     works = [functools.partial(alone, index) for index in given]
     try:
@@ -86,6 +87,17 @@ def _side_by_side(
     for index, result in zip(given, results, strict=True):
         outputs[index] = result[index]
     return outputs
+
+
+def _without_compiling(options: dict[str, Any]) -> dict[str, Any]:
+    """A compile node's wrapper swaps the model for the time of a call, which two calls must not do
+    at once. It is not needed here, since the workers compile."""
+    wrappers = options[OPTIONS]["wrappers"]
+    kind = WrappersMP.APPLY_MODEL
+    if COMPILE_KEY not in wrappers.get(kind, ()):
+        return options
+    others = {key: value for key, value in wrappers[kind].items() if key != COMPILE_KEY}
+    return {**options, OPTIONS: {**options[OPTIONS], "wrappers": {**wrappers, kind: others}}}
 
 
 def _keeps_state(patcher: Any, conditions: Prompt, options: dict[str, Any]) -> bool:

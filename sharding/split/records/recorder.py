@@ -203,7 +203,8 @@ class Recorder(TorchDispatchMode):
         if not isinstance(tensors, list | tuple) or not all(isinstance(t, Tensor) for t in tensors):
             return self.refuse(f"{step.function} gives a number")
         if all(map(self.value_of, tensors)):  # it works in place, or had nothing to do
-            self.steps += [step] if step.has_effect else []
+            # Inductor fails on a write to no elements, as to a part that another worker has.
+            self.steps += [step] if step.has_effect and not _writes_nothing(step, tensors) else []
             return None
         values = [self._bind(tensor) for tensor in tensors]
         step.outputs = values[0] if isinstance(result, Tensor) else values
@@ -261,6 +262,11 @@ def values_in(argument: Any) -> Iterator[Value]:
     elif type(argument) in (list, tuple, dict):
         for inner in argument.values() if type(argument) is dict else argument:
             yield from values_in(inner)
+
+
+def _writes_nothing(step: Step, results: Any) -> bool:
+    is_in_place = step.role is Role.COMPUTES and len(step.written) == len(results) == 1
+    return is_in_place and results[0].numel() == 0
 
 
 def _are_views(tensors: Any, args: Any) -> bool:
