@@ -19,8 +19,6 @@ def run_early(bench, parts):
     bench.nodes.append(Path(__file__).with_name("patch_nodes.py"))
     if "exchange" in parts:
         exchange.run(bench.rounds, bench.figures)
-    if "calls" in parts:
-        calls.run(bench.comfyui, bench.scratch, bench.figures)
     if "overhead" in parts:
         rig = bench.rig
         overhead.run(rig, WAN, WIDTH, bench.models, bench.rounds, bench.figures)
@@ -53,3 +51,9 @@ def run_late(bench, parts):
     if "weights" in parts:
         server = bench.ours if bench.on_cpu else bench.start("cpu", "CPU workers")
         weights.run(server, bench.models, bench.figures)
+
+
+def run_last(bench, parts):
+    """The tests' models shrink ComfyUI's classes in this process, so no file is written after."""
+    if "calls" in parts:
+        calls.run(bench.comfyui, bench.scratch, bench.figures)

@@ -101,6 +101,8 @@ def _run_parts(bench: Bench, options: argparse.Namespace) -> bool:
         for_docs.run_late(bench, parts)
     if "memory" in parts:
         _memory(bench.ours, memory.write_large(bench.models, 22), bench.devices, bench.figures)
+    if for_docs:
+        for_docs.run_last(bench, parts)
     return within_bounds
 
 
