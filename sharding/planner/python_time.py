@@ -17,7 +17,8 @@ _MATRIX_OPERATIONS = 5.5
 """Those that come with each of its matrices: the product, and the norms and views around it."""
 
 CACHED_FACTOR = 3.0
-"""What an operation on split tensors costs, where its local form is looked up in a cache."""
+"""What an operation on split tensors costs, where its local form is looked up in a cache.
+This and the next follow the benchmark's counts of calls. The two after them are estimates."""
 TRACED_FACTOR = 1.3
 """What it costs inside a traced block."""
 EXCHANGE_OPERATIONS = 8
