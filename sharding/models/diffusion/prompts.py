@@ -13,7 +13,6 @@ from typing import Any
 
 import comfy.samplers
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key, get_all_wrappers
-from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
 from torch import Tensor
 
 from ...host.remote import CAUSES_TO_LEAVE, BorrowedRun
@@ -27,6 +26,7 @@ RunCalls = Callable[[Sequence[PendingCall]], list[Tensor]]
 Prompt = Sequence[dict[str, Any]]
 """The conditions of one prompt: several where it has areas or times."""
 
+_COMPILE_KEY = "torch.compile"
 _AROUND_A_CALL = (WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
 
 
@@ -94,9 +94,9 @@ def _without_compiling(options: dict[str, Any]) -> dict[str, Any]:
     at once. It is not needed here, since the workers compile."""
     wrappers = options[OPTIONS]["wrappers"]
     kind = WrappersMP.APPLY_MODEL
-    if COMPILE_KEY not in wrappers.get(kind, ()):
+    if _COMPILE_KEY not in wrappers.get(kind, ()):
         return options
-    others = {key: value for key, value in wrappers[kind].items() if key != COMPILE_KEY}
+    others = {key: value for key, value in wrappers[kind].items() if key != _COMPILE_KEY}
     return {**options, OPTIONS: {**options[OPTIONS], "wrappers": {**wrappers, kind: others}}}
 
 
