@@ -63,6 +63,8 @@ class Settings:
     all_workflows: bool = _setting(False, _FLAG, "SHARDWEAVE_ALL_WORKFLOWS")
     devices: str = _setting("auto", _DEVICES, "SHARDWEAVE_DEVICES")
     """For a workflow with no layout, as it was typed. `host/default_devices.py` reads it."""
+    side_by_side: bool = _setting(True, _FLAG, "SHARDWEAVE_SIDE_BY_SIDE")
+    """Whether queued jobs, and the entries of a list, may share the workers."""
 
 
 @dataclass(frozen=True)

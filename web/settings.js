@@ -1,4 +1,4 @@
-// The switch and the cards' ticks. The server holds their state, for every page and script alike, so
+// The switches and the cards' ticks. The server holds their state, for every page and script alike, so
 // ComfyUI's settings only show them and store nothing.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
@@ -9,9 +9,16 @@ import { ask } from "./routes.js";
 export const SWITCH = "Use all GPUs for every workflow";
 
 const CARDS = "Cards to use";
+const SIDE_BY_SIDE = "Run queued jobs side by side";
+const LABELS = { all_workflows: SWITCH, devices: CARDS, side_by_side: SIDE_BY_SIDE };
 const OFFERED = "Shardweave.Offered";
 const EXPLANATION = "Your workflows need no change, whichever loaders they have. It takes effect at the next job.";
-const VIEWS = { toggle, cards };
+const ABOUT_QUEUE = "The next jobs start sampling early, so a queue ends sooner. Results and their order stay the same.";
+const VIEWS = {
+  toggle: () => toggle("all_workflows", isOn()),
+  queue: () => toggle("side_by_side", Boolean(state?.side_by_side)),
+  cards,
+};
 
 /** The server's answer. It is undefined until that comes, and null if it has failed. */
 let state;
@@ -24,6 +31,7 @@ let offer;
 export const settings = [
   // ComfyUI lists the last one first.
   { id: "Shardweave.Cards", category: ["Shardweave", "GPUs", "Cards"], name: CARDS, type: () => view("cards") },
+  { id: "Shardweave.Queue", category: ["Shardweave", "GPUs", "Queue"], name: SIDE_BY_SIDE, tooltip: ABOUT_QUEUE, type: () => view("queue") },
   { id: "Shardweave.Switch", category: ["Shardweave", "GPUs", "Switch"], name: SWITCH, tooltip: EXPLANATION, type: () => view("toggle") },
   { id: OFFERED, name: "The switch has been offered", type: "hidden", defaultValue: false },
 ];
@@ -37,6 +45,8 @@ export function settingsSection() {
     "section.shardweave-settings",
     element("label", element("b", SWITCH), view("toggle")),
     element("p", element("small", EXPLANATION)),
+    element("label", element("b", SIDE_BY_SIDE), view("queue")),
+    element("p", element("small", ABOUT_QUEUE)),
     element("h3", CARDS),
     view("cards"),
   );
@@ -94,19 +104,18 @@ function checkbox(properties) {
   return Object.assign(element("input"), { type: "checkbox", ...properties });
 }
 
-function toggle() {
-  const disabled = !state || "all_workflows" in state.variables;
-  const onchange = () => change({ all_workflows: !isOn() });
-  return [checkbox({ role: "switch", ariaLabel: SWITCH, checked: isOn(), disabled, onchange })];
+function toggle(field, checked) {
+  const disabled = !state || field in state.variables;
+  const onchange = () => change({ [field]: !checked });
+  return [checkbox({ role: "switch", ariaLabel: LABELS[field], checked, disabled, onchange })];
 }
 
 function cards() {
   if (state === undefined) return [element("p", "Looking for cards…")];
   if (!state) return [element("p.shardweave-problem", "The settings could not be read. Reload the page.")];
-  const fixed = Object.entries(state.variables).map(([field, variable]) => {
-    const label = { all_workflows: SWITCH, devices: CARDS }[field] ?? field;
-    return element("p", element("small", `“${label}” is set by ${variable}, where ComfyUI is started.`));
-  });
+  const fixed = Object.entries(state.variables).map(([field, variable]) =>
+    element("p", element("small", `“${LABELS[field] ?? field}” is set by ${variable}, where ComfyUI is started.`)),
+  );
   const problems = [failure ?? [], state.problems].flat().map((text) => element("p.shardweave-problem", text));
   if (!state.chosen_devices) return [element("p", `On the cluster: ${state.devices}`), ...fixed, ...problems];
 

@@ -12,6 +12,7 @@ from support.scene import WAN
 
 ROUTE = "/shardweave/settings"
 SWITCH = "Use all GPUs for every workflow"
+QUEUE = "Run queued jobs side by side"
 CARDS = [("RTX 4090", ""), ("RTX <i>3090</i>", ""), ("Radeon", "It is built into the processor.")]
 
 
@@ -54,11 +55,14 @@ def test_the_switch_is_one_in_the_panel_in_comfyuis_settings_and_on_the_server(f
     expect(dialog.get_by_role("switch", name=SWITCH)).to_be_checked()
     assert front.contrast(dialog.locator(".shardweave-tick").first) >= READABLE
     assert stores(front, dialog.get_by_role("checkbox").last.click)["devices"] == "cpu"
-    assert stores(front, dialog.get_by_role("switch").click)["all_workflows"] is False
+    assert stores(front, dialog.get_by_role("switch", name=SWITCH).click)["all_workflows"] is False
+    assert stores(front, dialog.get_by_role("switch", name=QUEUE).click)["side_by_side"] is False
     front.page.keyboard.press("Escape")
     expect(dialog).to_have_count(0)
     expect(switch).not_to_be_checked()
     expect(panel.get_by_role("checkbox").first).to_be_disabled()
+    expect(panel.get_by_role("switch", name=QUEUE)).not_to_be_checked()
+    assert stores(front, panel.get_by_text(QUEUE).click)["side_by_side"] is True
 
     comfy.request(ROUTE, {"all_workflows": True})  # as a script would
     expect(switch).to_be_checked()
@@ -75,7 +79,7 @@ def test_with_the_switch_on_a_stock_workflow_uses_the_cards_and_stays_stock(fron
     graph.add("PreviewAny", source=graph.add("CLIPTextEncode", clip=clip, text="a fox"))
     comfy.forget()
     front.open_prompt(graph.nodes)
-    stores(front, panel.get_by_role("switch").click)
+    stores(front, panel.get_by_role("switch", name=SWITCH).click)
     front.run()
     model = comfy.library.checkpoint(WAN.model, WAN.form)
     expect(panel.locator(".shardweave-worker")).to_contain_text([model] * 2)
@@ -133,7 +137,7 @@ def test_a_setting_that_a_variable_fixes_says_so_and_cannot_be_changed(front, co
     with front.page.route(f"**{ROUTE}", lambda route: route.fulfill(json=answer)):
         comfy.request(ROUTE, {})
         expect(panel).to_contain_text(f"“{SWITCH}” is set by SHARDWEAVE_ALL_WORKFLOWS")
-        expect(panel.get_by_role("switch")).to_be_disabled()
+        expect(panel.get_by_role("switch", name=SWITCH)).to_be_disabled()
         expect(panel.get_by_role("checkbox").first).to_be_enabled()
 
 

@@ -19,7 +19,7 @@ from support.workbench import NEWEST, ROOT
 pytestmark = pytest.mark.serverless
 
 ROUTE = "/shardweave/settings"
-DEFAULTS = settings.Settings(all_workflows=False, devices="auto")
+DEFAULTS = settings.Settings(all_workflows=False, devices="auto", side_by_side=True)
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_a_change_is_stored_with_a_version_and_leaves_the_other_fields(comfy, fi
     assert answer["chosen_devices"] == ["cpu"] * 3
     assert answer == comfy.request(ROUTE) == comfy.request(ROUTE, answer)
     assert settings.current() == settings.Settings(True, "cpu, cpu, cpu")
-    stored = {"version": 1, "all_workflows": True, "devices": "cpu, cpu, cpu"}
+    stored = {"version": 1, "all_workflows": True, "devices": "cpu, cpu, cpu", "side_by_side": True}
     assert json.loads(file.read_text()) == stored
     assert list(file.parent.iterdir()) == [file]
 
@@ -72,6 +72,13 @@ def test_a_variable_wins_and_is_not_stored(comfy, file, monkeypatch, text, is_on
     assert settings.current() == settings.Settings(is_on, "cpu")
     assert answer["variables"]["all_workflows"] == "SHARDWEAVE_ALL_WORKFLOWS"
     assert json.loads(file.read_text()) == {"version": 1, "all_workflows": not is_on}
+
+
+def test_side_by_side_is_turned_off_by_the_route_or_by_its_variable(comfy, file, monkeypatch):
+    for is_on in (False, True):
+        assert comfy.request(ROUTE, {"side_by_side": is_on})["side_by_side"] is is_on
+    monkeypatch.setenv("SHARDWEAVE_SIDE_BY_SIDE", "0")
+    assert settings.current().side_by_side is False
 
 
 @pytest.mark.parametrize("damage", [b"", b'{"all_workflows": tr', b"\xff\0\0", b"[true]"])
