@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import itertools
 import logging
 import os
 import re
@@ -122,10 +121,13 @@ class LocalActor(Actor):
     def _serve_requests(self, listener: loopback.Listener, offer: shared_pipe.Offer) -> None:
         try:
             pipe = offer.pipe(listener.accept())
-            for number in itertools.count():
-                write(pipe, self.run(number, read_frames(pipe)))
+            while True:
+                write(pipe, self._run_numbered(read_frames(pipe)))
         finally:
             os._exit(1)
+
+    def _run_numbered(self, frames: Frames) -> Reply:
+        return self.run(int(frames[0]), Frames(frames[1:]))
 
     def _serve_control(self, listener: loopback.Listener) -> None:
         try:

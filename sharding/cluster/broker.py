@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import os
 import queue
 import shutil
@@ -17,7 +16,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -45,17 +44,19 @@ for _ in range(100):
     time.sleep(0.1)
 """
 
+_Numbered = tuple[int, Request[BrokerApi, Any]]
+
 
 class Broker(BrokerApi):
     def __init__(self, folder: str, requests: IO[bytes], replies: IO[bytes]) -> None:
         self._folder = folder
         self._claim = housekeeping.claim(Path(folder))
         self._replies = replies
-        self._requests: queue.SimpleQueue[Request[BrokerApi, Any]] = queue.SimpleQueue()
-        self._cancel = threading.Event()
+        self._writing = threading.Lock()
+        self._requests: queue.SimpleQueue[_Numbered] = queue.SimpleQueue()
+        self._cancelled: set[int] = set()
         self._leaving = threading.Lock()
         self._actors: list[Any] = []
-        self._numbers = itertools.count()
         self._reservation: Any = None
         self._watch: joined.DeathWatch | None = None
         """On a cluster, whose processes ComfyUI cannot see."""
@@ -64,20 +65,15 @@ class Broker(BrokerApi):
         threading.Thread(target=trim, daemon=True).start()
 
     def serve(self) -> NoReturn:
-        try:
+        with self._leaving_on_error():
             housekeeping.sweep(Path(self._folder).parent)
             self._connect()
             while True:
-                request = self._next_request()
-                try:
-                    write(self._replies, request.run(self))
-                except ShardweaveError as error:
-                    write(self._replies, error)
-        except BaseException:
-            traceback.print_exc()
-            with contextlib.suppress(OSError):  # the disk may be full
-                os.write(2, failures.logs(Path(self._folder)).encode())  # before they are removed
-        self._leave()
+                number, request = self._next_request()
+                if number:
+                    threading.Thread(target=self._answer, args=[number, request]).start()
+                else:
+                    self._answer(number, request)
 
     def gpu_count(self) -> int:
         return int(ray.cluster_resources().get("GPU", 0))
@@ -110,21 +106,48 @@ class Broker(BrokerApi):
         self._actors = []
         self._reservation = None
         self._watch = None
-        write(self._replies, Deaths(()))
+        self._tell(0, Deaths(()))
         ray.nodes()  # type: ignore[no-untyped-call]  # by way of the GCS
         ray.put(None)  # by way of the raylet
 
-    def deliver(self, request: Frames, limits: TimeLimits) -> dict[int, Reply]:
-        beat = functools.partial(write, self._replies)
-        channel = joined.RayChannel(self._actors, next(self._numbers), request, beat)
-        return Supervisor(channel, limits, Callbacks(self._cancel.is_set)).replies()
+    def deliver(
+        self, number: int, request: Frames, ranks: Sequence[int], limits: TimeLimits
+    ) -> dict[int, Reply]:
+        everyone = self._actors  # another thread may stop them at any time
+        if not everyone:
+            return {}
+        actors = {rank: everyone[rank] for rank in ranks}
+        channel = joined.RayChannel(actors, number, request, functools.partial(self._tell, number))
+        return Supervisor(channel, limits, Callbacks(lambda: number in self._cancelled)).replies()
 
-    def _next_request(self) -> Request[BrokerApi, Any]:
+    def _answer(self, number: int, request: Request[BrokerApi, Any]) -> None:
+        with self._leaving_on_error():
+            try:
+                self._tell(number, request.run(self))
+            except ShardweaveError as error:
+                self._tell(number, error)
+        self._cancelled.discard(number)
+
+    def _tell(self, number: int, message: object) -> None:
+        with self._writing:
+            write(self._replies, (number, message))
+
+    @contextlib.contextmanager
+    def _leaving_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            traceback.print_exc()
+            with contextlib.suppress(OSError):  # the disk may be full
+                os.write(2, failures.logs(Path(self._folder)).encode())  # before they are removed
+            self._leave()
+
+    def _next_request(self) -> _Numbered:
         while self._watch:
             try:
                 return self._requests.get(timeout=_WATCH_SECONDS)
             except queue.Empty:
-                write(self._replies, Deaths(self._watch.dead_ranks()))
+                self._tell(0, Deaths(self._watch.dead_ranks()))
         return self._requests.get()
 
     def _connect(self) -> None:
@@ -146,18 +169,18 @@ class Broker(BrokerApi):
     def _listen(self, requests: IO[bytes]) -> None:
         try:
             while True:
-                if (message := read(requests)) == CANCEL:
-                    self._cancel.set()
+                number, message = read(requests)
+                if message == CANCEL:
+                    self._cancelled.add(number)
                 else:
-                    self._cancel.clear()
-                    self._requests.put(message)
+                    self._requests.put((number, message))
         except (EOFError, OSError):
             self._leave()
 
     def _leave(self) -> NoReturn:
         """Exits without Ray's own shutdown, which hangs once a daemon is gone. An existing cluster
         frees the actors and their devices when their driver exits."""
-        self._leaving.acquire()  # both threads may come here, and the first one exits
+        self._leaving.acquire()  # any thread may come here, and the first one exits
         while frozen := processes.freeze_descendants():
             processes.end(frozen)
         os.chdir(os.path.dirname(self._folder))

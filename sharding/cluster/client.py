@@ -74,7 +74,8 @@ class BrokerClient:
         self._started: set[psutil.Process] = set()
         self._vital: dict[str, psutil.Process] = {}
         self._outgoing: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._replies: dict[int, queue.SimpleQueue[Any]] = {}
+        """By the numbers of the requests that wait for them."""
         self._closing = threading.Lock()
         self._last_logs: str | None = None
         """What Ray's own logs held when it was closed."""
@@ -165,19 +166,19 @@ class BrokerClient:
         silence: float = _START_SECONDS,
         callbacks: Callbacks = NO_CALLBACKS,
         check: Callable[[], None] = lambda: None,
+        number: int = 0,
     ) -> Result:
         """Raises after `silence` seconds with neither a reply nor a heartbeat. `check` is called
-        meanwhile, and may raise too."""
+        meanwhile, and may raise too. For `number`, see `BrokerApi.deliver`."""
         polls = itertools.count(1)
         silent_for = 0.0
         has_sent_cancel = False
-        self._outgoing.put(request)
+        replies = self._replies[number] = queue.SimpleQueue()
+        self._outgoing.put((number, request))
         while True:
             began = time.monotonic()
             try:
-                reply: Result | Heartbeat | ShardweaveError = self._replies.get(
-                    timeout=_POLL_SECONDS
-                )
+                reply: Result | Heartbeat | ShardweaveError = replies.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 silent_for += min(time.monotonic() - began, 1.0)  # a machine's sleep does not count
             else:
@@ -196,7 +197,7 @@ class BrokerClient:
             if not has_sent_cancel and callbacks.has_cancelled():
                 has_sent_cancel = True
                 silence = min(silence, _CANCELLED_SECONDS)
-                self._outgoing.put(CANCEL)
+                self._outgoing.put((number, CANCEL))
 
     def _ask_while_starting(self, request: Request[BrokerApi, Result]) -> Result:
         """Ray itself waits for minutes for a process that will never come."""
@@ -236,14 +237,16 @@ class BrokerClient:
             while (line := pipe.readline()) and not line.endswith(GREETING):
                 pass
             while True:
-                self._receive(read(pipe))
+                self._receive(*read(pipe))
         self.close()  # at once, since a broker that was killed has not cleaned up
 
-    def _receive(self, message: object) -> None:
+    def _receive(self, number: int, message: object) -> None:
         if isinstance(message, Deaths):
             self.deaths = message
+        elif isinstance(message, Heartbeat):
+            self._replies[number].put(message)
         else:
-            self._replies.put(message)
+            self._replies.pop(number).put(message)
 
     def _failure(self, what: str) -> WorkerError:
         """Ends Ray, which is of no use after any of these."""

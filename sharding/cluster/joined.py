@@ -7,7 +7,7 @@ import shlex
 import socket
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -100,15 +100,19 @@ class ClusterActor(Actor):
 
 class RayChannel(Channel):
     def __init__(
-        self, actors: Sequence[Any], number: int, request: Frames, beat: Callable[[Heartbeat], None]
+        self,
+        actors: Mapping[int, Any],
+        number: int,
+        request: Frames,
+        beat: Callable[[Heartbeat], None],
     ) -> None:
         """Sends the request. `beat` is called for as long as Ray's own calls return."""
-        self.workers = len(actors)
+        self.ranks = tuple(actors)
         self.number = number
         self._actors = actors
         self._beat = beat
         shared = ray.put(request) if sum(map(len, request)) > _INLINE_BYTES else request
-        self._pending = {actor.run.remote(number, shared): n for n, actor in enumerate(actors)}
+        self._pending = {actor.run.remote(number, shared): n for n, actor in actors.items()}
 
     def control(self, rank: int, request: Request[ControlApi, Any]) -> None:
         self._pending[_control(self._actors[rank], request)] = rank

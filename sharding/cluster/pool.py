@@ -32,11 +32,11 @@ from ..protocol.messages import (
     MemoryReport,
     TimeLimits,
 )
-from ..protocol.rejections import RejectedResult, Rejections
-from ..protocol.request import Fault, Reply, Request, Result, pack, unpack
+from ..protocol.request import Fault, Frames, Reply, Request, Result, pack
 from ..worker.interface import WorkerApi
 from .failures import limit_reached
 from .fallbacks import Fallback
+from .tickets import Ticket, wait_for_any
 from .transport.base import UNKNOWN_DEATH, Transport
 
 log = logging.getLogger("shardweave")
@@ -49,6 +49,7 @@ gigabytes, which a cold disk or a virus scanner reads slowly."""
 _BOOT_SECONDS = 600
 _PROFILE_SECONDS = 60
 _POLL_SECONDS = 0.05
+_STOPPED = "Shardweave's workers have stopped. The next job starts new ones."
 
 _ERRORS = {
     Fault.OUT_OF_MEMORY: WorkerMemoryError,
@@ -93,6 +94,12 @@ class Pool:
         self.silence = 30.0
         """See `TimeLimits.silence`."""
         self.lock = threading.RLock()
+        """Held while the workers start or stop. Waiting for a ticket lets go of it meanwhile."""
+        self._ticket_ended = threading.Condition(self.lock)
+        self._tickets: list[Ticket[Any]] = []
+        """Those that are not done, in the order of their turns."""
+        self._spawned = 0
+        """How many processes there are, which need not be workers yet."""
         self._connect = connect
         self._require_same_code = require_same_code
         self._transport: Transport | None = None
@@ -122,10 +129,41 @@ class Pool:
         request: Request[WorkerApi, Result],
         callbacks: Callbacks = NO_CALLBACKS,
         limit: float = math.inf,
+        ranks: Sequence[int] | None = None,
     ) -> list[Result]:
-        """Runs a request on every worker, and returns the results by rank. Raises `Cancelled` once
-        the workers have stopped for a cancel, and a `WorkerError` after `limit` seconds."""
-        return self._deliver(request, TimeLimits(self.silence, total=limit), callbacks)
+        """Runs a request on those workers, or on all, and returns the results in their order.
+        Raises `Cancelled` once they have stopped for a cancel, and a `WorkerError` after `limit`
+        seconds. It is `send` and `results`, with no further thread."""
+        return self._deliver(request, TimeLimits(self.silence, total=limit), callbacks, ranks)
+
+    def send(
+        self, request: Request[WorkerApi, Result], ranks: Sequence[int] | None = None
+    ) -> Ticket[Result]:
+        """Begins a request. As `call` does, it first waits for those of its workers that are busy.
+
+        A thread takes the replies, so that a cancel or a fault needs nobody to be waiting.
+        """
+        frames = pack(request)
+        ticket = self._take_turn(ranks)
+        try:
+            threading.Thread(target=self._carry, args=(ticket, frames), daemon=True).start()
+        except RuntimeError as error:  # the system may refuse another thread
+            self._end(ticket, error)
+        return ticket
+
+    def wait(
+        self,
+        tickets: Sequence[Ticket[Any]],
+        callbacks: Callbacks = NO_CALLBACKS,
+        seconds: float = math.inf,
+    ) -> list[Ticket[Any]]:
+        """Gives those that are done, as soon as there is one. `callbacks.has_cancelled` only ends
+        the wait, and `show` gets the progress of the first ticket."""
+        return wait_for_any(tickets, self._ticket_ended, callbacks, seconds)
+
+    def cancel(self, ticket: Ticket[Any]) -> None:
+        """Begins to stop that ticket's workers, and no others. One that is done stays as it is."""
+        ticket.is_cancelled = True
 
     def run_function(self, pickled: bytes, limit: float = math.inf) -> list[Any]:
         """Calls a function with each worker, for the nodes of the doctor, benchmark and tests."""
@@ -217,18 +255,56 @@ class Pool:
         request: Request[Any, Result],
         limits: TimeLimits,
         callbacks: Callbacks = NO_CALLBACKS,
+        ranks: Sequence[int] | None = None,
     ) -> list[Result]:
+        frames = pack(request)
+        ticket: Ticket[Result] = self._take_turn(ranks)
+        replies: Sequence[Reply] = ()
+        try:  # an error stays off the ticket, where it would hold the callers' models in a cycle
+            replies = self._replies(ticket, frames, limits, callbacks)
+        finally:
+            self._end(ticket, replies)
+        return ticket.results()
+
+    def _take_turn(self, ranks: Sequence[int] | None) -> Ticket[Any]:
+        """Returns once the earlier requests to any of these workers are done."""
         with self.lock:
-            transport = self._transport
-            replies = {}
-            if transport:
-                frames = pack(request)
-                with self._closing_on_error():
-                    replies = transport.deliver(frames, limits, callbacks)
-            if not transport or not replies:
-                raise WorkerError(
-                    "Shardweave's workers have stopped. The next job starts new ones."
-                )
+            ranks = range(self._spawned) if ranks is None else ranks
+            ticket = Ticket[Any](ranks, self.generation, self._ticket_ended)
+            earlier = [other for other in self._tickets if not set(ranks).isdisjoint(other.ranks)]
+            self._tickets.append(ticket)
+            try:
+                self._ticket_ended.wait_for(lambda: all(other.is_done for other in earlier))
+            except BaseException:
+                self.close()  # a later ticket would take these workers for idle
+                self._end(ticket, WorkerError(_STOPPED))
+                raise
+        return ticket
+
+    def _carry(self, ticket: Ticket[Any], request: Frames) -> None:
+        try:
+            replies = self._replies(ticket, request, TimeLimits(self.silence), ticket.callbacks)
+            self._end(ticket, replies)
+        except BaseException as error:
+            self._end(ticket, error)
+
+    def _replies(
+        self, ticket: Ticket[Any], request: Frames, limits: TimeLimits, callbacks: Callbacks
+    ) -> list[Reply]:
+        transport = self._transport
+        if not transport or not self._spawned or ticket.generation != self.generation:
+            raise WorkerError(_STOPPED)
+        began = time.perf_counter()
+        try:
+            replies = transport.deliver(request, ticket.ranks, limits, callbacks)
+        except BaseException:
+            if ticket.generation == self.generation:
+                self.close()  # a reply may still come, and would be taken for the next request's
+            raise
+        ticket.seconds = time.perf_counter() - began
+        with self.lock:
+            if not replies or ticket.generation != self.generation:
+                raise WorkerError(_STOPPED)
             for rank, reply in replies.items():
                 if reply.fault:
                     message = self._explain(rank, reply, transport)
@@ -241,12 +317,14 @@ class Pool:
                     raise of_link or _ERRORS.get(reply.fault, WorkerError)(message)
         for warning in dict.fromkeys(w for reply in replies.values() for w in reply.warnings):
             log.warning("Shardweave worker: %s", warning)
-        if callbacks.has_cancelled() or not all(reply.result for reply in replies.values()):
+        if callbacks.has_cancelled():
             raise Cancelled
-        results = [unpack(replies[rank].result) for rank in sorted(replies)]
-        if noted := [one for each in results if type(each) is Rejections for one in each.noted]:
-            raise RejectedResult(noted)
-        return results
+        return [replies[rank] for rank in ticket.ranks]
+
+    def _end(self, ticket: Ticket[Any], outcome: Sequence[Reply] | BaseException) -> None:
+        with self.lock:
+            self._tickets = [other for other in self._tickets if other is not ticket]
+            ticket.end(outcome)
 
     def _in_background(self, work: Callable[[], T]) -> Future[T]:
         """Uses a daemon thread, since Python would wait for an executor's at its exit."""
@@ -308,6 +386,7 @@ class Pool:
         transport = self._connected()
         self.environment = dict(os.environ)
         transport.spawn(devices, variables)
+        self._spawned = len(devices)
         describe = Request(StartupApi.describe, launch.comfyui)
         sites = self._deliver(describe, TimeLimits(silence=_STARTING_SILENCE))
         self._require_same_code()  # from here on, each worker guards its own imports
@@ -355,6 +434,8 @@ class Pool:
 
     def _forget_workers(self) -> None:
         self.workers = []
+        self._spawned = 0
+        self._tickets = []  # they end by themselves, and hold up none of the next workers
         self.devices = ()
         self.generation += 1
 

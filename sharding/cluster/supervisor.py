@@ -1,4 +1,4 @@
-"""Waits for all workers to finish one request, and handles time limits, faults and a cancel.
+"""Waits for a request's workers to finish it, and handles time limits, faults and a cancel.
 
 The same loop runs in ComfyUI's process for workers on this machine, and in the broker for a
 cluster's. Only its `Channel` differs.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..protocol.api import ControlApi, Heartbeat
@@ -25,11 +25,11 @@ _CANCEL_SECONDS = 60.0
 
 
 class Channel(ABC):
-    """Reaches the workers while they compute a request that has been sent to all of them."""
+    """Reaches the workers that compute one request, and no others."""
 
-    workers: int
+    ranks: Sequence[int]
     number: int
-    """The request's place among all that these workers have got."""
+    """The request's. It is above that of any request that these workers have got before."""
 
     @abstractmethod
     def control(self, rank: int, request: Request[ControlApi, Any]) -> None:
@@ -66,7 +66,7 @@ class Supervisor:
         last_ping = 0.0
         while not self._has_fault:
             self._receive()
-            if len(self._replies) == self._channel.workers and not self._has_fault:
+            if len(self._replies) == len(self._channel.ranks) and not self._has_fault:
                 return self._replies
             if self._clock - last_ping > _PING_SECONDS:
                 last_ping = self._clock
@@ -93,18 +93,18 @@ class Supervisor:
                 self._has_fault |= bool(message.fault)
             case Heartbeat():
                 del self._pinged_at[rank]
-                if rank == 0:
+                if rank == self._channel.ranks[0]:
                     self._heartbeat = message
             case Progress() if self._held is not None:  # see Note [Two-phase cancel]
                 self._held[rank] = message
-                if len(self._held) == self._channel.workers:
+                if len(self._held) == len(self._channel.ranks):
                     everyone = list(self._held.values())
                     self._tell_all(Request(ControlApi.release, self._channel.number, everyone))
 
     def _ping(self) -> None:
         """Neither a socket nor Ray notices a frozen worker by itself."""
         silence = self._limits.silence
-        for rank in range(self._channel.workers):
+        for rank in self._channel.ranks:
             if rank not in self._pinged_at:
                 self._pinged_at[rank] = self._clock
                 self._channel.control(rank, Request(ControlApi.ping))
@@ -116,11 +116,11 @@ class Supervisor:
             self._callbacks.show(self._heartbeat.steps)
 
     def _tell_all(self, request: Request[ControlApi, Any]) -> None:
-        for rank in range(self._channel.workers):
+        for rank in self._channel.ranks:
             self._channel.control(rank, request)
 
     def _unfinished(self) -> list[int]:
-        return [rank for rank in range(self._channel.workers) if rank not in self._replies]
+        return [rank for rank in self._channel.ranks if rank not in self._replies]
 
     def _blame(self) -> dict[int, Reply]:
         """A worker that only lost its peer may report before that peer's death is known."""

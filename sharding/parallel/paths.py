@@ -36,7 +36,8 @@ class Paths:
         self.are_compared = False
         self._rank = rank
         self._board = board
-        self._call = 0
+        self._calls = Counter[int]()
+        """How many this worker has shared with each other one, since not all get every request."""
         self._program: Sequence[int] = ()
         self._replica: Sequence[int] = ()
         self._turns = Counter[int]()
@@ -46,9 +47,9 @@ class Paths:
         self._have_parted = False
 
     def begin(self, program: Sequence[int], replica: Sequence[int]) -> None:
-        """All workers do this for each call, with the ranks that run the same code as their own,
+        """A call's workers do this for it, with the ranks that run the same code as their own,
         and those among them that have the same rows."""
-        self._call += 1
+        self._calls.update(program)
         self._program = [rank for rank in program if rank != self._rank]
         self._replica = replica
         self._turns.clear()
@@ -85,7 +86,7 @@ class Paths:
                 of_replica = self._of_replica if peer in self._replica else None
                 own = _checksum((step, of_replica), self._of_program)
                 self._turns[peer] += 1
-                theirs = self._board.post(peer, self._call, self._turns[peer], own)
+                theirs = self._board.post(peer, self._calls[peer], self._turns[peer], own)
                 self._have_parted |= theirs not in (None, own)
         if self._have_parted:  # also later on, since a patch may have swallowed the error
             raise PatchError("A patch has made the workers take different paths through the model.")

@@ -67,8 +67,12 @@ class BrokerApi(ABC):
         """Ends the actors. Ray stays, and the reply shows that its daemons still answer."""
 
     @abstractmethod
-    def deliver(self, request: Frames, limits: TimeLimits) -> dict[int, Reply]:
-        """Has a cluster's actors run a request. Returns every reply by rank, or one fault alone."""
+    def deliver(
+        self, number: int, request: Frames, ranks: Sequence[int], limits: TimeLimits
+    ) -> dict[int, Reply]:
+        """Has some of a cluster's actors run a request. Returns their replies by rank, or one fault
+        alone. Several may run at once, so all messages to the broker and back are pairs that begin
+        with a number: this one, or 0 for all other requests."""
 
 
 GREETING = b"Shardweave's broker\n"
@@ -88,6 +92,6 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class Deaths:
-    """Sent by the broker of a cluster between requests: the workers that have died."""
+    """Sent unasked by the broker of a cluster: the workers that have died."""
 
     ranks: tuple[int, ...]

@@ -3,8 +3,8 @@
 Note [Two-phase cancel]: if each worker read a flag by itself, one could stop just as another enters
 a collective, which would then never end. So first each worker reports its progress, and holds
 there. Then all go on as far as the furthest, and stop. Blocks are counted within a replica, whose
-workers share their attention. Gathers are counted among all workers, which launch the same ones in
-the same order (see Note [Gather passes]).
+workers share their attention. Gathers are counted among the request's workers, which launch the
+same ones in the same order (see Note [Gather passes]).
 """
 
 from __future__ import annotations

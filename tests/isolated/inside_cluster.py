@@ -1,14 +1,22 @@
 """Two machines: this namespace, with Ray's head and ComfyUI, and another, joined by a veth pair."""
 
+import contextlib
+import pickle
 import signal
 import time
 
+import cloudpickle
 import psutil
 import pytest
 
-from shardweave.sharding.cluster import processes
+from shardweave.sharding.cluster import processes, transport
+from shardweave.sharding.cluster.pool import Pool
+from shardweave.sharding.protocol.cancel import Cancelled
+from shardweave.sharding.protocol.messages import Launch
+from shardweave.sharding.protocol.request import Request
 from shardweave.sharding.tools.doctor import system
 from shardweave.sharding.tools.harness.server import JobFailed
+from shardweave.sharding.worker.interface import WorkerApi
 from support import workbench
 from support.cluster import HERE, THERE, joined_to, sh, two_machines
 from support.comfy import BOUND, RING, ULYSSES, Comfy, cpus, wait_until
@@ -27,6 +35,37 @@ def cluster():
 def joined(cluster, library, tmp_path_factory):
     with joined_to(cluster, library, tmp_path_factory.mktemp("joined")) as comfy:
         yield comfy
+
+
+@pytest.mark.thorough
+def test_each_machine_answers_and_is_cancelled_by_itself(cluster, monkeypatch):
+    """It comes first, since `joined` keeps the cluster's devices."""
+    for name, value in {**cluster.token, "SHARDWEAVE_RAY_ADDRESS": cluster.address}.items():
+        monkeypatch.setenv(name, value)
+
+    def endless(worker):
+        while True:
+            worker._barrier.before_block(0)
+            time.sleep(0.01)
+
+    def asking(function):
+        return Request(WorkerApi.run_function, cloudpickle.dumps(function))
+
+    with contextlib.closing(Pool(transport.connect)) as pool:
+        pool.ensure(("cpu", "cpu"), Launch(str(workbench.comfyui()), pickle.dumps({})))
+        slow = pool.send(asking(endless), [1])
+        for _ in range(3):
+            assert pool.call(asking(lambda worker: worker.mesh.rank), ranks=[0]) == [0]
+        other = pool.send(asking(endless), [0])
+        pool.cancel(slow)
+        assert pool.wait([slow, other]) == [slow]
+        assert pool.wait([other], seconds=1) == []
+        pool.cancel(other)
+        with pytest.raises(Cancelled):
+            other.results()
+        together = asking(lambda worker: worker.mesh.shard_group(2).numbers([worker.mesh.rank]))
+        assert pool.call(together) == [[[0], [1]]] * 2
+    wait_until(lambda: cluster.cpus() == [2, 2], 30)
 
 
 @pytest.mark.thorough

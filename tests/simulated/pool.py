@@ -149,16 +149,16 @@ class SimulatedTransport(Transport):
     def attach(self, sites, devices, launch):
         return devices, self._rendezvous
 
-    def deliver(self, request, limits, callbacks):
+    def deliver(self, request, ranks, limits, callbacks):
         name = unpack(request).name
         name = self._call_name if name == "call" else name
-        replies = self._replies(name, request)
-        self._check_peaks(name, [reply.usage for reply in replies])
+        replies = self._replies(name, request, [self._pipes[rank] for rank in ranks])
+        self._check_peaks(name, ranks, [reply.usage for reply in replies])
         if name == "forward":
             self.report.splits.append(unpack(replies[0].result).outputs.split)
         self.report.transfers = replies[0].transfers
         self.report.warnings += [warning for reply in replies for warning in reply.warnings]
-        return {rank: Reply(reply.result) for rank, reply in enumerate(replies)}
+        return {rank: Reply(reply.result) for rank, reply in zip(ranks, replies, strict=True)}
 
     def stop(self):
         pass
@@ -168,12 +168,12 @@ class SimulatedTransport(Transport):
             process.kill()
             process.join()
 
-    def _replies(self, name, request):
-        for pipe in self._pipes:
+    def _replies(self, name, request, pipes):
+        for pipe in pipes:
             pipe.send(request)
         replies = {}
-        while len(replies) < len(self._pipes):
-            for pipe in wait([pipe for pipe in self._pipes if pipe not in replies]):
+        while len(replies) < len(pipes):
+            for pipe in wait([pipe for pipe in pipes if pipe not in replies]):
                 try:
                     replies[pipe] = pipe.recv()
                 except EOFError:
@@ -184,18 +184,19 @@ class SimulatedTransport(Transport):
         for reply in replies.values():
             if isinstance(reply, Fault):
                 raise reply
-        return [replies[pipe] for pipe in self._pipes]
+        return [replies[pipe] for pipe in pipes]
 
-    def _check_peaks(self, name, usages):
+    def _check_peaks(self, name, ranks, usages):
         if name in self._reservations:
+            reserved = [self._reservations[name][rank] for rank in ranks]
             usages = [
                 replace(usage, weights=weights, reserved=weights + beside)
-                for usage, (weights, beside) in zip(usages, self._reservations[name], strict=True)
+                for usage, (weights, beside) in zip(usages, reserved, strict=True)
             ]
         self.report.calls.append((name, list(usages)))
         if name == "forward":
             self.report.decisions.append(self._decision)
-        for rank, usage in enumerate(usages):
+        for rank, usage in zip(ranks, usages, strict=True):
             if usage.peak > usage.reserved and self.machine.holds_to_reservations:
                 raise OverReservation(
                     f"in {name}, worker {rank} took {usage.peak / GIB:.2f} GiB, but "

@@ -4,20 +4,19 @@ import contextlib
 import importlib
 import multiprocessing
 import os
+import threading
 import uuid
-from multiprocessing.connection import wait
 
 import psutil
 import torch
 
 from shardweave.sharding.cluster import privacy, processes
-from shardweave.sharding.cluster.actor import Actor
+from shardweave.sharding.cluster.actor import LocalActor
 from shardweave.sharding.cluster.transport import Transport
+from shardweave.sharding.cluster.transport.direct import Sockets
 from shardweave.sharding.protocol.messages import Rendezvous
-from shardweave.sharding.protocol.request import Fault, Reply
 
 CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
-_SECONDS = 300
 
 
 class Template:
@@ -37,51 +36,39 @@ class Template:
         self._process.join()
 
     def fork_worker(self, rank, variables):
-        """Returns the process, and the pipe to it."""
+        """Returns where it listens."""
         ours, theirs = multiprocessing.Pipe()
-        with theirs:
+        with ours, theirs:
             self._pipe.send((theirs, rank, variables))
-            return psutil.Process(self._pipe.recv()), ours
+            return ours.recv()
 
 
 class ForkTransport(Transport):
-    """It carries no cancel and no progress bar. Those are tested through a server."""
-
     def __init__(self, template, folder):
         self._template = template
         self._folder = folder
         self._workers = []
-        self._requests = 0
+        self._sockets = None
 
     def spawn(self, devices, variables):
         variables = {**variables, "GLOO_SOCKET_IFNAME": privacy.loopback(), "OMP_NUM_THREADS": "1"}
-        self._workers = [self._template.fork_worker(n, variables) for n in range(len(devices))]
+        endpoints = [self._template.fork_worker(n, variables) for n in range(len(devices))]
+        self._workers = [psutil.Process(endpoint.pid) for endpoint in endpoints]
+        self._sockets = Sockets(endpoints, check=lambda: None)
 
     def attach(self, sites, devices, launch):
         return devices, Rendezvous(file=str(self._folder / uuid.uuid4().hex))
 
-    def deliver(self, request, limits, callbacks):
-        self._requests += 1
-        waiting = {pipe: rank for rank, (_, pipe) in enumerate(self._workers)}
-        for pipe in waiting:
-            with contextlib.suppress(BrokenPipeError):  # its death shows below
-                pipe.send((self._requests, request))
-        replies = {}
-        while waiting:
-            ready = wait(list(waiting), _SECONDS)
-            assert ready, f"Workers {list(waiting.values())} have not answered for {_SECONDS} s."
-            rank = waiting.pop(ready[0])
-            try:
-                replies[rank] = ready[0].recv()
-            except EOFError:
-                replies[rank] = Reply(fault=Fault.DIED)
-            if replies[rank].fault:
-                return {rank: replies[rank]}
-        return replies
+    def deliver(self, request, ranks, limits, callbacks):
+        sockets = self._sockets
+        return sockets.deliver(request, ranks, limits, callbacks) if sockets else {}
 
     def stop(self):
-        processes.end([process for process, _ in self._workers])
-        self._workers = []
+        workers, self._workers = self._workers, []
+        sockets, self._sockets = self._sockets, None
+        processes.end(workers)
+        if sockets:
+            sockets.close()
 
     def close(self):
         self.stop()
@@ -100,7 +87,7 @@ def _serve_forks(pipe, other_end):
         while True:
             theirs, rank, variables = pipe.recv()
             with theirs:
-                pipe.send(_fork(_work, theirs, rank, variables).pid)
+                _fork(_work, theirs, rank, variables)
     for worker in multiprocessing.active_children():
         worker.kill()
     os._exit(0)
@@ -108,8 +95,5 @@ def _serve_forks(pipe, other_end):
 
 def _work(pipe, rank, variables):
     torch.set_num_threads(1)
-    actor = Actor(rank, variables)
-    with contextlib.suppress(EOFError):
-        while True:
-            pipe.send(actor.run(*pipe.recv()))
-    os._exit(0)
+    pipe.send(LocalActor(rank, variables).listen())
+    threading.Event().wait()  # its threads end the process once their sockets close

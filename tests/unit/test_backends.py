@@ -224,7 +224,7 @@ class FaultyLink(Transport):
     def attach(self, sites, devices, launch):
         return devices, Rendezvous()
 
-    def deliver(self, request, limits, callbacks):
+    def deliver(self, request, ranks, limits, callbacks):
         name = unpack(request).name
         variables = self.launches[-1]
         if name == "backend_to_try":

@@ -14,7 +14,8 @@ UNKNOWN_DEATH = "died, or its machine is cut off"
 class Transport(ABC):
     """Starts worker processes, carries requests to them, and ends them.
 
-    One thread at a time uses it, but `close` and `dead_ranks` may come from any.
+    Several threads may `deliver` at once, to different workers. One at a time uses the rest, but
+    `close` and `dead_ranks` may come from any. `stop` and `close` make each delivery end.
     """
 
     @abstractmethod
@@ -30,9 +31,9 @@ class Transport(ABC):
 
     @abstractmethod
     def deliver(
-        self, request: Frames, limits: TimeLimits, callbacks: Callbacks
+        self, request: Frames, ranks: Sequence[int], limits: TimeLimits, callbacks: Callbacks
     ) -> dict[int, Reply]:
-        """Returns every worker's reply by rank, or fewer if one of them is a fault."""
+        """Returns those workers' replies by rank, or fewer if one of them is a fault."""
 
     @abstractmethod
     def stop(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from ...protocol.api import BrokerApi
@@ -15,6 +16,7 @@ from .base import Transport
 class BrokeredTransport(Transport):
     def __init__(self, address: str) -> None:
         self._broker = BrokerClient(address)
+        self._numbers = itertools.count(1)
 
     def spawn(self, devices: tuple[str, ...], variables: Mapping[str, str]) -> None:
         self._broker.start_workers(devices, variables)
@@ -28,10 +30,11 @@ class BrokeredTransport(Transport):
         return reserved, Rendezvous(host=sites[0].host, port=sites[0].port)
 
     def deliver(
-        self, request: Frames, limits: TimeLimits, callbacks: Callbacks
+        self, request: Frames, ranks: Sequence[int], limits: TimeLimits, callbacks: Callbacks
     ) -> dict[int, Reply]:
-        delivery = Request(BrokerApi.deliver, request, limits)
-        return self._broker.ask(delivery, limits.silence, callbacks)
+        number = next(self._numbers)
+        delivery = Request(BrokerApi.deliver, number, request, ranks, limits)
+        return self._broker.ask(delivery, limits.silence, callbacks, number=number)
 
     def stop(self) -> None:
         self._broker.stop_workers()

@@ -7,6 +7,7 @@ carries pings and cancels, which must get through while a request is being read 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import selectors
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
@@ -29,7 +30,7 @@ class DirectTransport(Transport):
     def __init__(self) -> None:
         self._broker = BrokerClient(address="")
         self._processes: list[psutil.Process] = []
-        self._sockets: _Sockets | None = None
+        self._sockets: Sockets | None = None
         self._store = self._broker.folder / "store"
         self._ray_folder = self._broker.folder / RAY_FOLDER
         self._earlier_memory_kills = 0
@@ -39,7 +40,7 @@ class DirectTransport(Transport):
         self._broker.start_workers(devices, variables)
         endpoints = self._broker.endpoints()
         self._processes = [psutil.Process(endpoint.pid) for endpoint in endpoints]
-        self._sockets = _Sockets(endpoints, self._broker.require_running)
+        self._sockets = Sockets(endpoints, self._broker.require_running)
 
     def attach(
         self, sites: Sequence[Site], devices: tuple[str, ...], launch: Launch
@@ -48,14 +49,10 @@ class DirectTransport(Transport):
         return devices, Rendezvous(file=str(self._store))
 
     def deliver(
-        self, request: Frames, limits: TimeLimits, callbacks: Callbacks
+        self, request: Frames, ranks: Sequence[int], limits: TimeLimits, callbacks: Callbacks
     ) -> dict[int, Reply]:
         sockets = self._sockets
-        if sockets is None:
-            return {}
-        return sockets.send(request, limits.silence) or (
-            Supervisor(sockets, limits, callbacks).replies()
-        )
+        return sockets.deliver(request, ranks, limits, callbacks) if sockets else {}
 
     def stop(self) -> None:
         self._broker.stop_workers()
@@ -101,64 +98,81 @@ class DirectTransport(Transport):
                     log.unlink()
 
 
-class _Sockets(Channel):
+class Sockets:
     def __init__(self, endpoints: Sequence[Endpoint], check: Callable[[], None]) -> None:
         """`check` is called during a long request, and may raise to end the wait."""
-        self.workers = len(endpoints)
-        self.number = -1
-        self._check = check
+        self.check = check
+        self._numbers = itertools.count()
         self._sockets = [loopback.connect(endpoint.requests) for endpoint in endpoints]
-        self._pipes = list(map(shared_pipe.accept, self._sockets, (e.ring for e in endpoints)))
-        self._controls = [Connection(loopback.connect(e.control).detach()) for e in endpoints]
-        self._selector = selectors.DefaultSelector()
-        for rank in range(self.workers):
-            self._selector.register(self._sockets[rank], selectors.EVENT_READ, (rank, False))
-            self._selector.register(self._controls[rank], selectors.EVENT_READ, (rank, True))
+        self.pipes = list(map(shared_pipe.accept, self._sockets, (e.ring for e in endpoints)))
+        self.controls = [Connection(loopback.connect(e.control).detach()) for e in endpoints]
+        self._selectors: dict[tuple[int, ...], selectors.BaseSelector] = {}
+        """By the ranks that they watch."""
 
-    def send(self, request: Frames, silence: float) -> dict[int, Reply]:
-        """Returns the fault of a worker that does not take the request, or else nothing."""
-        self.number += 1
-        for rank, connection in enumerate(self._sockets):
-            try:
-                connection.settimeout(silence)
-                write_frames(self._pipes[rank], request)
-            except OSError as error:
-                return {rank: _broken(error)}
-        return {}
+    def deliver(
+        self, request: Frames, ranks: Sequence[int], limits: TimeLimits, callbacks: Callbacks
+    ) -> dict[int, Reply]:
+        number = next(self._numbers)
+        numbered = Frames([b"%d" % number, *request])
+        try:
+            for rank in ranks:
+                self._sockets[rank].settimeout(limits.silence)
+                write_frames(self.pipes[rank], numbered)
+            selector = self._selector(tuple(ranks))
+        except (OSError, ValueError) as error:
+            return {rank: _broken(error)}
+        return Supervisor(_Channel(self, ranks, number, selector), limits, callbacks).replies()
+
+    def close(self) -> None:
+        for selector in list(self._selectors.values()):
+            selector.close()
+        for pipe, connection, control in zip(self.pipes, self._sockets, self.controls, strict=True):
+            with connection, control, contextlib.suppress(OSError):  # a request was never taken
+                pipe.close()
+
+    def _selector(self, ranks: tuple[int, ...]) -> selectors.BaseSelector:
+        if ranks not in self._selectors:
+            selector = self._selectors[ranks] = selectors.DefaultSelector()
+            for rank in ranks:
+                selector.register(self._sockets[rank], selectors.EVENT_READ, (rank, False))
+                selector.register(self.controls[rank], selectors.EVENT_READ, (rank, True))
+        return self._selectors[ranks]
+
+
+class _Channel(Channel):
+    def __init__(
+        self, sockets: Sockets, ranks: Sequence[int], number: int, selector: selectors.BaseSelector
+    ) -> None:
+        self.ranks = ranks
+        self.number = number
+        self._sockets = sockets
+        self._selector = selector
 
     def control(self, rank: int, request: Request[ControlApi, Any]) -> None:
         with contextlib.suppress(OSError):  # `receive` finds that the worker has died
-            self._controls[rank].send((self.number, request))
+            self._sockets.controls[rank].send((self.number, request))
 
     def receive(self, seconds: float) -> list[tuple[int, Any]]:
         try:
             ready = self._selector.select(seconds)
         except (OSError, ValueError) as error:  # another thread has closed the transport
-            return [(rank, _broken(error)) for rank in range(self.workers)]
+            return [(rank, _broken(error)) for rank in self.ranks]
         messages = []
         for key, _ in ready:
             rank, is_control = key.data
             try:
                 if is_control:
-                    number, answer = self._controls[rank].recv()
+                    number, answer = self._sockets.controls[rank].recv()
                     if number == self.number:  # an earlier request may have ended before it came
                         messages.append((rank, answer))
                 else:
-                    messages.append((rank, read(self._pipes[rank])))
+                    messages.append((rank, read(self._sockets.pipes[rank])))
             except (OSError, EOFError, ValueError) as error:
                 messages.append((rank, _broken(error)))
         return messages
 
     def still_waiting(self, latest: Heartbeat) -> None:
-        self._check()
-
-    def close(self) -> None:
-        self._selector.close()
-        for pipe, connection, control in zip(
-            self._pipes, self._sockets, self._controls, strict=True
-        ):
-            with connection, control, contextlib.suppress(OSError):  # a request was never taken
-                pipe.close()
+        self._sockets.check()
 
 
 def _broken(error: Exception) -> Reply:
