@@ -153,6 +153,7 @@ MODELS = {
         t5_feat_dim=64),
     "pixeldit": model("PixelDiTT2I", _PIXELS),
     "pid": model("PiD", _PIXELS, lq_hidden_dim=32, lq_num_res_blocks=1),
+    "wan_for_small_clip": model("WAN21_T2V", _WAN),
     "wan_causal": model("WAN21_CausalAR_T2V", _WAN),
     "wan_dancer": model("WAN22_WanDancer", _WAN, model_type="wandancer", in_dim=36,
         audio_inject_layers=[0]),
