@@ -38,7 +38,7 @@ class ShardweaveSampler(io.ComfyNode):  # type: ignore[misc]
     def execute(cls, **lists: list[Any]) -> io.NodeOutput:
         machine.check_versions()
         from ..sharding.loading import comparison, entry_points
-        from ..sharding.models.diffusion.sampler import sample
+        from ..sharding.scheduler.sampler import sample
 
         if empty := [name for name, values in lists.items() if not values]:
             raise ShardweaveError(f"There is nothing to sample: {empty[0]} is an empty list.")
@@ -48,5 +48,5 @@ class ShardweaveSampler(io.ComfyNode):  # type: ignore[misc]
             entry = {name: values[min(index, len(values) - 1)] for name, values in lists.items()}
             seeds = range(entry["seed"], entry["seed"] + entry.pop("count"))
             jobs += [{**entry, "seed": seed % _SEEDS} for seed in seeds]
-        side_by_side = functools.partial(sample, borrow=entry_points.sampling)
+        side_by_side = functools.partial(sample, scheduler=entry_points.scheduler_of(RUNTIME))
         return io.NodeOutput(comparison.keeping_jobs(RUNTIME, jobs, side_by_side))

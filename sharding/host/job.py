@@ -56,6 +56,10 @@ class Job:
     timeline: Timeline = field(default_factory=Timeline)
     repeats: Repeats = field(default_factory=Repeats)
     comparison: Comparison | None = None
+    early_calls: int = 0
+    """Its model calls that ran before their turn."""
+    calls_for_others: int = 0
+    """The model calls of later jobs, or later entries of a list, that ran beside its own."""
     first_use: float = field(default_factory=time.time)
     _outcome: Outcome | None = None
 
@@ -101,6 +105,8 @@ class Job:
             "notices": [asdict(notice) for notice in self.notices],
             "samplers": [asdict(sampler) for sampler in self.samplers.copy().values()],
             "timeline": self.timeline.status(began, ended),
+            "early_calls": self.early_calls,
+            "calls_for_others": self.calls_for_others,
             "can_compare": bool(self.repeats.in_order()),
             "comparison": self.comparison and self.comparison.status(),
         }

@@ -60,6 +60,11 @@ class HostLayers:
         """The modules that have weights of their own."""
         return self._keys.keys()
 
+    @property
+    def used(self) -> Iterable[str]:
+        """The keys of the weights that this process has read in the present run."""
+        return self._read.keys()
+
     @contextmanager
     def lending(self, run: Any, edited: dict[str, Tensor]) -> Iterator[None]:
         """`run` is the `BorrowedRun`."""

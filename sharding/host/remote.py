@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -195,14 +195,14 @@ class BorrowedRun(Run[Inputs, Outputs]):
         """What stock is told is free, by which it sizes its batches."""
         return sum(worker.free_bytes for worker in self.runtime.pool.workers)
 
-    def find(self) -> Findings:
-        """All that nodes have done to the model by now. The workers must be open."""
+    def find(self, with_code: bool = True) -> Findings:
+        """All that nodes have done to the model by now. `with_code`, the workers must be open."""
         remote = self.remote
         if key := remote.file_weights.written_behind(remote.layers.lent):
             raise NeedsStock(f"A node has changed the weight {key}.")
         changed = remote.layers.changed()
         self._require_sendable(changed, before_the_run=False)
-        replaced = self.runtime.code.differing_now() if self.takes_code else {}
+        replaced = self.runtime.code.differing_now() if self.takes_code and with_code else {}
         return self._judge(remote.detector.find(self.patcher, self._edited | changed, replaced))
 
     def changes(self) -> Changes:
@@ -215,18 +215,20 @@ class BorrowedRun(Run[Inputs, Outputs]):
     def sync_weights(self, show_progress: bool = False) -> None:
         """Brings the workers' weights in line with the patcher's patches and active hooks."""
         self.open()
-        patcher = self.patcher
-        hooks = patcher.current_hooks.hooks if patcher.current_hooks else ()
-        dtype = self.compute_dtype() if self.skeleton.follows_dynamic_vram else None
-        strengths = [(hook.hook_ref, hook.strength) for hook in hooks]
-        version = (patcher.patches_uuid, strengths, dtype, self._code)
+        version = self.weights_version(self.patcher)
         is_stale = self.weights.patches_version != version
         if is_stale or not self._has_set_layers:
-            patches = self._weight_patches(dtype)
+            patches = self.weight_patches(self.patcher)
             if is_stale:
                 self.weights.store(patches, version, show_progress)
             self.remote.layers.reset(patches, self.weights.outside_shapes)
             self._has_set_layers = True
+
+    def weights_version(self, patcher: Any) -> Hashable:
+        """Patchers with equal versions have equal weights."""
+        hooks = patcher.current_hooks.hooks if patcher.current_hooks else ()
+        strengths = tuple((hook.hook_ref, hook.strength) for hook in hooks)
+        return patcher.patches_uuid, strengths, self._dynamic_dtype(), self._code
 
     @contextlib.contextmanager
     def running(self, work: Workload) -> Iterator[BaseSchedule]:
@@ -294,9 +296,11 @@ class BorrowedRun(Run[Inputs, Outputs]):
             self.notify(slowdown, "Load LoRA merges it once, for all prompts and steps.")
         self.patcher.current_hooks = hooks
 
-    def _weight_patches(self, dynamic_dtype: torch.dtype | None) -> WeightPatches:
+    def _dynamic_dtype(self) -> torch.dtype | None:
+        return self.compute_dtype() if self.skeleton.follows_dynamic_vram else None
+
+    def weight_patches(self, patcher: Any) -> WeightPatches:
         """The patches that stock would merge. The user is told where that is not all of them."""
-        patcher = self.patcher
         fixed = {
             key: patches[:]
             for key, patches in patcher.patches.items()
@@ -308,7 +312,7 @@ class BorrowedRun(Run[Inputs, Outputs]):
                 "since the stock loader does not apply them either."
             )
         hooked = patcher.get_combined_hook_patches(patcher.current_hooks)
-        return WeightPatches(fixed=fixed, hooked=hooked, dynamic_dtype=dynamic_dtype)
+        return WeightPatches(fixed=fixed, hooked=hooked, dynamic_dtype=self._dynamic_dtype())
 
     def _evict_stock_models(self, work: Workload) -> None:
         """ComfyUI's own models make room as they would for stock. Ours are the planner's."""

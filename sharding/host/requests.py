@@ -78,6 +78,10 @@ class Requests:
                     raise
                 self._needed |= sendable & places
 
+    def for_merging(self) -> ProcessState:
+        """What `send_with_code` has learnt to send, for a request that is not made again."""
+        return self._describe(self._runtime.code.differing_now(), sent=self._needed)
+
     def process_state(self, replaced: Entries, in_inputs: Collection[Place] = ()) -> ProcessState:
         """Describes this process for a call, and does so anew only when something has changed.
         `in_inputs` is the replaced code that the call's inputs carry."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import time
+from collections.abc import Mapping
 from typing import Any, Generic
 
 from ..planner.decision import BaseDecision, BaseSchedule
@@ -68,15 +69,19 @@ class Run(Generic[Inputs, Outputs]):
         return self._decisions[weights.epoch, work]
 
     def call(
+        self, schedule: BaseSchedule, inputs: Inputs, stage: str = ""
+    ) -> list[CallResult[Outputs]]:
+        """Runs the component's runner on every worker. `stage` names that time in the status."""
+        return self.carry_out(self.request(schedule, inputs), stage or self.weights.component.kind)
+
+    def request(
         self,
         schedule: BaseSchedule,
         inputs: Inputs,
-        stage: str = "",
         is_one_program: bool = False,
         process_state: ProcessState | None = None,
-    ) -> list[CallResult[Outputs]]:
-        """Runs the component's runner on every worker. `stage` names the time in the job's record.
-        A caller that has just looked for replaced code gives the `process_state` itself."""
+    ) -> Request[WorkerApi, CallResult[Outputs]]:
+        """A caller that has just looked for replaced code gives the `process_state` itself."""
         weights = self.weights
         if process_state is None:
             process_state = weights.requests.process_state(self.runtime.code.differing_now())
@@ -90,13 +95,23 @@ class Run(Generic[Inputs, Outputs]):
             is_one_program=is_one_program,
         )
         self._has_called = True
-        stage = stage or weights.component.kind
+        return Request(WorkerApi.call, call)
+
+    def carry_out(
+        self, request: Request[WorkerApi, CallResult[Outputs]], stage: str
+    ) -> list[CallResult[Outputs]]:
         began = time.time()
-        results = weights.requests.send(Request(WorkerApi.call, call), stage)
-        self.job.timeline.add_call(began, time.time(), [result.cost for result in results])
-        if observed := max(result.block_order for result in results):
-            weights.block_order = tuple(dict.fromkeys((*observed, *weights.block_order)))
+        results = self.weights.requests.send(request, stage)
+        self.note_results(dict(enumerate(results)), began, time.time())
         return results
+
+    def note_results(
+        self, results: Mapping[int, CallResult[Outputs]], began: float, ended: float
+    ) -> None:
+        weights = self.weights
+        self.job.timeline.add_call(began, ended, {r: each.cost for r, each in results.items()})
+        if observed := max(result.block_order for result in results.values()):
+            weights.block_order = tuple(dict.fromkeys((*observed, *weights.block_order)))
 
     def kept(self, rank: int, question: Any) -> list[Any]:
         """What one worker's runner has kept in this run."""

@@ -36,6 +36,8 @@ class Runtime:
         self.residents = Residents(pool, self.accounts)
         self.last_job = Job(first_use=0)
         self.switch = Switch(pool, lambda notice: self.job.notify(notice))
+        self.jobs_by_rank: dict[int, str] | None = None
+        """While samplers run side by side, the job that each busy worker computes for."""
         self._last_call: CallStatus | None = None
         self._last_run: RunStatus | None = None
         self._splits: dict[ModelFile, str] = {}
@@ -114,9 +116,14 @@ class Runtime:
         job = self.last_job
         own_ids = (job.id, job.comparison and job.comparison.job.id, "")
         is_latest = latest_job_id() in own_ids  # a later one may have used no workers
+        running = running_job()
+        jobs = self.jobs_by_rank
+        if jobs is None:
+            is_ours = running and running.id == job.id
+            jobs = dict.fromkeys(range(len(job.devices) if is_ours else 0), job.id)
         return {
             "pool": {"state": self.pool.state},
-            "workers": [asdict(worker) for worker in self.pool.statuses()],
+            "workers": [{**asdict(w), "job": jobs.get(w.rank, "")} for w in self.pool.statuses()],
             "last_call": self._last_call and asdict(self._last_call),
             "last_run": self._last_run and asdict(self._last_run),
             "models": [asdict(component) for component in self.residents.statuses()],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -35,11 +35,13 @@ class Timeline:
         for card in cards:
             self._spans.setdefault(card, [])
 
-    def add_call(self, began: float, ended: float, costs: Sequence[CallCost]) -> None:
-        for card, cost in zip(self._present, costs, strict=False):
+    def add_call(self, began: float, ended: float, costs: Mapping[int, CallCost]) -> None:
+        """`costs` are by rank."""
+        for card in (card for card in self._present if card.rank in costs):
+            cost = costs[card.rank]
             spent = (cost.compute_seconds, cost.exchange_seconds, cost.weights_seconds)
             self._spans[card].append((began, ended, *spent))
-        self.ended = ended
+        self.ended = max(self.ended, ended)
 
     def add_placing(self, began: float, ended: float) -> None:
         for card in self._present:

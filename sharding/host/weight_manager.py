@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Generic
 
@@ -14,6 +14,7 @@ import torch
 
 from ..changes import serialize
 from ..changes.weight_patches import mark_of_patches, serialize_patches
+from ..cluster.tickets import Ticket
 from ..errors import PatchError, WorkerError
 from ..layout import Layout
 from ..planner import costs, search
@@ -24,6 +25,7 @@ from ..protocol.messages import (
     OUTSIDE,
     Dtypes,
     MemoryReport,
+    MergeGroup,
     ProcessState,
     StoreResult,
 )
@@ -36,6 +38,7 @@ from ..worker.component import Component, Inputs, Outputs
 from ..worker.interface import WorkerApi
 from . import agreement
 from .accounts import spare_ram
+from .apart import MergedApart
 from .eviction import Eviction
 from .progress import doing
 from .requests import Requests
@@ -83,6 +86,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         """The pool's generation when the workers built the component."""
         self._stored: dict[str, _Marked] = {}
         """The units that the workers hold, each with the patches that are merged into it."""
+        self.apart = MergedApart()
         self.outside_shapes: dict[str, tuple[int, ...]] = {}
         """The shapes of layers outside the blocks, where a patch changed them."""
         self._moved_bytes = 0
@@ -173,13 +177,10 @@ class WeightManager(Generic[Inputs, Outputs]):
     ) -> None:
         """Loads, or merges again, each unit whose patches are not the ones that it holds."""
         skeleton = self.skeleton
-        wanted = {
-            unit: patches.only([skeleton.prefix + key for key in keys])
-            for unit, keys in skeleton.units.items()
-        }
-        code = self.runtime.code.fingerprint()
-        marks = {unit: mark_of_patches(wanted[unit], code) for unit in wanted}
-        stale = [u for u in wanted if u not in self._stored or self._stored[u][1] != marks[u]]
+        wanted = self._by_unit(patches)
+        held = {unit: mark for unit, (_, mark) in self._stored.items() if unit not in self.apart}
+        stale = [u for u, (_, mark) in wanted.items() if u not in held or held[u] != mark]
+        self.apart.versions.clear()
         self.patches_version = None
         self._postponed = None
         self.merges_patches = any(
@@ -195,8 +196,33 @@ class WeightManager(Generic[Inputs, Outputs]):
                 stale = [OUTSIDE]
             title = "Loading weights" if patches.is_empty else "Loading weights and merging LoRAs"
             with doing(title) if show_progress else contextlib.nullcontext():
-                self._store_units({u: (wanted[u], marks[u]) for u in stale}, show_progress)
+                self._store_units({unit: wanted[unit] for unit in stale}, show_progress)
         self.patches_version = version
+        self._update_status()
+
+    def store_apart(
+        self, patches: WeightPatches, version: object, ranks: Sequence[int]
+    ) -> Iterator[Ticket[StoreResult]]:
+        """Merges other patches on some workers, while the rest compute. It yields each request, and
+        goes on once that is done. Each worker merges for itself."""
+        apart = self.apart
+        apart.versions.update(dict.fromkeys(ranks))
+        placements = {OUTSIDE: BlockPlacement(), **self._block_placements()}
+        alone = MergeGroup(size=1, merging_ranks=(0,))
+        for unit, (own, mark) in self._by_unit(patches).items():
+            usual = self._stored[unit][1]
+            if not apart.holds(unit, ranks, mark, usual):
+                apart.note(unit, ranks, object(), usual)  # in case it fails
+                described = (serialize_patches(own, self._device), placements[unit], alone)
+                state = self.requests.for_merging()
+                request = Request(WorkerApi.store, self.id, unit, *described, False, state)
+                yield (ticket := self._pool.send(request, ranks))
+                shapes = ticket.results()[0].changed_shapes
+                if unit == OUTSIDE and shapes != self.outside_shapes:
+                    raise PatchError("Its LoRA changes the shape of a layer.")
+                apart.note(unit, ranks, mark, usual)
+                self._moved_bytes += self.skeleton.unit_bytes(unit)
+        apart.versions.update(dict.fromkeys(ranks, version))
         self._update_status()
 
     def store_postponed(self, work: Workload) -> None:
@@ -275,6 +301,7 @@ class WeightManager(Generic[Inputs, Outputs]):
             path: moving.pop(path)
             for path in self._stored.keys() & before.keys()
             if costs.reading_again_pays(self._pool.machine, before[path], moving[path])
+            or (path in self.apart and before[path] != moving[path])
         }
         self.runtime.accounts.allow_pinning(self.ram_bytes())
         self.runtime.accounts.record(self.requests.send(Request(WorkerApi.place, self.id, moving)))
@@ -319,12 +346,20 @@ class WeightManager(Generic[Inputs, Outputs]):
     def _forget_weights(self) -> None:
         self._generation = None
         self._stored = {}
+        self.apart = MergedApart()
         self._postponed = None
         self.epoch += 1
         self.placement = self.smallest
         self.patches_version = None
         self.status = None
         self.holders.clear()
+
+    def _by_unit(self, patches: WeightPatches) -> dict[str, _Marked]:
+        prefix = self.skeleton.prefix
+        code = self.runtime.code.fingerprint()
+        units = self.skeleton.units.items()
+        own = {unit: patches.only([prefix + key for key in keys]) for unit, keys in units}
+        return {unit: (some, mark_of_patches(some, code)) for unit, some in own.items()}
 
     def _store_units(self, units: dict[str, _Marked], show_progress: bool) -> None:
         self.runtime.accounts.allow_pinning(self.ram_bytes())
@@ -341,6 +376,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         self, unit: str, marked: _Marked, placement: BlockPlacement, is_last: bool
     ) -> None:
         self._stored.pop(unit, None)
+        self.apart.forget(unit)
         serialized = serialize_patches(marked[0], self._device)
         neighbours = max(placement.shard, self.layout.shard or self._pool.machine.workers_per_host)
         group = agreement.merge_group(self._pool, neighbours, self._device)

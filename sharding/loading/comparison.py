@@ -26,7 +26,7 @@ from ..host.queue import running_job
 from ..host.repeats import Repeat
 from ..host.runtime import Runtime
 from ..host.status import ComparedCall
-from ..models.diffusion.sampler import Job
+from ..scheduler.sampler import Job
 from .loan import loan_of
 
 WARM_UP_STEPS = 2

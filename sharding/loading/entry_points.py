@@ -19,8 +19,11 @@ from ..changes.verdict import NeedsStock
 from ..host.origins import running_node
 from ..host.resident import resident_entries
 from ..host.runtime import Runtime
-from ..models.diffusion.forward import RemoteModel
+from ..models.diffusion.forward import RemoteModel, SamplingRun
 from ..monkeypatch import comfyui, on_instance
+from ..scheduler.judge import Obstacle
+from ..scheduler.scheduler import Scheduler
+from ..scheduler.tasks import RUNNING
 from . import comparison, strangers
 from .loan import keep_loan, loan_of
 from .node_end import end_node
@@ -43,9 +46,14 @@ def install(runtime: Runtime) -> None:
     comfyui.limit_allocation_graphs()
 
 
+@functools.cache
+def scheduler_of(runtime: Runtime) -> Scheduler:
+    return Scheduler(runtime, _sampling)
+
+
 @contextmanager
-def sampling(patcher: Any) -> Iterator[Any]:
-    """Makes one run of all samplers inside. Yields it, or None if stock has to compute."""
+def _sampling(patcher: Any) -> Iterator[Any]:
+    """Encloses a run with no sampler of its own. Yields it, or None if stock has to compute."""
     if not (loan := loan_of(patcher)):
         yield None
         return
@@ -53,8 +61,15 @@ def sampling(patcher: Any) -> Iterator[Any]:
         yield loan.run if loan.is_with_workers(patcher) else None
 
 
-def _keep_sampling(runtime: Runtime, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return comparison.keeping_sampling(runtime, functools.partial(_sample, stock), *args, **kwargs)
+def _keep_sampling(
+    runtime: Runtime, stock: Callable[..., Any], guider: Any, *args: Any, **kwargs: Any
+) -> Any:
+    sampler = args[2] if len(args) > 2 else kwargs.get("sampler")
+    with scheduler_of(runtime).guiding(guider, sampler) as own:
+        if own is not guider:
+            return stock(own, *args, **kwargs)
+        sample = functools.partial(_sample, stock)
+        return comparison.keeping_sampling(runtime, sample, guider, *args, **kwargs)
 
 
 def _sample(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -73,6 +88,8 @@ def _prepare_sampling(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    if RUNNING.get():
+        return stock(model, noise_shape, conds, model_options, *args, **kwargs)
     runs = _SAMPLING.get()
     strangers.meet(runtime, model)
     if runs is not None and (loan := loan_of(model)):
@@ -85,6 +102,8 @@ def _prepare_sampling(
             remedy = "With a full ControlNet, it uses all devices."
             obstacle = NeedsStock(reason, cause=running_node(), remedy=remedy)
         runs.enter_context(loan.borrowed(model, model_options, obstacle))
+        if isinstance(run := loan.run, SamplingRun) and run.is_active:
+            runs.enter_context(scheduler_of(runtime).watching(run, model_options))
     return stock(model, noise_shape, conds, model_options, *args, **kwargs)
 
 
@@ -149,6 +168,10 @@ def _load_models(
     stock: Callable[..., Any], models: Any, memory_required: float = 0, *args: Any, **kwargs: Any
 ) -> Any:
     """A borrowed model is loaded on the workers. Any other of ours gets its weights back."""
+    if (task := RUNNING.get()) and task.own_patcher in models:  # the watched run has loaded it
+        if len(models) > 1 or task.own_patcher.model_patches_models():
+            raise Obstacle("A second model takes part, which serves one sampler at a time")
+        return None
     models = [loan.to_load_for(each) if (loan := loan_of(each)) else each for each in models]
     loans = [(patcher, loan) for patcher in models if (loan := loan_of(patcher))]
     may_borrow = not _SAMPLING.get() and not _is_forced(args, kwargs)

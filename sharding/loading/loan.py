@@ -33,6 +33,8 @@ from ..host.origins import Origins, likely_nodes, note_clones, running_node
 from ..host.remote import CAUSES_TO_LEAVE, BorrowedRun, Remote
 from ..host.runtime import Runtime
 from ..monkeypatch import StandIn, on_each, on_instance
+from ..scheduler.judge import Obstacle
+from ..scheduler.tasks import RUNNING
 from .node_end import at_nodes_end
 
 log = logging.getLogger("shardweave")
@@ -251,6 +253,8 @@ class Loan:
     def leave(self, error: Exception) -> None:
         """Hands the present run to stock, which goes on with the same objects."""
         run = self.run
+        if RUNNING.get():  # a sampler that runs early waits for its turn instead
+            raise Obstacle
         if not run or not run.is_active:
             return
         notice = self._say(error, run.patcher)

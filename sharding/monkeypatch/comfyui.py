@@ -266,6 +266,11 @@ def reporting_progress_to(hook: Callable[..., None] | None) -> Patch:
     return overridden(comfy.utils, PROGRESS_BAR_HOOK=hook)
 
 
+def without_console_bars() -> Patch:
+    """Each sampler node reads this flag, and has no input for it."""
+    return overridden(comfy.utils, PROGRESS_BAR_ENABLED=False)
+
+
 def merging_with_originals(weights: Mapping[str, Any]) -> Patch:
     """A hook's patch may need the unpatched weight, which `patch_weight_to_device` does not pass
     on. Stock's own merge for hooks does, but it writes in place, which quantized layers refuse."""

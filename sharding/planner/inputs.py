@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from .projections import Projections
@@ -123,6 +123,34 @@ class Workload:
     """Whether a patch may need all tokens inside a block."""
     counts_tokens: bool = True
     """False where `tokens` may be far too many, as for an unknown model that works on pixels."""
+
+    def covers(self, call: Workload) -> bool:
+        """Whether a schedule and the room for this also serve that call, in place of one of its."""
+        return (
+            call.pieces[0] * call.piece_bytes <= max(self.pieces) * self.piece_bytes
+            and call.may_gather <= self.may_gather
+            and call.may_trace >= self.may_trace
+        )
+
+
+def joined(calls: Sequence[Workload]) -> Workload:
+    """The workload of these calls side by side. Replicas can share only a lone call's batch as
+    split tensors, so here such a batch is one piece."""
+    if len(calls) == 1:
+        return calls[0]
+    sizes = [call.pieces[0] if call.splits_batch else 1 for call in calls]
+    pairs = list(zip(calls, sizes, strict=True))
+    return replace(
+        calls[0],
+        pieces=tuple(call.pieces[0] // size for call, size in pairs),
+        tokens=max(call.tokens for call in calls),
+        piece_rows=max(call.piece_rows * size for call, size in pairs),
+        piece_bytes=max(size * call.piece_bytes for call, size in pairs),
+        may_trace=all(call.may_trace for call in calls),
+        is_compiled=any(call.is_compiled for call in calls),
+        splits_batch=False,
+        may_gather=any(call.may_gather for call in calls),
+    )
 
 
 @dataclass(frozen=True)

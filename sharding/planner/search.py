@@ -15,7 +15,7 @@ from .inputs import Link, Machine, ModelSizes, PythonCost, Room, TokenSplit, Wor
 from .placement import Placement
 from .schedule import LayerSplit, Schedule
 
-_TIE = 1.03
+TIE = 1.03
 """Predictions this close are a tie, which goes to the plainer layout."""
 _WORTH_MOVING = 1.05
 """Weights that are loaded move only if that gains at least this factor."""
@@ -154,7 +154,7 @@ def side_by_side_pays(
     ]
     lacking = max(decision.lacking for decision in in_turn)
     seconds = sum(decision.seconds for decision in in_turn)
-    return (at_once.lacking, at_once.seconds) <= (lacking, _TIE * seconds)
+    return (at_once.lacking, at_once.seconds) <= (lacking, TIE * seconds)
 
 
 def most_replicas(layout: Layout) -> int:
@@ -210,7 +210,7 @@ def _sparing_python(
         if option.degrees.ring == 1 < option.degrees.ulysses:
             at_once = replace(option, sends_in_chunks=False)
             sooner = costs.seconds(machine, sizes, work, at_once, placement)
-            if sooner * _TIE < seconds:
+            if sooner * TIE < seconds:
                 return at_once, sooner
         return option, seconds
 
@@ -237,7 +237,7 @@ def _fastest(
     fewest = min(map(obstacles, options))
     options = [option for option in options if obstacles(option) == fewest]
     alone = [option.seconds for option in options if option.lone_worker is not None]
-    limit = min([_TIE * min(option.seconds for option in options), *alone])
+    limit = min([TIE * min(option.seconds for option in options), *alone])
     return [option for option in options if option.seconds <= limit]
 
 
@@ -282,7 +282,7 @@ def _shared_placement(
         if fitting:  # the traffic is about the same in any group, so small ones win a tie
             return min(
                 fitting,
-                key=lambda p: costs.gathering_seconds(machine, p) * _TIE ** math.log2(p.shard),
+                key=lambda p: costs.gathering_seconds(machine, p) * TIE ** math.log2(p.shard),
             )
     return smallest.least_offloaded(rooms, layout.offload)
 
@@ -311,10 +311,10 @@ def _why_unused(
 
     free_python = replace(machine, python=PythonCost())
     without_python = fastest(free_python, [best])
-    if machine != free_python and fastest(free_python, wider) * _TIE < without_python:
+    if machine != free_python and fastest(free_python, wider) * TIE < without_python:
         return Unused.PYTHON
     free_links = dict.fromkeys(machine.links, Link(speed=math.inf, latency=0))
-    if fastest(replace(free_python, links=free_links), wider) * _TIE < without_python:
+    if fastest(replace(free_python, links=free_links), wider) * TIE < without_python:
         return Unused.LINK
     return Unused.NO_GAIN
 

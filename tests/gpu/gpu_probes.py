@@ -156,7 +156,7 @@ def stage(backend):
 def split_layers():
     """From now on the planner sends the fewest bytes, and shares every layer that it can."""
     vars(part("planner.costs")).update(_CONTENTION=1e6, _SHARING_MARGIN=0)
-    part("planner.search")._TIE = 1
+    part("planner.search").TIE = 1
 
 
 def no_encoder_fits():

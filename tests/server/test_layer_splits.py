@@ -18,7 +18,7 @@ def costly_link(comfy):
     """The planner then takes whatever sends the fewest bytes."""
     with (
         comfy.setting("shardweave.sharding.planner.costs:_CONTENTION", 1e6),
-        comfy.setting("shardweave.sharding.planner.search:_TIE", 1),
+        comfy.setting("shardweave.sharding.planner.search:TIE", 1),
     ):
         yield
 

@@ -41,6 +41,10 @@ def stock_jobs(comfy, scenes, count):
     return comfy.run(graph).latents
 
 
+def early_calls(comfy):
+    return comfy.status()["last_job"]["early_calls"]
+
+
 def assert_jobs_match(latent, expected):
     for got, wanted in zip(latent.split(len(expected[0])), expected, strict=True):
         assert relative_error(got, wanted) <= BOUND
@@ -59,8 +63,7 @@ def test_three_seeds_on_two_replicas(comfy, sampler):
 @pytest.mark.every_release
 def test_two_jobs_run_side_by_side_with_progress_and_previews(comfy):
     job = comfy.ours(parallel(SMALL, 2), None)
-    call = comfy.status()["last_call"]
-    assert (call["replicas"], call["attention_bytes"]) == (2, 0)
+    assert early_calls(comfy)
     reports = [e["data"] for e in job.events if isinstance(e, dict) and e["type"] == "progress"]
     steps = [report["value"] for report in reports if report["max"] == 6]
     assert steps == sorted(steps)
@@ -94,7 +97,7 @@ def test_latents_with_sound_are_joined_track_by_track(comfy, scene, shapes):
     expected = stock_jobs(comfy, [scene.but(rewire=tracks(*shapes))], 2)
     both = scene.but(rewire=tracks(*shapes, kind="ShardweaveSampler", count=2))
     assert_jobs_match(comfy.ours(both, UNSPLIT).latent, expected)
-    assert comfy.status()["last_call"]["replicas"] == 2
+    assert early_calls(comfy)
 
 
 RECORDING_ALLOCATIONS = [
@@ -118,7 +121,7 @@ def test_only_stocks_own_model_in_comfyuis_thread_opens_an_allocation_graph(comf
     with comfy.edited(RECORDING_ALLOCATIONS):
         for scene in (alone, both):
             comfy.ours(scene, UNSPLIT)
-        assert comfy.status()["last_call"]["replicas"] == 2
+        assert early_calls(comfy)
         with pytest.raises(JobFailed, match="It opens a graph"):
             comfy.stock(alone)
 
@@ -132,9 +135,10 @@ def test_five_seeds_on_four_workers(comfy, layout):
     assert_jobs_match(comfy.ours(parallel(scene, 5), layout).latent, stock_jobs(comfy, [scene], 5))
 
 
-def test_the_last_run_counts_every_wave_of_jobs(comfy):
-    comfy.ours(parallel(SMALL, 3), cpus(2, replicas=2))
-    assert comfy.status()["last_run"]["calls"] == 2 * 3  # two jobs at once, and then the third
+def test_the_last_run_counts_the_calls_of_all_jobs(comfy):
+    comfy.ours(parallel(SMALL, 3), cpus(2, replicas=2, shard=2))
+    assert comfy.status()["last_run"]["calls"] == 3 * 3
+    assert early_calls(comfy) == 3  # two jobs share each gather, and then the third is alone
 
 
 def test_a_stock_model_runs_the_jobs_in_turn(comfy):
@@ -162,7 +166,7 @@ def test_jobs_under_a_patch_on_the_workers_run_side_by_side_unless_it_keeps_stat
     assert_jobs_match(comfy.ours(parallel(scene, 2), cpus(2, replicas=2)).latent, expected.chunk(2))
     status = comfy.status()
     keeps_state = patch == "counting_kernel"
-    assert status["last_call"]["replicas"] == (1 if keeps_state else 2)
+    assert bool(early_calls(comfy)) != keeps_state
     causes = [n["cause"][:15] for n in status["notices"] if "run in turn" in n["slowdown"]]
     assert causes == ["OtherPacksPatch"] * keeps_state
 

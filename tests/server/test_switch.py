@@ -348,7 +348,7 @@ def test_stock_finishes_a_job_whose_worker_dies_and_the_next_has_workers(
     turn(comfy, True)
     run(comfy, wan(library))
     sampling = importlib.import_module("shardweave.sharding.models.diffusion.forward").SamplingRun
-    call = sampling.call
+    call = sampling.carry_out
     worker = psutil.Process(comfy.pids()[1])
 
     def kill_and_call(*args):
@@ -356,7 +356,7 @@ def test_stock_finishes_a_job_whose_worker_dies_and_the_next_has_workers(
         processes.end([worker])
         return call(*args)
 
-    monkeypatch.setattr(sampling, "call", kill_and_call, raising=False)
+    monkeypatch.setattr(sampling, "carry_out", kill_and_call, raising=False)
     with comfy.leaving():
         check(run(comfy, wan(library)), stock, bound=0)
     [notice] = comfy.left_to_stock()

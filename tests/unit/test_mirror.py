@@ -71,7 +71,7 @@ class Pair:
         changes = self.worker.mirror.write({})
         self.rejections = rejections.take()
         if not (is_dropped or self.rejections):
-            self.state.take_changes([ForwardOutputs(state=changes)], 0)
+            self.state.take_changes({0: ForwardOutputs(state=changes)}, 0)
             assert self.state._cache.mirror.count == self.worker.mirror.count
         self.sent = update.patches.nbytes + len(changes)
         return result

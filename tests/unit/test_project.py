@@ -53,7 +53,8 @@ MAY_IMPORT = {
     },
     "host": _HOST,
     "models": {*_HOST, "host"},
-    "loading": {*_HOST, "host", "models"},
+    "scheduler": {*_HOST, "host", "models"},
+    "loading": {*_HOST, "host", "models", "scheduler"},
     "tools": {*_HOST, "host", "models", "loading", "safetensors", "aiohttp", "server", "gguf"},
 }
 SOURCES = sorted((ROOT / "sharding").rglob("*.py"))

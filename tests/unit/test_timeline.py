@@ -10,7 +10,7 @@ def test_each_slice_has_what_its_card_did_in_that_time():
     timeline = Timeline()
     timeline.use([Card(0, "cuda:0", "fast"), Card(1, "cuda:1", "slow")])
     timeline.add_placing(110, 120)
-    timeline.add_call(130, 150, [CallCost(10, 8, 0, 0, 0, 0), CallCost(16, 0, 2, 0, 0, 0)])
+    timeline.add_call(130, 150, {0: CallCost(10, 8, 0, 0, 0, 0), 1: CallCost(16, 0, 2, 0, 0, 0)})
     fast, slow = timeline.status(100, 100 + SLICES)
     idle = [[0, 0, 0]] * 10
     assert fast["slices"] == [*idle, *[[0, 0, 1]] * 10, *idle, *[[0.5, 0.4, 0]] * 20, *idle]

@@ -12,9 +12,11 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import comfy.model_management
 import torch
@@ -26,24 +28,25 @@ from ...changes.ambient import apply_generators, read_generators
 from ...changes.snapshot import is_own_method
 from ...changes.sweep import Entries
 from ...changes.verdict import NeedsStock
+from ...cluster.tickets import Ticket
 from ...host.origins import Origins
 from ...host.remote import COMPILES_IN_VAIN, BorrowedRun, Remote
-from ...host.status import CallStatus
+from ...host.status import CallStatus, RunStatus
 from ...monkeypatch import StandIn, on_instance
 from ...monkeypatch.comfyui import MAY_RECORD_ALLOCATIONS
-from ...planner.inputs import Workload
+from ...planner.inputs import Workload, joined
 from ...planner.schedule import Schedule
 from ...planner.search import Decision
 from ...protocol.messages import CallResult
+from ...protocol.request import Request
 from ...split.attention_arguments import OPTIONS
 from ...split.constraints import PatchConstraints
 from ...split.findings import SplitReport
 from ...weights.structure import late_bound
-from . import prompts
+from ...worker.interface import WorkerApi
 from .cache import shared_objects
 from .calls import CallWriter, constraints_of, method_call
-from .interleave import PendingCall, submit
-from .messages import PREFIX, ForwardInputs, ForwardOutputs, ModelCall
+from .messages import PREFIX, SCHEDULE, ForwardInputs, ForwardOutputs, ModelCall, PendingCall
 from .planning import Planning
 from .preparation import Preparation
 from .slowdowns import Slowdowns
@@ -54,6 +57,24 @@ log = logging.getLogger("shardweave")
 
 _BATCH_MARGIN = 1.5
 """The margin that stock's `calc_cond_batch` applies."""
+
+Ranks = tuple[int, ...]
+_Results = Mapping[int, CallResult[ForwardOutputs]]
+
+Describe = Callable[["SamplingRun", Any], PendingCall]
+"""Describes a call of the network for a run, and the patcher of the sampler that makes it."""
+hand_over: ContextVar[Callable[[SamplingRun, Describe], Any] | None] = ContextVar(
+    "shardweave_hand_over", default=None
+)
+"""Where set, it takes over this thread's model calls, so that they can run beside others."""
+
+
+class Company(Protocol):
+    """The later samplers that run beside a run's own. The scheduler has the details."""
+
+    def may_share(self) -> bool: ...
+    def compute(self, pending: PendingCall) -> Any: ...
+    def make_way(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -68,6 +89,17 @@ class _Scheduled:
     """Into how many of the parts each of the calls has been divided."""
 
 
+@dataclass(frozen=True)
+class Sent:
+    """Calls that some of the workers are computing."""
+
+    ticket: Ticket[CallResult[ForwardOutputs]]
+    step: _Scheduled
+    state: RunState
+    nbytes: int
+    began: float
+
+
 class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -75,27 +107,30 @@ class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
         self.methods_on_workers: set[str] = set()
         self.gathers: dict[str, bool] = {}
         """For the patches inside the blocks, whether any call with them has needed all tokens."""
+        self.spoilers = Counter[str]()
+        """For each patch, the runs in which its state has spoiled a step that had company."""
 
     def begin(self, patcher: Any, owner: Any) -> SamplingRun:
-        return SamplingRun(self, patcher, owner)
+        return SamplingRun(self, patcher)
 
 
 class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
     takes_code = True
     remote: RemoteModel
 
-    def __init__(self, remote: RemoteModel, patcher: Any, model_options: Any) -> None:
+    def __init__(self, remote: RemoteModel, patcher: Any) -> None:
         super().__init__(remote, patcher)
         self.model = patcher.model
         if patcher.load_device.type != "cpu":  # Select Model Device may have named another
             self.device = patcher.load_device
-        self._model_options = model_options
-        self._mirrored: RunState | None = None
+        self.company: Company | None = None
+        self._everyone = tuple(range(self.layout.workers))
+        self._states: dict[Ranks, RunState] = {}
         self._logged_reasons: set[str] = set()
         self._workloads: dict[Hashable, Workload] = {}
         self._reported: object = None
         """All that the latest notices were made from."""
-        self._planning = Planning(self.weights)
+        self.planning = Planning(self.weights)
         self._compiled: list[torch.nn.Module] = []
 
     @functools.cached_property
@@ -111,15 +146,9 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         if entry not in vars(network) or is_own_method(network, entry, vars(network)[entry]):
             on_network[entry] = self._stand_in
         self.undo.enter_context(on_instance(network, **on_network))
-        extra_conds = StandIn(self._extra_conds, late_bound(self.model, "extra_conds"))
+        extra_conds = StandIn(self.extra_conds, late_bound(self.model, "extra_conds"))
         self.undo.enter_context(on_instance(self.model, extra_conds=extra_conds))
-        if self._model_options is not None:
-            self.undo.enter_context(
-                prompts.side_by_side_in(
-                    self._model_options, self, self.may_run_side_by_side, self.run_the_faster_way
-                )
-            )
-        self.undo.callback(self._close_state)
+        self.undo.callback(self._close_states)
 
     def load(self) -> None:
         self.open()
@@ -131,7 +160,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             self.undo.enter_context(on_instance(self.model, manual_cast_dtype=compute))
         self.sync_weights(show_progress=True)
 
-    def _extra_conds(self, stock: Callable[..., Any], **kwargs: Any) -> Any:
+    def extra_conds(self, stock: Callable[..., Any], **kwargs: Any) -> Any:
         """Stock's sampler arrives here once for each prompt."""
         preparation = Preparation(self.network, self.remote.layers, self.remote.methods_on_workers)
         with preparation.diverting(self._prepare) if self.is_active else contextlib.nullcontext():
@@ -142,10 +171,12 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         return self.or_stock(ours, lambda: getattr(self.network, name)(**arguments))
 
     def _run_method(self, name: str, arguments: dict[str, Any]) -> Any:
+        if self.company:
+            self.company.make_way()
         self.sync_weights()
         found = self.find()
         call = method_call(found.changes, name, arguments)
-        schedule = self._planning.on_one_worker()
+        schedule = self.planning.on_one_worker()
         results = self._call_workers([call], schedule, PatchConstraints(), found.replaced)
         [output] = self._predictions(results, schedule)
         return output
@@ -169,13 +200,24 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             lambda: stock(self.network, *args, **kwargs),
         )
 
-    def _step(self, args: Any, kwargs: dict[str, Any], replaces_forward: bool) -> Tensor:
-        comfy.model_management.throw_exception_if_processing_interrupted()
+    def _step(self, args: Any, kwargs: dict[str, Any], replaces_forward: bool) -> Any:
+        def describe(run: SamplingRun, patcher: Any) -> PendingCall:
+            return run.describe(patcher, args, kwargs, replaces_forward)
+
+        if take_over := hand_over.get():
+            return take_over(self, describe)
+        pending = describe(self, self.patcher)
+        return self.company.compute(pending) if self.company else self.run([pending])[0]
+
+    def describe(self, patcher: Any, args: Any, kwargs: Any, replaces_forward: bool) -> PendingCall:
+        """`patcher` is the run's own, or that of a sampler which runs beside it."""
         if torch.is_grad_enabled():
             raise NeedsStock("A node computes gradients through it.")
-        self.sync_weights()
+        if patcher is self.patcher:
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            self.sync_weights()
         found = self.find()
-        call = self.remote.calls.step(self.patcher, found.changes, args, kwargs, replaces_forward)
+        call = self.remote.calls.step(patcher, found.changes, args, kwargs, replaces_forward)
         # The workers follow a node that leaves its settings, as TorchCompileModel does.
         self._compiled = found.compiled if call.compile is None else []
         constraints = constraints_of(call, self.skeleton, self._origins)
@@ -183,50 +225,77 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             call.objects = call.objects | found.for_patches.objects
             call.code = call.code | found.for_patches.code
             call.generators = read_generators(self.device)
-            call.on_unlike_cards = len({worker.name for worker in self.runtime.pool.workers}) > 1
-        pending = PendingCall(call, constraints, found.replaced)
-        take_over = submit.get()
-        return take_over(pending) if take_over else self.run([pending])[0]
+            call.on_unlike_cards = self.has_unlike_cards
+        if patcher is not self.patcher:
+            call.sampler = id(patcher)
+            if constraints.on_workers and SCHEDULE in call.objects | patcher.object_patches:
+                call.objects[SCHEDULE] = getattr(patcher.model, SCHEDULE)
+        return PendingCall(call, constraints, found.replaced)
+
+    @property
+    def has_unlike_cards(self) -> bool:
+        return len({worker.name for worker in self.runtime.pool.workers}) > 1
 
     def run(self, pending: Sequence[PendingCall], is_in_order: bool = True) -> list[Tensor]:
         """Computes the calls, and gives their outputs. A patch may change its state only in a call
         that `is_in_order`, which means that it comes alone and just when stock would make it."""
-        step = self._schedule(pending)
+        if not self.is_active:  # another of the step's prompts has given the model back
+            raise NeedsStock("It has been given back.")
+        # The first call with a patch has had room for the worst, which it may not have needed.
+        may_move = self.status.calls == 1 and bool(_constraints(pending).inside_blocks)
+        step = _divided(pending, self.decide(self.workload(pending), may_move))
         schedule = step.decision.schedule
         results = self._call_workers(step.parts, schedule, step.constraints, _replaced(pending))
-        return self._postprocess(step, results, is_in_order)
-
-    def run_side_by_side(self, pending: Sequence[PendingCall]) -> list[Tensor]:
-        return self.run(pending, is_in_order=False)
+        outputs = self._postprocess(step, self._state(), results, is_in_order)
+        self._report(step, step.decision, results)
+        return outputs
 
     def run_the_faster_way(self, pending: Sequence[PendingCall]) -> list[Tensor]:
         """Runs calls side by side, or else in turn, each split among all workers."""
-        if self._planning.side_by_side_pays(self._workload(pending)):
-            return self.run_side_by_side(pending)
-        return [self.run_side_by_side([one])[0] for one in pending]
+        if self.planning.side_by_side_pays(self.workload(pending)):
+            return self.run(pending, is_in_order=False)
+        return [self.run([one], is_in_order=False)[0] for one in pending]
 
     def may_run_side_by_side(self) -> bool:
         """Whether this step's prompts may run at once, by what the run has shown of its patches."""
         return self._state().begin_step()
 
-    def _schedule(self, pending: Sequence[PendingCall]) -> _Scheduled:
-        """Has the planner choose for this size, if it has not yet, and divides the batch so."""
-        if not self.is_active:  # another of the interleaved jobs has given the model back
-            raise NeedsStock("It has been given back.")
-        calls = [each.call for each in pending]
-        constraints = _constraints(pending)
-        # The first call with a patch has had room for the worst, which it may not have needed.
-        may_move = self.status.calls == 1 and bool(constraints.inside_blocks)
-        decision = self.reserve(self._workload(pending), may_move)
+    @property
+    def is_steady(self) -> bool:
+        return all(state.is_steady for state in self._states.values())
+
+    def decide(self, work: Workload, may_move: bool) -> Decision:
+        """Has the planner choose for this size, if it has not yet."""
+        decision = self.reserve(work, may_move)
         assert isinstance(decision, Decision)
-        reason = decision.reason
-        if reason not in self._logged_reasons:
-            self._logged_reasons.add(reason)
-            log.info("Shardweave: %s", reason)
-        counts = (1,) if _is_one_program(calls, constraints) else decision.schedule.parts
-        pairs = zip(calls, counts, strict=True)
-        parts = [part for call, count in pairs for part in split_rows(call, count)]
-        return _Scheduled(decision, constraints, parts, counts)
+        if decision.reason not in self._logged_reasons:
+            self._logged_reasons.add(decision.reason)
+            log.info("Shardweave: %s", decision.reason)
+        return decision
+
+    def send(self, pending: Sequence[PendingCall], decision: Decision, ranks: Ranks) -> Sent:
+        """Begins calls on some of the workers, out of stock's order. `receive` must follow."""
+        step = _divided(pending, decision)
+        state = self._state(ranks)
+        began = time.time()
+        with _closing_on_error(state):
+            request, nbytes = self._request(
+                state, step.parts, decision.schedule, step.constraints, _replaced(pending)
+            )
+            return Sent(self.runtime.pool.send(request, ranks), step, state, nbytes, began)
+
+    def receive(self, sent: Sent, shown: Decision | None) -> tuple[list[Tensor], RunStatus]:
+        """Gives the calls' outputs and cost. The job reports the decision `shown`, if any."""
+        ticket = sent.ticket
+        with _closing_on_error(sent.state):
+            results = dict(zip(ticket.ranks, ticket.results(), strict=True))
+        self.note_results(results, sent.began, sent.began + ticket.seconds)
+        outputs = self._postprocess(sent.step, sent.state, results, is_in_order=False)
+        if shown:
+            self._report(sent.step, shown, results)
+        status = RunStatus()
+        _add(status, results, ticket.seconds, sent.nbytes)
+        return outputs, status
 
     def _call_workers(
         self,
@@ -234,77 +303,81 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         schedule: Schedule,
         constraints: PatchConstraints,
         replaced: Entries,
-    ) -> list[CallResult[ForwardOutputs]]:
-        """There is a call for each busy replica, or one that they all run."""
-        busy = schedule.busy_replicas
-        is_one_program = _is_one_program(calls, constraints)
+    ) -> _Results:
         state = self._state()
         began = time.perf_counter()
-        try:
-            serialized, cache_update = state.pack(
-                calls, [w for r in busy for w in schedule.members(r)], bool(constraints.on_workers)
-            )
-            inputs = ForwardInputs(
-                calls=dict(zip(busy, itertools.cycle(serialized))),
-                cache_update=cache_update,
-                stale_ranks=state.stale_ranks,
-                constraints=constraints,
-                traces=schedule.traces,
-                layers=schedule.layers,
-                attention=self.layout.attention,
-            )
-            process_state = self.weights.requests.process_state(replaced, calls[0].code.keys())
-            results = self.call(schedule, inputs, "sampling", is_one_program, process_state)
-        except BaseException:
-            state.close()
-            raise
-        self.status.add(
-            costs=[result.cost for result in results],
-            seconds=time.perf_counter() - began,
-            transport_bytes=inputs.nbytes + sum(result.outputs.nbytes for result in results),
-        )
+        with _closing_on_error(state):
+            request, nbytes = self._request(state, calls, schedule, constraints, replaced)
+            results = dict(enumerate(self.carry_out(request, "sampling")))
+        _add(self.status, results, time.perf_counter() - began, nbytes)
         return results
 
+    def _request(
+        self,
+        state: RunState,
+        calls: list[ModelCall],
+        schedule: Schedule,
+        constraints: PatchConstraints,
+        replaced: Entries,
+    ) -> tuple[Request[WorkerApi, CallResult[ForwardOutputs]], int]:
+        """There is a call for each busy replica, or one that they all run. Gives its bytes too."""
+        busy = schedule.busy_replicas
+        serialized, cache_update = state.pack(
+            calls, [w for r in busy for w in schedule.members(r)], bool(constraints.on_workers)
+        )
+        inputs = ForwardInputs(
+            calls=dict(zip(busy, itertools.cycle(serialized))),
+            cache_update=cache_update,
+            stale_ranks=state.stale_ranks,
+            constraints=constraints,
+            traces=schedule.traces,
+            layers=schedule.layers,
+            attention=self.layout.attention,
+        )
+        process_state = self.weights.requests.process_state(replaced, calls[0].code.keys())
+        is_one_program = _is_one_program(calls, constraints)
+        return self.request(schedule, inputs, is_one_program, process_state), inputs.nbytes
+
     def _postprocess(
-        self, step: _Scheduled, results: Sequence[CallResult[ForwardOutputs]], is_in_order: bool
+        self, step: _Scheduled, state: RunState, results: _Results, is_in_order: bool
     ) -> list[Tensor]:
-        """Takes over what the patches have changed, reports, and joins each call's parts."""
+        """Takes over what the patches have changed, and joins each call's parts."""
         schedule = step.decision.schedule
         predictions = self._predictions(results, schedule)
         self.require_whole_file(predictions)
-        replies = [result.outputs for result in results]
-        first = schedule.members(min(schedule.busy_replicas))[0]
-        state = self._state()
-        if step.constraints.on_workers and not is_in_order:
+        replies = {rank: result.outputs for rank, result in results.items()}
+        first = _first_worker(schedule)
+        if (patch := step.constraints.on_workers) and not is_in_order:
             drawn = [reply.generators for reply in _senders(results, schedule)]
-            state.require_unchanged(step.parts, drawn, replies, step.constraints.on_workers)
+            state.require_unchanged(step.parts, drawn, replies.values(), patch)
         state.take_changes(replies, first)
-        if generators := replies[first].generators:
+        if is_in_order and (generators := replies[first].generators):
             apply_generators(generators, self.device)
-        self._report(step, replies[first].split, results)
         in_order = iter(predictions)
         return [join_rows([next(in_order) for _ in range(count)]) for count in step.counts]
 
-    def _workload(self, pending: Sequence[PendingCall]) -> Workload:
-        calls = [each.call for each in pending]
+    def workload(self, pending: Sequence[PendingCall]) -> Workload:
         constraints = _constraints(pending)
         patch = constraints.inside_blocks
         may_gather = bool(patch) and self.remote.gathers.get(patch, True)
-        key = (*map(_sizes, calls), *vars(constraints).values(), may_gather)
+        key = (*(_sizes(each.call) for each in pending), *vars(constraints).values(), may_gather)
         if key not in self._workloads:
-            work = workload_of(self.skeleton, self.model, calls, constraints, may_gather)
-            self._workloads[key] = work
+            self._workloads[key] = joined(
+                [
+                    workload_of(self.skeleton, self.model, each.call, constraints, may_gather)
+                    for each in pending
+                ]
+            )
         return self._workloads[key]
 
-    def _predictions(
-        self, results: Sequence[CallResult[ForwardOutputs]], schedule: Schedule
-    ) -> list[Any]:
+    def _predictions(self, results: _Results, schedule: Schedule) -> list[Any]:
         sent = [reply.prediction for reply in _senders(results, schedule)]
         return [serialize.loads(prediction, self.device) for prediction in sent if prediction]
 
     def open(self) -> None:
-        if self.weights.open() and self._mirrored:
-            self._mirrored.abandon()
+        if self.weights.open():
+            for state in self._states.values():
+                state.abandon()
 
     def free_memory(self) -> float:
         """Stock batches prompts if this exceeds its estimate for them, with a margin. So it is
@@ -315,44 +388,46 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             path.startswith(PREFIX) for path in patcher.object_patches
         )
         work = batch_of_two(self.skeleton, self.model, may_gather=is_patched)
-        return _BATCH_MARGIN * self._planning.most_activations(work)
+        return _BATCH_MARGIN * self.planning.most_activations(work)
 
     def compute_dtype(self) -> torch.dtype:
         dtype: torch.dtype = self.model.get_dtype_inference()
         return dtype
 
-    def _report(
-        self, step: _Scheduled, split: SplitReport, results: Sequence[CallResult[ForwardOutputs]]
-    ) -> None:
-        schedule = step.decision.schedule
+    def _report(self, step: _Scheduled, decision: Decision, results: _Results) -> None:
+        """The `decision` covers all workers, also where the `step` has had only some."""
+        split = results[_first_worker(step.decision.schedule)].outputs.split
+        schedule = decision.schedule
         constraints = step.constraints
         if patch := constraints.inside_blocks:
             self.remote.gathers[patch] = self.remote.gathers.get(patch, False) or bool(
                 split.findings
             )
-        reason = step.decision.reason
+        reason = decision.reason
         status = CallStatus(
             ulysses=schedule.degrees.ulysses if split.was_split else 1,
             ring=schedule.degrees.ring if split.was_split else 1,
             replicas=len(schedule.busy_replicas),
-            attention_bytes=sum(result.cost.attention_bytes for result in results),
-            gathered_bytes=sum(result.cost.gathered_bytes for result in results),
+            attention_bytes=sum(result.cost.attention_bytes for result in results.values()),
+            gathered_bytes=sum(result.cost.gathered_bytes for result in results.values()),
             reason=f"{reason} {split}" if split.was_split or split.findings else reason,
         )
         self.runtime.note_call(self.sampler, status)
-        steps_in_turn = min(self._state().steps_in_turn, 2)
-        facts = (step.decision, constraints, split, steps_in_turn, list(map(id, self._compiled)))
+        steps_in_turn = min(self._state(tuple(results)).steps_in_turn, 2)
+        facts = (decision, constraints, split, steps_in_turn, list(map(id, self._compiled)))
         if facts != self._reported:
             self._reported = facts
-            self._give_notices(step, split, steps_in_turn)
+            self._give_notices(step, decision, split, steps_in_turn)
 
-    def _give_notices(self, step: _Scheduled, split: SplitReport, steps_in_turn: int) -> None:
+    def _give_notices(
+        self, step: _Scheduled, decision: Decision, split: SplitReport, steps_in_turn: int
+    ) -> None:
         if split.was_split:
             self.runtime.note_split(self.weights.component.file, str(split))
         slowdowns = Slowdowns(
             skeleton=self.skeleton,
             layout=self.layout,
-            decision=step.decision,
+            decision=decision,
             constraints=step.constraints,
             split=split,
             origins=self._origins,
@@ -366,22 +441,51 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             remedy = "Use ComfyUI's own TorchCompileModel node in its place."
             self.notify(COMPILES_IN_VAIN, remedy, cause=self._origins.of_patch(part))
 
-    def _state(self) -> RunState:
-        if self._mirrored is None:
+    def _state(self, ranks: Ranks = ()) -> RunState:
+        """What those workers, or all, keep of this run. Each keeps only one such state."""
+        ranks = ranks or self._everyone
+        if ranks not in self._states:
+            for others in [each for each in self._states if not set(each).isdisjoint(ranks)]:
+                self._states.pop(others).close()
             patcher = self.patcher
             detector = self.remote.detector
             shared = shared_objects(detector.snapshot.modules, patcher, self._stand_in)
             aliases: dict[int, Hashable] = {}
             while patcher := patcher.parent:
                 aliases[id(patcher)] = "patcher"
-            self._mirrored = RunState(self, detector, self.device, shared, aliases)
-        return self._mirrored
+            self._states[ranks] = RunState(self, detector, self.device, shared, aliases)
+        return self._states[ranks]
 
-    def _close_state(self) -> None:
-        state = self._mirrored
-        self._mirrored = None
-        if state:
-            state.close(is_lazy=not self.has_left)
+    def _close_states(self) -> None:
+        while self._states:
+            self._states.popitem()[1].close(is_lazy=not self.has_left)
+
+
+@contextlib.contextmanager
+def _closing_on_error(state: RunState) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        state.close()
+        raise
+
+
+def _divided(pending: Sequence[PendingCall], decision: Decision) -> _Scheduled:
+    calls = [each.call for each in pending]
+    constraints = _constraints(pending)
+    counts = (1,) if _is_one_program(calls, constraints) else decision.schedule.parts
+    pairs = zip(calls, counts, strict=True)
+    parts = [part for call, count in pairs for part in split_rows(call, count)]
+    return _Scheduled(decision, constraints, parts, counts)
+
+
+def _add(status: RunStatus, results: _Results, seconds: float, sent_bytes: int) -> None:
+    received_bytes = sum(result.outputs.nbytes for result in results.values())
+    status.add([result.cost for result in results.values()], seconds, sent_bytes + received_bytes)
+
+
+def _first_worker(schedule: Schedule) -> int:
+    return schedule.members(min(schedule.busy_replicas))[0]
 
 
 def _constraints(pending: Sequence[PendingCall]) -> PatchConstraints:
@@ -398,9 +502,7 @@ def _replaced(pending: Sequence[PendingCall]) -> Entries:
     return {place: entry for one in pending for place, entry in one.replaced.items()}
 
 
-def _senders(
-    results: Sequence[CallResult[ForwardOutputs]], schedule: Schedule
-) -> list[ForwardOutputs]:
+def _senders(results: _Results, schedule: Schedule) -> list[ForwardOutputs]:
     """The replies that have a prediction, in the order of the parts."""
     firsts = [results[schedule.members(replica)[0]].outputs for replica in schedule.busy_replicas]
     return [reply for reply in firsts if reply.prediction]

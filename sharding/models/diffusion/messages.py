@@ -8,6 +8,7 @@ from typing import Any
 
 from ...changes.mirror.ends import Update
 from ...changes.mirror.watch import Edit
+from ...changes.sweep import Entries
 from ...changes.verdict import Changes
 from ...planner.schedule import LayerSplit
 from ...protocol.messages import Serialized
@@ -17,6 +18,8 @@ from ...split.findings import SplitReport
 NETWORK = "diffusion_model"
 """The network's name in ComfyUI's `BaseModel`."""
 PREFIX = f"{NETWORK}."
+SCHEDULE = "model_sampling"
+"""The noise schedule's name there."""
 
 
 @dataclass(kw_only=True)
@@ -39,6 +42,18 @@ class ModelCall(Changes):
     """The caller's own `transformer_options`, which get the call's writes. They are not sent."""
     mirrors_options: bool = False
     """Whether those writes include other values than plain ones."""
+    sampler: int = 0
+    """Tells apart the samplers that take turns on a worker within one run."""
+
+
+@dataclass(frozen=True)
+class PendingCall:
+    """A call that waits in ComfyUI's process."""
+
+    call: ModelCall
+    constraints: PatchConstraints
+    replaced: Entries
+    """The code and settings that differed from the workers' when the call was made."""
 
 
 @dataclass(frozen=True)

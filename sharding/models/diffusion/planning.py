@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import bisect
+import functools
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from ...host.weight_manager import GUESSED_WORK, WeightManager
 from ...layout import Degrees
-from ...planner import search
-from ...planner.inputs import Workload
+from ...planner import search, teams
+from ...planner.inputs import Room, Workload
 from ...planner.schedule import Schedule
 from .messages import ForwardInputs, ForwardOutputs
 
@@ -23,6 +25,12 @@ class Planning:
         self._weights = weights
         self._most_activations: dict[Workload, float] = {}
         self._side_by_side_pays: dict[Workload, bool] = {}
+        self._how_many: dict[Hashable, int] = {}
+
+    @functools.cached_property
+    def _room(self) -> Room:
+        """It is measured once, since that waits for all workers."""
+        return self._weights.room_without_idle()
 
     def on_one_worker(self) -> Schedule:
         """Schedules a small call, such as one that prepares a prompt. It moves no weights, since
@@ -47,9 +55,24 @@ class Planning:
                 weights.sizes,
                 weights.layout,
                 replace(work, merges_patches=weights.merges_patches),
-                weights.room_without_idle(),
+                self._room,
             )
         return self._side_by_side_pays[work]
+
+    def how_many(self, works: Sequence[Workload], merged: Sequence[Hashable]) -> int:
+        """How many of these samplers are to run side by side. See `teams.how_many`."""
+        key = (*works, *merged)
+        if key not in self._how_many:
+            weights = self._weights
+            self._how_many[key] = teams.how_many(
+                weights.runtime.pool.machine,
+                weights.sizes,
+                weights.layout,
+                [replace(work, merges_patches=weights.merges_patches) for work in works],
+                merged,
+                self._room,
+            )
+        return self._how_many[key]
 
     def most_activations(self, like: Workload) -> float:
         """The most activations, by ComfyUI's estimate, for which there is room in a call `like`
@@ -57,7 +80,7 @@ class Planning:
         if like not in self._most_activations:
             weights = self._weights
             machine = weights.runtime.pool.machine
-            room = weights.room_without_idle()
+            room = self._room
             merging = replace(like, merges_patches=weights.merges_patches)
             bytes_per_token = like.piece_bytes / like.tokens
 

@@ -70,6 +70,7 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
         self._edits = ModelEdits(self._network)
         self._sharers: object = None
         """Stands for the workers that shared this run's latest call."""
+        self._sampler = 0
 
     def assign(self, call: ComponentCall[ForwardInputs], mesh: Mesh) -> SplitAssignment:
         self._tripwires = call.process_state.tripwires
@@ -87,6 +88,9 @@ class DiffusionRunner(Runner[ForwardInputs, ForwardOutputs]):
         if assignment.replica not in inputs.calls:
             return ForwardOutputs()
         call = self._cache.open(inputs.calls[assignment.replica])
+        if call.sampler != self._sampler:
+            self._empty_models_caches()  # they may come from other LoRAs
+            self._sampler = call.sampler
         generators = call.generators
         size = _size_of(call)
         kernel = xfuser.kernel_named(inputs.attention)

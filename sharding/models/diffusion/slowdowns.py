@@ -13,7 +13,7 @@ from ...split.constraints import PatchConstraints
 from ...split.findings import SplitReport
 from ...weights.skeleton import Skeleton
 
-_MORE_PICTURES = "Raise batch_size on the empty latent, and they make several pictures at once."
+_MORE_PICTURES = "Queue several jobs, or raise batch_size, and they make several pictures at once."
 _WHY_IDLE = {
     Unused.LINK: (
         "The link between the GPUs is too slow to share a picture of this size",

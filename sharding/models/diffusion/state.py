@@ -81,10 +81,15 @@ class RunState:
         self.steps_in_turn = 0
         """How many steps on end, with this one, have run their prompts in turn for a patch."""
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether the latest call has left the patches as they were. A kept tensor might change
+        unseen."""
+        return not (self._has_changed or (self._cache and self._cache.mirror.has_kept_tensors))
+
     def begin_step(self) -> bool:
-        """Returns whether its prompts may run side by side. A kept tensor might change unseen."""
-        keeps_tensors = self._cache is not None and self._cache.mirror.has_kept_tensors
-        must_wait = self._has_changed or keeps_tensors or self._discarded >= _MOST_DISCARDED
+        """Returns whether its prompts may run side by side."""
+        must_wait = not self.is_steady or self._discarded >= _MOST_DISCARDED
         self.steps_in_turn = self.steps_in_turn + 1 if must_wait else 0
         return not must_wait
 
@@ -104,8 +109,8 @@ class RunState:
         self._cache = _CacheSender(*self._arguments, workers=self)
         return self._cache.pack(calls, is_patched, is_quiet=False)
 
-    def take_changes(self, outputs: Sequence[ForwardOutputs], rank: int) -> None:
-        """`outputs` are every worker's, and that of `rank` has the changes."""
+    def take_changes(self, outputs: Mapping[int, ForwardOutputs], rank: int) -> None:
+        """`outputs` are the workers' by rank, and that of `rank` has the changes."""
         assert self._cache
         first = outputs[rank]
         try:
@@ -116,7 +121,7 @@ class RunState:
         if self._awaits_changes:
             self._has_changed = bool(first.state)
         self._awaits_changes = False
-        self.stale_ranks |= {r for r, o in enumerate(outputs) if o.state_count != first.state_count}
+        self.stale_ranks |= {r for r, o in outputs.items() if o.state_count != first.state_count}
         for edit in filter(None, (first.options, edits.pop(OPTIONS, None))):
             options.apply(edit, self._given_options)
         self._given_options = {}
@@ -130,7 +135,7 @@ class RunState:
         self,
         calls: Sequence[ModelCall],
         generators: Sequence[dict[str, bytes] | None],
-        outputs: Sequence[ForwardOutputs],
+        outputs: Iterable[ForwardOutputs],
         patch: str,
     ) -> None:
         """`generators` are those after each call. If this raises `StateChanged`, the next call

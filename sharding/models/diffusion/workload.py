@@ -23,26 +23,19 @@ _FOR_EACH_CHUNK = ("cond_or_uncond", "uuids")
 
 
 def workload_of(
-    skeleton: Skeleton,
-    model: Any,
-    calls: Sequence[ModelCall],
-    constraints: PatchConstraints,
-    may_gather: bool,
+    skeleton: Skeleton, model: Any, call: ModelCall, constraints: PatchConstraints, may_gather: bool
 ) -> Workload:
     """`model` is the patcher's own, since a node may have changed its estimate of memory."""
-    pieces = tuple(map(_pieces, calls))
-    if constraints.needs_all_rows and len(calls) > 1:  # replicas can split only one call's batch
-        pieces = (1,) * len(calls)
-    pairs = list(zip(calls, pieces, strict=True))
+    pieces = _pieces(call)
     return Workload(
-        pieces=pieces,
-        tokens=max(_tokens(skeleton, call) for call in calls),
-        piece_rows=max(_batch_size(call) // count for call, count in pairs),
+        pieces=(pieces,),
+        tokens=_tokens(skeleton, call),
+        piece_rows=_batch_size(call) // pieces,
         may_trace=not constraints.on_workers,
-        is_compiled=any(call.compile is not None for call in calls),
-        splits_batch=bool(constraints.needs_all_rows) and max(pieces) > 1,
+        is_compiled=call.compile is not None,
+        splits_batch=bool(constraints.needs_all_rows) and pieces > 1,
         split=TokenSplit.ANY if skeleton.splits_tokens else TokenSplit.NONE,
-        piece_bytes=max(_activation_bytes(model, call) / count for call, count in pairs),
+        piece_bytes=_activation_bytes(model, call) / pieces,
         may_gather=may_gather,
         counts_tokens=skeleton.plan is not None,
     )
