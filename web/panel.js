@@ -13,7 +13,7 @@ const ACTIONS = [
   ["Restart", "restart", "Starts Shardweave afresh on the cards. The next job loads its models again.", ["stopped", "running"]],
 ];
 
-const KINDS = { diffusion: "model", text_encoder: "text encoder", vae: "VAE" };
+const KINDS = { diffusion: "model", text_encoder: "text encoder", vae: "VAE", upscale_model: "upscale model" };
 const WITHOUT_WORKERS = {
   stopped: "Shardweave holds nothing on the cards. It starts with the first job that needs it.",
   starting: "Shardweave is starting…",

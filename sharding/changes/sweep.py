@@ -24,7 +24,7 @@ from .serialize import VALUES, is_node_code, uncompiled
 
 _SWEPT = re.compile(
     r"(comfy|comfy_kitchen|einops|torch\.nn)(\..+)?|torch(\.(_tensor|functional|linalg|fft|special))?"
-    r"|sageattention|flash_attn|xformers\.ops"
+    r"|sageattention|flash_attn|xformers\.ops|spandrel.*"
 )
 FLAGS = "comfy.cli_args:args"
 _WITH_SETTINGS = re.compile(

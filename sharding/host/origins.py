@@ -21,7 +21,9 @@ _TABLES = (
     "model_options", "object_patches", "injections", "wrappers", "callbacks",
     "weight_wrapper_patches",
 )  # fmt: skip
-_SOCKETS = {"diffusion": "MODEL", "text_encoder": "CLIP", "vae": "VAE"}
+_SOCKETS = {
+    "diffusion": "MODEL", "text_encoder": "CLIP", "vae": "VAE", "upscale_model": "UPSCALE_MODEL",
+}  # fmt: skip
 _ATTACHMENT = "shardweave_made_by"
 
 

@@ -142,7 +142,7 @@ class WeightManager(Generic[Inputs, Outputs]):
         self.runtime.residents.unload_abandoned()
         files = [mapped.for_workers() for mapped in self.skeleton.files]
         component = self.component.for_workers(self.skeleton).with_files(files)
-        if cluster_address():
+        if cluster_address() and self.skeleton.mapped.path:
             for mapped in self.skeleton.files:
                 mapped.check_path()
                 agreement.check_copies(self._pool, mapped.path)

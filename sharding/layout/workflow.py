@@ -14,6 +14,7 @@ Graph = dict[str, Any]
 LAYOUT_NODE = "ShardweaveLayout"
 _LOADER_NODE = re.compile(r"Shardweave\w+Loader\w*")
 """The ids of the loaders whose layouts must agree."""
+_ON_WORKERS = re.compile(r"Shardweave(\w*Loader\w*|VAEDecode)")
 
 
 def known_inputs(graph: Graph, node: dict[str, Any]) -> dict[str, Any]:
@@ -31,6 +32,11 @@ def devices_in(graph: Graph) -> list[str]:
 def layouts_must_agree(graph: Graph) -> bool:
     """Whether the workflow has a loader whose model shares the workers with other models."""
     return any(_LOADER_NODE.fullmatch(node["class_type"]) for node in _connected(graph))
+
+
+def uses_workers(graph: Graph) -> bool:
+    """Whether the workflow has a node of ours that takes a layout."""
+    return any(_ON_WORKERS.fullmatch(node["class_type"]) for node in _connected(graph))
 
 
 def require_same_devices(named: Iterable[tuple[str, ...]]) -> None:

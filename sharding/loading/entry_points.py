@@ -24,7 +24,7 @@ from ..monkeypatch import comfyui, on_instance
 from ..scheduler.judge import Obstacle
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.tasks import RUNNING
-from . import comparison, strangers
+from . import comparison, strangers, upscaling
 from .loan import keep_loan, loan_of
 from .node_end import end_node
 
@@ -38,6 +38,7 @@ def install(runtime: Runtime) -> None:
     comfyui.wrap_prepare_sampling(functools.partial(_prepare_sampling, runtime))
     comfyui.wrap_text_encoding(functools.partial(_keep, runtime, "cond_stage_model"))
     comfyui.wrap_vae_coding(functools.partial(_keep, runtime, "first_stage_model"))
+    comfyui.wrap_tiled_scale(functools.partial(upscaling.tiled_scale, runtime))
     comfyui.wrap_load_models_gpu(_load_models)
     comfyui.wrap_patcher_load(_load_weights)
     comfyui.wrap_patcher_clone(_clone)

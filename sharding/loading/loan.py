@@ -140,7 +140,7 @@ class Loan:
         patcher.backup.loan = self
         if not follows_switch:
             patcher.backup.say = functools.partial(
-                _say, self._runtime, self._file, self._kind, None
+                say_left, self._runtime, self._file, self._kind, None
             )
         note_clones(patcher)
 
@@ -340,7 +340,7 @@ class Loan:
         return kinds, self.remote.weights.layout, self._runtime.code.fingerprint()
 
     def _say(self, error: Exception, patcher: Any) -> Notice:
-        return _say(self._runtime, self._file, self._kind, patcher, error)
+        return say_left(self._runtime, self._file, self._kind, patcher, error)
 
 
 def _loaded_state(patcher: Any) -> object:
@@ -353,7 +353,7 @@ def _may_recur(error: Exception) -> bool:
     return isinstance(error, CAUSES_TO_LEAVE) and not isinstance(error, WorkerLinkError)
 
 
-def _say(runtime: Runtime, file: str, kind: str, patcher: Any, error: Exception) -> Notice:
+def say_left(runtime: Runtime, file: str, kind: str, patcher: Any, error: Exception) -> Notice:
     reason = str(error)
     details = ""
     if isinstance(error, WorkerError):

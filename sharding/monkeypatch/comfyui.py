@@ -66,6 +66,11 @@ def wrap_vae_coding(around: Around) -> None:
         wrap_once(comfy.sd.VAE, method, around)
 
 
+def wrap_tiled_scale(around: Around) -> None:
+    """Stock's upscale node calls its model only through this, and has no hook."""
+    wrap_once(comfy.utils, "tiled_scale", around)
+
+
 def wrap_load_models_gpu(around: Around) -> None:
     """Every model is loaded through it, so a borrowed one is sent to the workers from here."""
     wrap_once(comfy.model_management, "load_models_gpu", around)

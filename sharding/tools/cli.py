@@ -34,6 +34,7 @@ _PARTS = (
     "overhead",
     "vae",
     "decode",
+    "upscale",
     "text",
     "patches",
     "exchange",

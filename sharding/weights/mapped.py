@@ -210,6 +210,20 @@ class MappedFile:
         return tensor
 
 
+class NoFile(MappedFile):
+    """Stands for the file of a model whose weights travel with its component."""
+
+    def __init__(self, name: str) -> None:
+        self.path = ""
+        self.name = name
+        self.file = ModelFile(name)
+        self._header = None
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        yield
+
+
 def _refuse_as_changed(path: str) -> NoReturn:
     refuse(path, "changed on disk after it was opened", "Run the workflow again.")
 

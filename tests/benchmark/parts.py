@@ -8,7 +8,7 @@ from pathlib import Path
 from shardweave.sharding.tools.bench.cases import BLOCKS, H3, WAN, WAN_CFG, WIDTH
 from shardweave.sharding.tools.harness.graph import Graph
 
-from . import calls, exchange, overhead, rivals, text, vae, weights
+from . import calls, exchange, overhead, rivals, text, upscale, vae, weights
 
 _PATCHED = replace(WAN, title="Wan with chunks, a kernel override and NAG", is_patched=True)
 _PATCHED_CFG = replace(_PATCHED, title="The same with CFG", cfg=WAN_CFG.cfg)
@@ -46,6 +46,8 @@ def run_late(bench, parts):
         vae.in_strips(bench)
     if "decode" in parts:
         vae.in_tiles(bench)
+    if "upscale" in parts:
+        upscale.run(bench)
     if "text" in parts:
         text.run(bench.rig, bench.models, bench.rounds, bench.figures)
     if "weights" in parts:

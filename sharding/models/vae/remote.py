@@ -21,6 +21,7 @@ from ...layout import Layout
 from ...layout.shares import divide
 from ...monkeypatch import StandIn, on_instance
 from ...planner.decision import BaseSchedule
+from .. import dealing
 from . import tiles
 from .messages import VAECall, VAEResult, Way
 from .own_tiles import has_own_tiles
@@ -169,8 +170,10 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
         work = VAEWorkload(way=Way.APART, piece_bytes=estimate)
         computed: dict[int, Tensor] = {}
         bar = comfy.utils.ProgressBar(len(inputs))
+        sizes = [tile.nbytes * growth for tile in inputs]
+        largest_first = sorted(range(len(sizes)), key=lambda index: -sizes[index])
         with self.running(work) as schedule:
-            for by_worker in tiles.assign([tile.nbytes * growth for tile in inputs], self.speeds):
+            for by_worker in dealing.assign(sizes, self.speeds, largest_first):
                 pieces = [[inputs[index] for index in own] for own in by_worker]
                 results = self.compute(schedule, method, Way.APART, pieces)
                 for own, outputs in zip(by_worker, results, strict=True):

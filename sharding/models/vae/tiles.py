@@ -6,9 +6,8 @@ The second is handed the computed ones, and blends them. So nothing of its tilin
 
 from __future__ import annotations
 
-import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,11 +16,9 @@ import torch
 from torch import Tensor
 
 from ...monkeypatch.comfyui import reporting_progress_to
+from ..dealing import META, noting
 
 _CPU = torch.device("cpu")
-_CALL_BYTES = 1 << 29
-"""A call's decoded tiles cross at once. Beyond one for each worker, they take at most this."""
-_CALL_TILES = 16
 
 
 def spread(
@@ -33,36 +30,12 @@ def spread(
     """`tiled` is stock's code, which calls that `method` of the network of the VAE it is given.
     `compute` is given all tiles, and about how many times larger a tile's result is."""
     tiles: list[Tensor] = []
-
-    def note_tile(tile: Tensor) -> Tensor:
-        tiles.append(tile)
-        return torch.empty([1] * tile.ndim, device="meta")
-
     with reporting_progress_to(None):
-        whole = tiled(_with_network(vae, method, note_tile, torch.device("meta")))
+        whole = tiled(_with_network(vae, method, noting(tiles), META))
     growth = max(whole.numel() / sum(tile.numel() for tile in tiles), 1)
     computed = deque(compute(tiles, growth))
     with reporting_progress_to(None):
         return tiled(_with_network(vae, method, lambda _: computed.popleft(), vae.output_device))
-
-
-def assign(sizes: Sequence[float], speeds: Sequence[float]) -> Iterator[list[list[int]]]:
-    """Yields each worker's tiles, call by call. The largest go first, each to the worker that would
-    finish it soonest, so that a call's tiles are alike and the small ones fill the gaps."""
-    workers = len(speeds)
-    waiting = deque(sorted(range(len(sizes)), key=lambda index: -sizes[index]))
-    while waiting:
-        largest = sizes[waiting[0]]
-        tiles_each = min(max(1, math.floor(_CALL_BYTES / workers / largest)), _CALL_TILES)
-        most_bytes = 1.001 * tiles_each * workers * largest
-        by_worker: list[list[int]] = [[] for _ in speeds]
-        loads = [0.0] * workers
-        while waiting and sum(loads) + sizes[waiting[0]] <= most_bytes:
-            index = waiting.popleft()
-            worker = min(range(workers), key=lambda w: (loads[w] + sizes[index]) / speeds[w])
-            by_worker[worker].append(index)
-            loads[worker] += sizes[index]
-        yield by_worker
 
 
 def _with_network(

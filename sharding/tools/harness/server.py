@@ -38,6 +38,7 @@ FOLDERS = (
     "controlnet",
     "embeddings",
     "latent_upscale_models",
+    "upscale_models",
 )
 """Those in a server's `models`."""
 

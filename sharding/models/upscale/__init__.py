@@ -1,0 +1,1 @@
+"""Upscale models, whose tiles are dealt out to the workers."""
