@@ -8,12 +8,9 @@ from typing import Any
 import nodes  # ComfyUI's
 from comfy_api.latest import io
 
-from ..sharding.errors import ShardweaveError
 from ..sharding.host import machine
 from .runtime import RUNTIME
 from .stock import inputs_of
-
-_SEEDS = 2**64
 
 
 class ShardweaveSampler(io.ComfyNode):  # type: ignore[misc]
@@ -38,15 +35,7 @@ class ShardweaveSampler(io.ComfyNode):  # type: ignore[misc]
     def execute(cls, **lists: list[Any]) -> io.NodeOutput:
         machine.check_versions()
         from ..sharding.loading import comparison, entry_points
-        from ..sharding.scheduler.sampler import sample
+        from ..sharding.scheduler.sampler import jobs_of, sample
 
-        if empty := [name for name, values in lists.items() if not values]:
-            raise ShardweaveError(f"There is nothing to sample: {empty[0]} is an empty list.")
-        jobs = []
-        for index in range(max(map(len, lists.values()))):
-            # A shorter list repeats its last entry, as everywhere in ComfyUI.
-            entry = {name: values[min(index, len(values) - 1)] for name, values in lists.items()}
-            seeds = range(entry["seed"], entry["seed"] + entry.pop("count"))
-            jobs += [{**entry, "seed": seed % _SEEDS} for seed in seeds]
         side_by_side = functools.partial(sample, scheduler=entry_points.scheduler_of(RUNTIME))
-        return io.NodeOutput(comparison.keeping_jobs(RUNTIME, jobs, side_by_side))
+        return io.NodeOutput(comparison.keeping_jobs(RUNTIME, jobs_of(lists), side_by_side))

@@ -48,7 +48,7 @@ def is_made_by_running_node(patcher: Any) -> bool:
 def running_node() -> str:
     context = get_executing_context()
     job = running_job()
-    return _title(job.graph, context.node_id) if context and job else ""
+    return title_of(job.graph, context.node_id) if context and job else ""
 
 
 def likely_nodes(kind_of_model: str, source: Any) -> str:
@@ -67,7 +67,7 @@ def likely_nodes(kind_of_model: str, source: Any) -> str:
 
     of_its_pack = [key for key, pack in packs.items() if pack and home.split(".")[0] == pack]
     given_one = [key for key in of_its_pack or packs if packs[key] and is_given_one(key)]
-    return " or ".join(_title(graph, key) for key in given_one or of_its_pack)
+    return " or ".join(title_of(graph, key) for key in given_one or of_its_pack)
 
 
 class Origins:
@@ -101,7 +101,7 @@ class Origins:
         return self._nodes.get(code) or next(in_its_file, unknown)
 
 
-def _title(graph: dict[str, Any], key: str) -> str:
+def title_of(graph: dict[str, Any], key: str) -> str:
     """Gives a node's title and id, as the user sees them."""
     if not (node := graph.get(key)):
         return ""

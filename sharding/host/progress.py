@@ -10,7 +10,7 @@ import comfy.utils
 from comfy_execution.utils import get_executing_context
 
 from ..protocol.messages import Steps
-from .queue import prompt_server
+from .queue import AHEAD_OF_TURN, prompt_server
 
 
 @contextmanager
@@ -32,6 +32,6 @@ def show_steps(steps: Steps) -> None:
 
 def _show(text: str) -> None:
     server = prompt_server()  # ours is an event of its own, since stock's text stays
-    if server and (context := get_executing_context()):
+    if server and not AHEAD_OF_TURN.get() and (context := get_executing_context()):
         data = {"prompt_id": context.prompt_id, "node": context.node_id, "text": text}
         server.send_sync("shardweave.progress", data, server.client_id)

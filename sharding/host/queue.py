@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import heapq
 import sys
 import time
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 _ENDINGS = {
@@ -17,6 +19,17 @@ class Queued(NamedTuple):
     id: str
     graph: dict[str, Any]
     """The nodes by their ids, in ComfyUI's API format."""
+
+
+class Waiting(NamedTuple):
+    id: str
+    graph: dict[str, Any]
+    """The queue's own, which must not be changed."""
+    outputs: list[str]
+
+
+AHEAD_OF_TURN = ContextVar[Queued | None]("shardweave_ahead_of_turn", default=None)
+"""While one of its nodes runs early, a waiting job counts as the running one."""
 
 
 class Outcome(NamedTuple):
@@ -33,12 +46,30 @@ def prompt_server() -> Any:
 
 
 def running_job() -> Queued | None:
+    if early := AHEAD_OF_TURN.get():
+        return early
     server = prompt_server()
     for _, prompt_id, graph, *_ in (
         server.prompt_queue.currently_running.copy().values() if server else ()
     ):
         return Queued(prompt_id, graph)
     return None
+
+
+def waiting_jobs(count: int) -> list[Waiting]:
+    """Gives the next so many, in their order."""
+    if not (server := prompt_server()):
+        return []
+    with server.prompt_queue.mutex:
+        items = heapq.nsmallest(count, server.prompt_queue.queue, key=lambda item: item[:2])
+    return [Waiting(item[1], item[2], item[4]) for item in items]
+
+
+def queued_ids() -> set[str]:
+    """Gives those of the running job and of all that wait."""
+    queue = prompt_server().prompt_queue
+    with queue.mutex:
+        return {item[1] for item in (*queue.currently_running.values(), *queue.queue)}
 
 
 def latest_job_id() -> str:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from .accounts import MemoryAccounts
 from .eviction import Residents
 from .job import LAYOUT_TITLE, Job, Notice
 from .progress import doing
-from .queue import latest_job_id, running_job
+from .queue import AHEAD_OF_TURN, Queued, latest_job_id, running_job
 from .status import CallStatus, RunStatus, SamplerStatus
 from .switch import Switch
 from .timeline import Card
@@ -35,6 +36,7 @@ class Runtime:
         self.accounts = MemoryAccounts(pool)
         self.residents = Residents(pool, self.accounts)
         self.last_job = Job(first_use=0)
+        self._early_job = Job()
         self.switch = Switch(pool, lambda notice: self.job.notify(notice))
         self.jobs_by_rank: dict[int, str] | None = None
         """While samplers run side by side, the job that each busy worker computes for."""
@@ -53,6 +55,8 @@ class Runtime:
     @property
     def job(self) -> Job:
         """The running job. Outside of one, a record that nobody reads."""
+        if AHEAD_OF_TURN.get():
+            return self._early_job
         if not (running := running_job()):
             return Job()
         if (comparison := self.last_job.comparison) and comparison.job.id == running.id:
@@ -60,6 +64,16 @@ class Runtime:
         if running.id != self.last_job.id:
             self.last_job = Job(*running)
         return self.last_job
+
+    @contextmanager
+    def working_for(self, waiting: Queued) -> Iterator[Job]:
+        """Inside, notices and figures go to a record of their own, and not to the running job."""
+        self._early_job = Job(*waiting, devices=self.job.devices)
+        token = AHEAD_OF_TURN.set(waiting)
+        try:
+            yield self._early_job
+        finally:
+            AHEAD_OF_TURN.reset(token)
 
     @property
     def compares_on_stock(self) -> bool:

@@ -21,6 +21,8 @@ from ..host.resident import resident_entries
 from ..host.runtime import Runtime
 from ..models.diffusion.forward import RemoteModel, SamplingRun
 from ..monkeypatch import comfyui, on_instance
+from ..planner.search import most_replicas
+from ..scheduler import hand_over
 from ..scheduler.judge import Obstacle
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.tasks import RUNNING
@@ -45,11 +47,17 @@ def install(runtime: Runtime) -> None:
     comfyui.wrap_patcher_save(_save)
     comfyui.wrap_node_exit(end_node)
     comfyui.limit_allocation_graphs()
+    hand_over.install(runtime, scheduler_of(runtime), _spare_places)
 
 
 @functools.cache
 def scheduler_of(runtime: Runtime) -> Scheduler:
     return Scheduler(runtime, _sampling)
+
+
+def _spare_places(patcher: Any) -> int:
+    loan = loan_of(patcher)
+    return most_replicas(loan.remote.weights.layout) - 1 if loan and not loan.is_switched_off else 0
 
 
 @contextmanager

@@ -115,6 +115,24 @@ def wrap_jobs(executor: type, around: Around) -> None:
     wrap_once(executor, "execute_async", around)
 
 
+def wrap_node_turns(execute: Around, call: Around) -> None:
+    """The first sees the cache, and the second a node's real inputs. A cache provider would not do
+    to hand over an early result: it is asked as the job starts, before those inputs exist."""
+    execution = importlib.import_module("execution")
+    wrap_once(execution, "execute", execute)
+    wrap_once(execution, "get_output_data", call)
+
+
+def wrap_cache_reset(around: Around) -> None:
+    """*Free model and node cache* tells no pack, and early results would keep the models alive."""
+    wrap_once(importlib.import_module("execution").PromptExecutor, "reset", around)
+
+
+def wrap_queue_changes(server: type, around: Around) -> None:
+    """The queue tells only the server when a job has been deleted, or has ended."""
+    wrap_once(server, "queue_updated", around)
+
+
 # Where a model is read and built. These stay in place too.
 
 

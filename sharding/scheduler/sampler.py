@@ -23,6 +23,28 @@ Job = dict[str, Any]
 """The arguments of stock KSampler."""
 
 
+_SEEDS = 2**64
+
+
+def entries_of(lists: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    """A shorter list repeats its last entry, as everywhere in ComfyUI."""
+    return [
+        {name: values[min(index, len(values) - 1)] for name, values in lists.items()}
+        for index in range(max(map(len, lists.values())))
+    ]
+
+
+def jobs_of(lists: dict[str, list[Any]]) -> list[Job]:
+    """`lists` are the parallel sampler's inputs."""
+    if empty := [name for name, values in lists.items() if not values]:
+        raise ShardweaveError(f"There is nothing to sample: {empty[0]} is an empty list.")
+    jobs = []
+    for entry in entries_of(lists):
+        seeds = range(entry["seed"], entry["seed"] + entry.pop("count"))
+        jobs += [{**entry, "seed": seed % _SEEDS} for seed in seeds]
+    return jobs
+
+
 def sample(jobs: Sequence[Job], scheduler: Scheduler) -> dict[str, Any]:
     """One latent that holds every job's batch, in order. All report to one progress bar."""
     shapes = {_size(job["latent_image"]["samples"]) for job in jobs}
@@ -41,16 +63,18 @@ def sample(jobs: Sequence[Job], scheduler: Scheduler) -> dict[str, Any]:
 
     running = running_job()
     works = [functools.partial(nodes.KSampler().sample, **job) for job in jobs]
-    tasks = []
-    for index, (job, work) in enumerate(zip(jobs, works, strict=True)):
-        tasks.append(Task(work, job["model"], running.id if running else "", running_node()))
-        tasks[-1].report = functools.partial(report, index)
+    tasks = scheduler.entries or [  # those have begun while an earlier job ran
+        Task(work, job["model"], running.id if running else "", running_node())
+        for job, work in zip(jobs, works, strict=True)
+    ]
+    for index, task in enumerate(tasks):
+        task.report_to(functools.partial(report, index))
     latents = []
     with scheduler.running_beside(tasks):
         for task, work in zip(tasks, works, strict=True):
             with reporting_progress_to(task.report):
                 latents.append((task.result if scheduler.take(task) else work())[0])
-    return _join(latents)
+    return join(latents)
 
 
 def _size(samples: Any) -> str:
@@ -76,7 +100,7 @@ def _masks(latent: dict[str, Any]) -> list[Tensor]:
     return [comfy.utils.reshape_mask(mask, track.shape)[:, :1] for mask, track in pairs]
 
 
-def _join(latents: list[dict[str, Any]]) -> dict[str, Any]:
+def join(latents: list[dict[str, Any]]) -> dict[str, Any]:
     if len(latents) == 1:
         return latents[0]
     batches = [_tracks(latent["samples"]) for latent in latents]

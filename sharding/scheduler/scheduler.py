@@ -33,7 +33,8 @@ class Scheduler:
         """Lists and queued jobs, which are asked only while `is_on`."""
         self._runtime = runtime
         self._borrow = borrow
-        self._entries: list[Task] = []
+        self.entries: list[Task] = []
+        """The running node's own samplers."""
         self._has_company = False
         self._at_rest: dict[int, Any] = {}
         """Copies of the guiders that are sampling, from before they began, by their `id`."""
@@ -45,19 +46,22 @@ class Scheduler:
     @contextlib.contextmanager
     def running_beside(self, tasks: list[Task]) -> Iterator[None]:
         """For a node that is there to run its samplers side by side, whatever the setting."""
-        self._entries = tasks
+        self.entries = tasks
         try:
             yield
         finally:
-            self._entries = []
+            self.entries = []
             for task in tasks:
                 task.drop()
+
+    def at_rest(self, guider: Any) -> Any:
+        return self._at_rest.get(id(guider), guider)
 
     @contextlib.contextmanager
     def guiding(self, guider: Any, sampler: Any) -> Iterator[Any]:
         """Encloses `CFGGuider.sample`, and yields the guider that is to sample."""
         if task := RUNNING.get():
-            yield task.own_guider(self._at_rest.get(id(guider), guider), sampler)
+            yield task.own_guider(self.at_rest(guider), sampler)
             return
         self._at_rest[id(guider)] = copy.copy(guider)
         try:
@@ -117,7 +121,7 @@ class Scheduler:
 
     @contextlib.contextmanager
     def _company(self, run: SamplingRun, own: Task | None) -> Iterator[Company]:
-        sources: list[Source] = [self._own_entries] if self._entries else []
+        sources: list[Source] = [self._own_entries] if self.entries else []
         if self.sources and run.job is self._runtime.last_job and self.is_on:  # not in a comparison
             sources += self.sources
         run.company = company = Company(run, sources, own)
@@ -138,6 +142,6 @@ class Scheduler:
         close(is_urgent=False)
 
     def _own_entries(self, patcher: Any) -> Iterator[Task]:
-        for task in self._entries:
+        for task in self.entries:
             if task.model.model is patcher.model and not (task.is_finished or task.is_dropped):
                 yield task

@@ -1,0 +1,465 @@
+"""Which nodes of waiting jobs run early, and that a wrong guess costs only time.
+
+`test_random_queues.py` covers what people queue, on a real server. These jobs run in the tests'
+process, so that a test can act between two of them, and see what is kept.
+"""
+
+import asyncio
+import gc
+import importlib
+import json
+import threading
+import uuid
+import weakref
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy
+import pytest
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from shardweave.sharding.tools.harness.server import relative_error
+from support import mixes, vaes
+from support.comfy import BOUND
+from support.forks import CAN_FORK
+from support.mixes import Recipe
+from support.queues import Way
+
+pytestmark = [pytest.mark.serverless, pytest.mark.skipif(not CAN_FORK, reason="It needs fork.")]
+
+OURS = Way(shard=1)
+UNET = Recipe(mixes.UNET, size=(64, 64))
+
+
+@dataclass
+class Turn:
+    latents: list
+    taken: int
+    """The samplers that had begun before their turn, and were not started anew."""
+    notices: list
+    error: str
+
+
+class Queue:
+    """Does what ComfyUI's `prompt_worker` does."""
+
+    def __init__(self, comfy, monkeypatch):
+        self.comfy = comfy
+        self.queue = comfy._server.prompt_queue
+        self.runtime = importlib.import_module("shardweave.nodes.runtime").RUNTIME
+        self.cache = "CLASSIC"
+        self.ids = []
+        self.executor = None
+        self._way = OURS
+        self._taken = []
+        self._monkeypatch = monkeypatch
+        scheduler = scheduler_file("scheduler").Scheduler
+        take = scheduler.take
+
+        def note_take(*args):
+            self._taken.append(take(*args))
+            return self._taken[-1]
+
+        monkeypatch.setattr(scheduler, "take", note_take)
+
+    def add_node(self, function, *inputs, gives="*", **attributes):
+        """Makes it another pack's node, with the function's name."""
+        import nodes
+
+        types = {"required": dict.fromkeys(inputs, ("*", {}))}
+        members = {"FUNCTION": "run", "run": staticmethod(function), "RETURN_TYPES": (gives,)}
+        members |= {"INPUT_TYPES": staticmethod(lambda: types), **attributes}
+        kind = type(function.__name__, (), members)
+        self._monkeypatch.setitem(nodes.NODE_CLASS_MAPPINGS, kind.__name__, kind)
+
+    def play(self, jobs, way=OURS, after=None):
+        """Each job is a recipe, or one with a function that edits its graph. `after` is called with
+        each job's number, once that has ended."""
+        import execution
+
+        self.comfy.request("/shardweave/settings", way.settings)
+        sizes = {"lru": 100, "ram": 0, "ram_inactive": 0}
+        server = self.comfy._server
+        self.executor = execution.PromptExecutor(server, execution.CacheType[self.cache], sizes)
+        self.ids = []
+        self._way = way
+        for job in jobs:
+            self.add(job)
+        turns = []
+        while self.queue.queue:
+            turns.append(self._run_next())
+            if after:
+                after(len(turns) - 1)
+        return turns
+
+    def add(self, job):
+        import execution
+
+        recipe, edit = (job, None) if isinstance(job, Recipe) else job
+        number = len(self.ids)
+        graph = mixes.workflow(recipe, number, self.comfy.library, self._way)
+        if edit:
+            edit(graph)
+        self.comfy._server.trigger_on_prompt({"prompt": graph.nodes})
+        self.ids.append(uuid.uuid4().hex)
+        checking = execution.validate_prompt(self.ids[-1], graph.nodes, None)
+        _, error, outputs, node_errors = asyncio.run(checking)
+        assert not error and not node_errors, (error, node_errors)
+        self.queue.put((number, self.ids[-1], graph.nodes, {}, sorted(outputs), {}))
+
+    def compare(self, jobs, way=OURS, after=None, before=lambda: None):
+        before()
+        stocks = self.play(jobs, replace(way, on_stock=True), after)
+        before()
+        turns = self.play(jobs, way, after)
+        for turn, stock in zip(turns, stocks, strict=True):
+            assert turn.error == stock.error
+            assert stock.latents or stock.error
+            assert not any(notice["left_to_stock"] for notice in turn.notices)
+            for latent, expected in zip(turn.latents, stock.latents, strict=True):
+                assert relative_error(latent, expected) <= BOUND
+        return turns
+
+    def _run_next(self):
+        (_, job_id, graph, extra, outputs, _), ticket = self.queue.get()
+        self._taken = []
+        self.executor.execute(graph, job_id, extra, outputs)
+        status = self.runtime.status()["last_job"]
+        status = status if status["id"] == job_id else {}
+        self.queue.task_done(ticket, {}, None)
+        saved = self.executor.history_result["outputs"].values()
+        folder = self.comfy.base / "output" / mixes.FOLDER
+        files = [folder / file["filename"] for each in saved for file in each.get("latents", ())]
+        return Turn(
+            [load_file(file)["latent_tensor"] for file in files],
+            sum(self._taken),
+            status.get("notices", []),
+            self.executor.status_messages[-1][1].get("exception_type", ""),
+        )
+
+
+@pytest.fixture
+def queue(comfy, monkeypatch):
+    made = Queue(comfy, monkeypatch)
+    yield made
+    made.queue.wipe_queue()
+    if made.executor:
+        made.executor.reset()
+    comfy.request("/shardweave/settings", Way(on_stock=True).settings | {"side_by_side": True})
+    comfy.request("/shardweave/settings", {"devices": "auto"})
+
+
+def inputs_of(graph, kind):
+    return next(node["inputs"] for node in graph.nodes.values() if node["class_type"] == kind)
+
+
+def through(kind, name, node="KSampler", **more):
+    """An edit that passes one of a node's inputs through another node."""
+
+    def edit(graph):
+        inputs = inputs_of(graph, node)
+        inputs[name] = graph.add(kind, value=inputs[name], **more)
+
+    return edit
+
+
+def early(turns):
+    return [number for number, turn in enumerate(turns) if turn.taken]
+
+
+def causes(turn):
+    return [notice["cause"].partition(" (node")[0] for notice in turn.notices]
+
+
+def scheduler_file(name):
+    return importlib.import_module(f"shardweave.sharding.scheduler.{name}")
+
+
+@pytest.fixture
+def encoded(queue, monkeypatch):
+    """The running job's number each time that a prompt with words is encoded."""
+    import comfy.sd
+
+    numbers = []
+    stock = comfy.sd.CLIP.tokenize
+
+    def tokenize(clip, text, *args, **kwargs):
+        [(_, job_id, *_)] = queue.queue.currently_running.values()
+        numbers.extend([queue.ids.index(job_id)] if text else [])
+        return stock(clip, text, *args, **kwargs)
+
+    monkeypatch.setattr(comfy.sd.CLIP, "tokenize", tokenize)
+    return numbers
+
+
+@pytest.mark.parametrize("way", [OURS, Way()], ids=["loaders", "switch"])
+def test_another_prompt_is_encoded_once_early_and_not_booked_to_the_running_job(
+    queue, encoded, way
+):
+    first = Recipe(node="SamplerCustomAdvanced")
+    jobs = [first, replace(first, seed=1, words=9, lora=0.5, shift=3.0)]
+    assert early(queue.compare(jobs, way, before=encoded.clear)) == [1]
+    assert encoded == [0, 0]
+
+    made = []
+    queue.play(jobs, way, after=lambda _: made.append(queue.runtime.last_job.repeats.made))
+    assert made[0] == 3  # its own two prompts and its sampler
+
+
+@pytest.mark.parametrize("node", mixes.NODES[::3])
+def test_a_job_that_is_queued_in_mid_run_joins_in(queue, node, monkeypatch):
+    import comfy.samplers
+
+    first = Recipe(node=node, steps=6)
+    later = [replace(first, seed=1), replace(first, seed=2, lora=0.5)]
+    stocks = queue.play([first, *later], replace(OURS, on_stock=True))
+    for job, stock in zip(later, stocks[1:], strict=True):
+        late = [job]
+        function = comfy.samplers.KSamplerX0Inpaint.__call__
+
+        def queue_it(*args, late=late, function=function, **kwargs):
+            if late:
+                thread = threading.Thread(target=queue.add, args=[late.pop()])
+                thread.start()
+                thread.join()
+            return function(*args, **kwargs)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(comfy.samplers.KSamplerX0Inpaint, "__call__", queue_it)
+            _, turn = queue.play([first])
+        assert turn.taken
+        assert relative_error(turn.latents[0], stock.latents[0]) <= BOUND
+
+
+def test_an_input_picture_is_encoded_early_and_read_again_in_its_turn(queue):
+    def paint(name, seed):
+        pixels = numpy.random.default_rng(seed).integers(0, 255, (64, 64, 3), numpy.uint8)
+        Image.fromarray(pixels).save(queue.comfy.base / "input" / name)
+
+    def from_picture(name):
+        def edit(graph):
+            vae = graph.add("VAELoader", vae_name=vaes.write(queue.comfy.library, "sd"))
+            image = graph.add("LoadImage", image=name)
+            size = graph.add("GetImageSize", image=image)
+            settings = {"upscale_method": "bilinear", "crop": "disabled", "height": 64}
+            image = graph.add("ImageScale", image=image, width=size, **settings)
+            latent = graph.add("VAEEncode", pixels=image, vae=vae)
+            inputs_of(graph, "KSampler").update(latent_image=latent, denoise=0.5)
+
+        return UNET, edit
+
+    def paint_all():
+        paint("a.png", 1)
+        paint("b.png", 2)
+
+    jobs = [from_picture("a.png"), from_picture("b.png")]
+    assert early(queue.compare(jobs, before=paint_all)) == [1]
+    assert not early(queue.compare(jobs, before=paint_all, after=lambda _: paint("b.png", 3)))
+
+
+def test_a_lora_that_is_written_over_meanwhile_is_read_again(queue):
+    library = queue.comfy.library
+    path = library.folder / "loras" / "training.safetensors"
+
+    def write(seed):
+        save_file(
+            load_file(path.with_name(library.lora(mixes.WAN, seed))), path.with_suffix(".new")
+        )
+        path.with_suffix(".new").replace(path)
+
+    def use_it(graph):
+        inputs_of(graph, "LoraLoaderModelOnly")["lora_name"] = path.name
+
+    jobs = [Recipe(), (Recipe(lora=1.0), use_it)]
+    assert not early(queue.compare(jobs, before=lambda: write(0), after=lambda _: write(1)))
+    path.unlink()
+
+
+@pytest.mark.parametrize("target", ["latent", "prompt", "model", "encoder"])
+def test_a_change_in_place_just_before_the_turn_is_not_lost(queue, target):
+    def Meddle(value):
+        if target == "latent":
+            value["samples"].add_(1)
+        elif target == "prompt":
+            value[0][0].mul_(-3)
+        elif target == "model":
+            value.set_model_sampler_post_cfg_function(lambda args: args["denoised"] * 0.5)
+        else:
+            value.cond_stage_model.clip_l.transformer.text_model.final_layer_norm.eps = 50.0
+        return ()
+
+    def meddle(graph):  # ComfyUI runs an output node as soon as it can
+        name = {"latent": "latent_image", "prompt": "positive", "model": "model"}.get(target)
+        value = inputs_of(graph, "KSampler" if name else "CLIPTextEncode")[name or "clip"]
+        graph.add("Meddle", value=value)
+
+    queue.add_node(Meddle, "value", OUTPUT_NODE=True, RETURN_TYPES=())
+    jobs = [UNET, (replace(UNET, seed=1, words=9), meddle)]
+    assert not early(queue.compare(jobs))
+
+
+def test_only_the_branch_that_a_switch_chooses_runs_early(queue, encoded):
+    def switched(graph):
+        sampler = inputs_of(graph, "KSampler")
+        unused = graph.add("CLIPTextEncode", **inputs_of(graph, "CLIPTextEncode") | {"text": "no"})
+        other = graph.add("KSampler", **sampler | {"positive": unused})
+        choice = graph.add("PrimitiveBoolean", value=True)
+        for inputs, name, off in (
+            (sampler, "positive", unused),
+            (inputs_of(graph, "SaveLatent"), "samples", other),
+        ):
+            inputs[name] = graph.add(
+                "ComfySwitchNode", switch=choice, on_true=inputs[name], on_false=off
+            )
+
+    jobs = [(Recipe(), switched), (Recipe(seed=1, words=9), switched)]
+    assert early(queue.compare(jobs, before=encoded.clear)) == [1]
+    assert encoded == [0, 0]
+
+
+@pytest.mark.parametrize("case", ["lent", "other inputs", "always runs"])
+def test_another_packs_node_lends_its_result_and_never_runs_early(queue, case):
+    calls = Counter()
+
+    def note(what):
+        [(_, job_id, *_)] = queue.queue.currently_running.values()
+        calls[what, queue.ids.index(job_id)] += 1
+
+    def Stranger(value, number):
+        note("run")
+        return (value,)
+
+    def is_changed(**_):
+        note("asked")
+        return float("nan") if case == "always runs" else 1
+
+    queue.add_node(Stranger, "value", "number", IS_CHANGED=staticmethod(is_changed))
+    numbers = (0, int(case == "other inputs"))
+    jobs = [
+        (Recipe(seed=seed), through("Stranger", "positive", number=number))
+        for seed, number in enumerate(numbers)
+    ]
+    turns = queue.compare(jobs, before=calls.clear)
+    assert (calls["run", 0], calls["asked", 0]) == (1, 1)
+    assert early(turns) == ([1] if case == "lent" else [])
+    assert [causes(turn) for turn in turns] == [[] if case == "lent" else ["Stranger"], []]
+
+
+def test_a_sampler_whose_function_a_pack_has_replaced_keeps_its_turn(queue, monkeypatch):
+    import nodes
+
+    stock = nodes.KSampler.sample
+    monkeypatch.setattr(nodes.KSampler, "sample", lambda *a, **k: stock(*a, **k))
+    turns = queue.compare([Recipe(), Recipe(seed=1)])
+    assert not early(turns)
+    assert causes(turns[0]) == ["KSampler"]
+
+
+def test_stocks_nodes_are_judged_by_their_schemas(comfy):
+    import nodes
+
+    may = """CLIPTextEncode TextEncodeQwenImageEditPlus CLIPSetLastLayer LoraLoader FluxGuidance
+    ModelSamplingFlux CFGNorm BasicGuider BasicScheduler Flux2Scheduler RandomNoise LoadImage
+    GetImageSize VAEEncode WanImageToVideo ReferenceLatent LatentUpscaleBy ComfySwitchNode
+    PrimitiveInt ComfyMathExpression CLIPVisionEncode ResizeImageMaskNode CreateList"""
+    may_not = """SaveImage PreviewAny UNETLoader CheckpointLoaderSimple VAELoader ControlNetLoader
+    TextGenerate TrainLoraNode ModelMergeSimple TorchCompileModel SelectModelDevice SAM3_Detect
+    GLSLShader ImageUpscaleWithModel KSampler SamplerCustomAdvanced ShardweaveLoader RandomValue"""
+    judge = scheduler_file("node_rules").may_run_early
+    names = f"{may} {may_not}".split()
+    assert [name for name in names if judge(nodes.NODE_CLASS_MAPPINGS[name])] == may.split()
+
+
+def test_a_node_that_draws_random_numbers_keeps_its_turn(queue):
+    def noisy(graph):
+        vae = graph.add("VAELoader", vae_name=vaes.write(queue.comfy.library, "sd"))
+        sampler = inputs_of(graph, "KSampler")
+        image = graph.add("EmptyImage", width=64, height=64, batch_size=1, color=0)
+        image = graph.add("ImageAddNoise", image=image, seed=sampler["seed"], strength=0.5)
+        sampler["latent_image"] = graph.add("VAEEncode", pixels=image, vae=vae)
+
+    turns = queue.compare([(replace(UNET, seed=seed), noisy) for seed in range(2)])
+    assert not early(turns)
+    assert "ImageAddNoise" in causes(turns[0])
+
+
+def test_a_lora_that_comfyui_has_kept_from_an_older_job_is_used(queue):
+    def after(number):
+        if not number:
+            queue.add(Recipe(seed=1, lora=1.0))
+            queue.add(Recipe(seed=2, lora=0.5))
+
+    queue.cache = "LRU"
+    assert early(queue.compare([Recipe(lora=0.5)], after=after)) == [2]
+
+
+def test_without_a_cache_only_lists_run_side_by_side_and_waiting_jobs_are_told(queue):
+    queue.cache = "NONE"
+    turns = queue.compare([Recipe(), Recipe(seed=1), Recipe(seed=2, entries=2)])
+    assert early(turns) == [2]
+    assert [causes(turn) for turn in turns] == [["--cache-none"], ["--cache-none"], []]
+
+
+def test_our_sampler_runs_early_too(queue):
+    def ours(graph):
+        node = next(node for node in graph.nodes.values() if node["class_type"] == "KSampler")
+        node["class_type"] = "ShardweaveSampler"
+        node["inputs"]["count"] = 1
+
+    jobs = [(Recipe(seed=steps, steps=steps, chain=True), ours) for steps in (30, 1)]
+    first, second = queue.compare(jobs)
+    assert (first.taken, second.taken) == (0, 2)
+
+
+@pytest.mark.parametrize("act", ["delete", "clear", "free", "setting", "other model"])
+def test_early_work_does_not_outlive_its_use(queue, act):
+    """The second job is still paused when the first ends. Only it holds its LoRA's `MODEL`."""
+    left = []
+
+    def paused():
+        gc.collect()
+        kind = scheduler_file("tasks").Task
+        return [each for each in gc.get_objects() if type(each) is kind and each.pending]
+
+    def Look():
+        gc.collect()
+        left.append((thread.is_alive(), model()))
+        return ()
+
+    def after(number):
+        nonlocal model, thread
+        if number:
+            return
+        [task] = paused()
+        model = weakref.ref(task.model)
+        thread = task._coroutine._thread
+        del task
+        if act == "delete":
+            queue.queue.delete_queue_item(lambda item: item[1] == queue.ids[1])
+        elif act == "clear":
+            queue.queue.wipe_queue()
+        elif act == "free":
+            queue.executor.reset()
+        elif act == "setting":
+            queue.comfy.request("/shardweave/settings", {"side_by_side": False})
+        if act in ("setting", "other model"):
+            graph = {"1": {"class_type": "Look", "inputs": {}}}
+            if act == "setting":
+                graph = json.loads(json.dumps(queue.queue.queue[0][2])) | {"0": graph["1"]}
+            queue.queue.put((-1, "in front", graph, {}, [min(graph)], {}))
+        else:
+            Look()
+
+    model = thread = None
+    queue.add_node(Look, OUTPUT_NODE=True, RETURN_TYPES=())
+    assert not early(queue.play([Recipe(steps=2), Recipe(steps=30, lora=0.5)], after=after))
+    assert left == [(False, None)]
+
+
+@pytest.mark.parametrize(("bound", "value"), [("MOST_JOBS", 1), ("MOST_BYTES", 1)])
+def test_early_results_are_bounded(queue, monkeypatch, bound, value):
+    jobs = [Recipe(steps=40), *(Recipe(seed=seed, steps=1) for seed in (1, 2))]
+    assert early(queue.play(jobs)) == [1, 2]
+    monkeypatch.setattr(scheduler_file("lookahead"), bound, value)
+    assert early(queue.play(jobs)) == [1]
