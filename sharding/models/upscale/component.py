@@ -35,7 +35,6 @@ from ..vae.schedule import choose_for_vae
 Upscale = Callable[[Tensor], Tensor]
 Tiles = list[Serialized[list[tuple[Tensor, tuple[int, ...]]]]]
 """Each worker's tiles, with their strides."""
-Upscaled = list[Serialized[Tensor]]
 
 OUT_OF_MEMORY = "A GPU ran out of memory."
 _LEFT_OUT = "left out"
@@ -43,7 +42,25 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class UpscaleModel(Component[Tiles, Upscaled]):
+class Upscaled:
+    """One tile, as its bare bytes. It has tens of megabytes, and a pickle would copy them twice."""
+
+    raw: Serialized[bytes]
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tile: Tensor) -> Upscaled:
+        raw = as_bytes(tile).cpu().numpy().tobytes()
+        return cls(Serialized(raw), tile.dtype, tuple(tile.shape))
+
+    def view(self) -> Tensor:
+        """Stock's blending only reads it."""
+        return torch.frombuffer(self.raw.data, dtype=self.dtype).view(self.shape)
+
+
+@dataclass(frozen=True)
+class UpscaleModel(Component[Tiles, list[Upscaled]]):
     kind = "upscale_model"
     precedence = Precedence.VAE
 
@@ -108,11 +125,11 @@ class _Writer(serialize.Writer):
         return super().reducer_override(obj)
 
 
-class _Upscaler(Runner[Tiles, Upscaled]):
+class _Upscaler(Runner[Tiles, list[Upscaled]]):
     def __init__(self, model: ShardedModel) -> None:
         self._model = model
 
-    def run(self, inputs: Tiles, assignment: Assignment) -> Upscaled:
+    def run(self, inputs: Tiles, assignment: Assignment) -> list[Upscaled]:
         """No worker waits for another, so an error need not restart them."""
         model = self._model
         upscaled = []
@@ -124,7 +141,7 @@ class _Upscaler(Runner[Tiles, Upscaled]):
                     output = model.skeleton.model.upscale(given)
                     if not torch.equal(as_bytes(given).cpu(), as_bytes(tile)):  # as RCAN does
                         rejections.note("It writes to its tile, which the next one overlaps.")
-                    upscaled.append(serialize.dumps(output, serialize.NO_DEVICE))
+                    upscaled.append(Upscaled.of(output))
             except Exception as error:
                 is_oom = comfy.model_management.is_oom(error)
                 rejections.note(OUT_OF_MEMORY if is_oom else f"It fails with {error!r:.200}.")

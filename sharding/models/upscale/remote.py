@@ -13,7 +13,6 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
-from ...changes import serialize
 from ...host.job import Notice
 from ...host.resident import Resident
 from ...host.run import Run
@@ -21,12 +20,11 @@ from ...host.runtime import Runtime
 from ...host.weight_manager import WeightManager
 from ...layout import Layout
 from ...monkeypatch.comfyui import never_evicting
-from ...protocol.messages import Serialized
 from ...weights.merge import WeightPatches
 from .. import dealing
 from ..vae.messages import Way
 from ..vae.schedule import VAEWorkload
-from .component import Upscale, UpscaleModel, pack_tiles
+from .component import Upscale, Upscaled, UpscaleModel, pack_tiles
 
 _CROSSING_SPEED = 4e8
 """The bytes a second at which upscaled tiles, or a model, pass from one process to another."""
@@ -81,15 +79,15 @@ class RemoteUpscaler:
         work = VAEWorkload(way=Way.APART, piece_bytes=activations)
         run = Run(weights)
 
-        def call(by_worker: list[list[int]]) -> list[Serialized[Tensor]]:
+        def call(by_worker: list[list[int]]) -> list[Upscaled]:
             inputs = [pack_tiles([tiles[index] for index in own]) for own in by_worker]
             results = run.call(schedule, inputs, stage="upscaling")
-            upscaled: dict[int, Serialized[Tensor]] = {}
+            upscaled: dict[int, Upscaled] = {}
             for own, result in zip(by_worker, results, strict=True):
                 upscaled.update(zip(own, result.outputs, strict=True))
             return [upscaled[index] for index in sorted(upscaled, reverse=True)]
 
-        def begin_next() -> Future[list[Serialized[Tensor]]] | None:
+        def begin_next() -> Future[list[Upscaled]] | None:
             by_worker = next(calls, None)
             context = contextvars.copy_context()
             return thread.submit(context.run, call, by_worker) if by_worker else None
@@ -108,7 +106,7 @@ class RemoteUpscaler:
                 upscaled = ahead.result()
                 ahead = begin_next()
                 while upscaled:
-                    yield serialize.loads(upscaled.pop(), serialize.NO_DEVICE)
+                    yield upscaled.pop().view()
         finally:
             if ahead:
                 _cancel(ahead)
@@ -130,7 +128,7 @@ class RemoteUpscaler:
         return resident.weights
 
 
-def _cancel(call: Future[list[Serialized[Tensor]]]) -> None:
+def _cancel(call: Future[list[Upscaled]]) -> None:
     """Stock's progress bar has taken the cancel, and the workers have yet to hear of it."""
     if not call.done():
         comfy.model_management.interrupt_current_processing(True)
