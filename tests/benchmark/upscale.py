@@ -39,5 +39,6 @@ def run(bench: Bench) -> None:
     try:
         server.request("/shardweave/restart", {})  # so short a job starts no workers
         bench.time([(Frames(), layout)])
+        assert "upscaling" in server.status()["last_job"]["stages"], "It has run on stock."
     finally:
         server.request("/shardweave/settings", {"all_workflows": False, "devices": "auto"})
