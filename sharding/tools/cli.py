@@ -40,6 +40,7 @@ _PARTS = (
     "exchange",
     "calls",
     "one_of_n",
+    "day",
 )
 _LINKING = {
     "install": (install, "link this package into a ComfyUI's custom_nodes"),

@@ -8,7 +8,7 @@ from pathlib import Path
 from shardweave.sharding.tools.bench.cases import BLOCKS, H3, WAN, WAN_CFG, WIDTH
 from shardweave.sharding.tools.harness.graph import Graph
 
-from . import calls, exchange, overhead, rivals, text, upscale, vae, weights
+from . import calls, day, exchange, overhead, rivals, text, upscale, vae, weights
 
 _PATCHED = replace(WAN, title="Wan with chunks, a kernel override and NAG", is_patched=True)
 _PATCHED_CFG = replace(_PATCHED, title="The same with CFG", cfg=WAN_CFG.cfg)
@@ -53,6 +53,8 @@ def run_late(bench, parts):
     if "weights" in parts:
         server = bench.ours if bench.on_cpu else bench.start("cpu", "CPU workers")
         weights.run(server, bench.models, bench.figures)
+    if "day" in parts:
+        day.run(bench)
 
 
 def run_last(bench, parts):

@@ -6,7 +6,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -49,11 +49,14 @@ class Bench:
         return self.start("cpu" if self.on_cpu else "", "the workers")
 
     @cached_property
+    def pair(self) -> Rig:
+        """Our server and stock's, for a part that needs no ceiling."""
+        return Rig(self.ours, self.start(self.devices[0], "the stock loader"), (), self.devices)
+
+    @cached_property
     def rig(self) -> Rig:
-        ours = self.ours
-        stock = self.start(self.devices[0], "the stock loader")
-        others = [self.start(device, "the ceiling") for device in self.devices[1:]]
-        return Rig(ours, stock, others, self.devices)
+        pair = self.pair
+        return replace(pair, others=[self.start(each, "the ceiling") for each in self.devices[1:]])
 
     def start(self, device: str, purpose: str) -> Server:
         return self.stack.enter_context(self.server(device, purpose))

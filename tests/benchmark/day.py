@@ -1,0 +1,58 @@
+"""The benchmark's part on a working day: what an artist waits for besides sampling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import median
+
+from shardweave.sharding.tools.bench import memory
+from shardweave.sharding.tools.bench.shared_setup import Bench
+from shardweave.sharding.tools.bench.speed import Case, Rig, Settings
+from shardweave.sharding.tools.harness.server import JobFailed
+
+_BLOCKS = 22
+"""They make a file of 1 GB."""
+
+
+def run(bench: Bench) -> None:
+    """Each row is a function, which gets the job with that file."""
+    case = replace(memory.SMALL, checkpoint=memory.write_large(bench.models, _BLOCKS).name)
+    caption = f"A working day, with a Wan of 1 GB. Medians of {bench.rounds} rounds."
+    bench.figures.table(caption, "Figure", "Stock", "Shardweave", "Target")
+    after_a_mistake(bench, case)
+
+
+def over_usual(
+    bench: Bench, case: Case, layout: Settings | None, upset: Callable[[], object]
+) -> float:
+    """How many times longer the job takes after `upset` than just before it."""
+    rig = bench.pair
+    rig.run(case, layout)
+    ratios = []
+    for _ in range(bench.rounds):
+        usual = rig.run(case, layout).seconds
+        upset()
+        ratios.append(rig.run(case, layout).seconds / usual)
+    return median(ratios)
+
+
+def after_a_mistake(bench: Bench, case: Case) -> None:
+    wrong = replace(case, prompt=(*case.prompt[:-1], 768))
+    rig = bench.pair
+    ratios = [
+        over_usual(bench, case, layout, lambda layout=layout: _fail(rig, wrong, layout))
+        for layout in (None, rig.layout(ulysses=len(bench.devices)))
+    ]
+    cells = (f"{ratio:.2f}" for ratio in ratios)
+    bench.figures.row("The job after a mistake, over a usual one", *cells, "1.1")
+
+
+def _fail(rig: Rig, wrong: Case, layout: Settings | None) -> None:
+    try:
+        rig.run(wrong, layout)
+    except JobFailed as error:
+        if "mat1 and mat2" in str(error):
+            return
+        raise
+    raise AssertionError("A prompt of the wrong width has given a result.")
