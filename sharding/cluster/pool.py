@@ -106,6 +106,8 @@ class Pool:
         self._change: Future[Any] | None = None
         """The latest work in the background. A job waits for it before it uses the workers."""
         self._starting: Future[None] | None = None
+        self._changing = threading.RLock()
+        """Is held while work in the background is begun, and never while it is waited for."""
         self.fallbacks = defaultdict[tuple[str, ...], Fallback](Fallback)
         """For each set of devices, what its workers use in place of a back end that failed."""
 
@@ -176,40 +178,36 @@ class Pool:
 
         `interrupt` may raise. The workers then go on starting, for the next job.
         """
-        self._await_change(interrupt)
-        with self.lock:
-            if devices == self.devices and self._transport and self._transport.workers_are_alive():
-                return
-        self.latest_devices = devices
-        starting = self._in_background(lambda: self._start(devices, launch))
-        self._starting = starting
-        self._await_change(interrupt)
-        starting.result()
+        if (self._change and not self._change.done()) or not self._has_workers_on(devices):
+            starting = self._begin_start(devices, launch)
+            self._await_change(interrupt)
+            starting.result()
+
+    def start_soon(self, devices: tuple[str, ...], launch: Launch) -> None:
+        """Begins to start workers, unless some run or are starting. Any thread may call it, and
+        it does not wait. If the start fails, the job that needs the workers meets the error."""
+        with self._changing:
+            if self.state == "stopped":
+                self._begin_start(devices, launch)
 
     def cluster_gpus(self, interrupt: Callable[[], object] = never) -> int:
         def count() -> int:
             with self.lock, self._closing_on_error():
                 return self._connected().gpu_count()
 
-        self._await_change(interrupt)
         counting = self._in_background(count)
         self._await_change(interrupt)
         return counting.result()
 
     def free(self) -> None:
         """Begins to end the workers and Ray, even while they start. Call it between jobs."""
-        earlier = self._change
-        self._in_background(lambda: self._close_after(earlier))
+        self._in_background(never, closes_first=True)
 
     def restart(self, devices: tuple[str, ...], launch: Launch) -> None:
         """Ends any workers as `free` does, and then starts new ones."""
-        earlier = self._change
-
-        def again() -> None:
-            self._close_after(earlier)
-            self._start(devices, launch)
-
-        self._starting = self._in_background(again)
+        with self._changing:
+            self.free()
+            self._begin_start(devices, launch)
 
     def settle(self) -> None:
         """Waits for `free` or `restart`. A later one cuts an earlier one short, which is no fault,
@@ -326,18 +324,43 @@ class Pool:
             self._tickets = [other for other in self._tickets if other is not ticket]
             ticket.end(outcome)
 
-    def _in_background(self, work: Callable[[], T]) -> Future[T]:
-        """Uses a daemon thread, since Python would wait for an executor's at its exit."""
+    def _has_workers_on(self, devices: tuple[str, ...]) -> bool:
+        with self.lock:
+            transport = self._transport
+            return bool(devices == self.devices and transport and transport.workers_are_alive())
+
+    def _begin_start(self, devices: tuple[str, ...], launch: Launch) -> Future[None]:
+        """Gives the start that is under way for these devices, if there is one."""
+
+        def start() -> None:
+            if not self._has_workers_on(devices):
+                self._start(devices, launch)
+
+        with self._changing:
+            starting = self._starting if self._starting is self._change else None
+            if not starting or starting.done() or devices != self.latest_devices:
+                self.latest_devices = devices
+                starting = self._starting = self._in_background(start)
+            return starting
+
+    def _in_background(self, work: Callable[[], T], closes_first: bool = False) -> Future[T]:
+        """Does the work once the earlier one has ended. It uses a daemon thread, since Python
+        would wait for an executor's at its exit."""
         future = Future[T]()
 
-        def run() -> None:
+        def run(earlier: Future[Any] | None) -> None:
             try:
+                if closes_first:
+                    self._close_after(earlier)
+                elif earlier:
+                    wait([earlier])
                 future.set_result(work())
             except BaseException as error:
                 future.set_exception(error)
 
-        threading.Thread(target=run, daemon=True).start()
-        self._change = future  # only now, since the system may refuse another thread
+        with self._changing:
+            threading.Thread(target=run, args=[self._change], daemon=True).start()
+            self._change = future  # only now, since the system may refuse another thread
         return future
 
     def _await_change(self, interrupt: Callable[[], object]) -> None:

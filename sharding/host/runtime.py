@@ -40,6 +40,8 @@ class Runtime:
         self.switch = Switch(pool, lambda notice: self.job.notify(notice))
         self.jobs_by_rank: dict[int, str] | None = None
         """While samplers run side by side, the job that each busy worker computes for."""
+        self._latest_devices: tuple[str, ...] = ()
+        """Those that a job has last used. Workers may have started since with no job to tell."""
         self._last_call: CallStatus | None = None
         self._last_run: RunStatus | None = None
         self._splits: dict[ModelFile, str] = {}
@@ -88,10 +90,10 @@ class Runtime:
             slowdown = "Its nodes name different devices, so all models are loaded anew in turn."
             job.notify(Notice(LAYOUT_TITLE, slowdown, "Use one layout for all of them."))
         # A card that cannot help is told of once, and one that the user could add in each job.
-        if not job.devices and (len(devices) == 1 or self.pool.devices != devices):
+        if not job.devices and (len(devices) == 1 or self._latest_devices != devices):
             for notice in machine.unused_cards(devices, has_layout=bool(devices_in(job.graph))):
                 job.notify(notice)
-        job.devices = devices
+        job.devices = self._latest_devices = devices
         with ExitStack() as stack:
             if self.pool.devices != devices:
                 stack.enter_context(doing("Starting Shardweave"))
