@@ -193,6 +193,11 @@ def is_from_a_node(value: Any) -> bool:
     return is_node_code(str((value if isinstance(value, type) else type(value)).__module__))
 
 
+def is_comfyuis(value: Any) -> bool:
+    """Whether it is a function of ComfyUI's own, with no wrapper round it but ours."""
+    return _home(_unwrapped(value)).startswith("comfy.")
+
+
 def _entry(place: Place, value: Any, is_new: bool = False) -> Entry | None:
     """Gives None for a name that is not compared."""
     key, name = place

@@ -12,19 +12,23 @@ import functools
 import inspect
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any, TypeVar
 
 import comfy.memory_management
 import comfy.model_management
+import comfy.sd
+import comfy.utils
 from comfy_execution.utils import get_executing_context
 
 from ..changes.detector import Detector
 from ..changes.serialize import is_node_code, opaque_objects
-from ..changes.sweep import is_from_a_node
+from ..changes.sweep import is_comfyuis, is_from_a_node
 from ..changes.verdict import NeedsStock
 from ..errors import ShardweaveError
 from ..host.file_weights import FileWeights
@@ -100,8 +104,22 @@ def _read(runtime: Runtime, stock: Callable[..., Any], ckpt: Any, *args: Any, **
         return recording.open(ckpt, **more)
     read = stock(ckpt, *args, **more)
     if runtime.switch.is_on:
-        provenance.note_reading(ckpt, read[0] if isinstance(read, tuple) else read)
+        state = read[0] if isinstance(read, tuple) else read
+        caller = sys._getframe(2)  # the one between is that of `wrap`
+        provenance.note_reading(ckpt, state, _hands_on(caller))
     return read
+
+
+def _hands_on(caller: FrameType) -> bool:
+    """Whether that is a function of stock's that builds a model of what it reads, and calls no
+    pack's code. Stock never writes to such tensors, since dynamic VRAM's are read-only."""
+    names = set(caller.f_code.co_names)
+    used = (vars(module).get(name) for module in (comfy.sd, comfy.utils) for name in names)
+    return (
+        caller.f_globals is vars(comfy.sd)
+        and not names.isdisjoint((MODEL, CHECKPOINT, TEXT_ENCODER))
+        and all(is_comfyuis(each) for each in used if callable(each) and type(each) is not type)
+    )
 
 
 def _build_vae(

@@ -2,7 +2,8 @@
 
 A path that a node has lately named, or that this process has mapped, is only a hint. The proof is
 that the file has the same bytes. So it holds on every system, however the loader has read the file,
-and no edit passes it.
+and no edit passes it. That takes a read of the whole file, which is spared where no code of a pack
+can have written to the tensor since ComfyUI read it.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import CheckpointError, ShardweaveError
 from ..tensors import packed
@@ -38,6 +40,8 @@ _SOURCE = "shardweave_source"
 
 _NAMED: deque[str] = deque(maxlen=16)
 """The paths that nodes have named, with the latest last."""
+_HANDED_ON: Any = WeakIdKeyDictionary()
+"""The file and the name of each tensor that is on its way from stock's reader to a `Tracer`."""
 
 
 def note_path(path: object) -> None:
@@ -48,14 +52,18 @@ def note_path(path: object) -> None:
         _NAMED.append(path)
 
 
-def note_reading(path: Any, state: object) -> None:
-    """Dynamic VRAM maps a file read-only, so such a tensor need not be read to be known."""
+def note_reading(path: Any, state: object, is_handed_on: bool = False) -> None:
+    """A tensor need not be read to be known if dynamic VRAM has mapped it, which is read-only, or
+    if stock's code alone has it until the model is built, so that it `is_handed_on`."""
     note_path(path)
-    file = None
+    file = functools.cache(lambda: ModelFile.as_it_is_now(os.path.abspath(path)))
     for name, tensor in state.items() if isinstance(state, dict) else ():
-        if type(tensor) is Tensor and is_read_only(storage := tensor.untyped_storage()):
-            file = file or ModelFile.as_it_is_now(os.path.abspath(path))
-            setattr(storage, _SOURCE, (file, name))
+        if type(tensor) is not Tensor:
+            continue
+        if is_read_only(storage := tensor.untyped_storage()):
+            setattr(storage, _SOURCE, (file(), name))
+        elif is_handed_on and tensor.is_contiguous():
+            _HANDED_ON[tensor] = (file(), name)
 
 
 class Tracer:
@@ -81,8 +89,12 @@ class Tracer:
             return value
         if _is_setting(value):
             return Deferred.of(value.detach().cpu().clone())
+        source = _HANDED_ON.pop(value, None)
+        if source is None and type(value) is Tensor:
+            source = getattr(value.untyped_storage(), _SOURCE, None)
         for candidate in self._candidates():
-            if (found := candidate.find(key, value)) is not None:
+            found = candidate.named(value, *source) if source else candidate.find(key, value)
+            if found is not None:
                 if candidate.mapped not in self.files:
                     self.files.append(candidate.mapped)
                 return Deferred.of(found)
@@ -105,14 +117,15 @@ class _Candidate:
     def __init__(self, mapped: MappedFile) -> None:
         self.mapped = mapped
 
+    def named(self, given: Tensor, file: ModelFile, name: str) -> Tensor | None:
+        """Gives that tensor of that file, unless the given one is only a view of it."""
+        own = self.mapped.tensors.get(name) if file == self.mapped.file else None
+        is_whole = own is not None and (own.shape, own.dtype) == (given.shape, given.dtype)
+        return own if is_whole and given.is_contiguous() else None
+
     def find(self, key: str, given: Tensor) -> Tensor | None:
         """Gives the file's tensor that equals the given one, whatever its name."""
         tensors = self.mapped.tensors
-        if type(given) is Tensor and (source := getattr(given.untyped_storage(), _SOURCE, None)):
-            file, name = source
-            own = tensors.get(name) if file == self.mapped.file else None
-            is_whole = own is not None and (own.shape, own.dtype) == (given.shape, given.dtype)
-            return own if is_whole and given.is_contiguous() else None
         with self.mapped.reading():
             equal = (tensors[n] for n in self._names(key, given) if self._equals(given, tensors[n]))
             return next(equal, None)

@@ -1,6 +1,8 @@
 """*Use all GPUs for every workflow*: the same graph, with the switch off as the oracle."""
 
+import functools
 import importlib
+from unittest import mock
 
 import psutil
 import pytest
@@ -239,6 +241,36 @@ def test_a_loader_that_edits_is_left_to_stock_exactly_and_each_job_says_so(
         [notice] = comfy.left_to_stock()
         assert reason in notice["slowdown"]
         assert "sampling" not in stages(comfy, job)
+
+
+@pytest.mark.parametrize("replaced", [None, "load_torch_file", "convert_old_quants"])
+def test_stocks_loaders_cost_no_extra_read_unless_a_pack_comes_between(
+    comfy, off, library, monkeypatch, replaced
+):
+    def editing(stock, *args, **kwargs):
+        state, metadata = stock(*args, **kwargs)
+        max(state.values(), key=torch.numel).mul_(2)
+        return state, metadata
+
+    def workflow(graph):
+        if replaced == "convert_old_quants":  # which only the loader of text encoders calls
+            encoders.encode(graph, encoders.load(twins.Loaders(graph), library, ["umt5"]), "a fox")
+        else:
+            wan(library)(graph)
+        if not replaced:
+            sdxl(library, graph)
+
+    utils = importlib.import_module("comfy.utils")
+    if replaced:
+        monkeypatch.setattr(utils, replaced, functools.partial(editing, getattr(utils, replaced)))
+    provenance = importlib.import_module("shardweave.sharding.weights.provenance")
+    compare = mock.Mock(side_effect=provenance._same_bytes)
+    monkeypatch.setattr(provenance, "_same_bytes", compare)
+    stock = run(comfy, keeping_the_workers(workflow))
+    turn(comfy, True)
+    with comfy.leaving():
+        check(run(comfy, workflow), stock)
+    assert bool(comfy.left_to_stock()) == compare.called == bool(replaced)
 
 
 def test_a_model_that_a_pack_has_kept_from_before_is_borrowed(comfy, off, library):
