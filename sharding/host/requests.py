@@ -43,8 +43,10 @@ class Requests:
         """Only a request with a `stage`, which computes, can be cancelled."""
         memory = comfy.model_management
         callbacks = Callbacks(memory.processing_interrupted, show_steps) if stage else NO_CALLBACKS
+        ahead = self._runtime.ahead
+        disk = ahead.waiting() if stage else ahead.loading()
         try:
-            with self._runtime.job.timing(stage or PLACING):
+            with disk, self._runtime.job.timing(stage or PLACING):
                 return self._runtime.pool.call(request, callbacks)
         except WorkerMemoryError as error:
             raise OutOfMemory(

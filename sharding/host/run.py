@@ -93,6 +93,7 @@ class Run(Generic[Inputs, Outputs]):
             block_order=weights.block_order,
             process_state=process_state,
             is_one_program=is_one_program,
+            ahead=self.runtime.ahead.for_workers(),
         )
         self._has_called = True
         return Request(WorkerApi.call, call)

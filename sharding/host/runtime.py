@@ -16,6 +16,7 @@ from ..layout.workflow import devices_in
 from ..weights.mapped import ModelFile
 from . import machine
 from .accounts import MemoryAccounts
+from .ahead import Ahead
 from .eviction import Residents
 from .job import LAYOUT_TITLE, Job, Notice
 from .progress import doing
@@ -35,6 +36,7 @@ class Runtime:
         self.pool = pool
         self.accounts = MemoryAccounts(pool)
         self.residents = Residents(pool, self.accounts)
+        self.ahead = Ahead()
         self.last_job = Job(first_use=0)
         self._early_job = Job()
         self.switch = Switch(pool, lambda notice: self.job.notify(notice))
@@ -98,6 +100,7 @@ class Runtime:
             if self.pool.devices != devices:
                 stack.enter_context(doing("Starting Shardweave"))
                 stack.enter_context(job.timing("starting workers"))
+                stack.enter_context(self.ahead.waiting())
             self.pool.ensure(devices, machine.launch(), interrupt)
         if words := self.pool.fallbacks[devices].take_notice():
             job.notify(Notice(*words))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,7 +26,7 @@ from ..scheduler import hand_over
 from ..scheduler.judge import Obstacle
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.tasks import RUNNING
-from . import comparison, strangers, upscaling
+from . import comparison, strangers, upcoming, upscaling
 from .loan import keep_loan, loan_of
 from .node_end import end_node
 
@@ -46,6 +46,7 @@ def install(runtime: Runtime) -> None:
     comfyui.wrap_patcher_clone(_clone)
     comfyui.wrap_patcher_save(_save)
     comfyui.wrap_node_exit(end_node)
+    comfyui.wrap_node_picker(functools.partial(upcoming.pick_node, runtime))
     comfyui.limit_allocation_graphs()
     hand_over.install(runtime, scheduler_of(runtime), _spare_places)
 
@@ -138,7 +139,11 @@ def _keep(
     def call(owner: Any, inputs: Any, _: bool = False) -> Any:
         return _compute(runtime, network, stock, owner, *inputs[0], **inputs[1])
 
-    with comparison.keeping(runtime, owner, (args, kwargs), call):
+    generates = getattr(stock, "__name__", "") == "generate"
+    with (
+        runtime.ahead.generating() if generates else nullcontext(),
+        comparison.keeping(runtime, owner, (args, kwargs), call),
+    ):
         return call(owner, (args, kwargs))
 
 

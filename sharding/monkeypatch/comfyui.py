@@ -97,6 +97,12 @@ def wrap_node_exit(around: Around) -> None:
     wrap_once(CurrentNodeContext, "__exit__", around)
 
 
+def wrap_node_picker(around: Around) -> None:
+    """Only this list knows which nodes are yet to run, and the executor gives it to nobody."""
+    pending = importlib.import_module("comfy_execution.graph").ExecutionList
+    wrap_once(pending, "stage_node_execution", around)
+
+
 def limit_allocation_graphs() -> None:
     """After 0.33, a model's `forward` may record its allocations, to replay them at the next step.
     Ours differ from step to step, since we plan and evict in there. And each thread gets a graph,

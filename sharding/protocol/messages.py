@@ -196,6 +196,14 @@ class StoreResult:
 
 
 @dataclass(frozen=True)
+class FilesAhead:
+    """The files that a job has yet to load, in the order in which it needs them."""
+
+    job: str = ""
+    paths: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class ComponentCall(Generic[T]):
     """One call of a component on all workers. Idle replicas get it too, and serve their shards."""
 
@@ -210,6 +218,8 @@ class ComponentCall(Generic[T]):
     process_state: ProcessState
     is_one_program: bool = False
     """Whether all busy replicas run the same call, each computing its own rows of it."""
+    ahead: FilesAhead = FilesAhead()
+    """What the workers of a cluster read meanwhile."""
 
 
 @dataclass(frozen=True)

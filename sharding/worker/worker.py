@@ -40,6 +40,7 @@ from ..split.attention_calls import try_kernels
 from ..tensors import heap
 from ..tensors.pinned import PinnedRam
 from ..weights.merge import WeightPatches
+from ..weights.read_ahead import Reader
 from . import profiling, vram
 from .component import Component, Runner
 from .interface import WorkerApi
@@ -56,6 +57,7 @@ class Worker(WorkerApi):
         """The progress of the running call. Any thread may read it."""
         self._barrier = barrier
         self._ram = PinnedRam(self.device)
+        self.reader = Reader()
         try_kernels(self.device)
         gc.freeze()  # or each unloading would walk all that torch and ComfyUI have imported
         gc.enable()
@@ -78,6 +80,7 @@ class Worker(WorkerApi):
         meter = profiling.CallMeter(self.mesh)
         with (
             meter.stopwatch,
+            self.reader.reading(call.ahead),
             self._noting_steps(),
             in_process_state(call.process_state, self.device),
             model.running(call, assignment.replica),

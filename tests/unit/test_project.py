@@ -54,7 +54,7 @@ MAY_IMPORT = {
     "host": _HOST,
     "models": {*_HOST, "host"},
     "scheduler": {*_HOST, "host", "models", "comfy_api", "execution", "folder_paths"},
-    "loading": {*_HOST, "host", "models", "scheduler"},
+    "loading": {*_HOST, "folder_paths", "host", "models", "scheduler"},
     "tools": {*_HOST, "host", "models", "loading", "safetensors", "aiohttp", "server", "gguf"},
 }
 SOURCES = sorted((ROOT / "sharding").rglob("*.py"))
