@@ -54,6 +54,15 @@ class WorkerRaisedError(WorkerError):
     """Code on a worker raised an exception, which may be our fault, or the input's."""
 
 
+class WorkerInStepError(WorkerRaisedError):
+    """The workers have outlived the exception, with their weights. See Note [Errors in step]."""
+
+    def __init__(self, message: str, wording: str = "", weight: str = "") -> None:
+        super().__init__(message)
+        self.wording = wording
+        self.weight = weight
+
+
 class WorkerLinkError(WorkerRaisedError):
     """torch's back end failed in mid-job. The next workers do without it."""
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ..protocol import loopback
 from ..protocol.api import ControlApi, Heartbeat, StartupApi
 from ..protocol.cancel import CancelBarrier, Cancelled, Progress
+from ..protocol.in_step import StoppedInStep, wording
 from ..protocol.messages import Endpoint, Launch, Rendezvous, Site
 from ..protocol.request import (
     Fault,
@@ -22,6 +23,7 @@ from ..protocol.request import (
     Reply,
     Request,
     Result,
+    StopInStep,
     pack,
     read_frames,
     unpack,
@@ -40,12 +42,19 @@ _FAULTS_BY_WORDS = {
 }
 
 
-def fault_of(error: Exception) -> Fault:
+def fault_of(error: BaseException) -> Fault:
     words = f"{type(error).__name__}: {error}"
     for fault, pattern in _FAULTS_BY_WORDS.items():
         if re.search(pattern, words, re.IGNORECASE):
             return fault
     return Fault.RAISED
+
+
+def reply_to(stopped: StoppedInStep) -> Reply:
+    error = stopped.__cause__
+    assert error
+    stop = StopInStep(fault_of(error), wording(error), stopped.weight)
+    return Reply(details="".join(traceback.format_exception(error)), stop=stop)
 
 
 class _Warnings(logging.Handler):
@@ -74,6 +83,8 @@ class Actor(StartupApi, ControlApi):
             result = pack(self.answer(unpack(frames)))
         except Cancelled:
             return Reply()
+        except StoppedInStep as stopped:
+            return reply_to(stopped)
         except Exception as error:
             return Reply(fault=fault_of(error), details=traceback.format_exc())
         return Reply(result, warnings=tuple(self._warnings.messages))

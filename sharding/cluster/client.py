@@ -259,7 +259,7 @@ class BrokerClient:
                 "machine is one of its nodes, and that ComfyUI has its token"
             )
         cause = temporary.full_disk(self.folder.parent) or failures.cause(said)
-        lead = f"Shardweave: {what}. {cause or 'The next job starts anew.'}"
+        lead = f"Shardweave: {what}. {cause or 'Run the job again, which starts it afresh.'}"
         return WorkerError(f"{lead}\n\n{said[-_SHOWN_LETTERS:]}")
 
 

@@ -98,5 +98,5 @@ def _what_happened(error: WorkerError) -> str:
     first_line = str(error).partition("\n")[0]
     if "corrupts data" in first_line:  # the words of `parallel.link_check`
         return "delivered other bytes than were sent"
-    cause = re.sub(r"^Worker \d+ (\(.*?\) )?(failed: |died: )?", "", first_line)
+    cause = re.sub(r"^.*?\(worker \d+.*?\) (failed: |died: )?", "", first_line)
     return f"failed ({cause[:_CAUSE_LETTERS].rstrip('. ')})"

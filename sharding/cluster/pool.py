@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from ..errors import (
     WorkerError,
+    WorkerInStepError,
     WorkerMemoryError,
     WorkerRaisedError,
     WorkerStuckError,
@@ -36,6 +37,7 @@ from ..protocol.request import Fault, Frames, Reply, Request, Result, pack
 from ..worker.interface import WorkerApi
 from .failures import limit_reached
 from .fallbacks import Fallback
+from .recovery import after_a_stop
 from .tickets import Ticket, wait_for_any
 from .transport.base import UNKNOWN_DEATH, Transport
 
@@ -49,7 +51,8 @@ gigabytes, which a cold disk or a virus scanner reads slowly."""
 _BOOT_SECONDS = 600
 _PROFILE_SECONDS = 60
 _POLL_SECONDS = 0.05
-_STOPPED = "Shardweave's workers have stopped. The next job starts new ones."
+_RUN_AGAIN = "Run the job again. Shardweave starts afresh by itself, and loads the models again."
+_STOPPED = f"Shardweave has stopped on the GPUs. {_RUN_AGAIN}"
 
 _ERRORS = {
     Fault.OUT_OF_MEMORY: WorkerMemoryError,
@@ -103,6 +106,8 @@ class Pool:
         self._connect = connect
         self._require_same_code = require_same_code
         self._transport: Transport | None = None
+        self._launch: Launch | None = None
+        """That of the running workers."""
         self._change: Future[Any] | None = None
         """The latest work in the background. A job waits for it before it uses the workers."""
         self._starting: Future[None] | None = None
@@ -295,9 +300,11 @@ class Pool:
         began = time.perf_counter()
         try:
             replies = transport.deliver(request, ticket.ranks, limits, callbacks)
+            replies = after_a_stop(transport, ticket.ranks, replies, self.silence)
         except BaseException:
             if ticket.generation == self.generation:
-                self.close()  # a reply may still come, and would be taken for the next request's
+                with self._replacing_the_workers(transport):
+                    self.close()  # a reply may still come, and would be taken for the next one's
             raise
         ticket.seconds = time.perf_counter() - began
         with self.lock:
@@ -307,17 +314,33 @@ class Pool:
                 if reply.fault:
                     message = self._explain(rank, reply, transport)
                     fallback = self.fallbacks[self.devices]  # a blank one, while they start
-                    self.stop()  # its groups are out of step now, and could give wrong numbers
-                    if reply.fault is Fault.DIED:
-                        self._require_same_code()  # see `Sources.guard_a_worker`
-                    may_be_link = reply.fault in (Fault.RAISED, Fault.DIED)
-                    of_link = may_be_link and fallback.after_failed_request(message)
+                    with self._replacing_the_workers(transport):
+                        self.stop()  # its groups are out of step now, and could give wrong numbers
+                        if reply.fault is Fault.DIED:
+                            self._require_same_code()  # see `Sources.guard_a_worker`
+                        may_be_link = reply.fault in (Fault.RAISED, Fault.DIED)
+                        of_link = may_be_link and fallback.after_failed_request(message)
                     raise of_link or _ERRORS.get(reply.fault, WorkerError)(message)
+                if stop := reply.stop:
+                    message = self._explain(rank, reply, transport)
+                    if stop.fault is Fault.OUT_OF_MEMORY:
+                        raise WorkerMemoryError(message)
+                    raise WorkerInStepError(message, stop.wording, stop.weight)
         for warning in dict.fromkeys(w for reply in replies.values() for w in reply.warnings):
             log.warning("Shardweave worker: %s", warning)
         if callbacks.has_cancelled():
             raise Cancelled
         return [replies[rank] for rank in ticket.ranks]
+
+    @contextmanager
+    def _replacing_the_workers(self, transport: Transport) -> Iterator[None]:
+        """Encloses their end after a fault, and begins to start new ones. It starts none where a
+        start has failed, which could go on for good, or where Free or the exit has ended them."""
+        devices = self.devices
+        is_wanted = devices and transport is self._transport
+        yield
+        if is_wanted and self._launch and not (self._change and not self._change.done()):
+            self.start_soon(devices, self._launch)
 
     def _end(self, ticket: Ticket[Any], outcome: Sequence[Reply] | BaseException) -> None:
         with self.lock:
@@ -398,6 +421,7 @@ class Pool:
                         del self.fallbacks[devices]  # the back end was not to blame
                         raise
             self.devices = devices
+            self._launch = launch
         took = time.perf_counter() - began
         log.info("Shardweave started workers on %s in %.1f s.", ", ".join(devices), took)
         if link := self.machine.links.get(len(devices)):
@@ -431,11 +455,12 @@ class Pool:
         self.machine = machine_of(profiles, [worker.host for worker in self.workers])
 
     def _explain(self, rank: int, reply: Reply, transport: Transport) -> str:
-        who = f"Worker {rank}"
+        who = f"A process of Shardweave's (worker {rank})"
         worker = self.workers[rank] if self.workers else None
         if worker:
-            where = f"{worker.device} on {worker.host}" if worker.host else worker.device
-            who += f" ({where}, pid {worker.pid})"
+            where = "the CPU" if worker.device == "cpu" else f"the GPU {worker.device}"
+            where += f" on {worker.host}" if worker.host else ""
+            who = f"Shardweave's process on {where} (worker {rank}, pid {worker.pid})"
         if reply.fault is Fault.DIED:
             what = transport.explain_death(worker.pid) if worker else UNKNOWN_DEATH
         elif reply.fault is Fault.SILENT:
@@ -444,7 +469,7 @@ class Pool:
             what = f"failed: {reply.details.strip().splitlines()[-1]}"
         what, _, last_words = what.partition("\n")
         cause = transport.full_disk() or limit_reached(last_words + reply.details)
-        lead = f"{who} {what}\n{cause or 'The next job starts new workers.'}"
+        lead = f"{who} {what}\n{cause or ('' if reply.stop else _RUN_AGAIN)}".rstrip()
         return "\n\n".join(filter(None, (lead, last_words, reply.details)))
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 Stock calls some there to prepare a prompt, and nodes call or read others. Such a weight is read
 and merged when it is first used. A block's weights are too large for that: stock takes over.
+Only while stock repeats a failed call are they read too, one block at a time.
 """
 
 from __future__ import annotations
@@ -54,6 +55,15 @@ class HostLayers:
         """The weights that have been used here, each with a checksum, which shows a write."""
         self._patches = WeightPatches()
         self._may_leave = True
+        self._failure: Exception | None = None
+        """The workers' error in the call that stock is repeating."""
+        self._unread_blocks: set[str] = set()
+        self._block = OUTSIDE
+        """The one block whose weights that call may read."""
+
+    @property
+    def are_for_stock(self) -> bool:
+        return self._failure is not None
 
     @property
     def modules(self) -> Iterable[Module]:
@@ -133,6 +143,35 @@ class HostLayers:
         finally:
             self._may_leave = True
 
+    @contextmanager
+    def for_stock(self, failure: Exception, with_blocks: bool) -> Iterator[None]:
+        """Encloses stock's repeat of a failed call. Each block may be read once, if `with_blocks`.
+        Where the call needs more, as for a text's second token, the run leaves for the failure."""
+        self._failure = failure
+        self._unread_blocks = set(self._skeleton.blocks if with_blocks else ())
+        try:
+            yield
+        finally:
+            self._failure = None
+            self._unread_blocks = set()
+            self._turn_to(OUTSIDE)
+
+    def _may_read(self, key: str) -> bool:
+        unit = self._skeleton.unit_of(key)
+        if unit in self._unread_blocks:
+            self._unread_blocks.remove(unit)
+            self._turn_to(unit)
+        return unit in (OUTSIDE, self._block)
+
+    def _turn_to(self, block: str) -> None:
+        """Frees the weights of the block before."""
+        keys = self._skeleton.units[self._block] if self._block != OUTSIDE else ()
+        for key in self._read.keys() & keys:
+            del self._read[key]
+            if self._slots[key].peek() is self._ours[key]:
+                self._put(key, self._absent[key])
+        self._block = block
+
     def _stand_in(self, key: str, shape: tuple[int, ...] | None = None) -> Tensor:
         recipe = self._skeleton.weights[key].recipe
         assert self._device
@@ -156,7 +195,7 @@ class HostLayers:
         patcher = run.patcher
         for key in keys:
             twin = skeleton.slots[key].module
-            if skeleton.unit_of(key) != OUTSIDE:
+            if not self._may_read(key):
                 return self._leave(run, "Its blocks are called directly, in ComfyUI's process.")
             has_function = (
                 patcher.injections or skeleton.prefix + key in patcher.weight_wrapper_patches
@@ -175,7 +214,7 @@ class HostLayers:
         return None
 
     def _fetch(self, run: Any, key: str) -> Tensor:
-        if self._skeleton.unit_of(key) != OUTSIDE:
+        if not self._may_read(key):
             self._leave(run, f"A node uses the weight {key} in ComfyUI's process.")
         run.or_stock(run.sync_weights, lambda: None)  # which hooks are active may have changed
         if not run.is_active:
@@ -190,7 +229,7 @@ class HostLayers:
     def _leave(self, run: Any, reason: str) -> None:
         if not self._may_leave:
             raise AbsentWeightError(reason)
-        run.leave(NeedsStock(reason))
+        run.leave(self._failure or NeedsStock(reason))
 
     def _written(self) -> dict[str, Tensor]:
         return {k: tensor for k, (tensor, mark) in self._read.items() if checksum(tensor) != mark}

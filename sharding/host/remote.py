@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..changes.detector import Detector, Findings, require_no_code
 from ..changes.verdict import Changes, NeedsStock, StockIsFaster
-from ..errors import PatchError, WorkerRaisedError
+from ..errors import PatchError, WorkerInStepError, WorkerRaisedError
 from ..layout import Layout
 from ..monkeypatch import StandIn, on_instance
 from ..planner.decision import BaseSchedule
@@ -26,6 +27,7 @@ from ..protocol.messages import OUTSIDE
 from ..weights.mapped import MappedFile
 from ..weights.merge import WeightPatches, stock_merges
 from ..worker.component import Component, Inputs, Outputs
+from . import mistakes
 from .file_weights import FileWeights
 from .layers import HostLayers
 from .origins import likely_nodes
@@ -41,8 +43,8 @@ T = TypeVar("T")
 COMPILES_IN_VAIN = "Its way of compiling has no effect on several GPUs, so it gains no speed."
 
 CAUSES_TO_LEAVE = (PatchError, WorkerRaisedError)
-"""After one of these, stock computes. A worker's exception may be our fault. If it is the input's,
-stock then raises its own."""
+"""After one of these, stock computes. A worker's exception may be our fault. If the workers have
+outlived it, `mistakes` finds that out first."""
 
 
 @dataclass(frozen=True)
@@ -163,14 +165,23 @@ class BorrowedRun(Run[Inputs, Outputs]):
     ) -> T:
         """Calls `ours`, or falls back to `stock` if the workers cannot give stock's result. The
         errors in `but` are left to the caller."""
-        if self.is_active:
+        if self.is_active and not self.remote.layers.are_for_stock:
             try:
                 return ours()
             except but:
                 raise
+            except WorkerInStepError as failure:
+                return mistakes.ask_stock(self, failure, stock)
             except self.causes_to_leave as error:
                 self.leave(error)
         return stock()
+
+    def stocks(self, method: str) -> Any:
+        """Gives a method of the network, past our stand-in for it."""
+        network = self.network
+        if isinstance(vars(network).get(method), StandIn):
+            return functools.partial(getattr(type(network), method), network)
+        return getattr(network, method)
 
     def load(self) -> None:
         """What stock's load does beside moving weights. They are loaded at the first call, whose

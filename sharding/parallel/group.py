@@ -112,8 +112,10 @@ class PreparedExchange:
         if sizes != self._sizes:
             raise ValueError(f"An exchange was prepared for {self._sizes} bytes, but got {sizes}.")
         group.sent += self._sent_bytes
-        if group.paths.are_compared and group.announce:
-            group.announce(self._description)
+        if group.announce:
+            group.paths.transfers += 1
+            if group.paths.are_compared:
+                group.announce(self._description)
         shared = self._shared
         if not shared:
             return self._start_on_torch(sends, receives) if self._description else Pending()
@@ -247,8 +249,7 @@ class Group:
         elif self.staged:
             data = torch.empty_like(place, device="cpu")
             fill = functools.partial(place.copy_, data)
-        if self.paths.are_compared and self.announce:
-            self.announce(dict.fromkeys(self.others, ("broadcast", place.nbytes, source)))
+        self._note_transfer(("broadcast", place.nbytes, source))
         work = dist.broadcast(data, group=self.handle, group_src=source, async_op=True)
         return Pending([work], (data, place), fill, self.timed)
 
@@ -285,10 +286,15 @@ class Group:
     def _prepare(self, sends: _Sizes, receives: _Sizes) -> PreparedExchange:
         return PreparedExchange(self, dict(sends), dict(receives))
 
+    def _note_transfer(self, description: object) -> None:
+        if self.announce:
+            self.paths.transfers += 1
+            if self.paths.are_compared:
+                self.announce(dict.fromkeys(self.others, description))
+
     def _gather_natively(self, gathered: Tensor, own: Tensor) -> Pending:
         self.sent += own.nbytes * (self.size - 1)
-        if self.paths.are_compared and self.announce:
-            self.announce(dict.fromkeys(self.others, ("all-gather", own.nbytes)))
+        self._note_transfer(("all-gather", own.nbytes))
         # torch 2.14 deprecates the old name in favour of one that 2.12 lacks.
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         work = gather(gathered, own, group=self.handle, async_op=True)

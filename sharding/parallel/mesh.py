@@ -10,7 +10,9 @@ thread, in the model's order.
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
 import socket
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +28,8 @@ from . import descriptions, link_check, paths, torch_backend
 from .group import BACKENDS, Group, Subgroup
 from .shared import joining, streams
 from .stopwatch import Stopwatch
+
+_PROOF_BYTES = 1 << 12
 
 
 class Lanes(NamedTuple):
@@ -141,6 +145,18 @@ class Mesh:
         """The workers in this one's place in each of those replicas, if it is in one."""
         across = self._group("rows", degrees.replicas, stride=degrees.tokens)
         return Subgroup(across, sorted(replicas)) if across.rank in replicas else None
+
+    def prove_in_step(self, ranks: Sequence[int]) -> None:
+        """Raises or hangs unless every lane among those workers is clear, and so are their sockets.
+        All of them must call this. See Note [Errors in step]."""
+        connected = (vars(self).get(name, ()) for name in ("shared_lanes", "torch_lanes"))
+        for lane in itertools.chain(*connected):
+            among = copy.copy(lane)
+            among.sockets = self._sockets
+            group = Subgroup(among, ranks)
+            says_ranks = group.numbers([~self.rank]) == [[~rank] for rank in ranks]
+            if not says_ranks or link_check.find_corruption(group, _PROOF_BYTES):
+                raise RuntimeError("The workers are out of step.")
 
     def sent(self, *purposes: str) -> int:
         """The bytes that this worker has sent in groups of these purposes, since it started."""

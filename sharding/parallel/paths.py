@@ -4,7 +4,7 @@ Note [Path checksums]: a patch may branch on something that differs among the wo
 clock. They would then wait for each other in unlike collectives, for good. So under a patch, a
 worker keeps a checksum of the steps that it has taken, and posts it to each peer of a transfer
 before it starts that transfer. Nobody waits for a checksum: whichever of the two comes second sees
-the first's, and raises if they differ. That ends the request on all workers, as any exception does.
+the first's, and raises if they differ. That ends all workers, which are out of step.
 
 Comparing pairs alone would miss a circle of waits. So at each block, at each transfer among
 replicas and at the end of the call, a worker posts its checksum to all that run the same program.
@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,16 +25,22 @@ from ..errors import PatchError
 _SLOTS = 4096
 """For each pair of workers. Neither gets so many checksums ahead before it needs the other."""
 _WORD = 1 << 32
+_POLL_SECONDS = 0.002
 
 
 class Board(Protocol):
     def post(self, peer: int, call: int, turn: int, checksum: int) -> int | None:
         """Gives the peer's checksum of that turn, if it has posted one. It never waits for it."""
 
+    def post_end(self, peer: int, call: int, checksum: int) -> int | None:
+        """The same for a call's failure. It may be repeated, until the peer has posted too."""
+
 
 class Paths:
     def __init__(self, rank: int = 0, board: Board | None = None) -> None:
         self.are_compared = False
+        self.transfers = 0
+        """How many this worker has begun in the call, other than gathers of weights."""
         self._rank = rank
         self._board = board
         self._calls = Counter[int]()
@@ -53,6 +60,7 @@ class Paths:
         self._program = [rank for rank in program if rank != self._rank]
         self._replica = replica
         self._turns.clear()
+        self.transfers = 0
         self._of_program = 0
         self._of_replica = 0
         self._have_parted = False
@@ -83,13 +91,31 @@ class Paths:
         assert self._board
         for peer, step in steps.items():
             if peer in self._program:
-                of_replica = self._of_replica if peer in self._replica else None
-                own = _checksum((step, of_replica), self._of_program)
+                own = self._checksum(step, peer)
                 self._turns[peer] += 1
                 theirs = self._board.post(peer, self._calls[peer], self._turns[peer], own)
                 self._have_parted |= theirs not in (None, own)
         if self._have_parted:  # also later on, since a patch may have swallowed the error
             raise PatchError("A patch has made the workers take different paths through the model.")
+
+    def all_end_with(self, failure: object, seconds: float) -> bool:
+        """Whether all that run this program end the call so within that time, by the same path and
+        after equally many transfers. No lane is used, since the others may be waiting on any."""
+        deadline = time.monotonic() + seconds
+        waiting = {peer: self._checksum((failure, self.transfers), peer) for peer in self._program}
+        while self._board and waiting and time.monotonic() < deadline:
+            for peer, own in list(waiting.items()):
+                theirs = self._board.post_end(peer, self._calls[peer], own)
+                if theirs == own:
+                    del waiting[peer]
+                elif theirs is not None:
+                    return False
+            time.sleep(_POLL_SECONDS)
+        return not waiting
+
+    def _checksum(self, step: object, peer: int) -> int:
+        of_replica = self._of_replica if peer in self._replica else None
+        return zlib.crc32(repr((step, of_replica)).encode(), self._of_program)
 
 
 class _InMemory:
@@ -108,6 +134,9 @@ class _InMemory:
         with self._fence:  # or a processor may read before it writes, and both miss the other
             word = self._words[self._ring(peer, self._rank) + slot]
         return word % _WORD if word // _WORD == stamp else None
+
+    def post_end(self, peer: int, call: int, checksum: int) -> int | None:
+        return self.post(peer, call, 0, checksum)  # the other turns count from 1
 
     def _ring(self, sender: int, receiver: int) -> int:
         return (sender * self._workers + receiver) * _SLOTS
@@ -129,6 +158,11 @@ class _InStore:
         self._store.delete_key(key)
         return theirs
 
+    def post_end(self, peer: int, call: int, checksum: int) -> int | None:
+        self._store.set(f"end-{self._rank}-{peer}-{call}", str(checksum))
+        key = f"end-{peer}-{self._rank}-{call}"
+        return int(self._store.get(key)) if self._store.check([key]) else None
+
 
 def in_memory(share: Callable[[int], Sequence[Any]], rank: int, workers: int) -> Paths:
     """All workers must call this. `share` gives memory of a size, from each of them."""
@@ -137,7 +171,3 @@ def in_memory(share: Callable[[int], Sequence[Any]], rank: int, workers: int) ->
 
 def in_store(store: Any, rank: int) -> Paths:
     return Paths(rank, _InStore(store, rank))
-
-
-def _checksum(step: object, before: int) -> int:
-    return zlib.crc32(repr(step).encode(), before)

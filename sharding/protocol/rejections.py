@@ -1,8 +1,8 @@
 """How a worker says that its result may not be stock's.
 
-An exception would leave the other workers waiting in a collective, and so cost a restart. So the
-worker only notes that it rejects the result. The request runs to its end, and ComfyUI's process
-then drops the result.
+An exception on one worker would leave the others waiting in a collective, and so cost a restart.
+So the worker only notes that it rejects the result. The request runs to its end, and ComfyUI's
+process then drops the result.
 """
 
 from __future__ import annotations

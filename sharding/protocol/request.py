@@ -72,6 +72,16 @@ class Fault(IntEnum):
 
 
 @dataclass(frozen=True)
+class StopInStep:
+    """An exception after which no worker waits for this one. See Note [Errors in step]."""
+
+    fault: Fault
+    """What it counts as, unless the workers prove to be in step."""
+    wording: str
+    weight: str
+
+
+@dataclass(frozen=True)
 class Reply:
     """How a request ended on one worker."""
 
@@ -82,6 +92,8 @@ class Reply:
     """A traceback, or what else is known of the fault."""
     warnings: tuple[str, ...] = ()
     """What ComfyUI's code logged meanwhile, such as a LoRA that does not fit its layer."""
+    stop: StopInStep | None = None
+    """With this in place of a `fault`, the other workers' replies are waited for."""
 
 
 def out_of_band(data: bytes, protocol: SupportsIndex) -> bytes | pickle.PickleBuffer:

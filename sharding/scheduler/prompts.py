@@ -18,6 +18,7 @@ from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 from torch import Tensor
 
 from ..changes.ambient import apply_generators, read_generators
+from ..errors import WorkerInStepError
 from ..models.diffusion.forward import Describe, SamplingRun, hand_over
 from ..models.diffusion.messages import PendingCall
 from ..models.diffusion.state import StateChanged
@@ -73,6 +74,10 @@ def _side_by_side(
         results = _in_step(run, [functools.partial(alone, index) for index in given])
     except StateChanged:
         return executor(model, prompts, x, timestep, options)
+    except WorkerInStepError as error:
+        in_turn = executor(model, prompts, x, timestep, options)  # where a mistake is told as one
+        run.leave(error)
+        return in_turn
     except run.causes_to_leave as error:
         run.leave(error)
         return executor(model, prompts, x, timestep, options)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -125,6 +125,7 @@ class Splitter:
         checks_left = size.checks_left.get(compiles, _CHECKING_CALLS)
 
         with ExitStack() as stack:
+            stack.enter_context(self._forgetting_after_an_error(memory))
             stack.callback(context.close)
             self.entry.begin(context, shared.rows if shared else 0, memory.streams)
             stack.callback(self.entry.end)
@@ -143,6 +144,19 @@ class Splitter:
         if traces:
             size.checks_left[compiles] = _CHECKING_CALLS if wants_check else checks_left - 1
         return output, self._report(forward, context, memory, size)
+
+    @contextmanager
+    def _forgetting_after_an_error(self, memory: _Memory) -> Iterator[None]:
+        """Wrong inputs or a lack of memory fail trials, records and traces, which later calls would
+        then do without. The group's workers all fail at one point, or none of them stays."""
+        breaks = dict(self.tracer.breaks)
+        try:
+            yield
+        except Exception:
+            if self.entry.longest or self.entry.batch_size:  # or nothing has been split yet
+                vars(memory).update(vars(_Memory()))
+                self.tracer.breaks = breaks
+            raise
 
     def _new_context(
         self, forward: Forward, groups: TokenGroups, memory: _Memory, size: _Size

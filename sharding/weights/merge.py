@@ -20,6 +20,8 @@ from torch import Tensor
 from ..monkeypatch.comfyui import merging_with_originals
 from ..parallel import collectives
 from ..parallel.group import Group
+from ..protocol.cancel import Cancelled
+from ..protocol.in_step import StoppedInStep
 from ..tensors.deferred import plain
 from ..tensors.encoded import Encoded
 from ..tensors.weights import Weight
@@ -116,7 +118,16 @@ def merged_in_group(
         owners[key] = min(loads, key=loads.__getitem__)
         loads[owners[key]] += skeleton.weights[key].nbytes
     own_keys = [key for key in keys if owners.get(key, group.rank) == group.rank]
-    weights = {key: merged(skeleton, key, patches, group.device) for key in own_keys}
+    weights = {}
+    try:
+        for key in own_keys:
+            weights[key] = merged(skeleton, key, patches, group.device)
+    except Exception as error:  # see Note [Errors in step]
+        if owners:
+            group.any(True)
+        raise StoppedInStep(weight=key) from error
+    if owners and group.any(False):
+        raise Cancelled
     for key, owner in owners.items():
         own = weights.pop(key).view() if owner == group.rank else None
         weights[key] = Weight.of(collectives.broadcast(own, owner, group))

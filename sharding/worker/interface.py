@@ -100,6 +100,11 @@ class WorkerApi(ABC):
         """`Run.call` holds the inputs and outputs to their component's types."""
 
     @abstractmethod
+    def recover(self, ranks: Sequence[int]) -> None:
+        """Follows a request to those workers that an exception has stopped. It proves that they are
+        in step, and frees what that request has left. See Note [Errors in step]."""
+
+    @abstractmethod
     def kept(self, component: ComponentId, rank: int, question: Any) -> list[Any]:
         """From the worker of that rank, what the component's calls have kept."""
 

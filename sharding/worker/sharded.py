@@ -13,7 +13,8 @@ from ..parallel.fsdp.prefetch import Prefetcher
 from ..parallel.fsdp.shard import Shard
 from ..parallel.mesh import Mesh
 from ..planner.placement import BlockPlacement
-from ..protocol.cancel import CancelBarrier
+from ..protocol.cancel import CancelBarrier, Cancelled
+from ..protocol.in_step import StoppedInStep
 from ..protocol.messages import ComponentCall, MergeGroup
 from ..split.parallelize import parallelize
 from ..split.splitter import Splitter
@@ -21,6 +22,7 @@ from ..tensors.pinned import PinnedRam
 from ..tensors.weights import Absent
 from ..weights.merge import WeightPatches, merged_in_group
 from ..weights.skeleton import Skeleton
+from .shared_errors import is_shared
 
 
 class ShardedModel:
@@ -115,7 +117,14 @@ class ShardedModel:
             if self._prefetcher:
                 in_step = call.is_one_program and is_everyone
                 stack.enter_context(self._prefetcher.running(in_step))
-            yield
+            try:
+                yield
+            except Exception as error:
+                if not is_shared(error, self._mesh.paths):
+                    raise
+                with contextlib.suppress(Cancelled):
+                    stack.close()  # other replicas still need this worker's shards
+                raise StoppedInStep from error
 
     @contextlib.contextmanager
     def fetching_on_demand(self) -> Iterator[None]:

@@ -20,6 +20,7 @@ from ..parallel.mesh import Mesh
 from ..planner.placement import BlockPlacement
 from ..protocol import rejections
 from ..protocol.cancel import CancelBarrier
+from ..protocol.in_step import StoppedInStep
 from ..protocol.messages import (
     PINNED_MEMORY,
     CallResult,
@@ -56,6 +57,8 @@ class Worker(WorkerApi):
         self.steps: Steps | None = None
         """The progress of the running call. Any thread may read it."""
         self._barrier = barrier
+        self._stopped: StoppedInStep | None = None
+        """Its traceback keeps the buffers of transfers in flight alive, until `recover`."""
         self._ram = PinnedRam(self.device)
         self.reader = Reader()
         try_kernels(self.device)
@@ -68,8 +71,12 @@ class Worker(WorkerApi):
         if request.name != WorkerApi.call.__name__:
             assignments.cache_clear()
         rejections.take()  # those of a request that was cancelled
-        with torch.inference_mode():
-            result = request.run(self)
+        try:
+            with torch.inference_mode():
+                result = request.run(self)
+        except StoppedInStep as stopped:
+            self._stopped = stopped
+            raise
         noted = rejections.take()
         return rejections.Rejections(noted) if noted else result
 
@@ -87,6 +94,13 @@ class Worker(WorkerApi):
         ):
             outputs = runner.run(call.inputs, assignment)
         return CallResult(outputs, model.unexpected_order(call.block_order), meter.cost())
+
+    def recover(self, ranks: Sequence[int]) -> None:
+        self.mesh.prove_in_step(ranks)
+        torch.get_device_module(self.device).synchronize(self.device)  # a crashed GPU raises here
+        self._stopped = None
+        gc.collect()
+        self._return_free_memory()  # stock is about to repeat the call, perhaps on this card
 
     def backend_to_try(self, may_pin: bool) -> str:
         mesh = self.mesh

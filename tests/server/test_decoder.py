@@ -161,6 +161,6 @@ def test_a_worker_that_dies_is_named_and_the_next_job_runs(comfy, library):
     with ThreadPoolExecutor(1) as background:
         job = begin(comfy, library, background)
         os.kill(comfy.pids()[1], signal.SIGKILL)
-        with pytest.raises(JobFailed, match=r"Worker 1 .* died"):
+        with pytest.raises(JobFailed, match=r"worker 1, .* died"):
             job.result()
     both(comfy, library.wan_vae(), (1, 16, 1, 11, 9), cpus(2))

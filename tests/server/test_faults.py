@@ -87,7 +87,7 @@ def test_a_frozen_worker_is_named_and_the_restart_can_be_cancelled(comfy):
         pids = comfy.pids()
         frozen = psutil.Process(pids[0])
         frozen.suspend()
-        fails(job, 3 + 5, f"Worker 0 .*pid {pids[0]}.* is frozen")
+        fails(job, 3 + 5, f"worker 0, .*pid {pids[0]}.* is frozen")
     assert not running(frozen)
 
     with ThreadPoolExecutor(1) as background:
@@ -119,7 +119,7 @@ def test_a_killed_worker_is_named_and_the_next_job_restores_its_loras(comfy):
     job = comfy.begin(SCENE, ULYSSES)
     pids = comfy.pids()
     psutil.Process(pids[1]).kill()
-    fails(job, 5, f"Worker 1 .*pid {pids[1]}.* died: it was ended from outside")
+    fails(job, 5, f"worker 1, .*pid {pids[1]}.* died: it was ended from outside")
     assert torch.equal(comfy.ours(SCENE, ULYSSES).latent, before)
 
 
@@ -128,7 +128,7 @@ def test_a_killed_worker_is_named_and_the_next_job_restores_its_loras(comfy):
 def test_a_crash_is_told_from_a_kill(comfy):
     job = comfy.begin(SCENE, cpus(1))
     psutil.Process(comfy.pids()[0]).send_signal(signal.SIGSEGV)
-    fails(job, 5, r"Worker 0 .* died: it crashed(.|\n)*(SIGSEGV|Segmentation fault)")
+    fails(job, 5, r"worker 0, .* died: it crashed(.|\n)*(SIGSEGV|Segmentation fault)")
 
 
 @pytest.mark.by_default("broker")

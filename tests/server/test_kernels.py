@@ -102,7 +102,7 @@ def test_a_hook_on_a_layer_that_takes_an_activation_sees_all_tokens(comfy):
     assert "roll in blocks.0" in result.split
 
 
-# The lane can fail. A worker's error has the pool restart, which ends the planted fault.
+# The lane can fail. Only new workers are rid of the planted fault.
 
 
 def test_the_lane_finds_a_weight_with_no_address(comfy):
@@ -110,6 +110,7 @@ def test_the_lane_finds_a_weight_with_no_address(comfy):
         comfy.probe("remove_addresses", kind="tensors.encoded:Encoded")
         with pytest.raises(JobFailed, match="null pointer, from a tensor of the class Encoded"):
             comfy.ours(WAN.but(form="fp8_e4m3fn", steps=1), UNSPLIT)
+    comfy.request("/shardweave/free", {})
 
 
 def test_the_lane_finds_a_split_tensor_that_reaches_a_kernel(comfy):
@@ -122,6 +123,7 @@ def test_the_lane_finds_a_split_tensor_that_reaches_a_kernel(comfy):
             comfy.probe("remove_addresses", kind="split.tensor:SplitTensor")
             with pytest.raises(JobFailed, match="null pointer, from a tensor of the class Split"):
                 comfy.ours(scene, ULYSSES)
+    comfy.request("/shardweave/free", {})
     assert result.error <= BOUND
     assert "a kernel that takes pointers in blocks.0 needs all tokens" in result.split
 

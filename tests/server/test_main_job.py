@@ -152,7 +152,7 @@ def test_after_a_workers_exception_stock_computes_and_the_next_job_has_workers(c
     [notice] = comfy.left_to_stock()
     assert notice["cause"].startswith("ThirdPartyPatch (node")
     assert "ValueError: a fault in the kernel" in notice["details"]
-    for part in ("Worker 1", "Traceback", "faulty_attention"):
+    for part in ("worker 1", "Traceback", "faulty_attention"):
         assert part in result.job.log
     assert comfy.compare(WAN.but(loras=1), ULYSSES).error <= BOUND
 

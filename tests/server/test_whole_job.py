@@ -337,7 +337,7 @@ def test_a_worker_that_is_killed_is_named_and_the_next_job_runs(comfy, library, 
     with ThreadPoolExecutor(1) as background:
         job = begin(comfy, long(library), workers, background)
         os.kill(comfy.pids()[1], signal.SIGKILL)
-        with pytest.raises(JobFailed, match=r"Worker 1 .* died"):
+        with pytest.raises(JobFailed, match=r"worker 1, .* died"):
             job.result()
     twins.compare(comfy, flux2(library), cpus(workers))
 

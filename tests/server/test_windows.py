@@ -39,7 +39,7 @@ def test_the_main_job_a_cancel_a_crash_and_the_end_without_posix(library, tmp_pa
         job = comfy.begin(SCENE, RING)
         assert comfy.pids() == pids
         psutil.Process(pids[1]).send_signal(signal.SIGSEGV)
-        with pytest.raises(JobFailed, match=r"Worker 1 .* died: it crashed"):
+        with pytest.raises(JobFailed, match=r"worker 1, .* died: it crashed"):
             job.result(60)
         comfy.leaves_nothing_after(comfy.process.kill)
 

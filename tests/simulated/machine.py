@@ -33,6 +33,8 @@ class Machine:
     """Turn it off for a job with several models: a reservation counts only the latest."""
     may_leave: bool = False
     """Whether a model may be left to stock. Otherwise that is a fault."""
+    may_raise: bool = False
+    """Whether the workers may stop in step with an exception. Otherwise that is a fault too."""
 
 
 class Simulator(contextlib.ExitStack):

@@ -15,11 +15,12 @@ from multiprocessing.connection import wait
 
 import torch
 
-from shardweave.sharding.cluster.actor import Actor
+from shardweave.sharding.cluster.actor import Actor, reply_to
 from shardweave.sharding.cluster.pool import Pool
 from shardweave.sharding.cluster.transport import Transport
 from shardweave.sharding.planner import activations, search
 from shardweave.sharding.planner.what_if import HypotheticalMachine
+from shardweave.sharding.protocol.in_step import StoppedInStep
 from shardweave.sharding.protocol.messages import Rendezvous
 from shardweave.sharding.protocol.request import Reply, pack, unpack
 from shardweave.sharding.split.rules.trials import Trial
@@ -153,6 +154,8 @@ class SimulatedTransport(Transport):
         name = unpack(request).name
         name = self._call_name if name == "call" else name
         replies = self._replies(name, request, [self._pipes[rank] for rank in ranks])
+        if stops := {r: s for r, s in zip(ranks, replies, strict=True) if isinstance(s, Reply)}:
+            return stops
         self._check_peaks(name, ranks, [reply.usage for reply in replies])
         if name == "forward":
             self.report.splits.append(unpack(replies[0].result).outputs.split)
@@ -275,6 +278,9 @@ def _work(gpu, machine, on_cards, rank, mailboxes, pipe, hosts_ends):
                 result = pack(actor.answer(request))
                 network.end_call()
                 gpu.raise_late_faults()
+            except StoppedInStep as stopped:
+                fault = as_fault(stopped.__cause__, f"Worker {rank}, in {request.name}")
+                pipe.send(reply_to(stopped) if machine.may_raise else fault)
             except (Exception, Fault) as error:
                 pipe.send(as_fault(error, f"Worker {rank}, in {request.name}"))
             else:

@@ -264,6 +264,7 @@ def gpus(monkeypatch):
         return SimpleNamespace(
             link=link,
             close=pool.close,
+            settle=pool.settle,
             compute=lambda: pool.run_function(b""),
             start=lambda: pool.ensure(GPUS, LAUNCH),
             notice=lambda: " ".join(pool.fallbacks[GPUS].take_notice() or ()),
@@ -294,12 +295,35 @@ def test_a_failure_of_nccl_in_mid_job_is_its_last(gpus, fault, last_words, is_of
     pool = gpus({}, fault)
     pool.start()
     pool.link.last_words = last_words
+    pool.link.working = OWN_MEMORY if is_of_link else {}
     with pytest.raises(WorkerError) as raised:
         pool.compute()
     assert isinstance(raised.value, WorkerLinkError) == is_of_link
-    pool.link.working = OWN_MEMORY if is_of_link else {}
-    pool.start()
+    pool.settle()  # the new workers start with no job
     assert (pool.link.launches, pool.notice()) == ([{}, pool.link.working], "")
+
+
+def test_a_start_after_a_fault_that_fails_too_is_the_last(gpus):
+    pool = gpus({}, Fault.DIED, backend="")
+    pool.start()
+    pool.link.working = None
+    with pytest.raises(WorkerError):
+        pool.compute()
+    with pytest.raises(WorkerError):
+        pool.settle()
+    assert len(pool.link.launches) == 2
+
+
+def test_a_request_that_the_user_has_ended_starts_no_workers(gpus, monkeypatch):
+    pool = gpus({})
+    pool.start()
+    monkeypatch.setattr(
+        pool.link, "deliver", lambda *_: pool.close() or {0: Reply(fault=Fault.DIED)}
+    )
+    with pytest.raises(WorkerError):
+        pool.compute()
+    pool.settle()
+    assert len(pool.link.launches) == 1
 
 
 def test_a_failure_that_outlasts_nccl_is_raised_and_not_blamed_on_it(gpus):

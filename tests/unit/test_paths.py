@@ -131,3 +131,41 @@ def test_the_second_to_post_finds_out_and_the_first_has_not_waited(is_on_one_mac
     first.compare_with_all("blocks.1")
     with pytest.raises(PatchError, match="different paths"):
         second.compare_with_all("blocks.2")
+
+
+DIFFERENCES = {
+    "nothing": lambda _: "an error",
+    "the error": lambda _: "another",
+    "a transfer": lambda paths: vars(paths).update(transfers=1) or "an error",
+    "the path": lambda paths: paths.note(1) or "an error",
+}
+
+
+@pytest.mark.parametrize("is_on_one_machine", [True, False])
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_a_failure_is_shared_only_if_nothing_differs(is_on_one_machine, name):
+    store = torch.distributed.HashStore()
+    share = functools.cache(lambda size: [bytearray(size)])
+    first, second = (
+        paths.in_memory(share, rank, 2) if is_on_one_machine else paths.in_store(store, rank)
+        for rank in (0, 1)
+    )
+    for each in (first, second):
+        each.begin([0, 1], [0, 1])
+    assert not first.all_end_with("an error", seconds=0.01)  # alone so far
+    assert second.all_end_with(DIFFERENCES[name](second), seconds=5) == (name == "nothing")
+    assert first.all_end_with("an error", seconds=5) == (name == "nothing")
+    first.begin([0, 1], [0, 1])
+    assert not first.all_end_with("an error", seconds=0.01)  # the other's is of an earlier call
+
+
+@pytest.mark.parametrize("shares_memory", [True, False])
+def test_a_transfer_that_all_have_begun_does_not_spoil_the_proof(shares_memory):
+    def work(mesh):
+        group = mesh.replica_group(mesh.workers)
+        sent, received = torch.full([1 << 20], mesh.rank), torch.empty(1 << 20, dtype=torch.int64)
+        dropped = group.exchange({1 - mesh.rank: sent}, {1 - mesh.rank: received})
+        mesh.prove_in_step([0, 1])
+        return bool(dropped) and received.unique().tolist()
+
+    assert run_on_workers(work, 2, shares_memory=shares_memory) == [[1], [0]]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import pickle
 import sys
+import threading
 import time
 
 import cloudpickle
@@ -123,11 +124,12 @@ def test_a_death_is_its_own_tickets_error_and_stops_the_others(pool, tmp_path):
     other, faulty = (
         pool.send(asking(blocks_until, tmp_path / "never"), ranks) for ranks in (FIRST, SECOND)
     )
-    workers[3].kill()
-    with pytest.raises(WorkerError, match="workers have stopped"):
+    threading.Timer(0.5, workers[3].kill).start()  # once the next request waits for its turn
+    with pytest.raises(WorkerError, match="has stopped"):
         pool.call(asking(gather, 1), ranks=[0])
-    with pytest.raises(WorkerError, match=r"Worker 3 .* died"):
+    with pytest.raises(WorkerError, match=r"worker 3, .* died"):
         faulty.results()
-    with pytest.raises(WorkerError, match="workers have stopped"):
+    with pytest.raises(WorkerError, match="has stopped"):
         other.results()
-    assert pool.state == "stopped"
+    pool.settle()
+    assert pool.call(asking(gather, 4)) == [[0, 1, 2, 3]] * 4  # on new workers

@@ -15,7 +15,7 @@ from ...parallel.fsdp.shard import Shard
 from ...parallel.group import Group
 from ...planner.placement import BlockPlacement
 from ...protocol.messages import ComponentCall, MergeGroup
-from ...weights.merge import WeightPatches, merged
+from ...weights.merge import WeightPatches, merged_in_group
 from ...weights.structure import late_bound, other_methods
 from ...worker.sharded import ShardedModel
 from .pipeline import Pipeline
@@ -34,23 +34,18 @@ class PipelinedModel(ShardedModel):
             self.shards.pop(unit).detach()
         if placement.holder == self._mesh.rank:
             skeleton = self.skeleton
+            alone = self._mesh.shard_group(1)
             with skeleton.reading():
                 weights = {
-                    skeleton.slots[key]: merged(skeleton, key, patches, self.device)
-                    for key in skeleton.units[unit]
+                    skeleton.slots[key]: weight
+                    for key, weight in merged_in_group(skeleton, unit, patches, alone, [0]).items()
                 }
-                alone = self._mesh.shard_group(1)
                 self.shards[unit] = Shard(weights, alone, placement.offloaded, ram=self._ram)
         return {}
 
     def place(self, blocks: Mapping[str, BlockPlacement]) -> None:
         super().place(blocks)
         self._placements.update(blocks)
-
-    @contextlib.contextmanager
-    def running(self, call: ComponentCall[Any], replica: int) -> Iterator[None]:
-        self._replica = replica
-        yield
 
     @contextlib.contextmanager
     def in_step(self, workers: Group) -> Iterator[None]:
@@ -68,6 +63,9 @@ class PipelinedModel(ShardedModel):
         block = self.skeleton.network.get_submodule(path)
         for method in ("forward", *other_methods(block)):
             self.run_with(path, block, method)
+
+    def _prepare(self, call: ComponentCall[Any], is_busy: bool) -> None:
+        """Nothing is gathered, so it needs no prefetcher."""
 
     def _run(self, path: str | None, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._pipeline.is_in_block:

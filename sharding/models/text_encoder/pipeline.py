@@ -28,6 +28,7 @@ from torch.utils._pytree import SUPPORTED_NODES, tree_map
 from ...parallel import descriptions
 from ...parallel.group import Group
 from ...protocol.cancel import Cancelled
+from ...protocol.in_step import StoppedInStep
 
 _WORD_BYTES = 8
 _NEEDS_NO_VALUES = {
@@ -114,10 +115,8 @@ class Pipeline:
     def running(self) -> Iterator[None]:
         try:
             yield
-        except Cancelled:
-            self._send_metadata()  # the others have yet to come this far
-            raise
-        self._send_metadata()
+        finally:
+            self._send_metadata()  # after a cancel or an error, the others have yet to come so far
 
     def run_on(self, holder: int, block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """All workers call this. Only `holder` calls `block`."""
@@ -136,9 +135,14 @@ class Pipeline:
             return value
 
         args, kwargs = _mapped(bring, (args, kwargs))
-        if holder == group.rank:
-            return self._after_own_block(self._compute(block, args, kwargs), states)
-        return self._after_others_block(holder, states)
+        if holder != group.rank:
+            return self._after_others_block(holder, states)
+        try:
+            result = self._compute(block, args, kwargs)
+        except Exception as error:
+            self._unsent.append(None)  # the others stop where they wait for this result
+            raise StoppedInStep from error
+        return self._after_own_block(result, states)
 
     def broadcast(self, held: Held, holder: int) -> Tensor:
         self._send_metadata()
@@ -179,7 +183,9 @@ class Pipeline:
         if not self._received:
             self._send_metadata()
             self._received.extend(descriptions.loads(self._bytes_from(holder)))
-        metadata, numbers = self._received.popleft()
+        if (received := self._received.popleft()) is None:
+            raise Cancelled
+        metadata, numbers = received
         for state, fields in zip(states, numbers, strict=True):
             vars(state).update(fields)
         return _mapped(stand_in, metadata)

@@ -96,7 +96,7 @@ class EncodingRun(BorrowedRun[Serialized[EncoderCall], _Result]):
     def _compute(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return self.or_stock(
             lambda: self._on_workers(method, *args, **kwargs),
-            lambda: getattr(self.network, method)(*args, **kwargs),
+            lambda: self.stocks(method)(*args, **kwargs),
         )
 
     def _on_workers(self, method: str, tokens: Any, *args: Any, **kwargs: Any) -> Any:

@@ -191,10 +191,10 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
 
     def _by_stock(self, method: str, whole: Tensor, *args: Any, **kwargs: Any) -> Any:
         if "device" in kwargs:  # the network moves its input piece by piece
-            kwargs["device"] = self._vae.device
+            kwargs["device"] = self._own_device
         else:
-            whole = whole.to(self._vae.device)
-        return getattr(self.network, method)(whole, *args, **kwargs)
+            whole = whole.to(self._own_device)
+        return self.stocks(method)(whole, *args, **kwargs)
 
     def _on_workers(self, method: str, whole: Tensor, *args: Any, **kwargs: Any) -> Any:
         buffer = kwargs.pop("output_buffer", None)

@@ -12,7 +12,6 @@ from torch import Tensor
 from ...changes import serialize
 from ...changes.ambient import apply_generators, read_generators
 from ...changes.applier import applied
-from ...protocol import rejections
 from ...tensors import heap
 from ...worker.component import Assignment, Runner
 from ...worker.sharded import ShardedModel
@@ -62,10 +61,8 @@ class VAERunner(Runner[VAECall, VAEResult]):
                 return VAEResult(obstacle=str(error))
             except Exception as error:
                 # In strips all workers have stopped in step, and apart they need not.
-                if inputs.way is Way.OWN_TILES:
+                if inputs.way is Way.OWN_TILES or not comfy.model_management.is_oom(error):
                     raise
-                if not comfy.model_management.is_oom(error):
-                    rejections.note(f"It fails on the workers, with {error!r:.200}.")
                 return VAEResult(ran_out_of_memory=True)
         generators = read_generators(device) if inputs.generators else {}
         return VAEResult(serialize.dumps(outputs, serialize.NO_DEVICE), generators, obstacle)

@@ -73,7 +73,7 @@ class Prefetcher:
 
     @contextmanager
     def running(self, in_step: bool = False) -> Iterator[None]:
-        """Encloses one call. After an error the group is out of step, and unusable. With
+        """Encloses one call. If an error leaves it, the group is out of step, and unusable. With
         `in_step`, all workers use the same blocks in the same order."""
         self._in_step = in_step
         try:

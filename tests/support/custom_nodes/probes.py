@@ -123,6 +123,13 @@ def corrupt_one_shard(worker):
         data[len(data) // 2 :][:4096] ^= 0x80
 
 
+def leave_a_stray_message(worker):
+    """The first worker sends the second some bytes that it has not asked for."""
+    if worker.mesh.rank == 0:
+        message = torch.zeros(1001, dtype=torch.uint8)
+        worker.mesh.replica_group(worker.mesh.workers).exchange({1: message}, {}).wait()
+
+
 def backends(worker):
     return sorted({group.backend for group in worker.mesh._groups.values() if group.size > 1})
 

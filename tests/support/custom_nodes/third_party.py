@@ -273,6 +273,47 @@ def fails_on_one_worker(model):
     set_override(model, faulty_attention)
 
 
+def failing_on_workers(model, fail):
+    """`fail` gets the rank. Each call counts, and the count shows in the result."""
+    comfyui = os.getpid()
+    calls = []
+
+    def attention(func, *args, **kwargs):
+        calls.append(None)
+        if os.getpid() != comfyui and len(calls) > 10:  # in the second step
+            fail(sys.worker_rank())
+        return func(*args, **kwargs) * (1 + len(calls) / 50)
+
+    set_override(model, attention)
+
+
+@patch
+def fails_on_all_workers(model):
+    failing_on_workers(model, lambda _: {}["a name that only ComfyUI's process knows"])
+
+
+@patch
+def fails_at_unlike_points(model):
+    def fail(rank):
+        if rank == 0:
+            raise ValueError("a fault in the kernel")
+        raise ValueError("a fault in the kernel")
+
+    failing_on_workers(model, fail)
+
+
+@patch
+def runs_out_of_memory_on_one_worker(model):
+    failing_on_workers(model, lambda rank: torch.empty(rank << 60, dtype=torch.uint8))
+
+
+@patch
+def does_not_fit_a_weight(model):
+    """As a LoRA for a wider model does, which names its rows of a joined weight."""
+    key = "diffusion_model.blocks.2.ffn.2.weight"
+    model.add_patches({(key, (0, 4096, 8)): (torch.ones(8, 8),)})
+
+
 @patch
 def runs_out_of_memory(model):
     set_override(model, lambda *args, **kwargs: torch.empty(1 << 60, dtype=torch.uint8))
