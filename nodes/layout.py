@@ -17,30 +17,28 @@ from . import queued
 from .runtime import RUNTIME
 
 LayoutType = io.Custom("SHARDWEAVE_LAYOUT")
-WITHOUT_ONE = "Without one, the devices of the workflow's other layout, or of the GPUs panel."
+WITHOUT_ONE = "Without one, the devices of the diffusion model's layout, or of the GPUs panel."
 
 _DEGREES = ("ulysses", "ring", "replicas", "shard")
 
 
-def chosen(layout: Any, must_agree: bool = False) -> Layout:
+def chosen(layout: Any) -> Layout:
     """What another node got as its optional layout. Without one, it takes the job's devices."""
     if not isinstance(layout, Layout | None):
         raise LayoutError("layout must come from a Shardweave Layout node.")
-    named = [machine.devices(text, RUNTIME.pool) for text in workflow.devices_in(RUNTIME.job.graph)]
+    job = RUNTIME.job  # from here on it is the panel's latest job
     if layout:
-        named.append(layout.devices)
-    if must_agree:
-        workflow.require_same_devices(named)
-    return layout or Layout(
-        named[0] if named else default_devices(RUNTIME.pool, RUNTIME.job.notify)
-    )
+        return layout
+    if named := workflow.shared_devices(job.graph):
+        return Layout(machine.devices(named[0], RUNTIME.pool))
+    return Layout(default_devices(RUNTIME.pool, job.notify))
 
 
 def devices_of_job() -> list[str]:
-    """The `devices` of the running job's connected layout nodes, or else of the settings. They are
+    """The `devices` that the running job's loaders take if they have no layout. They are
     read from its graph, since ComfyUI may encode the prompt before it runs the layout node."""
     job = running_job()  # not ours, or a job that is all cached would count as the last one
-    return workflow.devices_in(job.graph if job else {}) or [current().devices]
+    return workflow.shared_devices(job.graph if job else {}) or [current().devices]
 
 
 def _check_queued(graph: workflow.Graph, node_id: str) -> None:
@@ -51,12 +49,6 @@ def _check_queued(graph: workflow.Graph, node_id: str) -> None:
         return  # to count a cluster's GPUs, ComfyUI's event loop would have to wait for the pool
     devices = machine.devices(inputs["devices"], RUNTIME.pool)
     Layout(devices, **{name: inputs[name] for name in _DEGREES if type(inputs.get(name)) is int})
-    if workflow.layouts_must_agree(graph):
-        try:
-            first = machine.devices(workflow.devices_in(graph)[0], RUNTIME.pool)
-        except LayoutError:
-            return  # that layout's own check names it
-        workflow.require_same_devices([first, devices])
 
 
 def _degree(name: str, tooltip: str) -> io.Int.Input:

@@ -64,7 +64,8 @@ def _twin_of(name: str) -> type[io.ComfyNode]:
 
         @classmethod
         def fingerprint_inputs(cls, **inputs: Any) -> str:
-            return str((files.fingerprints(inputs), devices_of_job()))
+            devices = [] if "layout" in inputs else devices_of_job()
+            return str((files.fingerprints(inputs), devices))
 
         @classmethod
         def execute(cls, layout: Any = None, **inputs: Any) -> io.NodeOutput:
@@ -76,7 +77,7 @@ def _twin_of(name: str) -> type[io.ComfyNode]:
                 outputs = getattr(stock(), stock.FUNCTION)(**inputs)
                 return getattr(outputs, "args", outputs)
 
-            return io.NodeOutput(*load(RUNTIME, run_stock, chosen(layout, must_agree=True)))
+            return io.NodeOutput(*load(RUNTIME, run_stock, chosen(layout)))
 
     Twin.__name__ = f"Shardweave{name}"
     return Twin

@@ -90,7 +90,9 @@ class Actor(StartupApi, ControlApi):
         return Reply(result, warnings=tuple(self._warnings.messages))
 
     def answer(self, request: Request[Any, Result]) -> object:
-        return self._worker.handle(request) if self._worker else request.run(self)
+        if self._worker and not hasattr(StartupApi, request.name):
+            return self._worker.handle(request)
+        return request.run(self)
 
     def control(self, request: Request[ControlApi, Result]) -> Result:
         return request.run(self)
@@ -109,6 +111,10 @@ class Actor(StartupApi, ControlApi):
         return Site(os.getpid())
 
     def boot(self, devices: tuple[str, ...], rendezvous: Rendezvous, launch: Launch) -> None:
+        if self._worker:
+            from ..worker.boot import join_again
+
+            return join_again(self._worker, len(devices), rendezvous)
         if sight := launch.sights.get(devices[self._rank]):
             variables.apply(sight.variables)
             devices = tuple(launch.sights[device].device for device in devices)

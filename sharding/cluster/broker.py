@@ -16,13 +16,14 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
 import ray
 
 from ..errors import ShardweaveError
+from ..layout.seats import regrouped
 from ..monkeypatch.ray_daemons import adapt_ray
 from ..protocol.api import CANCEL, GREETING, BrokerApi, Deaths
 from ..protocol.messages import Callbacks, Endpoint, TimeLimits
@@ -57,6 +58,9 @@ class Broker(BrokerApi):
         self._cancelled: set[int] = set()
         self._leaving = threading.Lock()
         self._actors: list[Any] = []
+        self._new: list[Any] = []
+        """The actors that the latest `start` or `regroup` has made."""
+        self._make: Callable[..., Any]
         self._reservation: Any = None
         self._watch: joined.DeathWatch | None = None
         """On a cluster, whose processes ComfyUI cannot see."""
@@ -85,15 +89,20 @@ class Broker(BrokerApi):
             kind = joined.ClusterActor
             self._reservation, options = joined.reserve(devices)
         remote = ray.remote(num_cpus=0, concurrency_groups={joined.CONTROL: 1})(kind)  # type: ignore[call-overload]
-        self._actors = [
-            remote.options(**options[rank]).remote(rank, environment)
-            for rank in range(len(devices))
-        ]
+        self._make = lambda rank, **more: remote.options(**more).remote(rank, environment)
+        self._actors = self._new = [self._make(rank, **own) for rank, own in enumerate(options)]
         if cluster_address():
             self._watch = joined.DeathWatch(self._actors)
 
+    def regroup(self, former: Sequence[int | None]) -> None:
+        for rank, actor in enumerate(self._actors):
+            if rank not in former:
+                ray.kill(actor)
+        self._new = [self._make(rank) for rank, old in enumerate(former) if old is None]
+        self._actors = regrouped(self._actors, former, iter(self._new))
+
     def endpoints(self) -> list[Endpoint]:
-        return ray.get([actor.listen.remote() for actor in self._actors])
+        return ray.get([actor.listen.remote() for actor in self._new])
 
     def actors_answer(self) -> bool:
         return joined.all_answer(self._actors)
@@ -103,7 +112,7 @@ class Broker(BrokerApi):
             ray.kill(actor)
         if self._reservation:
             ray.util.remove_placement_group(self._reservation)
-        self._actors = []
+        self._actors = self._new = []
         self._reservation = None
         self._watch = None
         self._tell(0, Deaths(()))

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -130,6 +130,10 @@ class BrokerClient:
             os.environ, on_cpu=devices[0] == "cpu", on_cluster=bool(self.address)
         )
         self._ask_while_starting(Request(BrokerApi.start, devices, {**inherited, **more}))
+
+    def regroup(self, former: Sequence[int | None]) -> None:
+        temporary.require_space(self.folder.parent)
+        self.ask(Request(BrokerApi.regroup, former), _ANSWER_SECONDS)
 
     def endpoints(self) -> list[Endpoint]:
         return self._ask_while_starting(Request(BrokerApi.endpoints))

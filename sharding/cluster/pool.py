@@ -22,6 +22,7 @@ from ..errors import (
     WorkerRaisedError,
     WorkerStuckError,
 )
+from ..layout.seats import Seat, ranks_among, seats
 from ..planner.inputs import Link, Machine
 from ..protocol.api import StartupApi
 from ..protocol.cancel import Cancelled, never
@@ -31,6 +32,7 @@ from ..protocol.messages import (
     DeviceProfile,
     Launch,
     MemoryReport,
+    Site,
     TimeLimits,
 )
 from ..protocol.request import Fault, Frames, Reply, Request, Result, pack
@@ -52,7 +54,7 @@ _BOOT_SECONDS = 600
 _PROFILE_SECONDS = 60
 _POLL_SECONDS = 0.05
 _RUN_AGAIN = "Run the job again. Shardweave starts afresh by itself, and loads the models again."
-_STOPPED = f"Shardweave has stopped on the GPUs. {_RUN_AGAIN}"
+STOPPED = f"Shardweave has stopped on the GPUs. {_RUN_AGAIN}"
 
 _ERRORS = {
     Fault.OUT_OF_MEMORY: WorkerMemoryError,
@@ -72,6 +74,7 @@ class WorkerStatus:
     total_bytes: int = 0
     weight_bytes: int = 0
     offloaded_bytes: int = 0
+    pinned_bytes: int = 0
     free_bytes: int = 0
     state: str = "running"
     """It may also be "starting" or "dead"."""
@@ -89,7 +92,9 @@ class Pool:
         self.latest_devices: tuple[str, ...] = ()
         """Those of the latest start, also once its workers have stopped."""
         self.generation = 0
-        """Grows whenever the workers stop, and with them all that they held."""
+        """Grows whenever any workers stop or join, which may change every rank."""
+        self.births: dict[Seat, int] = {}
+        """The generation in which each running worker has started."""
         self.machine = Machine(speeds=(), links={}, workers_per_host=0)
         """What the workers measured when they started."""
         self.environment: dict[str, str] = {}
@@ -224,7 +229,9 @@ class Pool:
                 return
 
     def note_memory(self, reports: Sequence[MemoryReport]) -> None:
-        for worker, report in zip(self.workers, reports, strict=True):
+        for report in reports:
+            worker = self.workers[report.rank]
+            worker.pinned_bytes = report.pinned_bytes
             worker.weight_bytes = report.weight_bytes
             worker.offloaded_bytes = report.offloaded_bytes
             worker.free_bytes = report.free_bytes
@@ -274,13 +281,13 @@ class Pool:
         with self.lock:
             ranks = range(self._spawned) if ranks is None else ranks
             ticket = Ticket[Any](ranks, self.generation, self._ticket_ended)
-            earlier = [other for other in self._tickets if not set(ranks).isdisjoint(other.ranks)]
+            earlier = [other for other in self._tickets if set(ranks) & set(other.in_pool)]
             self._tickets.append(ticket)
             try:
                 self._ticket_ended.wait_for(lambda: all(other.is_done for other in earlier))
             except BaseException:
                 self.close()  # a later ticket would take these workers for idle
-                self._end(ticket, WorkerError(_STOPPED))
+                self._end(ticket, WorkerError(STOPPED))
                 raise
         return ticket
 
@@ -296,11 +303,11 @@ class Pool:
     ) -> list[Reply]:
         transport = self._transport
         if not transport or not self._spawned or ticket.generation != self.generation:
-            raise WorkerError(_STOPPED)
+            raise WorkerError(STOPPED)
         began = time.perf_counter()
         try:
-            replies = transport.deliver(request, ticket.ranks, limits, callbacks)
-            replies = after_a_stop(transport, ticket.ranks, replies, self.silence)
+            replies = transport.deliver(request, ticket.in_pool, limits, callbacks)
+            replies = after_a_stop(transport, ticket.in_pool, replies, self.silence)
         except BaseException:
             if ticket.generation == self.generation:
                 with self._replacing_the_workers(transport):
@@ -309,7 +316,7 @@ class Pool:
         ticket.seconds = time.perf_counter() - began
         with self.lock:
             if not replies or ticket.generation != self.generation:
-                raise WorkerError(_STOPPED)
+                raise WorkerError(STOPPED)
             for rank, reply in replies.items():
                 if reply.fault:
                     message = self._explain(rank, reply, transport)
@@ -330,7 +337,7 @@ class Pool:
             log.warning("Shardweave worker: %s", warning)
         if callbacks.has_cancelled():
             raise Cancelled
-        return [replies[rank] for rank in ticket.ranks]
+        return [replies[rank] for rank in ticket.in_pool]
 
     @contextmanager
     def _replacing_the_workers(self, transport: Transport) -> Iterator[None]:
@@ -408,10 +415,10 @@ class Pool:
         began = time.perf_counter()
         fallback = self.fallbacks[devices]
         with self.lock, self._closing_on_error():  # the cause may be in Ray, or in its folder
-            while True:
+            has_started = self._regroup(devices, launch, fallback)
+            while not has_started:
                 self._boot(devices, launch, fallback.variables)
-                trial = Request(WorkerApi.backend_to_try, fallback.may_pin)
-                fallback.backend = self.call(trial)[0]
+                self._name_backend(fallback)
                 try:
                     self._profile_devices()
                     break
@@ -420,6 +427,7 @@ class Pool:
                     if not (self._transport and fallback.after_failed_start(error)):
                         del self.fallbacks[devices]  # the back end was not to blame
                         raise
+            self.births = {s: self.births.get(s, self.generation) for s in seats(devices)}
             self.devices = devices
             self._launch = launch
         took = time.perf_counter() - began
@@ -427,15 +435,56 @@ class Pool:
         if link := self.machine.links.get(len(devices)):
             log.info("They exchange %.2g GB/s over %s.", link.speed / 1e9, link.backend)
 
+    def _regroup(self, devices: tuple[str, ...], launch: Launch, fallback: Fallback) -> bool:
+        """Keeps the workers that remain, with the models that need no others, and starts only the
+        rest. Returns False where all must start anew, which a failure here leaves no worse."""
+        self._ticket_ended.wait_for(lambda: not self._tickets)
+        transport = self._transport
+        former = ranks_among(devices, self.devices)
+        kept = {old: new for new, old in enumerate(former) if old is not None}
+        if not (kept and transport and transport.can_regroup and transport.workers_are_alive()):
+            return False
+        if fallback.variables != self.fallbacks[self.devices].variables:
+            return False
+        self._require_same_code()
+        sites = {new: Site(self.workers[old].pid) for old, new in kept.items()}
+        try:
+            self.call(Request(WorkerApi.leave, kept), limit=_PROFILE_SECONDS)
+            self.generation += 1
+            self.devices = ()
+            transport.regroup(former)
+            self._join(transport, devices, launch, sites)
+            self._name_backend(fallback)
+            self._profile_devices()
+            self.note_memory(self.call(Request(WorkerApi.resume)))
+        except WorkerError as error:
+            if not self._transport:  # the user has ended the workers, or Ray has
+                raise
+            log.info("Shardweave could not keep its workers, and starts them anew. %s", error)
+            return False
+        return True
+
+    def _name_backend(self, fallback: Fallback) -> None:
+        fallback.backend = self.call(Request(WorkerApi.backend_to_try, fallback.may_pin))[0]
+
     def _boot(self, devices: tuple[str, ...], launch: Launch, variables: dict[str, str]) -> None:
         self.stop()
         self._require_same_code()
         transport = self._connected()
         self.environment = dict(os.environ)
         transport.spawn(devices, variables)
+        self._join(transport, devices, launch, {})
+
+    def _join(
+        self, transport: Transport, devices: tuple[str, ...], launch: Launch, known: dict[int, Site]
+    ) -> None:
+        """`known` are the workers that have run before, by their new ranks."""
         self._spawned = len(devices)
-        describe = Request(StartupApi.describe, launch.comfyui)
-        sites = self._deliver(describe, TimeLimits(silence=_STARTING_SILENCE))
+        if new := [rank for rank in range(len(devices)) if rank not in known]:
+            describe = Request(StartupApi.describe, launch.comfyui)
+            found = self._deliver(describe, TimeLimits(silence=_STARTING_SILENCE), ranks=new)
+            known = known | dict(zip(new, found, strict=True))
+        sites = [known[rank] for rank in range(len(devices))]
         self._require_same_code()  # from here on, each worker guards its own imports
         devices, rendezvous = transport.attach(sites, devices, launch)
         self.workers = [
@@ -482,6 +531,7 @@ class Pool:
 
     def _forget_workers(self) -> None:
         self.workers = []
+        self.births = {}
         self._spawned = 0
         self._tickets = []  # they end by themselves, and hold up none of the next workers
         self.devices = ()

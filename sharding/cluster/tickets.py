@@ -20,7 +20,9 @@ class Ticket(Generic[Result]):
     """One request to some of the workers. Any thread may read it."""
 
     def __init__(self, ranks: Sequence[int], generation: int, changed: threading.Condition) -> None:
-        self.ranks = tuple(ranks)
+        self.in_pool = tuple(ranks)
+        self.ranks = self.in_pool
+        """As its sender has named them, which may be a view of the pool."""
         self.generation = generation
         """The pool's, when the request was made."""
         self.is_done = False

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from ..cluster.pool import Pool
+from ..layout.seats import carried_over
 from ..monkeypatch.comfyui import adjust_free_memory, count_as_pinned
 from ..protocol.messages import MemoryReport
 from ..protocol.request import Request
@@ -23,37 +24,42 @@ _RAM_HEADROOM = 2 << 30
 class MemoryAccounts:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._pinned: list[int] = []
-        """Each running worker's pinned bytes."""
+        self._pinned = 0
+        """The workers' pinned bytes, as ComfyUI counts them."""
         self._has_wrapped_comfyui = False
 
     def record(self, reports: Sequence[MemoryReport]) -> None:
-        """Notes what the workers hold. With no reports, they have stopped."""
+        """Notes what those workers hold, and that any have stopped."""
         self._pool.note_memory(reports)
-        self._record_pins([report.pinned_bytes for report in reports])
+        pinned = sum(worker.pinned_bytes for worker in self._pool.workers)
+        count_as_pinned(pinned - self._pinned)
+        self._pinned = pinned
 
-    def allow_pinning(self, wanted: Sequence[int]) -> None:
-        """Call it before the workers put that many bytes each in RAM.
+    def allow_pinning(self, wanted: Sequence[int], devices: Sequence[str]) -> None:
+        """Call it before the workers on those devices put that many bytes each in RAM.
 
         ComfyUI caps pinned RAM, as Windows fails beyond half of it, and `--disable-pinned-memory`
         sets the cap to nothing. The workers' pins count against that same cap.
         """
         if not any(wanted):
             return
-        if len(self._pinned) != len(wanted):
-            self._record_pins([0] * len(wanted))
+        self.record([])
+        workers = self._pool.workers
+        own = carried_over([worker.pinned_bytes for worker in workers], self._pool.devices, devices)
         memory = comfy.model_management
         # Its idle models keep their pins until somebody asks.
-        memory.ensure_pin_registerable(sum(wanted) - sum(self._pinned), evict_active=False)
+        memory.ensure_pin_registerable(sum(wanted) - sum(own), evict_active=False)
         spare = max(memory.MAX_PINNED_MEMORY - memory.TOTAL_PINNED_MEMORY, 0)
-        shares = (size / sum(wanted) for size in wanted)
-        limits = [own + spare * share for own, share in zip(self._pinned, shares, strict=True)]
+        more = [spare * size / sum(wanted) for size in wanted]
+        by_worker = zip(workers, carried_over(more, devices, self._pool.devices), strict=True)
+        limits = [worker.pinned_bytes + size for worker, size in by_worker]
         self._pool.call(Request(WorkerApi.limit_pinning, limits))
 
-    def evict_stocks_encoders(self) -> bool:
-        """Frees what ComfyUI's own text encoders hold on the workers' cards. Returns whether that
+    def evict_stocks_encoders(self, ranks: Sequence[int]) -> bool:
+        """Frees what ComfyUI's own text encoders hold on those workers' cards. Returns whether that
         was anything. Its other models may be in use, as a ControlNet is."""
-        cards = {device for device in self._local_devices() if device.type != "cpu"}
+        devices = self._local_devices()
+        cards = {devices[rank] for rank in ranks if devices[rank].type != "cpu"}
         return any(
             entry.model.partially_unload(entry.model.offload_device, size)
             for entry in comfy.model_management.current_loaded_models
@@ -71,10 +77,6 @@ class MemoryAccounts:
         if is_misled and not self._has_wrapped_comfyui:
             adjust_free_memory(self._less_the_workers)
             self._has_wrapped_comfyui = True
-
-    def _record_pins(self, pinned: list[int]) -> None:
-        count_as_pinned(sum(pinned) - sum(self._pinned))
-        self._pinned = pinned
 
     def _less_the_workers(self, device: torch.device, free: int, in_torch: int) -> tuple[int, int]:
         for worker in self._pool.workers:

@@ -9,7 +9,7 @@ import torch
 
 from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.header import digest, refuse
-from ..cluster.pool import Pool
+from ..cluster.view import PoolView
 from ..errors import LayoutError, SetupError
 from ..layout import XFUSER_KERNELS
 from ..planner.costs import merging_together_pays
@@ -20,7 +20,7 @@ from ..worker.interface import WorkerApi
 log = logging.getLogger("shardweave")
 
 
-def common_fast_formats(pool: Pool, is_affected: bool) -> list[str]:
+def common_fast_formats(pool: PoolView, is_affected: bool) -> list[str]:
     """Multiplying in FP8 rounds the activations, so all workers must do it, or none. The user is
     told where the model `is_affected`."""
     by_worker = pool.call(Request(WorkerApi.fast_formats))
@@ -38,7 +38,7 @@ def common_fast_formats(pool: Pool, is_affected: bool) -> list[str]:
     return common
 
 
-def common_dtypes(pool: Pool, by_worker: Sequence[Dtypes]) -> Dtypes:
+def common_dtypes(pool: PoolView, by_worker: Sequence[Dtypes]) -> Dtypes:
     if len(set(by_worker)) == 1:
         return by_worker[0]
     found = (f"{w.device}: {dtype_name(by_worker[w.rank].compute)}" for w in pool.workers)
@@ -48,7 +48,7 @@ def common_dtypes(pool: Pool, by_worker: Sequence[Dtypes]) -> Dtypes:
     )
 
 
-def merge_group(pool: Pool, neighbours: int, own_device: torch.device) -> MergeGroup:
+def merge_group(pool: PoolView, neighbours: int, own_device: torch.device) -> MergeGroup:
     """Who merges LoRAs, where that many `neighbours` could share the work.
 
     FP8 is rounded by the device's generator, whose numbers depend on the card's size. So among
@@ -63,7 +63,7 @@ def merge_group(pool: Pool, neighbours: int, own_device: torch.device) -> MergeG
     return MergeGroup(size=size, merging_ranks=tuple(range(size)))
 
 
-def check_copies(pool: Pool, path: str) -> None:
+def check_copies(pool: PoolView, path: str) -> None:
     ours = digest(path)
     digests = pool.call(Request(WorkerApi.file_digest, path))
     for worker, theirs in zip(pool.workers, digests, strict=True):
@@ -72,7 +72,7 @@ def check_copies(pool: Pool, path: str) -> None:
             refuse(path, cause, f"Copy this one to {path} there.")
 
 
-def check_kernel(pool: Pool, name: str, dtype: torch.dtype) -> None:
+def check_kernel(pool: PoolView, name: str, dtype: torch.dtype) -> None:
     if name not in XFUSER_KERNELS:
         return
     causes = pool.call(Request(WorkerApi.try_attention_kernel, name, dtype))

@@ -10,11 +10,14 @@ import itertools
 import threading
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from ..cluster.pool import Pool
+from ..cluster.view import PoolView
 from ..errors import WorkerError
 from ..layout import Layout
+from ..layout.seats import carried_over, overlap
 from ..planner.decision import BaseDecision
 from ..planner.placement import Placement
 from ..protocol.messages import ComponentId
@@ -31,6 +34,7 @@ class Evictable(Protocol):
     id: ComponentId
     component: Component[Any, Any]
     layout: Layout
+    pool: PoolView
     is_transient: bool
     is_with_stock: bool
     placement: Placement
@@ -71,7 +75,7 @@ class Residents:
             manager
             for manager in self._known
             if manager.component.precedence < planning.component.precedence
-            and manager.layout.devices == planning.layout.devices
+            and overlap(manager.layout.devices, planning.layout.devices)
             and not (manager.is_transient or manager.is_with_stock)
         ]
 
@@ -88,12 +92,20 @@ class Residents:
         return [manager for manager in managers if manager and manager.is_loaded]
 
     def idle(self, besides: Evictable) -> list[Evictable]:
-        """Gives them in the order of their eviction: by kind, and then the longest unused."""
+        """Gives those on any of its devices, in the order of their eviction: by kind, and then the
+        longest unused."""
         others = (m for m in self.loaded() if m is not besides and not m.is_running)
+        others = (m for m in others if overlap(m.layout.devices, besides.layout.devices))
         return sorted(others, key=lambda manager: (manager.component.precedence, manager.last_use))
 
     def statuses(self) -> list[ComponentStatus]:
-        return [manager.status for manager in self.loaded() if manager.status]
+        """Their bytes are given for each of the pool's workers."""
+        everyone = self._pool.devices
+        return [
+            replace(own, device_bytes=carried_over(own.device_bytes, m.layout.devices, everyone))
+            for m in self.loaded()
+            if (own := m.status)
+        ]
 
     def unload_abandoned(self) -> None:
         with self._pool.lock, contextlib.suppress(WorkerError):
@@ -121,6 +133,8 @@ class Eviction:
     def free_more(self, decision: BaseDecision) -> bool:
         """Has one idle component give way, if `decision` would gain. Returns whether one did."""
         idle = self._residents.idle(besides=self._claimant)
+        if decision.lacking:  # one on another of its cards would give way in vain
+            idle = [other for other in idle if any(self._asked_of(other, decision.shortfall))]
         if self._claimant.component.precedence < Precedence.DIFFUSION:
             return self._borrow(idle, decision)
         return self._displace(idle, decision)
@@ -137,7 +151,7 @@ class Eviction:
         if lender is None or not decision.lacking:
             return False
         self._have_lent.add(lender.id)
-        if not lender.give_up(decision.shortfall):
+        if not lender.give_up(self._asked_of(lender, decision.shortfall)):
             lender.unload()
         return True
 
@@ -151,7 +165,7 @@ class Eviction:
         if shardable and (is_short or could_be_whole):
             shardable[0].place(shardable[0].placement.with_whole(0))
             return True
-        if is_short and self._residents.accounts.evict_stocks_encoders():
+        if is_short and self._residents.accounts.evict_stocks_encoders(self._claimant.pool.ranks):
             return True
         if not (idle and is_short):
             return False
@@ -159,10 +173,14 @@ class Eviction:
         if lender.component.precedence is Precedence.TEXT_ENCODER:
             # A block's worth at least, since offloading hides how much is lacking.
             block = max(placement.blocks, default=0) / len(decision.shortfall)
-            if lender.give_up([max(size, block) for size in decision.shortfall]):
+            sizes = [max(size, block) for size in decision.shortfall]
+            if lender.give_up(self._asked_of(lender, sizes)):
                 return True
         lender.unload()
         return True
+
+    def _asked_of(self, lender: Evictable, sizes: Sequence[float]) -> list[float]:
+        return carried_over(sizes, self._claimant.layout.devices, lender.layout.devices)
 
     def _is_short(self, decision: BaseDecision) -> bool:
         offloads_more = decision.placement.offloaded > self._claimant.smallest.offloaded

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -64,7 +64,7 @@ class Job:
     _outcome: Outcome | None = None
 
     @contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
+    def timing(self, stage: str, ranks: Sequence[int] = ()) -> Iterator[None]:
         began = time.time()
         try:
             yield
@@ -72,7 +72,7 @@ class Job:
             ended = time.time()
             self.stages[stage] = self.stages.get(stage, 0) + ended - began
             if stage == PLACING:
-                self.timeline.add_placing(began, ended)
+                self.timeline.add_placing(began, ended, ranks)
 
     def notify(self, notice: Notice) -> None:
         """One cause gets one notice, though its figures may differ from call to call."""

@@ -12,8 +12,10 @@ from typing import Generic
 import comfy.model_management
 import torch
 
+from ..cluster.view import PoolView
 from ..errors import WorkerError
 from ..layout import Layout
+from ..layout.seats import carried_over
 from ..planner import search
 from ..planner.decision import BaseDecision
 from ..planner.inputs import Room, Workload
@@ -50,7 +52,6 @@ class PlacedWeights(ABC, Generic[Inputs, Outputs]):
         self.component = component
         self.skeleton = skeleton
         self.runtime = runtime
-        self._pool = runtime.pool
         self._device = device
         self._take(layout)
         self.status: ComponentStatus | None = None
@@ -98,8 +99,9 @@ class PlacedWeights(ABC, Generic[Inputs, Outputs]):
         """The memory that it would have if all idle components gave way."""
         room = self._room()
         for other in self.runtime.residents.idle(besides=self):
-            free = (size + other.placement.resting_bytes(w) for w, size in enumerate(room.free))
-            room = replace(room, free=tuple(free))
+            resting = [*map(other.placement.resting_bytes, range(other.layout.workers))]
+            freed = carried_over(resting, other.layout.devices, self.layout.devices)
+            room = replace(room, free=tuple(map(sum, zip(room.free, freed, strict=True))))
         return room
 
     def missing_bytes(self) -> float:
@@ -146,7 +148,9 @@ class PlacedWeights(ABC, Generic[Inputs, Outputs]):
     def _take(self, layout: Layout) -> None:
         self.layout = layout
         self.sizes = self.skeleton.sizes(layout)
-        self.requests = Requests(self.runtime, self.component.memory_advice(layout), self._device)
+        self.pool = PoolView(self.runtime.pool, layout.devices)
+        advice = self.component.memory_advice(layout)
+        self.requests = Requests(self.runtime, self.pool, advice, self._device)
         self.smallest = Placement(self.sizes.blocks, self.sizes.outside, layout.shard_size)
         """The placement with the least on the devices, offloading no more than the layout asks."""
         if layout.offload == "cpu":
@@ -162,7 +166,7 @@ class PlacedWeights(ABC, Generic[Inputs, Outputs]):
         extra = memory.extra_reserved_memory()
         aside = max(merging_bytes + extra, memory.minimum_inference_memory())
         rooms = self.requests.send(Request(WorkerApi.room, self.id))
-        unseen = self.runtime.accounts.unseen_by_workers()
+        unseen = map(self.runtime.accounts.unseen_by_workers().__getitem__, self.pool.ranks)
         others = self.runtime.residents.rest_of_job(self)
         return Room(
             wanted=sum(other.missing_bytes() for other in others),
@@ -174,7 +178,7 @@ class PlacedWeights(ABC, Generic[Inputs, Outputs]):
 
     def _choose(self, work: Workload, room: Room, present: Placement | None) -> BaseDecision:
         problem = search.Problem(
-            machine=self._pool.machine,
+            machine=self.pool.machine,
             sizes=self.sizes,
             layout=self.layout,
             work=replace(work, merges_patches=self.merges_patches),

@@ -75,6 +75,8 @@ class Remote(Generic[Inputs, Outputs]):
         self.detector = as_loaded.detector
         self.file_weights = as_loaded.file_weights
         self.skeleton = component.build()
+        self.layout = layout
+        """Its loader's, or the switch's."""
         self.weights = WeightManager(
             runtime, component, self.skeleton, self.layout_for(layout), self.device, is_transient
         )
@@ -204,7 +206,7 @@ class BorrowedRun(Run[Inputs, Outputs]):
 
     def free_memory(self) -> float:
         """What stock is told is free, by which it sizes its batches."""
-        return sum(worker.free_bytes for worker in self.runtime.pool.workers)
+        return sum(worker.free_bytes for worker in self.weights.pool.workers)
 
     def find(self, with_code: bool = True) -> Findings:
         """All that nodes have done to the model by now. `with_code`, the workers must be open."""

@@ -14,6 +14,7 @@ from ..changes import serialize
 from ..changes.ambient import read_flags
 from ..changes.sweep import Entries
 from ..changes.verdict import NeedsStock
+from ..cluster.view import PoolView
 from ..errors import WorkerMemoryError
 from ..protocol.cancel import Cancelled
 from ..protocol.messages import NO_CALLBACKS, Callbacks, ProcessState
@@ -30,8 +31,11 @@ class OutOfMemory(WorkerMemoryError, torch.OutOfMemoryError):
 
 
 class Requests:
-    def __init__(self, runtime: Runtime, memory_advice: str, device: torch.device) -> None:
+    def __init__(
+        self, runtime: Runtime, pool: PoolView, memory_advice: str, device: torch.device
+    ) -> None:
         self._runtime = runtime
+        self._pool = pool
         self._memory_advice = memory_advice
         self._device = device
         self._needed: set[Place] = set()
@@ -46,8 +50,8 @@ class Requests:
         ahead = self._runtime.ahead
         disk = ahead.waiting() if stage else ahead.loading()
         try:
-            with disk, self._runtime.job.timing(stage or PLACING):
-                return self._runtime.pool.call(request, callbacks)
+            with disk, self._runtime.job.timing(stage or PLACING, self._pool.ranks):
+                return self._pool.call(request, callbacks)
         except WorkerMemoryError as error:
             raise OutOfMemory(
                 f"A GPU ran out of memory. {self._memory_advice}\n\n{error}"

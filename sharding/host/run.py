@@ -110,7 +110,9 @@ class Run(Generic[Inputs, Outputs]):
         self, results: Mapping[int, CallResult[Outputs]], began: float, ended: float
     ) -> None:
         weights = self.weights
-        self.job.timeline.add_call(began, ended, {r: each.cost for r, each in results.items()})
+        in_pool = enumerate(weights.pool.ranks)
+        costs = {rank: results[own].cost for own, rank in in_pool if own in results}
+        self.job.timeline.add_call(began, ended, costs)
         if observed := max(result.block_order for result in results.values()):
             weights.block_order = tuple(dict.fromkeys((*observed, *weights.block_order)))
 

@@ -12,6 +12,7 @@ import comfy.model_management
 from comfy_execution.utils import get_executing_context
 
 from ..cluster.pool import Pool
+from ..layout.seats import includes, union
 from ..layout.workflow import devices_in
 from ..weights.mapped import ModelFile
 from . import machine
@@ -19,6 +20,7 @@ from .accounts import MemoryAccounts
 from .ahead import Ahead
 from .eviction import Residents
 from .job import LAYOUT_TITLE, Job, Notice
+from .job_devices import job_devices, kind_of
 from .progress import doing
 from .queue import AHEAD_OF_TURN, Queued, latest_job_id, running_job
 from .status import CallStatus, RunStatus, SamplerStatus
@@ -84,13 +86,18 @@ class Runtime:
         """Whether *Compare with one GPU* is timing stock just now."""
         return bool(self.last_job.comparison and self.last_job.comparison.is_on_stock)
 
-    def start_workers(self, devices: tuple[str, ...]) -> None:
-        """Does nothing if they run already. The cancel button ends the wait."""
+    def start_workers(self, needed: tuple[str, ...]) -> None:
+        """Starts those of all the job's models with the `needed` ones, unless they run already.
+        The cancel button ends the wait."""
         interrupt = comfy.model_management.throw_exception_if_processing_interrupted
         job = self.job
-        if job.devices and job.devices != devices:
-            slowdown = "Its nodes name different devices, so all models are loaded anew in turn."
-            job.notify(Notice(LAYOUT_TITLE, slowdown, "Use one layout for all of them."))
+        if job.devices and kind_of(job.devices) == kind_of(needed):
+            devices = job.devices if includes(job.devices, needed) else union([job.devices, needed])
+        else:
+            devices = job_devices(job.graph, self.pool, self.switch.is_on, needed)
+            if job.devices:
+                slowdown = "One layout names the CPU, and one GPUs, so models are loaded in turn."
+                job.notify(Notice(LAYOUT_TITLE, slowdown, "Name GPUs in all of them."))
         # A card that cannot help is told of once, and one that the user could add in each job.
         if not job.devices and (len(devices) == 1 or self._latest_devices != devices):
             for notice in machine.unused_cards(devices, has_layout=bool(devices_in(job.graph))):

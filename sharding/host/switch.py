@@ -10,6 +10,7 @@ import comfy.model_management
 from ..cluster.pool import Pool
 from ..errors import ShardweaveError
 from ..layout import Layout, workflow
+from ..layout.seats import includes
 from . import machine
 from .default_devices import default_devices
 from .job import ON_ONE_DEVICE, Notice
@@ -51,7 +52,7 @@ class Switch:
 
     def start_workers(self, devices: tuple[str, ...], start: Callable[[Any], None]) -> None:
         """Calls `start`, unless that has failed before. A failure gets a notice."""
-        if self._pool.devices == devices:  # the panel's button has started them since
+        if includes(self._pool.devices, devices):  # the panel's button has started them since
             self._failures.pop(devices, None)
         if devices not in self._failures:
             try:
@@ -70,9 +71,9 @@ class Switch:
         self._notify(Notice(NAME, f"{reason} {_COST}", remedy, left_to_stock=True, details=details))
 
     def _choose(self) -> Layout | None:
-        """All of a job's models share one set of workers, so a layout node's devices win."""
+        """The devices of the diffusion model's layout node win over the settings."""
         try:
-            if named := workflow.devices_in(self._graph):
+            if named := workflow.shared_devices(self._graph):
                 devices = machine.devices(named[0], self._pool)
             else:
                 devices = default_devices(self._pool, self._notify)

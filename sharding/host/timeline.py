@@ -43,8 +43,9 @@ class Timeline:
             self._spans[card].append((began, ended, *spent))
         self.ended = max(self.ended, ended)
 
-    def add_placing(self, began: float, ended: float) -> None:
-        for card in self._present:
+    def add_placing(self, began: float, ended: float, ranks: Sequence[int] = ()) -> None:
+        """With no `ranks`, it is on all workers."""
+        for card in (card for card in self._present if not ranks or card.rank in ranks):
             self._spans[card].append((began, ended, 0, 0, ended - began))
         self.ended = ended
 

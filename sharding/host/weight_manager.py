@@ -86,7 +86,7 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
 
     @property
     def is_loaded(self) -> bool:
-        return self._generation == self._pool.generation
+        return self._generation == self.pool.generation
 
     @property
     def holds_weights(self) -> bool:
@@ -110,28 +110,29 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
         if cluster_address() and self.skeleton.mapped.path:
             for mapped in self.skeleton.files:
                 mapped.check_path()
-                agreement.check_copies(self._pool, mapped.path)
+                agreement.check_copies(self.pool, mapped.path)
             component = component.with_files([ModelFile(file.path) for file in component.files])
         with serialize.node_code_by_value():
             description = serialize.dumps(component, self._device)
-        formats = agreement.common_fast_formats(self._pool, self.skeleton.has_narrow_weights())
+        formats = agreement.common_fast_formats(self.pool, self.skeleton.has_narrow_weights())
 
         def request(process_state: ProcessState) -> Request[WorkerApi, Dtypes]:
-            return Request(WorkerApi.open, self.id, description, formats, process_state)
+            ranks = self.pool.ranks
+            return Request(WorkerApi.open, self.id, ranks, description, formats, process_state)
 
         try:
             dtypes = self.requests.send_with_code(request, self._code_when_loaded)
         except PatchError:
-            if self._pool.workers:  # they have ended if the cause is an update
+            if self.pool.workers:  # they have ended if the cause is an update
                 self.requests.send(Request(WorkerApi.unload, [self.id]))
             raise
 
         self._forget_weights()
-        self._generation = self._pool.generation
+        self._generation = self.pool.generation
         self.runtime.residents.add(self)
         try:
-            self.skeleton.dtypes = agreement.common_dtypes(self._pool, dtypes)
-            agreement.check_kernel(self._pool, self.layout.attention, self.skeleton.dtypes.compute)
+            self.skeleton.dtypes = agreement.common_dtypes(self.pool, dtypes)
+            agreement.check_kernel(self.pool, self.layout.attention, self.skeleton.dtypes.compute)
         except BaseException:
             self.unload()
             raise
@@ -181,7 +182,7 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
                 described = (serialize_patches(own, self._device), placements[unit], alone)
                 state = self.requests.for_merging()
                 request = Request(WorkerApi.store, self.id, unit, *described, False, state)
-                yield (ticket := self._pool.send(request, ranks))
+                yield (ticket := self.pool.send(request, ranks))
                 shapes = ticket.results()[0].changed_shapes
                 if unit == OUTSIDE and shapes != self.outside_shapes:
                     raise PatchError("Its LoRA changes the shape of a layer.")
@@ -209,10 +210,10 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
         read_again = {
             path: moving.pop(path)
             for path in self._stored.keys() & before.keys()
-            if costs.reading_again_pays(self._pool.machine, before[path], moving[path])
+            if costs.reading_again_pays(self.pool.machine, before[path], moving[path])
             or (path in self.apart and before[path] != moving[path])
         }
-        self.runtime.accounts.allow_pinning(self.ram_bytes())
+        self.runtime.accounts.allow_pinning(self.ram_bytes(), self.layout.devices)
         self.runtime.accounts.record(self.requests.send(Request(WorkerApi.place, self.id, moving)))
         # The blocks that free a device's memory go first.
         paths = sorted(read_again, key=lambda path: (not read_again[path].offloaded, path))
@@ -222,8 +223,7 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
 
     def unload(self) -> None:
         self.clean_up(Request(WorkerApi.unload, [self.id]))
-        if not self._pool.workers:
-            self.runtime.accounts.record([])
+        self.runtime.accounts.record([])
         self.runtime.residents.remove(self.id)
         self._forget_weights()
 
@@ -233,7 +233,7 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
         if self.latest_work or self.layout.shard:
             return False
         sizes = {block.shard for block in self._block_placements().values()} - {1}
-        return any(costs.is_slower_than_file(self._pool.machine.links[size]) for size in sizes)
+        return any(costs.is_slower_than_file(self.pool.machine.links[size]) for size in sizes)
 
     def _forget_weights(self) -> None:
         self._generation = None
@@ -254,7 +254,7 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
         return {unit: (some, mark_of_patches(some, code)) for unit, some in own.items()}
 
     def _store_units(self, units: dict[str, _Marked], show_progress: bool) -> None:
-        self.runtime.accounts.allow_pinning(self.ram_bytes())
+        self.runtime.accounts.allow_pinning(self.ram_bytes(), self.layout.devices)
         placements = {OUTSIDE: BlockPlacement(), **self._block_placements()}
         bar = comfy.utils.ProgressBar(len(units)) if show_progress else None
         for done, (unit, marked) in enumerate(units.items(), 1):
@@ -270,8 +270,8 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
         self._stored.pop(unit, None)
         self.apart.forget(unit)
         serialized = serialize_patches(marked[0], self._device)
-        neighbours = max(placement.shard, self.layout.shard or self._pool.machine.workers_per_host)
-        group = agreement.merge_group(self._pool, neighbours, self._device)
+        neighbours = max(placement.shard, self.layout.shard or self.pool.machine.workers_per_host)
+        group = agreement.merge_group(self.pool, neighbours, self._device)
 
         def request(process_state: ProcessState) -> Request[WorkerApi, StoreResult]:
             return Request(
@@ -289,7 +289,7 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
         """Sends a request that frees memory, and raises no error: ComfyUI asks outside of jobs too,
         where one would end its thread. Workers that fail here have let go of everything anyway."""
         if self.is_loaded:  # without the lock first, which a pool that is starting holds
-            with self._pool.lock, contextlib.suppress(WorkerError):
+            with self.pool.lock, contextlib.suppress(WorkerError):
                 if self.is_loaded:
                     self.runtime.accounts.record(self.requests.send(request))
 

@@ -1,4 +1,4 @@
-"""Reads the layout nodes of a workflow's graph, before they have run."""
+"""Reads the nodes of a workflow's graph that name devices, before they have run."""
 
 from __future__ import annotations
 
@@ -6,47 +6,91 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ..errors import LayoutError
-
+Node = dict[str, Any]
 Graph = dict[str, Any]
 """A workflow as ComfyUI queues it: each node's class and inputs, by the node's id."""
 
 LAYOUT_NODE = "ShardweaveLayout"
-_LOADER_NODE = re.compile(r"Shardweave\w+Loader\w*")
-"""The ids of the loaders whose layouts must agree."""
+_LOADER_NODE = re.compile(r"Shardweave\w*Loader\w*")
+_SIDE_NODE = re.compile(r"Shardweave\w*(CLIP|TextEncoder|VAE)\w*")
+"""The ids of our nodes that take a layout only for a text encoder or a VAE."""
 _ON_WORKERS = re.compile(r"Shardweave(\w*Loader\w*|VAEDecode)")
+_SELECTING_NODE = re.compile(r"Select(Model|CLIP|VAE)Device")
 
 
-def known_inputs(graph: Graph, node: dict[str, Any]) -> dict[str, Any]:
+def known_inputs(graph: Graph, node: Node) -> dict[str, Any]:
     """A node's inputs. One that only running another node would tell is None."""
     return {name: _known(graph, value) for name, value in node.get("inputs", {}).items()}
 
 
 def devices_in(graph: Graph) -> list[str]:
     """The distinct `devices` of the connected layout nodes, as the user wrote them."""
-    layouts = (node for node in _connected(graph) if node["class_type"] == LAYOUT_NODE)
-    texts = (known_inputs(graph, node).get("devices") for node in layouts)
-    return list(dict.fromkeys(text for text in texts if isinstance(text, str)))
+    return _distinct(_layouts(graph, graph.values()))
 
 
-def layouts_must_agree(graph: Graph) -> bool:
-    """Whether the workflow has a loader whose model shares the workers with other models."""
-    return any(_LOADER_NODE.fullmatch(node["class_type"]) for node in _connected(graph))
+def shared_devices(graph: Graph) -> list[str]:
+    """Those that a loader with no layout follows. A text encoder's or a VAE's are for it alone."""
+    takers = [node for node in graph.values() if not _SIDE_NODE.fullmatch(node["class_type"])]
+    return _distinct(_layouts(graph, takers))
 
 
 def uses_workers(graph: Graph) -> bool:
     """Whether the workflow has a node of ours that takes a layout."""
-    return any(_ON_WORKERS.fullmatch(node["class_type"]) for node in _connected(graph))
+    return any(_ON_WORKERS.fullmatch(n["class_type"]) for n in _sources_of(graph, graph.values()))
 
 
-def require_same_devices(named: Iterable[tuple[str, ...]]) -> None:
-    distinct = dict.fromkeys(named)
-    if len(distinct) > 1:
-        raise LayoutError(
-            "This workflow's Shardweave Layout nodes name different devices: "
-            f"{' and '.join(map(','.join, distinct))}. All models of a job share one set of "
-            "workers. Give the layouts the same devices, or use one layout."
-        )
+def lacks_a_layout(graph: Graph) -> bool:
+    """Whether one of our loaders has none."""
+    connected = _sources_of(graph, graph.values())
+    return any(_is_our_loader(node) and "layout" not in node["inputs"] for node in connected)
+
+
+def selections_in(graph: Graph, of_any_loader: bool) -> list[str]:
+    """The `device` of each node that selects one for a model of our loaders, or of any."""
+    return _distinct(_selections(graph, of_any_loader))
+
+
+def selection_of(graph: Graph, key: str) -> str | None:
+    """That node's `device`, if it selects one."""
+    node = graph.get(key, {})
+    if not _SELECTING_NODE.fullmatch(node.get("class_type", "")):
+        return None
+    return next(iter(_distinct([known_inputs(graph, node).get("device")])), None)
+
+
+def hides_devices(graph: Graph, of_any_loader: bool) -> bool:
+    """Whether some models' devices are known only once a node has run, while others differ."""
+    named = [*_layouts(graph, graph.values()), *_selections(graph, of_any_loader)]
+    return None in named and (len(named) > 1 or of_any_loader or lacks_a_layout(graph))
+
+
+def _layouts(graph: Graph, takers: Iterable[Node]) -> list[Any]:
+    layouts = (node for node in _sources_of(graph, takers) if node["class_type"] == LAYOUT_NODE)
+    return [known_inputs(graph, node).get("devices") for node in layouts]
+
+
+def _selections(graph: Graph, of_any_loader: bool) -> list[Any]:
+    return [
+        known_inputs(graph, node).get("device")
+        for node in _sources_of(graph, graph.values())
+        if _SELECTING_NODE.fullmatch(node["class_type"])
+        and (of_any_loader or _comes_after_our_loader(graph, node))
+    ]
+
+
+def _comes_after_our_loader(graph: Graph, node: Node) -> bool:
+    above: list[Node] = []
+    while len(more := _sources_of(graph, [node, *above])) > len(above):
+        above = more
+    return any(map(_is_our_loader, above))
+
+
+def _is_our_loader(node: Node) -> bool:
+    return bool(_LOADER_NODE.fullmatch(node["class_type"]))
+
+
+def _distinct(values: Iterable[Any]) -> list[str]:
+    return list(dict.fromkeys(value for value in values if isinstance(value, str)))
 
 
 def _source(value: Any) -> str | None:
@@ -57,9 +101,9 @@ def _source(value: Any) -> str | None:
     return None
 
 
-def _connected(graph: Graph) -> list[dict[str, Any]]:
-    """The nodes whose output another node takes."""
-    values = (value for node in graph.values() for value in node.get("inputs", {}).values())
+def _sources_of(graph: Graph, takers: Iterable[Node]) -> list[Node]:
+    """The nodes whose output one of those takes."""
+    values = (value for node in takers for value in node.get("inputs", {}).values())
     sources = set(map(_source, values))
     return [node for key, node in graph.items() if key in sources]
 

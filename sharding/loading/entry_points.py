@@ -26,7 +26,7 @@ from ..scheduler import hand_over
 from ..scheduler.judge import Obstacle
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.tasks import RUNNING
-from . import comparison, strangers, upcoming, upscaling
+from . import comparison, selection, strangers, upcoming, upscaling
 from .loan import keep_loan, loan_of
 from .node_end import end_node
 
@@ -160,7 +160,7 @@ def _compute(
     while first and first.model is not getattr(owner, network):
         first = first.parent
     if first and first is not patcher and _serves_as_well(first, patcher):
-        with on_instance(owner, patcher=first):
+        with on_instance(owner, patcher=first), selection.handed_on(patcher, to=first):
             return _compute(runtime, network, stock, owner, *args, **kwargs)
     obstacle = None if first is patcher else NeedsStock("A node has replaced it by another.")
     by_choice = loan.remote.prefers_stock(patcher, getattr(stock, "__name__", ""), args)
@@ -217,6 +217,7 @@ def _load_models(
 def _clone(stock: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:
     clone = stock(patcher, *args, **kwargs)
     keep_loan(patcher, clone)
+    selection.note(clone)
     return clone
 
 

@@ -35,6 +35,7 @@ from ..host.runtime import Runtime
 from ..monkeypatch import StandIn, on_each, on_instance
 from ..scheduler.judge import Obstacle
 from ..scheduler.tasks import RUNNING
+from . import selection
 from .node_end import at_nodes_end
 
 log = logging.getLogger("shardweave")
@@ -152,7 +153,7 @@ class Loan:
         self.end_nodes_use()
         if self.run and self.run.patcher is not patcher:
             self.leave(NeedsStock("A node uses two versions of it at once."))
-        if self.run or not self._follow_switch():  # a run within a run, or one of stock's
+        if self.run or not self._take_devices(patcher):  # a run within a run, or one of stock's
             yield
             return
         with self._running(patcher, owner, obstacle) as circumstances:
@@ -188,12 +189,14 @@ class Loan:
             prefix = run.skeleton.prefix
             self._set({k: w for k, w in run.close().items() if prefix + k not in patches})
 
-    def _follow_switch(self) -> bool:
-        """Moves another loader's model to the job's devices. Returns whether it may be borrowed."""
+    def _take_devices(self, patcher: Any) -> bool:
+        """Moves the model to the devices of this run. Returns whether it may be borrowed."""
         runtime = self._runtime
+        remote = self.remote
         if self.follows_switch and (layout := runtime.switch.layout()):
-            self.remote.weights.move_to(self.remote.layout_for(layout))
+            remote.layout = layout
             runtime.switch.start_workers(layout.devices, runtime.start_workers)
+        remote.weights.move_to(remote.layout_for(selection.applied(remote.layout, patcher)))
         return not self.is_switched_off
 
     @property
@@ -215,7 +218,7 @@ class Loan:
         its sigmas. The run lasts until the node returns."""
         if not self.run or self.run.patcher is not patcher:
             self.end_nodes_use()
-        if not self.run and self._follow_switch() and at_nodes_end(self.end_nodes_use):
+        if not self.run and self._take_devices(patcher) and at_nodes_end(self.end_nodes_use):
             self._nodes_run.enter_context(self._running(patcher, None, None))
             patcher.model_size()  # which stock takes from a state dict, once
             network = self.remote.detector.network

@@ -126,7 +126,7 @@ def _devices(runtime: Runtime) -> tuple[str, ...]:
         return ()
     if devices := runtime.job.devices:
         return devices
-    if named := workflow.devices_in(job.graph):
+    if named := workflow.shared_devices(job.graph):
         return machine.devices(named[0], runtime.pool)
     return default_devices(runtime.pool, runtime.job.notify)
 

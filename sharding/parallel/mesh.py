@@ -22,6 +22,7 @@ import torch
 
 from ..errors import SetupError
 from ..layout import Degrees, divisors
+from ..layout.seats import span
 from ..layout.shares import Shares, group_shares
 from ..protocol.messages import Rendezvous
 from . import descriptions, link_check, paths, torch_backend
@@ -72,6 +73,8 @@ class Mesh:
         back end is gloo, and its traffic goes through the CPU."""
         self.rank = rank
         self.workers = workers
+        self.members: Sequence[int] = range(workers)
+        """For each of its ranks, that worker's in the pool. They differ only in a `view`."""
         self.device = device
         self.staged = staged or not torch_backend.is_built(BACKENDS[device.type])
         self.torch_backend = "gloo" if self.staged else BACKENDS[device.type]
@@ -86,6 +89,9 @@ class Mesh:
         self._groups: dict[tuple[str, int, int], Group] = {}
         self._senders: list[tuple[str, Group]] = []
         """For each of those, its purpose and the group that counts its bytes."""
+        self._whole: Mesh | None = None
+        """The mesh of which this is a view."""
+        self._views: dict[tuple[int, ...], Mesh] = {}
         self._sockets: Mapping[int, socket.socket] = {}
         self.paths = paths.Paths()
         if workers == 1:
@@ -123,6 +129,34 @@ class Mesh:
         """Call it only while no group is on torch's back end."""
         del self.torch_lanes
         torch_backend.stop()
+
+    def view(self, members: Sequence[int]) -> Mesh:
+        """The mesh of only those workers, in that order, for a model that runs on no others. Its
+        groups use the same lanes, so the others need not know. The links must be chosen by now."""
+        members = tuple(members)
+        if members == tuple(self.members):
+            return self
+        if members not in self._views:
+            view = self._views[members] = copy.copy(self)
+            view.rank = members.index(self.rank)
+            view.workers = len(members)
+            view.members = members
+            view._whole = self
+            view._groups = {}
+        return self._views[members]
+
+    def close(self) -> None:
+        """Frees the lanes, for a worker that is to join other workers. All must call it."""
+        if "torch_lanes" in vars(self):
+            self.stop_torch()
+        for lane in vars(self).pop("shared_lanes", ()):
+            lane.shared.close()
+        for connection in self._sockets.values():
+            connection.close()
+        # The first mesh is among the objects that the garbage collector has been told to pass over.
+        self._groups.clear()
+        self._senders.clear()
+        self._views.clear()
 
     def shard_group(self, size: int) -> Group:
         """FSDP's group. With fewer than all workers, this is HSDP."""
@@ -170,20 +204,22 @@ class Mesh:
         """This worker's group, with all divided into groups of `size` ranks, `stride` apart."""
         key = (purpose, size, stride)
         if key not in self._groups:
-            group = self._form(purpose, size, stride)
+            first = self.rank // (size * stride) * size * stride
+            neighbours = self.members[first : first + size * stride]
+            group = (self._whole or self)._form(purpose, size, neighbours)
             self._senders.append((purpose, group))
-            if size < group.size:
-                first = self.rank - self.rank // stride % size * stride
-                group = Subgroup(group, range(first, first + size * stride, stride))
+            if size < group.size or (size > 1 and self._whole):
+                group = Subgroup(group, neighbours[self.rank % stride :: stride])
             self._groups[key] = group
         return self._groups[key]
 
-    def _form(self, purpose: str, size: int, stride: int) -> Group:
-        """A new group of all workers, on the lane that suits, unless this worker is alone."""
+    def _form(self, purpose: str, size: int, neighbours: Sequence[int]) -> Group:
+        """A new group of all workers, on the lane that suits those, unless this worker is alone."""
         timed = self.weights_time if purpose == "shard" else self.exchange_time
         lane = Group(None, self.device)
         if size > 1:
-            lanes = self.torch_lanes if size * stride in self.torch_spans else self.shared_lanes
+            is_on_torch = span(neighbours, self.workers) in self.torch_spans
+            lanes = self.torch_lanes if is_on_torch else self.shared_lanes
             lane = lanes.weights if purpose == "shard" else lanes.tokens
         group = Group(
             lane.handle, self.device, lane.staged, timed, lane.shared, lane.rank, lane.size

@@ -24,7 +24,7 @@ class StartupApi(ABC):
 
     @abstractmethod
     def boot(self, devices: tuple[str, ...], rendezvous: Rendezvous, launch: Launch) -> None:
-        """Joins the other workers. All later requests are for `WorkerApi`."""
+        """Joins the other workers. Later requests are for `WorkerApi`, until its `leave`."""
 
 
 class ControlApi(ABC):
@@ -55,8 +55,12 @@ class BrokerApi(ABC):
         """Starts an actor for each device."""
 
     @abstractmethod
+    def regroup(self, former: Sequence[int | None]) -> None:
+        """See `Transport.regroup`."""
+
+    @abstractmethod
     def endpoints(self) -> list[Endpoint]:
-        """Waits for the actors on this machine to start, and has each listen for ComfyUI."""
+        """Waits for the new actors on this machine to start, and has each listen for ComfyUI."""
 
     @abstractmethod
     def actors_answer(self) -> bool:

@@ -178,6 +178,8 @@ class MergeGroup:
 class MemoryReport:
     """What a worker holds, of all components."""
 
+    rank: int
+    """The worker's, in the pool."""
     weight_bytes: int
     offloaded_bytes: int
     """The part of the weights that rests in RAM."""

@@ -37,7 +37,7 @@ class Flights:
         on_failure: Callable[[Sequence[Caller], Exception], None],
     ) -> None:
         self._run = run
-        self._pool = run.runtime.pool
+        self._pool = run.weights.pool
         self._watched = watched
         self._on_failure = on_failure
         self._flights: dict[Ranks, _Flight] = {}

@@ -102,6 +102,10 @@ class Splitter:
         """Encloses the arrival of patches, which may hold ComfyUI's attention functions."""
         return self._attention.in_place()
 
+    def forget_groups(self) -> None:
+        """Its records hold transfers, which are prepared for one lane."""
+        self._memories.clear()
+
     def run(self, forward: Forward, groups: TokenGroups) -> tuple[Any, SplitReport]:
         self.tracer.begin(forward.compile, forward.replaced_code)
         with ExitStack() as stack:

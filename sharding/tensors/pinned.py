@@ -39,8 +39,7 @@ class PinnedRam:
     def _release(self, storage: torch.UntypedStorage) -> None:
         self.pinned -= storage.nbytes()
         if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-            torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
+            unpin(storage.data_ptr(), self._device)
 
 
 def pin(data: Tensor, device: torch.device, flags: int = 0) -> bool:
@@ -51,6 +50,11 @@ def pin(data: Tensor, device: torch.device, flags: int = 0) -> bool:
         torch.ones(1, device=device).add_(1).item()
     _say_not_pinned()
     return False
+
+
+def unpin(address: int, device: torch.device) -> None:
+    torch.cuda.synchronize(device)
+    torch.cuda.cudart().cudaHostUnregister(address)
 
 
 @functools.cache

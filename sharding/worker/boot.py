@@ -35,8 +35,7 @@ def boot(
     else:
         # Importing comfy.model_management touches the current GPU, so ours must be that by then.
         torch.get_device_module(device).set_device(device)
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, _cores() // len(devices)))
+    _share_cores(len(devices))
 
     # It also reads ComfyUI's flags, which a process not started by main.py does not have.
     sys.path.insert(0, launch.comfyui)
@@ -48,6 +47,18 @@ def boot(
     from .worker import Worker
 
     return Worker(Mesh(rendezvous, rank, len(devices), device, stages_through_cpu()), barrier)
+
+
+def join_again(worker: Worker, workers: int, rendezvous: Rendezvous) -> None:
+    """For a worker that has left its mesh. See `WorkerApi.leave`."""
+    _share_cores(workers)
+    rank = worker.new_ranks[worker.mesh.rank]
+    worker.mesh = Mesh(rendezvous, rank, workers, worker.device, stages_through_cpu())
+
+
+def _share_cores(workers: int) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, _cores() // workers))
 
 
 def _never_preempt() -> None:

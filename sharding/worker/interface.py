@@ -64,11 +64,13 @@ class WorkerApi(ABC):
     def open(
         self,
         component: ComponentId,
+        ranks: Sequence[int],
         description: Serialized[Component[Any, Any]],
         fast_formats: Sequence[str],
         process_state: ProcessState,
     ) -> Dtypes:
-        """Builds a component without weights. It multiplies in no other narrow formats."""
+        """Builds a component without weights. It multiplies in no other narrow formats. Later
+        requests for it go only to the workers of `ranks`, and count ranks among those."""
 
     @abstractmethod
     def store(
@@ -115,6 +117,15 @@ class WorkerApi(ABC):
     @abstractmethod
     def unload(self, components: Sequence[ComponentId]) -> MemoryReport:
         """Frees the components. Those that this worker does not hold are passed over."""
+
+    @abstractmethod
+    def leave(self, new_ranks: Mapping[int, int]) -> None:
+        """Gives up the mesh, and the components that need a worker which gets no new rank. The
+        others then join and are profiled as at a start."""
+
+    @abstractmethod
+    def resume(self) -> MemoryReport:
+        """Puts the components that `leave` has kept on the new mesh."""
 
     @abstractmethod
     def run_function(self, pickled: bytes) -> Any:

@@ -37,7 +37,7 @@ class ShardedModel:
         self.shards: dict[str, Shard] = {}
         self.stores = 0
         """Grows whenever weights change."""
-        self._mesh = mesh
+        self.mesh = mesh
         self._barrier = barrier
         self._ram = ram
         self._placements: dict[str, BlockPlacement] = {}
@@ -70,12 +70,12 @@ class ShardedModel:
         if unit in self.shards:
             self.shards.pop(unit).detach()
         skeleton = self.skeleton
-        merging = self._mesh.shard_group(merge_group.size)
+        merging = self.mesh.shard_group(merge_group.size)
         with skeleton.reading():
             weights = merged_in_group(skeleton, unit, patches, merging, merge_group.merging_ranks)
             self.shards[unit] = Shard(
                 {skeleton.slots[key]: weight for key, weight in weights.items()},
-                group=self._mesh.shard_group(placement.shard),
+                group=self.mesh.shard_group(placement.shard),
                 offloaded=self._rests_in_ram(placement),
                 shares=self._shares(placement),
                 ram=self._ram,
@@ -95,11 +95,19 @@ class ShardedModel:
             placement = blocks[path]
             if path in self.shards and self._placements[path] != placement:
                 self.shards[path].move(
-                    group=self._mesh.shard_group(placement.shard),
+                    group=self.mesh.shard_group(placement.shard),
                     offloaded=self._rests_in_ram(placement),
                     shares=self._shares(placement),
                 )
                 self._placements[path] = placement
+
+    def move_to(self, mesh: Mesh) -> None:
+        """Goes on with the same workers, in the same order, after they have joined anew."""
+        self.mesh = mesh
+        for shard in self.shards.values():
+            shard.group = mesh.shard_group(shard.group.size)
+        if self.splitter:
+            self.splitter.forget_groups()
 
     @contextlib.contextmanager
     def running(self, call: ComponentCall[Any], replica: int) -> Iterator[None]:
@@ -108,11 +116,11 @@ class ShardedModel:
         # Replicas that run one program may wait for each other, and so must stop as one.
         together = busy if call.is_one_program and replica in busy else (replica,)
         self._replica = together[0]
-        members = call.schedule.members
-        self._mesh.paths.begin([w for each in together for w in members(each)], members(replica))
+        members = {r: [self.mesh.members[w] for w in call.schedule.members(r)] for r in together}
+        self.mesh.paths.begin([w for each in members.values() for w in each], members[replica])
         self._used = []
         self._prepare(call, is_busy=replica in busy)
-        is_everyone = call.has_lone_worker or call.schedule.busy_workers == self._mesh.workers
+        is_everyone = call.has_lone_worker or call.schedule.busy_workers == self.mesh.workers
         with contextlib.ExitStack() as stack:
             if self._prefetcher:
                 in_step = call.is_one_program and is_everyone
@@ -120,7 +128,7 @@ class ShardedModel:
             try:
                 yield
             except Exception as error:
-                if not is_shared(error, self._mesh.paths):
+                if not is_shared(error, self.mesh.paths):
                     raise
                 with contextlib.suppress(Cancelled):
                     stack.close()  # other replicas still need this worker's shards
@@ -177,7 +185,7 @@ class ShardedModel:
 
     def before_block(self, path: str) -> None:
         self.stop_if_cancelled()
-        self._mesh.paths.compare_with_all(path)
+        self.mesh.paths.compare_with_all(path)
         self._used.append(path)
         if self._prefetcher and self.shards[path] in self._prefetcher:
             self._prefetcher.use(self.shards[path])
@@ -188,7 +196,7 @@ class ShardedModel:
         return self.skeleton.slots[key].get().clone()
 
     def _rests_in_ram(self, placement: BlockPlacement) -> bool:
-        return placement.offloaded or self._mesh.rank in placement.evicted
+        return placement.offloaded or self.mesh.rank in placement.evicted
 
     def _shares(self, placement: BlockPlacement) -> Shares:
-        return group_shares(placement.shares, self._mesh.rank, placement.shard)
+        return group_shares(placement.shares, self.mesh.rank, placement.shard)

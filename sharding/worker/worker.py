@@ -56,6 +56,8 @@ class Worker(WorkerApi):
         self._runners: dict[ComponentId, Runner[Any, Any]] = {}
         self.steps: Steps | None = None
         """The progress of the running call. Any thread may read it."""
+        self.new_ranks: Mapping[int, int] = {}
+        """See `leave`."""
         self._barrier = barrier
         self._stopped: StoppedInStep | None = None
         """Its traceback keeps the buffers of transfers in flight alive, until `recover`."""
@@ -83,7 +85,7 @@ class Worker(WorkerApi):
     def call(self, call: ComponentCall[Any]) -> CallResult[Any]:
         model = self.models[call.component]
         runner = self._runners[call.component]
-        assignment = runner.assign(call, self.mesh)
+        assignment = runner.assign(call, model.mesh)
         meter = profiling.CallMeter(self.mesh)
         with (
             meter.stopwatch,
@@ -148,6 +150,7 @@ class Worker(WorkerApi):
     def open(
         self,
         component: ComponentId,
+        ranks: Sequence[int],
         description: Serialized[Component[Any, Any]],
         fast_formats: Sequence[str],
         process_state: ProcessState,
@@ -156,7 +159,7 @@ class Worker(WorkerApi):
         with in_process_state(process_state, self.device), multiplying_only_in(fast_formats):
             skeleton = described.build()
         self.models[component] = described.model_class(
-            skeleton, self.mesh, self._barrier, self._ram
+            skeleton, self.mesh.view(ranks), self._barrier, self._ram
         )
         self._runners[component] = described.runner(self.models[component])
         return skeleton.dtypes
@@ -191,7 +194,8 @@ class Worker(WorkerApi):
         return self.free_bytes() + self.models[component].device_bytes
 
     def kept(self, component: ComponentId, rank: int, question: Any) -> list[Any]:
-        return self._runners[component].kept(question) if rank == self.mesh.rank else []
+        is_asked = rank == self.models[component].mesh.rank
+        return self._runners[component].kept(question) if is_asked else []
 
     def end_run(self, component: ComponentId) -> MemoryReport:
         self.models[component].release_buffers()
@@ -206,6 +210,19 @@ class Worker(WorkerApi):
         gc.collect()  # a model and its hooks refer to each other
         self._return_free_memory()
         return self._memory_report()
+
+    def leave(self, new_ranks: Mapping[int, int]) -> None:
+        self.new_ranks = new_ranks
+        members = {component: set(model.mesh.members) for component, model in self.models.items()}
+        self.unload([component for component in members if members[component] - new_ranks.keys()])
+        for model in self.models.values():
+            model.release_buffers()
+        self.mesh.close()
+
+    def resume(self) -> MemoryReport:
+        for model in self.models.values():
+            model.move_to(self.mesh.view([self.new_ranks[rank] for rank in model.mesh.members]))
+        return self.unload(())  # which frees the old lanes
 
     def run_function(self, pickled: bytes) -> Any:
         return pickle.loads(pickled)(self)
@@ -237,6 +254,7 @@ class Worker(WorkerApi):
     def _memory_report(self) -> MemoryReport:
         held = [tensor for runner in self._runners.values() for tensor in runner.held()]
         return MemoryReport(
+            rank=self.mesh.rank,
             weight_bytes=sum(model.weight_bytes for model in self.models.values())
             + sum(tensor.nbytes for tensor in held),
             offloaded_bytes=sum(model.offloaded_bytes for model in self.models.values())

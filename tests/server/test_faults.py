@@ -229,19 +229,20 @@ def test_the_logs_of_an_idle_pool_do_not_grow_and_long_ones_are_cut(comfy):
 
 
 @pytest.mark.workers(1.5)
-def test_old_workers_are_gone_before_those_of_another_layout_load(comfy):
+def test_a_change_of_devices_starts_and_ends_only_the_workers_that_differ(comfy):
     comfy.ours(SCENE, cpus(1))
-    [old] = map(psutil.Process, comfy.pids())
-    assert logs_of(old.pid, comfy.pools_folder() / "r")
+    [first] = comfy.pids()
     graph = comfy.add_stock(Graph(), SCENE)
     for layout in (cpus(1), ULYSSES, cpus(2, ring=2, shard=1)):
         comfy.add_ours(graph, SCENE, layout)
-    with ThreadPoolExecutor(1) as background:
-        job = background.submit(comfy.run, graph)
-        wait_until(lambda: len(comfy.pids()) == 2 or job.done(), 120)
-        assert not running(old)
-        assert not logs_of(old.pid, comfy.pools_folder() / "r")
-        stock, *ours = job.result().latents
+    stock, *ours = comfy.run(graph).latents
+    kept, second = map(psutil.Process, comfy.pids())
+    assert logs_of(second.pid, comfy.pools_folder() / "r")
+
+    assert comfy.compare(SCENE, cpus(1)).identical
+    assert comfy.pids() == [kept.pid] == [first]
+    assert not running(second)
+    assert not logs_of(second.pid, comfy.pools_folder() / "r")
     assert all((latent - stock).norm() <= BOUND * stock.norm() for latent in ours)
 
 

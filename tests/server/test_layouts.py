@@ -135,18 +135,6 @@ def test_a_primitives_value_is_checked_when_queued(comfy):
 
 
 @pytest.mark.workers(0)
-def test_of_layouts_that_disagree_the_later_is_refused_when_queued(comfy, library):
-    graph = Graph()
-    layouts = [graph.layout(cpus(count)) for count in (2, 3)]
-    for layout in layouts:
-        vae = graph.add("ShardweaveVAELoader", vae_name=library.wan_vae(), layout=layout)
-        graph.add("PreviewAny", source=vae)
-    [(key, [details])] = refusals(comfy, graph).items()
-    assert key == layouts[1][0]
-    assert "name different devices: cpu,cpu and cpu,cpu,cpu" in details
-
-
-@pytest.mark.workers(0)
 def test_an_impossible_layout_that_a_node_computes_is_refused_before_anything_starts(comfy):
     graph = Graph()
     comfy.add_ours(graph, WAN, cpus(4, ulysses=graph.value(3), ring=2))

@@ -42,7 +42,7 @@ def test_every_model_node_has_a_verdict(comfy):
         if not node["python_module"].startswith("custom_nodes")
     }
     others = (*compatibility.ON_UNETS, *compatibility.ON_QWEN, *compatibility.UNTESTED)
-    listed = [*WORKS, *compatibility.LEFT_TO_STOCK, *compatibility.OVERRULED, *others]
+    listed = [*WORKS, *compatibility.LEFT_TO_STOCK, *compatibility.SELECTING, *others]
     assert len(listed) == len(set(listed))
     assert found == {*listed, *compatibility.IN_0_33} & set(comfy.nodes)
     assert comfy.release != "0.30" or found == set(listed)

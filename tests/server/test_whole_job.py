@@ -221,18 +221,6 @@ def test_loaders_with_no_layout_share_the_pool_of_the_one_that_has_it(comfy, lib
     assert [len(model["device_bytes"]) for model in comfy.status()["models"]] == [3, 3, 3]
 
 
-def test_layouts_that_disagree_on_devices_are_refused_before_any_work(comfy, library):
-    comfy.start_workers(2)
-    pids = comfy.pids()
-    graph = Graph()
-    flux2(library)(graph, twins.Loaders(graph, cpus(2)))
-    [loader] = (node for node in graph.nodes.values() if node["class_type"] == "ShardweaveLoader")
-    loader["inputs"]["layout"] = graph.layout(cpus(3))
-    with pytest.raises(JobFailed, match="name different devices: cpu,cpu and cpu,cpu,cpu"):
-        comfy.run(graph)
-    assert comfy.pids() == pids
-
-
 LOADERS = {
     "text_encoders": ("CLIPLoader", "clip_name", {"type": "wan"}),
     "vae": ("VAELoader", "vae_name", {}),

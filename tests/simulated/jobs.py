@@ -76,7 +76,7 @@ class Job:
             path = files.write_model(host.folder / "model.safetensors", shapes, self.form)
         folder_paths.add_model_folder_path("diffusion_models", str(host.folder))
         stock = partial(nodes.UNETLoader().load_unet, path.name, self.weight_dtype)
-        [model] = load(host.runtime, stock, Layout(host.devices(), **self.layout))
+        [model] = load(host.runtime, stock, Layout(**{"devices": host.devices(), **self.layout}))
         return self.with_lora(host, model) if self.lora else model
 
     def with_lora(self, host, model):
@@ -123,14 +123,14 @@ def load_vae(host, shapes):
     return _load(host, "vae", shapes, lambda name: nodes.VAELoader().load_vae(name))
 
 
-def load_clip(host, shapes, kind):
+def load_clip(host, shapes, kind, devices=()):
     """As Load CLIP (Shardweave) does."""
     import nodes
 
-    return _load(host, "clip", shapes, lambda name: nodes.CLIPLoader().load_clip(name, kind))
+    return _load(host, "clip", shapes, lambda n: nodes.CLIPLoader().load_clip(n, kind), devices)
 
 
-def _load(host, loader, shapes, stock):
+def _load(host, loader, shapes, stock, devices=()):
     import folder_paths
 
     from shardweave.sharding.layout import Layout
@@ -139,7 +139,7 @@ def _load(host, loader, shapes, stock):
     name = f"{loader}.safetensors"
     files.write_model(host.folder / name, _without_lazy_layers(shapes), "bf16")
     folder_paths.add_model_folder_path(loader, str(host.folder))
-    return loaders.load(host.runtime, partial(stock, name), Layout(host.devices()))[0]
+    return loaders.load(host.runtime, partial(stock, name), Layout(devices or host.devices()))[0]
 
 
 def encode_prompt(gibibytes):

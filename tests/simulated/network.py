@@ -114,9 +114,9 @@ class Network:
         dist.ProcessGroup = ProcessGroup
         dist.P2POp = P2POp
 
-    def end_call(self):
+    def end_call(self, ranks):
         """Between two calls of the pool, nothing may be left over."""
-        peers = set(range(len(self._mailboxes))) - {self._worker}
+        peers = set(ranks) - {self._worker}
         for peer in peers:
             self._mailboxes[peer].put(((self._worker,), None, None))
         while self._unsettled:

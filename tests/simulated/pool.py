@@ -18,6 +18,7 @@ import torch
 from shardweave.sharding.cluster.actor import Actor, reply_to
 from shardweave.sharding.cluster.pool import Pool
 from shardweave.sharding.cluster.transport import Transport
+from shardweave.sharding.layout.seats import carried_over
 from shardweave.sharding.planner import activations, search
 from shardweave.sharding.planner.what_if import HypotheticalMachine
 from shardweave.sharding.protocol.in_step import StoppedInStep
@@ -98,7 +99,7 @@ class SimulatedPool(Pool):
     def _profile_devices(self):
         """They are profiled, but the timings are those of the simulation."""
         super()._profile_devices()
-        cards = self._simulated.cards
+        cards = self._simulated.cards[: len(self.workers)]
         self.machine = HypotheticalMachine(
             gibibytes=tuple(card.gibibytes for card in cards),
             teraflops=tuple(card.teraflops for card in cards),
@@ -107,6 +108,8 @@ class SimulatedPool(Pool):
 
 
 class SimulatedTransport(Transport):
+    can_regroup = True
+
     def __init__(self, gpu, machine, folder):
         """Forks the workers now, so that they inherit nothing of what the host goes on to do."""
         self.report = Report()
@@ -115,6 +118,9 @@ class SimulatedTransport(Transport):
         self._has_spawned = False
         self._reservations = {}
         """By the request that needs them: each worker's bytes for weights, and beside them."""
+        self._held = {}
+        """By rank, after that worker's latest request."""
+        self._devices = ()
         self._decision = None
         self._call_name = None
         """What the next component's call is reported as."""
@@ -147,13 +153,19 @@ class SimulatedTransport(Transport):
         assert len(devices) == len(self._pipes)
         self._has_spawned = True
 
+    def regroup(self, former):
+        assert list(former) == list(range(len(former))), "Only the last workers can leave."
+        for process in self._processes[len(former) :]:
+            process.kill()
+
     def attach(self, sites, devices, launch):
+        self._devices = devices
         return devices, self._rendezvous
 
     def deliver(self, request, ranks, limits, callbacks):
         name = unpack(request).name
         name = self._call_name if name == "call" else name
-        replies = self._replies(name, request, [self._pipes[rank] for rank in ranks])
+        replies = self._replies(name, request, ranks)
         if stops := {r: s for r, s in zip(ranks, replies, strict=True) if isinstance(s, Reply)}:
             return stops
         self._check_peaks(name, ranks, [reply.usage for reply in replies])
@@ -171,9 +183,10 @@ class SimulatedTransport(Transport):
             process.kill()
             process.join()
 
-    def _replies(self, name, request, pipes):
+    def _replies(self, name, request, ranks):
+        pipes = [self._pipes[rank] for rank in ranks]
         for pipe in pipes:
-            pipe.send(request)
+            pipe.send((request, ranks))
         replies = {}
         while len(replies) < len(pipes):
             for pipe in wait([pipe for pipe in pipes if pipe not in replies]):
@@ -197,6 +210,7 @@ class SimulatedTransport(Transport):
                 for usage, (weights, beside) in zip(usages, reserved, strict=True)
             ]
         self.report.calls.append((name, list(usages)))
+        self._held |= {rank: usage.held for rank, usage in zip(ranks, usages, strict=True)}
         if name == "forward":
             self.report.decisions.append(self._decision)
         for rank, usage in zip(ranks, usages, strict=True):
@@ -222,15 +236,16 @@ class SimulatedTransport(Transport):
         def noting(**given):
             decision = choose(**given)
             self._decision = decision
-            ranks = range(len(self._pipes))
+            own = given["layout"].devices
+            ranks = range(len(own))
             weights = [decision.placement.sampling_bytes(r, decision.lone_worker) for r in ranks]
             peaks = activations.peak_bytes(given["sizes"], given["work"], decision.schedule)
+            weights, peaks = (carried_over(sizes, own, self._devices) for sizes in (weights, peaks))
             self._reservations["forward"] = list(zip(weights, peaks, strict=True))
             # While weights are merged or moved, a worker may still hold the last placement's.
-            _, latest = self.report.calls[-1]
             self._reservations["store"] = self._reservations["place"] = [
-                (max(size, usage.held), max(peak, given["room"].reserve))
-                for size, usage, peak in zip(weights, latest, peaks, strict=True)
+                (max(size, self._held[rank]), max(peak, given["room"].reserve))
+                for rank, (size, peak) in enumerate(self._reservations["forward"])
             ]
             return decision
 
@@ -267,7 +282,8 @@ def _work(gpu, machine, on_cards, rank, mailboxes, pipe, hosts_ends):
     logging.root.handlers = [_Warnings(warnings)]
     with contextlib.suppress(EOFError):
         while True:
-            request = unpack(pipe.recv())
+            frames, ranks = pipe.recv()
+            request = unpack(frames)
             gpu.peak = gpu.allocated
             gpu.host.waits = []
             gpu.host.stalls = []
@@ -276,7 +292,7 @@ def _work(gpu, machine, on_cards, rank, mailboxes, pipe, hosts_ends):
             warnings.clear()
             try:
                 result = pack(actor.answer(request))
-                network.end_call()
+                network.end_call(ranks)
                 gpu.raise_late_faults()
             except StoppedInStep as stopped:
                 fault = as_fault(stopped.__cause__, f"Worker {rank}, in {request.name}")

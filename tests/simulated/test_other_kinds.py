@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -63,24 +64,93 @@ def test_each_card_runs_its_layers_of_a_text_encoder_within_its_reservation(simu
 
 def select_devices(device, host):
     import nodes
+    from comfy_execution.utils import CurrentNodeContext
     from comfy_extras import nodes_multigpu as stock
 
+    from shardweave.sharding.loading import selection
+
+    def select(kind, loaded):
+        node = {"class_type": f"Select{kind}Device", "inputs": {"device": device}}
+        selection.running_job = lambda: SimpleNamespace(graph={"1": node})
+        with CurrentNodeContext("job", "1"):
+            return getattr(stock, f"Select{kind}DeviceNode").execute(loaded, device)[0]
+
     host.gpu.may_use_any_card = True  # the sampler's own tensors go to the selected one
+    host.runtime.start_workers(host.devices())
     job = SHORT_WAN.but(latent=(1, 16, 1, 12, 10))
     clip = load_clip(host, files.qwen3_4b, "lumina2")
-    nodes.CLIPTextEncode().encode(stock.SelectCLIPDeviceNode.execute(clip, device)[0], "a fox")
-    model = stock.SelectModelDeviceNode.execute(job.load(host), device)[0]
-    vae = stock.SelectVAEDeviceNode.execute(load_vae(host, job.vae), device)[0]
+    clip = select("CLIP", clip)
+    nodes.CLIPTextEncode().encode(clip, "a fox")
+    model = select("Model", job.load(host))
+    vae = select("VAE", load_vae(host, job.vae))
     nodes.VAEDecode().decode(vae, job.sample(model))
-    return {each.kind: len(each.device_bytes) for each in host.runtime.residents.statuses()}
+    return {m.kind: [*map(bool, m.device_bytes)] for m in host.runtime.residents.statuses()}
 
 
-@pytest.mark.parametrize("device", [pytest.param("gpu:0", marks=pytest.mark.thorough), "gpu:1"])
-def test_stocks_nodes_that_select_a_device_leave_each_kind_on_its_layout(simulate, device):
+@pytest.mark.parametrize(
+    ("device", "holders"),
+    [
+        ("gpu:1", [False, True]),
+        pytest.param("gpu:0", [True, False], marks=pytest.mark.thorough),
+        pytest.param("default", [True, True], marks=pytest.mark.thorough),
+    ],
+)
+def test_stocks_nodes_that_select_a_device_put_each_kind_there(simulate, device, holders):
     machine = Machine((RTX_3090,) * 2, holds_to_reservations=False)
     report = simulate(machine, partial(select_devices, device))
-    assert report.result == {"diffusion": 2, "text_encoder": 2, "vae": 2}
-    assert all(map(report.of, ("encode", "forward", "decode")))
+    assert report.result == dict.fromkeys(("diffusion", "text_encoder", "vae"), holders)
+    for call in ("encode", "forward", "decode"):
+        assert {len(usages) for usages in report.of(call)} == {sum(holders)}
+
+
+def sample_beside_an_encoder(card, host):
+    import nodes
+
+    host.runtime.start_workers(host.devices())
+    clip = load_clip(host, files.qwen3_4b, "lumina2", devices=(card,))
+    nodes.CLIPTextEncode().encode(clip, "a fox")
+    [before] = host.runtime.residents.statuses()
+    job = WAN_14B.but(latent=(1, 16, 1, 12, 10))
+    job = job.on(devices=("cuda:2", "cuda:0"), ulysses=2, shard=2)
+    model = job.load(host)
+    job.sample(model)
+    after = {each.kind: each for each in host.runtime.residents.statuses()}
+    return before, after.get("text_encoder"), after["diffusion"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("card", ["cuda:1", "cuda:2"])
+def test_an_encoder_gives_way_only_to_a_model_on_its_own_card(simulate, card):
+    machine = Machine((RTX_3060,) * 3, holds_to_reservations=False)
+    before, after, model = simulate(machine, partial(sample_beside_an_encoder, card)).result
+    assert (model.offloaded_blocks, model.device_bytes[1]) == (0, 0)
+    if card == "cuda:1":
+        assert after == before
+    else:
+        assert not after or after.device_bytes[2] < before.device_bytes[2]
+
+
+def sample_before_and_after_a_card_leaves(host):
+    from shardweave.sharding.host import machine
+
+    host.runtime.start_workers(host.devices())
+    job = SHORT_WAN.but(latent=(1, 16, 1, 12, 10))
+    job = job.on(devices=("cuda:1", "cuda:0"), ulysses=2, shard=2)
+    model = job.load(host)
+    job.sample(model)
+    stores = len(host.report.of("store"))
+    host.runtime.pool.ensure(("cuda:0", "cuda:1"), machine.launch())
+    job.sample(model)
+    return len(host.report.of("store")) - stores
+
+
+@pytest.mark.thorough
+def test_workers_that_join_again_keep_their_weights_and_unpin_their_old_lanes(simulate):
+    machine = Machine((RTX_3090,) * 3, shares_memory=True)
+    report = simulate(machine, sample_before_and_after_a_card_leaves)
+    assert report.result == 0
+    before, after = (usages[0].pinned for usages in report.of("forward"))
+    assert 2 * before == 3 * after > 0
 
 
 def select_the_cpu(host):

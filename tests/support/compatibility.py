@@ -172,7 +172,7 @@ IN_0_33 = {
 LEFT_TO_STOCK = {
     "MultiGPU_WorkUnits": "it copies the model to other GPUs: use `replicas` on the layout",
 }
-OVERRULED = ["SelectModelDevice"]
+SELECTING = ["SelectModelDevice"]
 """Tested in `simulated/test_other_kinds.py`."""
 
 ON_UNETS = """
@@ -222,7 +222,7 @@ def table():
     rows += [("Works on UNets", ON_UNETS), ("Works on Qwen-Image", ON_QWEN)]
     rows += [("New in 0.33, and tested there", IN_0_33)]
     rows += [(f"Left to stock, since {reason}", [name]) for name, reason in LEFT_TO_STOCK.items()]
-    rows += [("The layout's `devices` decide. `cpu` leaves it to stock", OVERRULED)]
+    rows += [("The model runs on the card that it names. `cpu` leaves it to stock", SELECTING)]
     rows += [("Made for one other family, and not tested. The rules below apply", UNTESTED)]
     lines = [f"| {verdict} | {', '.join(f'`{n}`' for n in sorted(v))} |" for verdict, v in rows]
     return "\n".join(["| Verdict | Nodes |", "|---|---|", *lines])

@@ -14,6 +14,7 @@ from shardweave.sharding.cluster import privacy, processes
 from shardweave.sharding.cluster.actor import LocalActor
 from shardweave.sharding.cluster.transport import Transport
 from shardweave.sharding.cluster.transport.direct import Sockets
+from shardweave.sharding.layout.seats import regrouped
 from shardweave.sharding.protocol.messages import Rendezvous
 
 CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
@@ -44,6 +45,8 @@ class Template:
 
 
 class ForkTransport(Transport):
+    can_regroup = True
+
     def __init__(self, template, folder):
         self._template = template
         self._folder = folder
@@ -51,10 +54,18 @@ class ForkTransport(Transport):
         self._sockets = None
 
     def spawn(self, devices, variables):
-        variables = {**variables, "GLOO_SOCKET_IFNAME": privacy.loopback(), "OMP_NUM_THREADS": "1"}
-        endpoints = [self._template.fork_worker(n, variables) for n in range(len(devices))]
-        self._workers = [psutil.Process(endpoint.pid) for endpoint in endpoints]
-        self._sockets = Sockets(endpoints, check=lambda: None)
+        self._variables = {**variables, "GLOO_SOCKET_IFNAME": privacy.loopback()}
+        self._variables["OMP_NUM_THREADS"] = "1"
+        self._sockets = Sockets(check=lambda: None)
+        self.regroup([None] * len(devices))
+
+    def regroup(self, former):
+        processes.end([worker for rank, worker in enumerate(self._workers) if rank not in former])
+        ranks = [rank for rank, old in enumerate(former) if old is None]
+        endpoints = [self._template.fork_worker(rank, self._variables) for rank in ranks]
+        new = (psutil.Process(endpoint.pid) for endpoint in endpoints)
+        self._workers = regrouped(self._workers, former, new)
+        self._sockets.regroup(former, endpoints)
 
     def attach(self, sites, devices, launch):
         return devices, Rendezvous(file=str(self._folder / uuid.uuid4().hex))

@@ -99,6 +99,9 @@ def test_comfyuis_idle_models_give_up_their_pins_for_the_workers(monkeypatch):
     monkeypatch.setattr(memory, "free_registrations", unpin)
     limits = []
     worker = SimpleNamespace(limit_pinning=limits.extend)
-    pool = SimpleNamespace(call=lambda request: request.run(worker))
-    MemoryAccounts(pool).allow_pinning([3 * GIB] * 2)
-    assert limits == [3 * GIB] * 2
+    pool = Pool(connect=None)
+    pool.devices = ("cuda:0", "cuda:1", "cuda:2")
+    pool.workers = [WorkerStatus(rank, 0, device) for rank, device in enumerate(pool.devices)]
+    pool.call = lambda request: request.run(worker)
+    MemoryAccounts(pool).allow_pinning([4 * GIB, 2 * GIB], ("cuda:2", "cuda:0"))
+    assert limits == [2 * GIB, 0, 4 * GIB]

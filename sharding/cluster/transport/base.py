@@ -18,6 +18,8 @@ class Transport(ABC):
     `close` and `dead_ranks` may come from any. `stop` and `close` make each delivery end.
     """
 
+    can_regroup = False
+
     @abstractmethod
     def spawn(self, devices: tuple[str, ...], variables: Mapping[str, str]) -> None:
         """Starts a process for each device, with these further variables in its environment."""
@@ -42,6 +44,11 @@ class Transport(ABC):
     @abstractmethod
     def close(self) -> None:
         """Ends all that this transport has started."""
+
+    def regroup(self, former: Sequence[int | None]) -> None:
+        """Takes each new rank's former one, or None for a process to be started as the others were.
+        It first ends those that are left out. `attach` follows."""
+        raise NotImplementedError
 
     def disown(self) -> None:
         """Lets go of the workers in a fork of this process, and leaves them running."""

@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from ...layout.seats import regrouped
 from ...protocol import loopback
 from ...protocol.api import ControlApi, Heartbeat
 from ...protocol.messages import Callbacks, Endpoint, Launch, Rendezvous, Site, TimeLimits
@@ -27,24 +28,33 @@ from .base import Transport
 
 
 class DirectTransport(Transport):
+    can_regroup = True
+
     def __init__(self) -> None:
         self._broker = BrokerClient(address="")
         self._processes: list[psutil.Process] = []
         self._sockets: Sockets | None = None
-        self._store = self._broker.folder / "store"
+        self._stores = (self._broker.folder / f"store-{n}" for n in itertools.count())
+        """A worker that is kept may still hold an earlier one, and writes to it as it lets go."""
+        self._store = next(self._stores)
         self._ray_folder = self._broker.folder / RAY_FOLDER
         self._earlier_memory_kills = 0
 
     def spawn(self, devices: tuple[str, ...], variables: Mapping[str, str]) -> None:
         self._earlier_memory_kills = processes.memory_kills()
         self._broker.start_workers(devices, variables)
-        endpoints = self._broker.endpoints()
-        self._processes = [psutil.Process(endpoint.pid) for endpoint in endpoints]
-        self._sockets = Sockets(endpoints, self._broker.require_running)
+        self._sockets = Sockets(self._broker.require_running)
+        self._connect([None] * len(devices))
+
+    def regroup(self, former: Sequence[int | None]) -> None:
+        self._end([each for rank, each in enumerate(self._processes) if rank not in former])
+        self._broker.regroup(former)
+        self._connect(former)
 
     def attach(
         self, sites: Sequence[Site], devices: tuple[str, ...], launch: Launch
     ) -> tuple[tuple[str, ...], Rendezvous]:
+        self._store = next(self._stores)
         self._store.write_bytes(b"")
         return devices, Rendezvous(file=str(self._store))
 
@@ -84,30 +94,58 @@ class DirectTransport(Transport):
     def full_disk(self) -> str:
         return temporary.full_disk(self._broker.folder.parent)
 
+    def _connect(self, former: Sequence[int | None]) -> None:
+        sockets = self._sockets
+        endpoints = self._broker.endpoints()
+        new = (psutil.Process(endpoint.pid) for endpoint in endpoints)
+        self._processes = regrouped(self._processes, former, new)
+        if sockets:
+            sockets.regroup(former, endpoints)
+
     def _end_workers(self) -> None:
         ending = self._processes
         sockets = self._sockets
         self._processes = []
         self._sockets = None
-        processes.end(ending)
+        self._end(ending)
         if sockets:
             sockets.close()
+
+    def _end(self, ending: list[psutil.Process]) -> None:
+        processes.end(ending)
         for process in ending:  # or a server that runs for months would gather them
             with contextlib.suppress(OSError):
                 for log in processes.logs_of(process.pid, self._ray_folder):
                     log.unlink()
 
 
+class _Line:
+    """The two sockets to one worker."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.socket = loopback.connect(endpoint.requests)
+        self.pipe = shared_pipe.accept(self.socket, endpoint.ring)
+        self.control = Connection(loopback.connect(endpoint.control).detach())
+
+    def close(self) -> None:
+        with self.socket, self.control, contextlib.suppress(OSError):  # a request was never taken
+            self.pipe.close()
+
+
 class Sockets:
-    def __init__(self, endpoints: Sequence[Endpoint], check: Callable[[], None]) -> None:
+    def __init__(self, check: Callable[[], None]) -> None:
         """`check` is called during a long request, and may raise to end the wait."""
         self.check = check
+        self.lines: list[_Line] = []
         self._numbers = itertools.count()
-        self._sockets = [loopback.connect(endpoint.requests) for endpoint in endpoints]
-        self.pipes = list(map(shared_pipe.accept, self._sockets, (e.ring for e in endpoints)))
-        self.controls = [Connection(loopback.connect(e.control).detach()) for e in endpoints]
         self._selectors: dict[tuple[int, ...], selectors.BaseSelector] = {}
         """By the ranks that they watch."""
+
+    def regroup(self, former: Sequence[int | None], new: Sequence[Endpoint]) -> None:
+        """See `Transport.regroup`."""
+        self._close_all_but(former)
+        self._selectors = {}
+        self.lines = regrouped(self.lines, former, map(_Line, new))
 
     def deliver(
         self, request: Frames, ranks: Sequence[int], limits: TimeLimits, callbacks: Callbacks
@@ -116,26 +154,29 @@ class Sockets:
         numbered = Frames([b"%d" % number, *request])
         try:
             for rank in ranks:
-                self._sockets[rank].settimeout(limits.silence)
-                write_frames(self.pipes[rank], numbered)
+                self.lines[rank].socket.settimeout(limits.silence)
+                write_frames(self.lines[rank].pipe, numbered)
             selector = self._selector(tuple(ranks))
         except (OSError, ValueError) as error:
             return {rank: _broken(error)}
         return Supervisor(_Channel(self, ranks, number, selector), limits, callbacks).replies()
 
     def close(self) -> None:
+        self._close_all_but(())
+
+    def _close_all_but(self, kept: Sequence[int | None]) -> None:
         for selector in list(self._selectors.values()):
             selector.close()
-        for pipe, connection, control in zip(self.pipes, self._sockets, self.controls, strict=True):
-            with connection, control, contextlib.suppress(OSError):  # a request was never taken
-                pipe.close()
+        for rank, line in enumerate(self.lines):
+            if rank not in kept:
+                line.close()
 
     def _selector(self, ranks: tuple[int, ...]) -> selectors.BaseSelector:
         if ranks not in self._selectors:
             selector = self._selectors[ranks] = selectors.DefaultSelector()
             for rank in ranks:
-                selector.register(self._sockets[rank], selectors.EVENT_READ, (rank, False))
-                selector.register(self.controls[rank], selectors.EVENT_READ, (rank, True))
+                selector.register(self.lines[rank].socket, selectors.EVENT_READ, (rank, False))
+                selector.register(self.lines[rank].control, selectors.EVENT_READ, (rank, True))
         return self._selectors[ranks]
 
 
@@ -150,7 +191,7 @@ class _Channel(Channel):
 
     def control(self, rank: int, request: Request[ControlApi, Any]) -> None:
         with contextlib.suppress(OSError):  # `receive` finds that the worker has died
-            self._sockets.controls[rank].send((self.number, request))
+            self._sockets.lines[rank].control.send((self.number, request))
 
     def receive(self, seconds: float) -> list[tuple[int, Any]]:
         try:
@@ -162,11 +203,11 @@ class _Channel(Channel):
             rank, is_control = key.data
             try:
                 if is_control:
-                    number, answer = self._sockets.controls[rank].recv()
+                    number, answer = self._sockets.lines[rank].control.recv()
                     if number == self.number:  # an earlier request may have ended before it came
                         messages.append((rank, answer))
                 else:
-                    messages.append((rank, read(self._sockets.pipes[rank])))
+                    messages.append((rank, read(self._sockets.lines[rank].pipe)))
             except (OSError, EOFError, ValueError) as error:
                 messages.append((rank, _broken(error)))
         return messages

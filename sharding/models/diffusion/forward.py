@@ -234,7 +234,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
 
     @property
     def has_unlike_cards(self) -> bool:
-        return len({worker.name for worker in self.runtime.pool.workers}) > 1
+        return len({worker.name for worker in self.weights.pool.workers}) > 1
 
     def run(self, pending: Sequence[PendingCall], is_in_order: bool = True) -> list[Tensor]:
         """Computes the calls, and gives their outputs. A patch may change its state only in a call
@@ -282,7 +282,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             request, nbytes = self._request(
                 state, step.parts, decision.schedule, step.constraints, _replaced(pending)
             )
-            return Sent(self.runtime.pool.send(request, ranks), step, state, nbytes, began)
+            return Sent(self.weights.pool.send(request, ranks), step, state, nbytes, began)
 
     def receive(self, sent: Sent, shown: Decision | None) -> tuple[list[Tensor], RunStatus]:
         """Gives the calls' outputs and cost. The job reports the decision `shown`, if any."""

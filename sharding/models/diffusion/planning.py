@@ -51,7 +51,7 @@ class Planning:
         if work not in self._side_by_side_pays:
             weights = self._weights
             self._side_by_side_pays[work] = search.side_by_side_pays(
-                weights.runtime.pool.machine,
+                weights.pool.machine,
                 weights.sizes,
                 weights.layout,
                 replace(work, merges_patches=weights.merges_patches),
@@ -65,7 +65,7 @@ class Planning:
         if key not in self._how_many:
             weights = self._weights
             self._how_many[key] = teams.how_many(
-                weights.runtime.pool.machine,
+                weights.pool.machine,
                 weights.sizes,
                 weights.layout,
                 [replace(work, merges_patches=weights.merges_patches) for work in works],
@@ -79,7 +79,7 @@ class Planning:
         this one, with any number of tokens."""
         if like not in self._most_activations:
             weights = self._weights
-            machine = weights.runtime.pool.machine
+            machine = weights.pool.machine
             room = self._room
             merging = replace(like, merges_patches=weights.merges_patches)
             bytes_per_token = like.piece_bytes / like.tokens

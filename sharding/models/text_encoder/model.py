@@ -32,9 +32,9 @@ class PipelinedModel(ShardedModel):
         self._placements[unit] = placement
         if unit in self.shards:
             self.shards.pop(unit).detach()
-        if placement.holder == self._mesh.rank:
+        if placement.holder == self.mesh.rank:
             skeleton = self.skeleton
-            alone = self._mesh.shard_group(1)
+            alone = self.mesh.shard_group(1)
             with skeleton.reading():
                 weights = {
                     skeleton.slots[key]: weight

@@ -13,6 +13,7 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
+from ...cluster.view import PoolView
 from ...host.job import Notice
 from ...host.resident import Resident
 from ...host.run import Run
@@ -61,8 +62,8 @@ class RemoteUpscaler:
 
     def gains(self, devices: tuple[str, ...], tile_bytes: int, all_bytes: int) -> bool:
         """Whether the workers would end sooner than stock, with their start if they need one."""
-        pool = self._runtime.pool
-        is_ready = pool.devices == devices
+        pool = PoolView(self._runtime.pool, devices)
+        is_ready = bool(pool.ranks)
         speeds = pool.machine.speeds if is_ready else [1.0] * len(devices)
         spared = all_bytes - max(tile_bytes, all_bytes * max(speeds) / sum(speeds))
         crossing = all_bytes * (1 + self._scale**2) + self._model_bytes
@@ -100,7 +101,7 @@ class RemoteUpscaler:
             weights.store(WeightPatches())
             schedule = run.reserve(work).schedule
             sizes = [tile.nbytes * self._scale**2 for tile in tiles]
-            calls = dealing.assign(sizes, self._runtime.pool.machine.speeds, range(len(tiles)))
+            calls = dealing.assign(sizes, weights.pool.machine.speeds, range(len(tiles)))
             ahead = begin_next()
             while ahead:
                 upscaled = ahead.result()

@@ -87,11 +87,11 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
         are_temporal = (isinstance(layer, torch.nn.Conv3d) for layer in self.network.modules())
         if self._vae.latent_dim != 2 or not any(are_temporal):
             return 0
-        return self._scale() * sum(worker.free_bytes for worker in self.runtime.pool.workers)
+        return self._scale() * sum(worker.free_bytes for worker in self.weights.pool.workers)
 
     @property
     def speeds(self) -> Sequence[float]:
-        return self.runtime.pool.machine.speeds
+        return self.weights.pool.machine.speeds
 
     def estimate(self, method: str, piece: Tensor) -> float:
         """The bytes that one worker needs to compute the piece."""
@@ -137,7 +137,7 @@ class VAERun(BorrowedRun[VAECall, VAEResult]):
         """Stock holds its estimates against the CPU's memory here, and not a worker's."""
         self.runtime.start_workers(self.layout.devices)
         ram: float = comfy.model_management.get_total_memory(_CPU)
-        return ram / min(worker.total_bytes for worker in self.runtime.pool.workers)
+        return ram / min(worker.total_bytes for worker in self.weights.pool.workers)
 
     def _scaled_estimate(self, method: str, shape: Sequence[int], dtype: torch.dtype) -> float:
         """By this stock sizes its tiles, once memory has run out."""

@@ -105,6 +105,7 @@ class SharedMemory:
         self._rank = rank
         self._size = len(peers) + 1
         self._outbox = outbox.slots
+        self._outboxes = [outbox, *(peer.outbox for peer in peers.values())]
         self._peers = peers
         self._device = device
         self._next_slot = 0
@@ -121,6 +122,17 @@ class SharedMemory:
         self.streams = None
         self._sender = _Copier(self._send, self._fail, self._device)
         self._receiver = _Copier(self._receive, self._fail, self._device)
+
+    def close(self) -> None:
+        """Call it with no exchange in flight."""
+        if not self.streams:
+            self._sender.queue.put(None)
+            self._receiver.queue.put(None)
+        for outbox in self._outboxes:
+            outbox.close()
+        for peer in self._peers.values():
+            peer.sending.close()
+            peer.receiving.close()
 
     def route(
         self, sends: Mapping[int, int], receives: Mapping[int, int], is_one_message: bool
@@ -276,7 +288,7 @@ class _Copier:
         fail: Callable[[BaseException], BaseException],
         device: torch.device,
     ) -> None:
-        self.queue: SimpleQueue[tuple[Any, Sequence[_Chunk], Sequence[Tensor], Transfer]]
+        self.queue: SimpleQueue[tuple[Any, Sequence[_Chunk], Sequence[Tensor], Transfer] | None]
         self.queue = SimpleQueue()
         self.given = 0
         self.done = 0
@@ -291,8 +303,8 @@ class _Copier:
     @torch.inference_mode()
     def _serve(self) -> None:
         with contextlib.ExitStack() as on_own_stream:
-            while True:
-                ready, chunks, messages, transfer = self.queue.get()
+            while work := self.queue.get():
+                ready, chunks, messages, transfer = work
                 report = None
                 try:
                     if self._stream is not None:
@@ -304,7 +316,7 @@ class _Copier:
                     self._copy(chunks, messages)
                 except BaseException as error:
                     report = self._fail(error)
-                del messages  # the caller expects their memory back as soon as it has waited
+                del work, messages  # the caller expects their memory back as soon as it has waited
                 self.done += 1
                 transfer.reports.put(report)
 

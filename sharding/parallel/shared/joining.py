@@ -126,7 +126,7 @@ def _call(ports: Path, greeting: bytes, rank: int) -> socket.socket:
 
 
 def join(meeting: Meeting, device: torch.device, may_pin: bool) -> SharedMemory:
-    """Keep the result until the process ends: the driver must not see pinned pages unmapped."""
+    """Keep the result until its `close`: the driver must not see pinned pages unmapped."""
     rank = meeting.rank
     memories = meeting.share(outbox_bytes(device))
     outboxes = [Outbox(memory, device, may_pin) for memory in memories]

@@ -6,7 +6,7 @@ import mmap
 
 import torch
 
-from ...tensors.pinned import pin
+from ...tensors.pinned import pin, unpin
 
 SLOTS = 4
 SLOT_BYTES = {"cpu": 1 << 20, "cuda": 8 << 20, "xpu": 8 << 20}
@@ -22,7 +22,7 @@ def outbox_bytes(device: torch.device) -> int:
 
 
 class Outbox:
-    """Keep it until the process ends: the driver must not see pinned pages unmapped."""
+    """Keep it until `close`: the driver must not see pinned pages unmapped."""
 
     def __init__(self, memory: mmap.mmap, device: torch.device, may_pin: bool) -> None:
         self.memory = memory
@@ -31,3 +31,8 @@ class Outbox:
         self.slots = self.data[: self.flags_start].chunk(SLOTS)
         # torch has no such call for Intel.
         self.is_pinned = may_pin and device.type == "cuda" and pin(self.data, device, _MAPPED)
+        self._device = device
+
+    def close(self) -> None:
+        if self.is_pinned:
+            unpin(self.data.data_ptr(), self._device)

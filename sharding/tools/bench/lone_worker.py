@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,8 +50,9 @@ class EchoMesh(Mesh):
     def __init__(self, workers: int, device: torch.device) -> None:
         super().__init__(Rendezvous(), rank=0, workers=1, device=device)
         self.workers = workers
+        self.members = range(workers)
 
-    def _form(self, purpose: str, size: int, stride: int) -> Group:
+    def _form(self, purpose: str, size: int, neighbours: Sequence[int]) -> Group:
         timed = self.weights_time if purpose == "shard" else self.exchange_time
         return EchoGroup(size, self.device, timed)
 
@@ -74,8 +75,8 @@ def play_all_ranks(pool: Pool) -> None:
             workers_per_host=count,
         )
 
-    def call(*args: Any, **kwargs: Any) -> list[Any]:
-        return Pool.call(pool, *args, **kwargs) * len(pool.workers)
+    def call(*args: Any, ranks: Sequence[int] | None = None, **kwargs: Any) -> list[Any]:
+        return Pool.call(pool, *args, **kwargs) * len(ranks or pool.workers)
 
     vars(pool).update(ensure=ensure, call=call)
 
