@@ -146,7 +146,7 @@ class HostLayers:
     @contextmanager
     def for_stock(self, failure: Exception, with_blocks: bool) -> Iterator[None]:
         """Encloses stock's repeat of a failed call. Each block may be read once, if `with_blocks`.
-        Where the call needs more, as for a text's second token, the run leaves for the failure."""
+        Where the call needs more, the run leaves, and its notice names the `failure`."""
         self._failure = failure
         self._unread_blocks = set(self._skeleton.blocks if with_blocks else ())
         try:

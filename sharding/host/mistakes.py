@@ -9,7 +9,7 @@ If it raises the same, that is stock's error, and the workers have kept all that
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import comfy.lora
@@ -31,8 +31,11 @@ def ask_stock(run: Any, failure: WorkerInStepError, stock: Callable[[], T]) -> T
         if failure.weight:
             _merge(run, failure.weight)
         else:
-            # Its result is used, since a patch that keeps state must not see a step twice.
-            with run.remote.layers.for_stock(failure, with_blocks=_has_room(run)):
+            # A patch that keeps state must not see a step twice. So the result is used, and a
+            # sampler that needs more weights leaves in mid-step. Other kinds begin again.
+            layers = run.remote.layers
+            staying = nullcontext() if run.takes_code else layers.without_leaving()
+            with layers.for_stock(failure, with_blocks=_has_room(run)), staying:
                 result = stock()
             run.leave(failure)
             return result

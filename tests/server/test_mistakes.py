@@ -18,10 +18,10 @@ from shardweave.sharding.protocol.request import Request
 from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed
 from shardweave.sharding.worker.interface import WorkerApi
-from support import encoders, switch, twins, vaes
+from support import encoders, odd_files, switch, twins, vaes
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus, wait_until
 from support.families import CONVOLVING, FAMILIES, require
-from support.scene import FLUX2, WAN, third_party
+from support.scene import FLUX2, WAN, rand, third_party
 
 pytestmark = pytest.mark.serverless
 
@@ -209,8 +209,8 @@ def test_a_vae_stays_loaded_after_a_wrong_latent(comfy, library, node):
     assert held(comfy) == before
 
 
-def fail_in_the_encoder(worker, place):
-    """Plants a fault for one call, in the last block or in the norm after it."""
+def plant_a_fault(worker, place):
+    """In the latest model's last module whose path ends so."""
     *_, model = worker.models.values()
     modules = model.skeleton.modules
     *_, last = (path for path in modules if path.endswith(place))
@@ -218,7 +218,7 @@ def fail_in_the_encoder(worker, place):
     def fail(*_):
         raise ValueError("a planted fault")
 
-    worker.planted = modules[last].register_forward_pre_hook(fail)
+    modules[last].register_forward_pre_hook(fail)
 
 
 def on_workers(function, *arguments):
@@ -243,7 +243,7 @@ def test_an_encoders_pipeline_outlives_an_exception(comfy, library, place):
 
     right = twins.ours(comfy, workflow, cpus(2)).latent
     pids = comfy.pids()
-    on_workers(fail_in_the_encoder, place)
+    on_workers(plant_a_fault, place)
     with comfy.leaving():
         assert torch.equal(twins.ours(comfy, workflow, cpus(2)).latent, right)
     assert "a planted fault" in comfy.left_to_stock()[0]["details"]
@@ -270,6 +270,49 @@ def test_an_exception_that_stock_does_not_raise_ends_in_stocks_picture(
     assert "KeyError" in notice["details"]
     assert comfy.compare(SCENE, ULYSSES).error <= BOUND
     assert comfy.pids() == pids
+
+
+def test_stock_generates_a_text_that_fails_only_on_the_workers(comfy, library):
+    def workflow(graph, loaders):
+        clip = loaders.load(
+            "CLIPLoader", clip_name=encoders.write(library, "qwen3"), type="lumina2"
+        )
+        inputs = {"prompt": graph.value("a red fox"), "max_length": 4, "sampling_mode": "off"}
+        graph.save(graph.add("TextAsLatent", text=graph.add("TextGenerate", clip=clip, **inputs)))
+
+    right = twins.ours(comfy, workflow, cpus(2)).latent
+    on_workers(plant_a_fault, ".mlp")
+    with comfy.leaving():
+        assert torch.equal(twins.ours(comfy, workflow, cpus(2)).latent, right)
+    assert "a planted fault" in comfy.left_to_stock()[0]["details"]
+
+
+def test_a_controlnet_counts_in_full_where_stock_must_begin_a_step_twice(
+    comfy, library, monkeypatch
+):
+    """The repeat runs out of memory in the last block, by when a UNet has taken the outputs."""
+
+    def control(wires):
+        file = odd_files.difference_controlnet(library)
+        loaded = wires.graph.add("ControlNetLoader", control_net_name=file)
+        inputs = {"control_net": loaded, "image": wires.value(rand(1, 64, 48, 3)), "strength": 1.0}
+        wires.positive = wires.graph.add("ControlNetApply", conditioning=wires.positive, **inputs)
+
+    layers = importlib.import_module("shardweave.sharding.host.layers").HostLayers
+    turn_to = layers._turn_to
+
+    def with_no_room_for_the_last(self, block):
+        if block and not self._unread_blocks:
+            raise torch.OutOfMemoryError
+        turn_to(self, block)
+
+    monkeypatch.setattr(layers, "_turn_to", with_no_room_for_the_last)
+    scene = CONVOLVING["SD1.5"].but(form="fp32", latent=(1, 4, 8, 6), steps=1, rewire=control)
+    right = comfy.ours(scene, UNSPLIT).latent
+    on_workers(plant_a_fault, "time_embed")
+    with comfy.leaving():
+        assert torch.equal(comfy.ours(scene, UNSPLIT).latent, right)
+    assert comfy.left_to_stock()
 
 
 def test_workers_that_all_run_out_of_memory_stay(comfy):

@@ -183,22 +183,26 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
 
     def _call_network(self, *args: Any, **kwargs: Any) -> Any:
         """torch's `Module.__call__` arrives here."""
-        stock = functools.partial(type(self.network)._call_impl, self.network, *args, **kwargs)
-        if self.is_active and self.remote.calls.is_forward_replaced(self._stand_in):
-            return self.or_stock(lambda: self._step(args, kwargs, replaces_forward=True), stock)
+        stock = type(self.network)._call_impl
         token = MAY_RECORD_ALLOCATIONS.set(False)
         try:
-            return stock()
+            if self.is_active and self.remote.calls.is_forward_replaced(self._stand_in):
+                return self._step_or_stock(stock, args, kwargs, replaces_forward=True)
+            return stock(self.network, *args, **kwargs)
         finally:
             MAY_RECORD_ALLOCATIONS.reset(token)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         """Stock's sampler arrives here, at every step."""
         stock = getattr(type(self.network), self.remote.calls.entry)
-        return self.or_stock(
-            lambda: self._step(args, kwargs, replaces_forward=False),
-            lambda: stock(self.network, *args, **kwargs),
-        )
+        return self._step_or_stock(stock, args, kwargs, replaces_forward=False)
+
+    def _step_or_stock(self, stock: Any, args: Any, kwargs: Any, replaces_forward: bool) -> Any:
+        def by_stock() -> Any:
+            named = {name: _with_own_lists(value) for name, value in kwargs.items()}
+            return stock(self.network, *map(_with_own_lists, args), **named)
+
+        return self.or_stock(lambda: self._step(args, kwargs, replaces_forward), by_stock)
 
     def _step(self, args: Any, kwargs: dict[str, Any], replaces_forward: bool) -> Any:
         def describe(run: SamplingRun, patcher: Any) -> PendingCall:
@@ -482,6 +486,13 @@ def _divided(pending: Sequence[PendingCall], decision: Decision) -> _Scheduled:
 def _add(status: RunStatus, results: _Results, seconds: float, sent_bytes: int) -> None:
     received_bytes = sum(result.outputs.nbytes for result in results.values())
     status.add([result.cost for result in results.values()], seconds, sent_bytes + received_bytes)
+
+
+def _with_own_lists(argument: Any) -> Any:
+    """A UNet pops a ControlNet's outputs off their lists, and stock may begin a call twice."""
+    if type(argument) is dict and argument and all(type(v) is list for v in argument.values()):
+        return {key: [*outputs] for key, outputs in argument.items()}
+    return argument
 
 
 def _first_worker(schedule: Schedule) -> int:
