@@ -18,7 +18,8 @@ log = logging.getLogger("shardweave")
 
 def on_prompt(request: dict[str, Any]) -> dict[str, Any]:
     """ComfyUI calls this for each job that is queued."""
-    _watch_jobs()
+    graph = request.get("prompt")
+    _watch_jobs(has_our_nodes=isinstance(graph, dict) and workflow.has_our_nodes(graph))
     return request
 
 
@@ -28,8 +29,8 @@ def on_change() -> None:
     _watch_jobs()
 
 
-def _watch_jobs() -> None:
-    if settings.current().all_workflows:
+def _watch_jobs(has_our_nodes: bool = False) -> None:
+    if has_our_nodes or settings.current().all_workflows:
         import execution  # ComfyUI's
 
         from ..sharding.monkeypatch import comfyui
@@ -50,6 +51,7 @@ def _run_job(stock: Callable[..., Any], executor: Any, graph: Any, *args: Any, *
 
 def _begin_job(executor: Any, graph: workflow.Graph) -> None:
     chosen = settings.current()
+    RUNTIME.keeper.trim(graph, takes_all=chosen.all_workflows)
     if chosen.all_workflows:
         machine.check_versions()
         require_ray()

@@ -33,10 +33,17 @@ def mark_of_patches(patches: WeightPatches, code: object) -> object:
     goes by values. `code` stands for the functions that nodes have replaced."""
     if patches.is_empty:
         return patches.dynamic_dtype
-    return _mark([patches.fixed, patches.hooked]), patches.dynamic_dtype, code
+    return mark_of([patches.fixed, patches.hooked]), patches.dynamic_dtype, code
 
 
-def _mark(value: Any) -> object:
+def sketch_of_patches(patches: dict[str, list[Any]]) -> object:
+    """It is cheap, and nearly always tells two sets of LoRAs apart. No merge may rely on it."""
+    strengths = {key: [patch[0] for patch in some] for key, some in patches.items()}
+    return strengths, mark_of(patches[min(patches)] if patches else None)
+
+
+def mark_of(value: Any) -> object:
+    """It is equal for equal values, for as long as both are kept."""
     if isinstance(value, serialize.VALUES):
         return value
     if isinstance(value, Deferred) and value.notes.memory is None:  # another model's weight
@@ -44,13 +51,13 @@ def _mark(value: Any) -> object:
     if isinstance(value, Tensor):
         parts = take_apart(value.hold() if isinstance(value, Deferred) else value)[1]
         is_plain = not hasattr(value, "__tensor_flatten__")
-        return value.shape, value.dtype, [checksum(p) if is_plain else _mark(p) for p in parts]
+        return value.shape, value.dtype, [checksum(p) if is_plain else mark_of(p) for p in parts]
     if isinstance(value, dict):
-        return {key: _mark(inner) for key, inner in value.items()}
+        return {key: mark_of(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_mark, value))
+        return list(map(mark_of, value))
     if type(value).__module__.startswith("comfy.weight_adapter"):
-        return type(value), _mark(value.weights)
+        return type(value), mark_of(value.weights)
     if not serialize.is_node_code(str(getattr(value, "__module__", ""))):
         return id(value)
     try:  # a node's function or adapter, with all that it holds

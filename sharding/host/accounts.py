@@ -55,6 +55,10 @@ class MemoryAccounts:
         limits = [worker.pinned_bytes + size for worker, size in by_worker]
         self._pool.call(Request(WorkerApi.limit_pinning, limits))
 
+    def forbid_pinning(self) -> None:
+        """Until `allow_pinning`, what the workers put in RAM is not pinned."""
+        self._pool.call(Request(WorkerApi.limit_pinning, [0.0] * len(self._pool.workers)))
+
     def evict_stocks_encoders(self, ranks: Sequence[int]) -> bool:
         """Frees what ComfyUI's own text encoders hold on those workers' cards. Returns whether that
         was anything. Its other models may be in use, as a ControlNet is."""
@@ -94,6 +98,11 @@ class MemoryAccounts:
 
 def spare_ram() -> int:
     return int(psutil.virtual_memory().available) - _RAM_HEADROOM
+
+
+def ram_for_idle_models() -> int:
+    """ComfyUI drops its nodes' results once less than a tenth of the RAM is free."""
+    return spare_ram() - int(psutil.virtual_memory().total) // 10
 
 
 def _held_here(device: torch.device) -> int:

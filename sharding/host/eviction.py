@@ -37,6 +37,7 @@ class Evictable(Protocol):
     pool: PoolView
     is_transient: bool
     is_with_stock: bool
+    is_in_use: bool
     placement: Placement
     smallest: Placement
     status: ComponentStatus | None
@@ -46,11 +47,15 @@ class Evictable(Protocol):
     def is_loaded(self) -> bool: ...
     @property
     def is_running(self) -> bool: ...
+    def is_like(self, other: Any) -> bool: ...
     def missing_bytes(self) -> float: ...
     def peak_bytes(self) -> float: ...
     def plan_again(self) -> bool: ...
     def give_up(self, sizes: Sequence[float]) -> bool: ...
     def place(self, placement: Placement) -> None: ...
+    def ram_bytes(self) -> list[int]: ...
+    def rest(self) -> None: ...
+    def unload_for_lack_of_ram(self) -> None: ...
     def unload(self) -> None: ...
 
 
@@ -70,14 +75,18 @@ class Residents:
 
     def rest_of_job(self, planning: Evictable) -> list[Evictable]:
         """The text encoders and VAEs for which a diffusion model leaves room, loaded or not.
-        ComfyUI drops a loader's output when a job no longer has that loader."""
-        return [
-            manager
-            for manager in self._known
-            if manager.component.precedence < planning.component.precedence
-            and overlap(manager.layout.devices, planning.layout.devices)
-            and not (manager.is_transient or manager.is_with_stock)
-        ]
+        ComfyUI drops a loader's output when a job no longer has that loader. One that would take
+        over another's weights needs no room of its own."""
+        found: list[Evictable] = []
+        for manager in sorted(self._known, key=lambda manager: not manager.is_loaded):
+            if (
+                manager.component.precedence < planning.component.precedence
+                and overlap(manager.layout.devices, planning.layout.devices)
+                and not (manager.is_transient or manager.is_with_stock)
+                and (manager.is_loaded or not any(map(manager.is_like, found)))
+            ):
+                found.append(manager)
+        return found
 
     def add(self, manager: Evictable) -> None:
         """Until `remove`, its component is unloaded as soon as nothing refers to the manager."""
@@ -94,9 +103,14 @@ class Residents:
     def idle(self, besides: Evictable) -> list[Evictable]:
         """Gives those on any of its devices, in the order of their eviction: by kind, and then the
         longest unused."""
-        others = (m for m in self.loaded() if m is not besides and not m.is_running)
+        others = (m for m in self._unused(besides) if not m.placement.all_evicted)
         others = (m for m in others if overlap(m.layout.devices, besides.layout.devices))
         return sorted(others, key=lambda manager: (manager.component.precedence, manager.last_use))
+
+    def in_ram(self, besides: Evictable) -> list[Evictable]:
+        """Those that have left the devices, with the longest unused first."""
+        others = (m for m in self._unused(besides) if m.placement.all_evicted)
+        return sorted(others, key=lambda manager: manager.last_use)
 
     def statuses(self) -> list[ComponentStatus]:
         """Their bytes are given for each of the pool's workers."""
@@ -112,6 +126,9 @@ class Residents:
             components = [self._abandoned.pop() for _ in range(len(self._abandoned))]
             if components and self._pool.workers:
                 self.accounts.record(self._pool.call(Request(WorkerApi.unload, components)))
+
+    def _unused(self, besides: Evictable) -> list[Evictable]:
+        return [m for m in self.loaded() if m is not besides and not m.is_running]
 
     def _abandon(self, component: ComponentId) -> None:
         # The garbage collector may call this in the middle of another request to the pool.
@@ -152,12 +169,12 @@ class Eviction:
             return False
         self._have_lent.add(lender.id)
         if not lender.give_up(self._asked_of(lender, decision.shortfall)):
-            lender.unload()
+            lender.rest()
         return True
 
     def _displace(self, idle: list[Evictable], decision: BaseDecision) -> bool:
         """Idle components are sharded so that the claimant's blocks can stay whole. So that none
-        need be offloaded, a text encoder moves to RAM, and the others are unloaded."""
+        need be offloaded, a text encoder moves to RAM in part, and the others in full."""
         placement = decision.placement
         is_short = self._is_short(decision)
         could_be_whole = placement.sharded and not self._claimant.layout.shard
@@ -176,7 +193,7 @@ class Eviction:
             sizes = [max(size, block) for size in decision.shortfall]
             if lender.give_up(self._asked_of(lender, sizes)):
                 return True
-        lender.unload()
+        lender.rest()
         return True
 
     def _asked_of(self, lender: Evictable, sizes: Sequence[float]) -> list[float]:

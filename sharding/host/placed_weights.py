@@ -7,28 +7,34 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Generic
+from typing import Any, Generic
 
 import comfy.model_management
 import torch
 
+from ..changes.weight_patches import mark_of
 from ..cluster.view import PoolView
 from ..errors import WorkerError
 from ..layout import Layout
 from ..layout.seats import carried_over
-from ..planner import search
+from ..planner import costs, search
 from ..planner.decision import BaseDecision
 from ..planner.inputs import Room, Workload
 from ..planner.placement import BlockPlacement, Placement
+from ..protocol.messages import OUTSIDE
 from ..protocol.request import Request
+from ..weights.loader_call import LoaderCall
 from ..weights.skeleton import Skeleton
 from ..worker.component import Component, Inputs, Outputs
 from ..worker.interface import WorkerApi
-from .accounts import spare_ram
+from .accounts import ram_for_idle_models, spare_ram
 from .eviction import Eviction
+from .job import Notice
 from .requests import Requests
 from .runtime import Runtime
 from .status import ComponentStatus
+
+GUESSED_WORK = Workload(pieces=(1,), tokens=4096)
 
 
 class PlacedWeights(ABC, Generic[Inputs, Outputs]):
@@ -49,10 +55,20 @@ class PlacedWeights(ABC, Generic[Inputs, Outputs]):
         self.is_transient = is_transient
         self.is_with_stock = False
         """Whether ComfyUI runs it by our choice, so that the workers need keep no room for it."""
+        self.is_in_use = False
+        """Whether a run has begun with it, even one that has not reserved room yet."""
         self.component = component
         self.skeleton = skeleton
         self.runtime = runtime
         self._device = device
+        self._source = (
+            replace(component, call=LoaderCall()),
+            mark_of(vars(component.call)),
+            skeleton.dtypes,
+            skeleton.plan,
+            runtime.code.fingerprint(),
+        )
+        """All that the workers build it from."""
         self._take(layout)
         self.status: ComponentStatus | None = None
         self.merges_patches = False
@@ -84,16 +100,55 @@ class PlacedWeights(ABC, Generic[Inputs, Outputs]):
     def is_running(self) -> bool:
         return bool(self.holders)
 
+    def is_like(self, other: PlacedWeights[Any, Any]) -> bool:
+        """Whether the workers would hold the same for both, but for LoRAs and placement."""
+        return self.layout.devices == other.layout.devices and self._source == other._source
+
     def fit(self, work: Workload, merging_bytes: float = 0) -> BaseDecision:
         """Places the weights as the planner chooses, once idle components have given way."""
         self.last_use = time.monotonic()
         eviction = Eviction(self.runtime.residents, claimant=self)
+        restored = replace(self.placement, evicted=(), all_evicted=False)
+        present = restored if self.holds_blocks else None
         while True:
-            present = replace(self.placement, evicted=()) if self.holds_blocks else None
             decision = self._choose(work, self._room(merging_bytes), present)
             if not eviction.free_more(decision):
+                self._make_room_in_ram(decision.placement)
                 self.place(decision.placement)
                 return decision
+
+    def rest(self) -> None:
+        """Leaves the devices. As stock's do, the weights wait in RAM with their LoRAs merged."""
+        placement = self.placement
+        if placement.all_evicted:
+            return
+        if self.holds_weights:
+            link = self.pool.machine.links.get(placement.shard)
+            if placement.whole and link and not costs.is_slower_than_file(link):
+                placement = placement.with_whole(0)  # one copy in RAM serves all workers
+            placement = replace(placement, all_evicted=True)
+            if self._more_ram_for(placement) > ram_for_idle_models():
+                self.unload_for_lack_of_ram()
+                return
+            with contextlib.suppress(WorkerError):  # see `clean_up`
+                self.place(placement)
+                return
+        self.unload()
+
+    def wake(self) -> None:
+        """Comes back from `rest`, for a call that has no workload of its own to fit."""
+        if self.placement.all_evicted:
+            self.fit(self.latest_work or GUESSED_WORK)
+
+    def unload_for_lack_of_ram(self) -> None:
+        file = self.skeleton.mapped.name
+        slowdown = (
+            "It had to leave the GPUs, and too little RAM is free for it to wait there. So it is "
+            "read from its file again for its next use, and its LoRAs are merged again."
+        )
+        remedy = "Close other programs, or use a smaller file of this model."
+        self.runtime.job.notify(Notice(file, slowdown, remedy, file))
+        self.unload()
 
     def room_without_idle(self) -> Room:
         """The memory that it would have if all idle components gave way."""
@@ -168,13 +223,27 @@ class PlacedWeights(ABC, Generic[Inputs, Outputs]):
         rooms = self.requests.send(Request(WorkerApi.room, self.id))
         unseen = map(self.runtime.accounts.unseen_by_workers().__getitem__, self.pool.ranks)
         others = self.runtime.residents.rest_of_job(self)
+        in_ram = sum(sum(other.ram_bytes()) for other in self.runtime.residents.in_ram(self))
         return Room(
             wanted=sum(other.missing_bytes() for other in others),
             others_peak=max((other.peak_bytes() for other in others), default=0),
             free=tuple(room - ours - aside for room, ours in zip(rooms, unseen, strict=True)),
             reserve=aside - extra,
-            ram=spare_ram() + (sum(self.ram_bytes()) if self.holds_blocks else 0),
+            ram=spare_ram() + in_ram + self._held_in_ram(),
         )
+
+    def _held_in_ram(self) -> int:
+        return sum(self.ram_bytes()) if self.holds_blocks else 0
+
+    def _more_ram_for(self, placement: Placement) -> int:
+        workers = self.layout.workers
+        return sum(placement.ram_bytes(w, workers) for w in range(workers)) - self._held_in_ram()
+
+    def _make_room_in_ram(self, placement: Placement) -> None:
+        """Blocks that are fetched at each step come before models that only wait there."""
+        for other in self.runtime.residents.in_ram(besides=self):
+            if self._more_ram_for(placement) > spare_ram():
+                other.unload_for_lack_of_ram()
 
     def _choose(self, work: Workload, room: Room, present: Placement | None) -> BaseDecision:
         problem = search.Problem(
@@ -188,6 +257,9 @@ class PlacedWeights(ABC, Generic[Inputs, Outputs]):
         )
         return self.component.choose(problem)
 
-    def _block_placements(self) -> dict[str, BlockPlacement]:
-        by_block = self.placement.by_block(self.layout.workers)
-        return dict(zip(self.skeleton.blocks, by_block, strict=True))
+    def _unit_placements(self) -> dict[str, BlockPlacement]:
+        places = [BlockPlacement(), *self.placement.by_block(self.layout.workers)]
+        if self.placement.all_evicted:
+            everyone = frozenset(range(self.layout.workers))
+            places = [p if p.offloaded else replace(p, evicted=everyone) for p in places]
+        return dict(zip((OUTSIDE, *self.skeleton.blocks), places, strict=True))

@@ -144,6 +144,10 @@ class BorrowedRun(Run[Inputs, Outputs]):
         self._edited = take_back()
         self._require_sendable(self._edited, before_the_run=True)
         self._code = self.runtime.code.fingerprint()
+        self.weights.begin_use(patcher.patches)
+        if not self.weights.is_transient:
+            self.runtime.keeper.keep(self.weights, remote.resident)
+            self.runtime.keeper.trim(self.job.graph, self.runtime.switch.is_on)
         self.undo.enter_context(remote.detector.snapshot.in_use())
         remote.detector.snapshot.differences()
         self.undo.enter_context(remote.layers.lending(self, self._edited))

@@ -1,5 +1,5 @@
 """Stands for a model's weights on the workers, among the models that ComfyUI's memory manager
-knows. So that can make room, and *Unload models* reaches the workers."""
+knows, so that it can make room."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Resident(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
         return self.weights.placement.resting_bytes(self._worker)
 
     def partially_unload(self, _: Any, memory_to_free: float = 0, *__: Any, **___: Any) -> int:
-        """Where this frees too little, ComfyUI unloads the whole model."""
+        """Where this frees too little, ComfyUI evicts the whole model."""
         before = self.loaded_size()
         workers = range(self.weights.layout.workers)
         self.weights.give_up([memory_to_free if w == self._worker else 0 for w in workers])
@@ -56,7 +56,7 @@ class Resident(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
         if unpatch_weights:
-            self.weights.unload()
+            self.weights.rest()
             self.model.device = self.offload_device
 
 

@@ -132,3 +132,4 @@ class Run(Generic[Inputs, Outputs]):
             weights.unload()
         elif has_used_workers:
             weights.clean_up(Request(WorkerApi.end_run, weights.id))
+        weights.is_in_use = False

@@ -21,6 +21,7 @@ from .ahead import Ahead
 from .eviction import Residents
 from .job import LAYOUT_TITLE, Job, Notice
 from .job_devices import job_devices, kind_of
+from .keeper import Keeper
 from .progress import doing
 from .queue import AHEAD_OF_TURN, Queued, latest_job_id, running_job
 from .status import CallStatus, RunStatus, SamplerStatus
@@ -39,6 +40,7 @@ class Runtime:
         self.accounts = MemoryAccounts(pool)
         self.residents = Residents(pool, self.accounts)
         self.ahead = Ahead()
+        self.keeper = Keeper()
         self.last_job = Job(first_use=0)
         self._early_job = Job()
         self.switch = Switch(pool, lambda notice: self.job.notify(notice))

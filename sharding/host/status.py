@@ -19,6 +19,8 @@ class ComponentStatus:
     kind: str
     moved_bytes: int
     """The bytes of weights that were read, or moved between devices and RAM, since it was made."""
+    read_bytes: int
+    """Those of them that were read from the file."""
 
 
 @dataclass(frozen=True)

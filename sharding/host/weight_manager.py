@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import comfy.model_management
 import comfy.utils
 import torch
 
 from ..changes import serialize
-from ..changes.weight_patches import mark_of_patches, serialize_patches
+from ..changes.weight_patches import mark_of_patches, serialize_patches, sketch_of_patches
 from ..cluster.tickets import Ticket
 from ..errors import PatchError, WorkerError
 from ..layout import Layout
@@ -34,7 +35,7 @@ from ..worker.component import Component, Inputs, Outputs
 from ..worker.interface import WorkerApi
 from . import agreement
 from .apart import MergedApart
-from .placed_weights import PlacedWeights
+from .placed_weights import GUESSED_WORK, PlacedWeights
 from .progress import doing
 from .runtime import Runtime
 from .status import ComponentStatus
@@ -42,14 +43,20 @@ from .status import ComponentStatus
 _MERGE_BYTES = 18
 """The bytes for each element of the layer being merged. Stock's stochastic rounding to FP8 takes
 most of them, where comfy-kitchen has no kernel for it."""
-GUESSED_WORK = Workload(pieces=(1,), tokens=4096)
+
+_HANDED_OVER = (
+    "id", "placement", "apart", "block_order", "outside_shapes", "last_use",
+    "_generation", "_stored", "_moved_bytes", "_read_bytes",
+)  # fmt: skip
+"""The attributes of a manager that describe what the workers hold."""
 
 _Marked = tuple[WeightPatches, object]
 """Patches, and a mark of all that their merge has depended on."""
 
 
 class WeightManager(PlacedWeights[Inputs, Outputs]):
-    """It lives as long as the model does. Each use of the model is a `Run`."""
+    """Each loader's model has one, and each use of the model is a `Run`. The weights belong to
+    the file: a manager that has none takes over those of a like one that is not in use."""
 
     def __init__(
         self,
@@ -72,11 +79,15 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
         self.outside_shapes: dict[str, tuple[int, ...]] = {}
         """The shapes of layers outside the blocks, where a patch changed them."""
         self._moved_bytes = 0
+        self._read_bytes = 0
         self.epoch = 0
         """Grows whenever the weights move, which ends what runs have decided."""
         self.block_order = tuple(skeleton.blocks)
         self._postponed: WeightPatches | None = None
         """The patches for blocks that are to be loaded once the first workload is known."""
+        self._loras: object = None
+        """A sketch of the latest run's patches."""
+        self._latest_job = ""
 
     def move_to(self, layout: Layout) -> None:
         """Call it between runs."""
@@ -95,6 +106,14 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
     @property
     def holds_blocks(self) -> bool:
         return any(unit != OUTSIDE for unit in self._stored)
+
+    def begin_use(self, patches: dict[str, list[Any]]) -> None:
+        """A run begins with a patcher's `patches`. Until its end, no manager takes the weights."""
+        self._loras = sketch_of_patches(patches)
+        self._latest_job = self.runtime.job.id
+        self.is_in_use = True
+        if not (self.is_loaded or self.is_transient) and (donor := self._donor()):
+            self._take_over(donor)
 
     def open(self) -> bool:
         """Starts the workers and has them build the component, if need be. Returns whether so."""
@@ -147,6 +166,8 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
         held = {unit: mark for unit, (_, mark) in self._stored.items() if unit not in self.apart}
         stale = [u for u, (_, mark) in wanted.items() if u not in held or held[u] != mark]
         self.apart.versions.clear()
+        # Equal patches take the place of those of a node that has run again, which are then freed.
+        self._stored |= {unit: wanted[unit] for unit in wanted.keys() - stale}
         self.patches_version = None
         self._postponed = None
         self.merges_patches = any(
@@ -173,7 +194,7 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
         goes on once that is done. Each worker merges for itself."""
         apart = self.apart
         apart.versions.update(dict.fromkeys(ranks))
-        placements = {OUTSIDE: BlockPlacement(), **self._block_placements()}
+        placements = self._unit_placements()
         alone = MergeGroup(size=1, merging_ranks=(0,))
         for unit, (own, mark) in self._by_unit(patches).items():
             usual = self._stored[unit][1]
@@ -188,6 +209,7 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
                     raise PatchError("Its LoRA changes the shape of a layer.")
                 apart.note(unit, ranks, mark, usual)
                 self._moved_bytes += self.skeleton.unit_bytes(unit)
+                self._read_bytes += self.skeleton.unit_bytes(unit)
         apart.versions.update(dict.fromkeys(ranks, version))
         self._update_status()
 
@@ -201,10 +223,10 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
         """Moves each block over the link, or reads it again where that is faster."""
         if placement == self.placement:
             return
-        before = self._block_placements()
+        before = self._unit_placements()
         self.placement = placement
         self.epoch += 1
-        moving = self._block_placements()
+        moving = self._unit_placements()
         changed = (path for path in self._stored.keys() & moving if before[path] != moving[path])
         self._moved_bytes += sum(map(self.skeleton.unit_bytes, changed))
         read_again = {
@@ -213,7 +235,10 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
             if costs.reading_again_pays(self.pool.machine, before[path], moving[path])
             or (path in self.apart and before[path] != moving[path])
         }
-        self.runtime.accounts.allow_pinning(self.ram_bytes(), self.layout.devices)
+        if placement.all_evicted:  # pins are for the blocks that are fetched at each step
+            self.runtime.accounts.forbid_pinning()
+        else:
+            self.runtime.accounts.allow_pinning(self.ram_bytes(), self.layout.devices)
         self.runtime.accounts.record(self.requests.send(Request(WorkerApi.place, self.id, moving)))
         # The blocks that free a device's memory go first.
         paths = sorted(read_again, key=lambda path: (not read_again[path].offloaded, path))
@@ -227,12 +252,43 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
         self.runtime.residents.remove(self.id)
         self._forget_weights()
 
+    def _take_over(self, donor: WeightManager[Any, Any]) -> None:
+        """The weights stay where they are until the next `fit`, which follows this layout."""
+        agreement.check_kernel(self.pool, self.layout.attention, donor.skeleton.dtypes.compute)
+        residents = self.runtime.residents
+        residents.remove(donor.id)
+        residents.remove(self.id)
+        self._forget_weights()
+        for name in _HANDED_OVER:
+            own = getattr(self, name)
+            setattr(self, name, getattr(donor, name))
+            setattr(donor, name, own)
+        self.skeleton.dtypes = donor.skeleton.dtypes
+        self.latest_work = self.latest_work or donor.latest_work
+        donor._forget_weights()
+        residents.add(self)
+        self._update_status()
+
+    def _donor(self) -> WeightManager[Any, Any] | None:
+        """Two loaders with unlike LoRAs in one job get a copy each, as under stock. Otherwise
+        they would merge anew for each sampler."""
+        job = self.runtime.job.id
+        donors = [
+            other
+            for other in self.runtime.residents.loaded()
+            if isinstance(other, WeightManager)
+            and not (other.is_in_use or other.is_running or other.is_transient)
+            and self.is_like(other)
+            and (other._loras == self._loras or other._latest_job != job)
+        ]
+        return max(donors, key=lambda d: (d._loras == self._loras, d.last_use), default=None)
+
     def _would_read_twice(self) -> bool:
         """Whether blocks that are placed by a guess may have to be read again at the first call.
         ComfyUI loads a model before it tells the size of the picture, or whether there is CFG."""
         if self.latest_work or self.layout.shard:
             return False
-        sizes = {block.shard for block in self._block_placements().values()} - {1}
+        sizes = {block.shard for block in self._unit_placements().values()} - {1}
         return any(costs.is_slower_than_file(self.pool.machine.links[size]) for size in sizes)
 
     def _forget_weights(self) -> None:
@@ -255,7 +311,7 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
 
     def _store_units(self, units: dict[str, _Marked], show_progress: bool) -> None:
         self.runtime.accounts.allow_pinning(self.ram_bytes(), self.layout.devices)
-        placements = {OUTSIDE: BlockPlacement(), **self._block_placements()}
+        placements = self._unit_placements()
         bar = comfy.utils.ProgressBar(len(units)) if show_progress else None
         for done, (unit, marked) in enumerate(units.items(), 1):
             comfy.model_management.throw_exception_if_processing_interrupted()
@@ -282,6 +338,7 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
             results = self.requests.send_with_code(request, self.runtime.code.changed())
         self.runtime.accounts.record([result.memory for result in results])
         self._stored[unit] = marked
+        self._read_bytes += self.skeleton.unit_bytes(unit)
         if unit == OUTSIDE:
             self.outside_shapes = results[0].changed_shapes
 
@@ -295,12 +352,16 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
 
     def _update_status(self) -> None:
         placement = self.placement
+        blocks = len(placement.blocks)
+        sharded = 0 if placement.all_evicted else len(placement.sharded)
+        in_ram = blocks if placement.all_evicted else len(placement.offloaded)
         self.status = ComponentStatus(
             file=", ".join(mapped.name for mapped in self.skeleton.files),
-            whole_blocks=len(placement.blocks) - len(placement.sharded) - len(placement.offloaded),
-            sharded_blocks=len(placement.sharded),
-            offloaded_blocks=len(placement.offloaded),
+            whole_blocks=blocks - sharded - in_ram,
+            sharded_blocks=sharded,
+            offloaded_blocks=in_ram,
             device_bytes=[placement.resting_bytes(w) for w in range(self.layout.workers)],
             kind=self.component.kind,
             moved_bytes=self._moved_bytes,
+            read_bytes=self._read_bytes,
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -91,6 +92,22 @@ def _is_our_loader(node: Node) -> bool:
 
 def _distinct(values: Iterable[Any]) -> list[str]:
     return list(dict.fromkeys(value for value in values if isinstance(value, str)))
+
+
+def has_our_nodes(graph: Graph) -> bool:
+    return any(map(_is_ours, graph.values()))
+
+
+def files_in(graph: Graph, in_any_node: bool) -> Counter[str]:
+    """For each base name that a file may have, how many inputs of our nodes, or of any, give it."""
+    nodes = (n for n in graph.values() if in_any_node or _is_ours(n))
+    values = (value for node in nodes for value in known_inputs(graph, node).values())
+    return Counter(re.split(r"[/\\]", value)[-1] for value in values if isinstance(value, str))
+
+
+def _is_ours(node: Any) -> bool:
+    """The node may be anything that a script has sent, before ComfyUI has checked it."""
+    return isinstance(node, dict) and str(node.get("class_type")).startswith("Shardweave")
 
 
 def _source(value: Any) -> str | None:

@@ -17,6 +17,7 @@ import comfy.model_management
 
 from ..changes.verdict import NeedsStock
 from ..host.origins import running_node
+from ..host.queue import running_job
 from ..host.resident import resident_entries
 from ..host.runtime import Runtime
 from ..models.diffusion.forward import RemoteModel, SamplingRun
@@ -42,6 +43,7 @@ def install(runtime: Runtime) -> None:
     comfyui.wrap_vae_coding(functools.partial(_keep, runtime, "first_stage_model"))
     comfyui.wrap_tiled_scale(functools.partial(upscaling.tiled_scale, runtime))
     comfyui.wrap_load_models_gpu(_load_models)
+    comfyui.wrap_unload_all_models(functools.partial(_unload_all, runtime))
     comfyui.wrap_patcher_load(_load_weights)
     comfyui.wrap_patcher_clone(_clone)
     comfyui.wrap_patcher_save(_save)
@@ -212,6 +214,16 @@ def _load_models(
     for loan in borrowed.values():
         loan.load_on_workers(reload)
     return None
+
+
+def _unload_all(runtime: Runtime, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Between jobs the user has asked, and RAM is freed too. In a job, a node or
+    `--disable-smart-memory` wants only the cards, and the weights rest in RAM."""
+    if not running_job():
+        for weights in runtime.residents.loaded():
+            weights.unload()
+        runtime.keeper.trim({}, takes_all=False)
+    return stock(*args, **kwargs)
 
 
 def _clone(stock: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:

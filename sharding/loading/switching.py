@@ -49,8 +49,7 @@ def _turn_off(runtime: Runtime, graph: workflow.Graph) -> None:
     Workers that nothing else needs are ended, since even an idle one takes some of its card."""
     for loan in loans_of_the_switch():
         loan.remote.weights.unload()
-    has_our_nodes = any(node["class_type"].startswith("Shardweave") for node in graph.values())
-    if not has_our_nodes and not runtime.residents.loaded():
+    if not workflow.has_our_nodes(graph) and not runtime.residents.loaded():
         runtime.pool.stop()
 
 

@@ -76,6 +76,12 @@ def wrap_load_models_gpu(around: Around) -> None:
     wrap_once(comfy.model_management, "load_models_gpu", around)
 
 
+def wrap_unload_all_models(around: Around) -> None:
+    """*Unload models* calls it. By itself it reaches only the models that are on a GPU, and tells
+    them the same as when one must make room."""
+    wrap_once(comfy.model_management, "unload_all_models", around)
+
+
 def wrap_patcher_load(around: Around) -> None:
     """A node that calls `patch_model` loads the weights without `load_models_gpu`."""
     wrap_once(comfy.model_patcher.ModelPatcher, "load", around)

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..layout import Layout
 from ..layout.shares import Shares, group_shares
 
 _ALIKE = 0.9
@@ -44,6 +45,8 @@ class Placement:
     evicted: tuple[frozenset[int], ...] = ()
     """For each worker, the blocks of which it has moved its part to RAM, while the model is idle.
     A forward needs them back, since all workers must fetch the same blocks."""
+    all_evicted: bool = False
+    """Whether the idle model has left the devices, with what lies outside its blocks too."""
 
     @classmethod
     def on_one(cls, blocks: tuple[int, ...], outside: int, worker: int, workers: int) -> Placement:
@@ -74,10 +77,7 @@ class Placement:
 
     def resting_bytes(self, worker: int = 0) -> int:
         """The bytes on the worker's device between calls."""
-        sharded = self.size_of(self.sharded)
-        whole = sum(self.blocks) - sharded - self.size_of(self.offloaded)
-        held = self.outside + whole + int(sharded * self.fraction(worker))
-        return held - self._evicted_bytes(worker)
+        return self._held_bytes(worker) - self._evicted_bytes(worker)
 
     def ram_bytes(self, worker: int, workers: int) -> int:
         offloaded = self.size_of(self.offloaded) * self.offloaded_fraction(worker, workers)
@@ -98,6 +98,12 @@ class Placement:
         if self.sharded and self.fraction(worker) < 1:
             return False
         return not self.offloaded or self.offloaded_fraction(worker, workers) == 1
+
+    def suits(self, layout: Layout) -> bool:
+        """Whether it keeps to the layout's `shard` and `offload`. It may come from another."""
+        is_sharded_so = self.shard == layout.shard and not (self.whole or self._is_on_one)
+        offloaded = {"off": 0, "cpu": len(self.blocks)}.get(layout.offload, len(self.offloaded))
+        return (is_sharded_so or not layout.shard) and offloaded == len(self.offloaded)
 
     def by_block(self, workers: int) -> list[BlockPlacement]:
         in_ram = BlockPlacement(
@@ -197,6 +203,12 @@ class Placement:
     def _is_on_one(self) -> bool:
         return sum(map(bool, self.shares)) == 1
 
+    def _held_bytes(self, worker: int) -> int:
+        """The bytes on the worker's device if nothing is evicted."""
+        sharded = self.size_of(self.sharded)
+        whole = sum(self.blocks) - sharded - self.size_of(self.offloaded)
+        return self.outside + whole + int(sharded * self.fraction(worker))
+
     def _own_bytes(self, index: int, worker: int) -> int:
         """The bytes of one block on the worker's device."""
         if index in self.offloaded:
@@ -204,6 +216,8 @@ class Placement:
         return int(self.blocks[index] * (self.fraction(worker) if index in self.sharded else 1))
 
     def _evicted_bytes(self, worker: int) -> int:
+        if self.all_evicted:
+            return self._held_bytes(worker)
         blocks = self.evicted[worker] if self.evicted else ()
         return sum(self._own_bytes(index, worker) for index in blocks)
 

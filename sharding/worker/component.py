@@ -118,6 +118,8 @@ class Component(ABC, Generic[Inputs, Outputs]):
     def choose(self, problem: search.Problem) -> BaseDecision:
         """Decides where its blocks rest, and which workers compute. A kind that is not split by
         batch and tokens returns a schedule of its own."""
+        if problem.present and not problem.present.suits(problem.layout):
+            problem = replace(problem, present=None)
         decision = search.choose(**vars(problem))
         reason = explain(decision, problem.machine, problem.layout, problem.work)
         return replace(decision, reason=reason)

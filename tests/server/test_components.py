@@ -83,10 +83,10 @@ def test_it_and_the_diffusion_model_evict_each_other(comfy, t5):
     comfy.probe("limit_memory", room=int(1.02 * size))
     try:
         sample_then_encode()
-        assert kinds(comfy) == ["text_encoder"]
-        assert comfy.status()["models"][0]["offloaded_blocks"] == 0
+        model, encoder = comfy.status()["models"]
+        assert (model["device_bytes"], encoder["offloaded_blocks"]) == ([0, 0], 0)
         assert "do not fit" not in sample_then_encode().log
-        assert [len(worker["models"]) for worker in comfy.probe("holdings")] == [1, 1]
+        assert [len(worker["models"]) for worker in comfy.probe("holdings")] == [2, 2]
     finally:
         comfy.probe("limit_memory", room=None)
 

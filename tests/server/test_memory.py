@@ -69,9 +69,10 @@ def test_two_experts_stay_loaded_if_they_fit_and_swap_if_not(comfy, library, roo
         two_experts(comfy, library, seed=1)
         comfy.probe("count_merges")
         two_experts(comfy, library, seed=2)
-        assert any(comfy.probe("count_merges")) == (kept == 1)
-        assert [len(worker["models"]) for worker in comfy.probe("holdings")] == [kept] * 2
-        assert (comfy.pids(), held(comfy, "offloaded_bytes")) == (pids, [0, 0])
+        assert (comfy.pids(), comfy.probe("count_merges")) == (pids, [{}, {}])
+        assert sum(any(model["device_bytes"]) for model in comfy.status()["models"]) == kept
+        in_ram = [size // 2 * (2 - kept) for size in held(comfy)]
+        assert held(comfy, "offloaded_bytes") == in_ram
 
 
 @pytest.mark.serverless
@@ -134,7 +135,7 @@ def test_comfyui_evicts_as_much_of_the_model_as_it_needs(comfy):
     assert held(comfy, "offloaded_bytes") == [0, 0]
 
     comfy.request("/make_room", {"bytes": 2 * loaded})
-    assert held(comfy) == [0, 0]
+    assert held(comfy, "offloaded_bytes") == held(comfy) == [weights, weights]
     assert torch.equal(comfy.ours(SMALL, UNSPLIT).latent, before)
 
 

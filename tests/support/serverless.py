@@ -6,6 +6,7 @@ workers. Nothing listens, Ray does not start, and a pool of any size is ready in
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import logging
 import shutil
@@ -50,6 +51,22 @@ class Serverless(Comfy):
 
     def __exit__(self, *_):
         self._stack.close()
+
+    @contextlib.contextmanager
+    def caching(self, kind):
+        """As under `--cache-lru 50` for "LRU", or `--cache-none` for "NONE"."""
+        import execution
+
+        self.forget()
+        usual = self._executor
+        sizes = {**usual.cache_args, "lru": 50}
+        self._executor = execution.PromptExecutor(self._server, execution.CacheType[kind], sizes)
+        try:
+            yield
+        finally:
+            self._executor = usual
+            gc.collect()
+            self.forget()
 
     def fetch(self, path, body=None):
         """Calls the route's handler."""

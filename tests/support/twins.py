@@ -11,6 +11,7 @@ class Loaders:
 
     def __init__(self, graph, layout=None):
         self.graph = graph
+        self.layout = layout
         self.are_ours = layout is not None
         self._layout = {"layout": graph.layout(layout)} if layout else {}
 

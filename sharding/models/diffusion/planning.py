@@ -7,7 +7,8 @@ import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from ...host.weight_manager import GUESSED_WORK, WeightManager
+from ...host.placed_weights import GUESSED_WORK
+from ...host.weight_manager import WeightManager
 from ...layout import Degrees
 from ...planner import search, teams
 from ...planner.inputs import Room, Workload
@@ -33,10 +34,11 @@ class Planning:
         return self._weights.room_without_idle()
 
     def on_one_worker(self) -> Schedule:
-        """Schedules a small call, such as one that prepares a prompt. It moves no weights, since
-        the run's first step is to decide where they rest."""
+        """Schedules a small call, such as one that prepares a prompt. It moves no weights that are
+        on the devices, since the run's first step is to decide where they rest."""
         weights = self._weights
         weights.store_postponed(GUESSED_WORK)
+        weights.wake()
         workers = weights.layout.workers
         holders = (w for w in range(workers) if weights.placement.holds_all(w, workers))
         return Schedule(

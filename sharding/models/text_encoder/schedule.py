@@ -36,11 +36,8 @@ class PipelinePlacement(Placement):
     holders: tuple[int, ...] = ()
     """The worker of each block."""
 
-    def resting_bytes(self, worker: int = 0) -> int:
-        return self.outside + self.size_of(self._held_by(worker) - self.offloaded)
-
     def ram_bytes(self, worker: int, workers: int) -> int:
-        return self.size_of(self._held_by(worker) & self.offloaded)
+        return self.size_of(self._held_by(worker) & self.offloaded) + self._evicted_bytes(worker)
 
     def sampling_bytes(self, worker: int = 0, lone_worker: int | None = None) -> int:
         streamed = (self.blocks[index] for index in self._held_by(worker) & self.offloaded)
@@ -63,6 +60,9 @@ class PipelinePlacement(Placement):
         if offloaded == self.offloaded:
             return None
         return replace(self, offloaded=frozenset(offloaded))
+
+    def _held_bytes(self, worker: int) -> int:
+        return self.outside + self.size_of(self._held_by(worker) - self.offloaded)
 
     def _held_by(self, worker: int) -> frozenset[int]:
         return frozenset(index for index, holder in enumerate(self.holders) if holder == worker)
