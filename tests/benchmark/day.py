@@ -21,6 +21,7 @@ def run(bench: Bench) -> None:
     caption = f"A working day, with a Wan of 1 GB. Medians of {bench.rounds} rounds."
     bench.figures.table(caption, "Figure", "Stock", "Shardweave", "Target")
     after_a_mistake(bench, case)
+    after_a_change_of_degrees(bench, case)
 
 
 def over_usual(
@@ -46,6 +47,15 @@ def after_a_mistake(bench: Bench, case: Case) -> None:
     ]
     cells = (f"{ratio:.2f}" for ratio in ratios)
     bench.figures.row("The job after a mistake, over a usual one", *cells, "1.1")
+
+
+def after_a_change_of_degrees(bench: Bench, case: Case) -> None:
+    """A job with the other degrees comes between the two that are compared."""
+    rig = bench.pair
+    usual, other = (rig.layout(**{degree: len(bench.devices)}) for degree in ("ulysses", "ring"))
+    ratio = over_usual(bench, case, usual, lambda: rig.run(case, other))
+    title = "The job after a change of degrees, over a usual one"
+    bench.figures.row(title, "", f"{ratio:.2f}", "1.1")
 
 
 def _fail(rig: Rig, wrong: Case, layout: Settings | None) -> None:

@@ -120,7 +120,11 @@ def _write(path, entries, metadata):
         end += size
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(file.tell() + end)
+    start = len(text).to_bytes(8, "little") + text
+    with path.open("a+b") as file:
+        file.seek(0)
+        if file.read(len(start)) != start:  # or a second loader would find it changed on disk
+            file.truncate(0)
+            file.write(start)
+            file.truncate(len(start) + end)
     return path

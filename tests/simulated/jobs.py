@@ -44,6 +44,7 @@ class Job:
     decoder: str = ""
     """`stock` in ComfyUI's process, `parallel` on the workers, or none."""
     weight_dtype: str = "default"
+    stem: str = "model"
     traces: bool = False
     """Whether the planner is to trace the blocks, even where that would not pay."""
     layout: dict = field(default_factory=dict)
@@ -71,9 +72,9 @@ class Job:
 
         shapes = _without_lazy_layers(self.shapes)
         if self.form == "gguf":
-            path = files.write_gguf(host.folder / "model.gguf", shapes)
+            path = files.write_gguf(host.folder / f"{self.stem}.gguf", shapes)
         else:
-            path = files.write_model(host.folder / "model.safetensors", shapes, self.form)
+            path = files.write_model(host.folder / f"{self.stem}.safetensors", shapes, self.form)
         folder_paths.add_model_folder_path("diffusion_models", str(host.folder))
         stock = partial(nodes.UNETLoader().load_unet, path.name, self.weight_dtype)
         [model] = load(host.runtime, stock, Layout(**{"devices": host.devices(), **self.layout}))
