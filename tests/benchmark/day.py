@@ -27,14 +27,14 @@ def run(bench: Bench) -> None:
 def over_usual(
     bench: Bench, case: Case, layout: Settings | None, upset: Callable[[], object]
 ) -> float:
-    """How many times longer the job takes after `upset` than just before it."""
+    """How many times longer a job of one step takes after `upset` than just before it."""
     rig = bench.pair
-    rig.run(case, layout)
+    rig.run(case, layout, steps=1)
     ratios = []
     for _ in range(bench.rounds):
-        usual = rig.run(case, layout).seconds
+        usual = rig.run(case, layout, steps=1).seconds
         upset()
-        ratios.append(rig.run(case, layout).seconds / usual)
+        ratios.append(rig.run(case, layout, steps=1).seconds / usual)
     return median(ratios)
 
 
@@ -53,7 +53,7 @@ def after_a_change_of_degrees(bench: Bench, case: Case) -> None:
     """A job with the other degrees comes between the two that are compared."""
     rig = bench.pair
     usual, other = (rig.layout(**{degree: len(bench.devices)}) for degree in ("ulysses", "ring"))
-    ratio = over_usual(bench, case, usual, lambda: rig.run(case, other))
+    ratio = over_usual(bench, case, usual, lambda: rig.run(case, other, steps=1))
     title = "The job after a change of degrees, over a usual one"
     bench.figures.row(title, "", f"{ratio:.2f}", "1.1")
 

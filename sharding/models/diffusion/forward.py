@@ -183,7 +183,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
 
     def _call_network(self, *args: Any, **kwargs: Any) -> Any:
         """torch's `Module.__call__` arrives here."""
-        stock = type(self.network)._call_impl
+        stock: Any = type(self.network)._call_impl
         token = MAY_RECORD_ALLOCATIONS.set(False)
         try:
             if self.is_active and self.remote.calls.is_forward_replaced(self._stand_in):
