@@ -137,9 +137,9 @@ def test_it_is_stocks_picture_with_a_loader_that_was_cached_before(comfy, dealin
 @pytest.mark.serverless
 def test_dynamic_vram_is_left_out_of_what_is_sent(comfy, dealing):
     with comfy.like_a_gpu(dynamic_vram=True):
-        stock = on_stock(comfy, upscaling(comfy))
+        stock = on_stock(comfy, upscaling(comfy, changes=["pins"]))
         for _ in range(2):
-            job, tiles = run(comfy, upscaling(comfy))
+            job, tiles = run(comfy, upscaling(comfy, changes=["pins"]))
             assert torch.equal(job.latent, stock)
         assert set(tiles) == set(comfy.pids())
         [model] = comfy.status()["models"]

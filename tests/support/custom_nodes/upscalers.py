@@ -29,6 +29,8 @@ class ChangeUpscaler:
         elif how == "class":
             stock = type(network).forward
             type(network).forward = lambda self, x: stock(self, x) * 0.5
+        elif how == "pins":  # comfy-aimdo's own cannot be pickled either
+            network.dynamic_pins["buffer"] = {"lock": threading.Lock()}
         elif how == "lock":
             network.lock = threading.Lock()
         else:
