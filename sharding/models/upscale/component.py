@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.nn import Module
 
 from ...changes import ambient, serialize
-from ...changes.snapshot import PATCHERS_NOTES
 from ...changes.sweep import is_from_a_node
 from ...changes.verdict import NeedsStock
 from ...planner.decision import BaseDecision
@@ -37,7 +36,6 @@ Tiles = list[Serialized[list[tuple[Tensor, tuple[int, ...]]]]]
 """Each worker's tiles, with their strides."""
 
 OUT_OF_MEMORY = "A GPU ran out of memory."
-_LEFT_OUT = "left out"
 _CPU = torch.device("cpu")
 
 
@@ -73,7 +71,7 @@ class UpscaleModel(Component[Tiles, list[Upscaled]]):
         """`upscale` is the function by which stock's node calls the `network`."""
         file = io.BytesIO()
         try:
-            _Writer(file, network, upscale).dump((network, upscale))
+            _Writer(file, upscale).dump((network, upscale))
         except NeedsStock:
             raise
         except Exception as error:  # pickling runs the object's own code, which may raise anything
@@ -82,9 +80,7 @@ class UpscaleModel(Component[Tiles, list[Upscaled]]):
 
     def build(self) -> Skeleton:
         model = Module()
-        model.network, vars(model)["upscale"] = serialize.loads(
-            self.pickled, self.device, {_LEFT_OUT: None}
-        )
+        model.network, vars(model)["upscale"] = serialize.loads(self.pickled, self.device)
         dtypes = Dtypes(weights=torch.float32, compute=torch.float32)
         return Skeleton(NoFile(self.file.path), model, dtypes, "network", blocks=())
 
@@ -106,10 +102,8 @@ class _Writer(serialize.Writer):
     """Leaves out stock's patcher, whose work is done. Refuses the code of nodes, since that may
     keep state from tile to tile."""
 
-    def __init__(self, file: io.BytesIO, network: Module, upscale: Upscale) -> None:
-        notes = (value for name, value in vars(network).items() if PATCHERS_NOTES.fullmatch(name))
-        names = {id(note): _LEFT_OUT for note in notes if isinstance(note, dict)}
-        super().__init__(file, comfy.model_management.get_torch_device(), names)
+    def __init__(self, file: io.BytesIO, upscale: Upscale) -> None:
+        super().__init__(file, comfy.model_management.get_torch_device(), {})
         self._upscale = upscale
 
     def reducer_override(self, obj: Any) -> Any:
