@@ -56,7 +56,8 @@ class Resident(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
         if unpatch_weights:
-            self.weights.rest()
+            if self._worker is not None:  # weights on other cards would leave in vain
+                self.weights.rest()
             self.model.device = self.offload_device
 
 

@@ -219,7 +219,10 @@ def _load_models(
 def _unload_all(runtime: Runtime, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Between jobs the user has asked, and RAM is freed too. In a job, a node or
     `--disable-smart-memory` wants only the cards, and the weights rest in RAM."""
-    if not running_job():
+    if running_job():
+        for weights in runtime.residents.loaded():
+            weights.rest()
+    else:
         for weights in runtime.residents.loaded():
             weights.unload()
         runtime.keeper.trim({}, takes_all=False)

@@ -167,6 +167,21 @@ def test_stock_batches_its_prompts_if_each_replica_has_room_for_one(comfy, rows,
     assert result.call["replicas"] == replicas
 
 
+@pytest.mark.every_release(thorough=True)
+def test_weights_outlast_their_loader_and_rest_in_ram_until_unload_models(comfy):
+    """On the server, whose cache and button `test_own_weights.py` lacks."""
+    scene = SMALL.but(loras=1, steps=1)
+    comfy.ours(scene, ULYSSES)
+    [before] = comfy.status()["models"]
+    with comfy.setting("comfy.model_management:DISABLE_SMART_MEMORY", True):
+        for layout in (UNSPLIT, cpus(2, ring=2)):
+            assert comfy.compare(scene, layout).error <= BOUND
+    [after] = comfy.status()["models"]
+    assert (after["read_bytes"], after["device_bytes"]) == (before["read_bytes"], [0, 0])
+    memory.unload(comfy)
+    assert held(comfy) == [0, 0]
+
+
 def test_changing_models_and_loras_leaves_no_tensor_behind(comfy):
     comfy.ours(SMALL, ULYSSES)
     pids = memory.unload(comfy)

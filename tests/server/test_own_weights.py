@@ -8,7 +8,7 @@ from comfy import model_management
 
 from shardweave.sharding.tools.harness.graph import Graph
 from support import encoders, switch, twins, vaes
-from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, cpus
+from support.comfy import RING, ULYSSES, UNSPLIT, cpus
 from support.scene import WAN
 
 pytestmark = pytest.mark.serverless
@@ -102,6 +102,9 @@ def test_no_widget_of_the_layout_reads_or_merges_anything_again(comfy, library, 
             assert blocks(comfy) == [place]
             assert comfy.status()["last_call"]["ring"] == layout.get("ring", 1)
         assert (copies(comfy), comfy.probe("count_merges")) == (3, NO_MERGES)
+        residents = importlib.import_module("shardweave.nodes.runtime").RUNTIME.residents
+        model = max(residents.loaded(), key=lambda weights: weights.component.precedence)
+        assert len(residents.rest_of_job(model)) == 2  # it leaves room for each only once
 
 
 def test_the_wire_is_that_of_the_latest_layout_and_moves_nothing(comfy):
@@ -167,6 +170,7 @@ def test_two_loaders_of_one_file_in_one_sampler_are_each_merged_once(comfy, libr
     assert (copies(comfy), comfy.probe("count_merges")) == (2, NO_MERGES)
 
 
+@pytest.mark.thorough
 def test_stocks_loaders_under_the_switch_share_with_ours(comfy, library):
     workflow = whole_job(library)
     stock = twins.ours(comfy, workflow, None)
@@ -251,7 +255,7 @@ def in_turn(library, experts):
 
 def test_two_experts_that_do_not_fit_together_are_merged_once(comfy, library, room_for_one):
     comfy.probe("count_merges")
-    twins.compare(comfy, in_turn(library, [0, 1] * 3), UNSPLIT, bound=BOUND)
+    twins.compare(comfy, in_turn(library, [0, 1] * 3), UNSPLIT)
     assert [set(merges.values()) for merges in comfy.probe("count_merges")] == [{2}, {2}]
     assert sorted(any(m["device_bytes"]) for m in comfy.status()["models"]) == [False, True]
 

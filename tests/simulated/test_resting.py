@@ -10,6 +10,8 @@ from simulated.cards import ARC_B60, GIB, RTX_3060, RTX_3090
 from simulated.jobs import SHORT_WAN, WAN_14B, load_clip, load_vae
 from simulated.machine import Machine
 
+pytestmark = pytest.mark.thorough
+
 WAN = WAN_14B.but(latent=(1, 16, 3, 60, 104), lora=True)
 
 
@@ -38,7 +40,6 @@ def without_smart_memory(job, host):
     return found
 
 
-@pytest.mark.by_default("short-nvidia")
 @pytest.mark.parametrize("card", [RTX_3090, ARC_B60], ids=["nvidia", "intel"])
 @pytest.mark.parametrize(
     "job", [SHORT_WAN.but(latent=(1, 16, 1, 12, 10), traces=True), WAN], ids=["short", "full"]
@@ -48,6 +49,25 @@ def test_without_smart_memory_the_cards_are_empty_and_nothing_is_read_again(simu
     report = simulate(machine, partial(without_smart_memory, job.but(steps=3).on(ulysses=2)))
     (first, _), (second, left) = report.result
     assert (second, left, report.warnings) == (first, [(0, 0)] * 2, [])
+
+
+def make_room_on_the_first_card(host):
+    """Gives the models' status before and after."""
+    import comfy.model_management as memory
+
+    host.runtime.start_workers(host.devices())
+    job = SHORT_WAN.but(latent=(1, 16, 1, 12, 10)).on(devices=("cuda:1",))
+    model = job.load(host)
+    job.sample(model)
+    before = host.runtime.residents.statuses()
+    memory.free_memory(100 * GIB, memory.get_torch_device())
+    return before, host.runtime.residents.statuses()
+
+
+def test_a_model_on_another_card_stays_when_comfyui_needs_its_own(simulate):
+    before, after = simulate(Machine((RTX_3090,) * 2), make_room_on_the_first_card).result
+    assert after == before
+    assert after[0].device_bytes[1] > GIB
 
 
 def three_segments(host):
@@ -61,7 +81,6 @@ def three_segments(host):
     return counts, host.gpu.overflows
 
 
-@pytest.mark.thorough
 def test_two_experts_that_do_not_fit_together_are_stored_once(simulate):
     report = simulate(Machine((RTX_3060,) * 2, holds_to_reservations=False), three_segments)
     assert (report.result, report.warnings) == (([2 * 41] * 3, 0), [])
@@ -79,7 +98,6 @@ def in_each_layout(layouts, host):
     return found
 
 
-@pytest.mark.thorough
 def test_a_change_of_layout_moves_the_weights_and_leaves_no_copy(simulate):
     layouts = [{"shard": 2}, {"shard": 1, "ring": 2}, {"offload": "cpu"}, {"shard": 2}]
     report = simulate(Machine((RTX_3090,) * 2), partial(in_each_layout, layouts))
