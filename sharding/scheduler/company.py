@@ -23,8 +23,9 @@ from .tasks import RUNNING, Caller, Task, apart
 
 log = logging.getLogger("shardweave")
 
-Source = Callable[[Any], Iterator[Task]]
-"""Yields the tasks on a patcher's model that are neither finished nor dropped, in their order."""
+Source = Callable[[Any], Iterator[Task] | None]
+"""Yields the tasks on a patcher's model that are neither finished nor dropped, in their order.
+None is its cheapest way to say that there are none."""
 
 _MOST_TRIES = 3
 """The runs in which a patch may spoil a step with its state. After the first, company waits for a
@@ -159,7 +160,7 @@ class Company:
     def _waiting(self) -> Iterator[Task]:
         for source in self._sources:
             tasks = source(self._run.patcher)
-            while True:
+            while tasks:
                 with apart(), as_between_calls(self._run):
                     task = next(tasks, None)
                 if not task:

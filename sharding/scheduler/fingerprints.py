@@ -13,7 +13,7 @@ import torch
 from comfy.nested_tensor import NestedTensor
 from torch.utils._pytree import tree_leaves
 
-from .node_rules import is_stocks_class
+from .judge import is_stocks
 
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 _OF_A_PATCHER = attrgetter(
@@ -70,7 +70,7 @@ class _Reader:
         if isinstance(value, comfy.model_patcher.ModelPatcher):
             return _Same(value), self.describe(_OF_A_PATCHER(value), depth)
         is_code = callable(value) and not isinstance(value, comfy.samplers.CFGGuider)
-        if is_code or not (is_stocks_class(type(value)) and hasattr(value, "__dict__")):
+        if is_code or not (is_stocks(type(value)) and hasattr(value, "__dict__")):
             return _Same(value)
         if hasattr(value, "patcher"):  # a `CLIP` or a `VAE`, whose tokenizer is large
             kinds = (*_PLAIN, dict, comfy.model_patcher.ModelPatcher)
@@ -80,9 +80,12 @@ class _Reader:
         return type(value), self.describe(fields, depth)
 
 
-def is_plain_data(value: Any) -> bool:
-    """Whether it holds no model, nor any object that might."""
-    return all(isinstance(leaf, (*_PLAIN, torch.Tensor)) for leaf in tree_leaves(value))
+def is_plain_data(value: Any, depth: int = 0) -> bool:
+    """Whether it holds no model, nor any object that might. A pack's dict may hold itself."""
+    if isinstance(value, list | tuple | dict) and depth < _DEEPEST:
+        items = value.values() if isinstance(value, dict) else value
+        return all(is_plain_data(item, depth + 1) for item in items)
+    return isinstance(value, (*_PLAIN, torch.Tensor))
 
 
 def data_bytes(value: Any) -> int:

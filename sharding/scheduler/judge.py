@@ -7,6 +7,7 @@ watched for that as it runs. Code in ComfyUI's process cannot be, and is judged 
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -30,8 +31,8 @@ _COMPILE_KEY = "torch.compile"
 _AROUND_A_CALL = (WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
 _STATEFUL_CONDITIONS = {"control": "a ControlNet", "hooks": "a hook", "gligen": "GLIGEN"}
 _ALIKE = ("__class__", "force_cast_weights", "injections", "weight_wrapper_patches")
-_COMFYUI = Path(comfy.samplers.__file__).parents[1]
-_STOCKS_FOLDERS = (_COMFYUI / "comfy", _COMFYUI / "comfy_extras")
+_COMFYUI = Path(comfy.samplers.__file__).resolve().parents[1]
+_STOCKS_CODE = (_COMFYUI / "comfy", _COMFYUI / "comfy_extras", _COMFYUI / "nodes.py")
 
 
 class Obstacle(BaseException):
@@ -101,7 +102,7 @@ def require_plain_sampling(guider: Any, sampler: Any) -> None:
     if any(opaque_objects([v for k, v in vars(guider).items() if k not in known], "")):
         raise Obstacle("Its guider has a second model, or may keep state")
     code = (type(guider), type(sampler), getattr(sampler, "sampler_function", type(sampler)))
-    if not all(map(_is_stocks, code)):
+    if not all(map(is_stocks, code)):
         raise Obstacle("Its sampler or guider is another pack's, and may keep state")
 
 
@@ -125,7 +126,7 @@ def _require_no_state(patcher: Any, model_options: dict[str, Any]) -> None:
 
 def _is_pure(function: Any) -> bool:
     """Whether it is one of ComfyUI's own, such as CFGNorm's, and holds nothing that can change."""
-    if type(function) is not FunctionType or not _is_stocks(function):
+    if type(function) is not FunctionType or not is_stocks(function):
         return False
     held = [cell.cell_contents for cell in function.__closure__ or ()]
     held += function.__defaults__ or ()
@@ -142,11 +143,17 @@ def _writes_in(code: CodeType) -> Iterator[str]:
             yield from _writes_in(instruction.argval)
 
 
-def _is_stocks(code: Any) -> bool:
+def is_stocks(code: Any) -> bool:
+    """Whether ComfyUI itself has written that class or function."""
     if getattr(code, "__globals__", {}).get("__name__", "").startswith("torch."):
         code = getattr(code, "__wrapped__", code)  # as by `torch.no_grad`
     try:
-        file = Path(inspect.getfile(code))
+        return _is_stocks_file(inspect.getfile(code))
     except (TypeError, OSError):
         return False
-    return any(map(file.is_relative_to, _STOCKS_FOLDERS))
+
+
+@functools.cache
+def _is_stocks_file(path: str) -> bool:
+    """ComfyUI follows links to its extra nodes, but not to its other files."""
+    return any(map(Path(path).resolve().is_relative_to, _STOCKS_CODE))

@@ -11,8 +11,9 @@ import functools
 import itertools
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import comfy.model_management
@@ -54,6 +55,11 @@ _IN_TURN = (
 _PACKS_SAMPLER = (
     "It samples with another pack's code, which runs only in its job's turn.",
     "With ComfyUI's own samplers, guiders and noise, they run side by side.",
+)
+_CANNOT_READ = Notice(
+    "Queue",
+    f"Shardweave cannot read the waiting jobs in this ComfyUI. {_COST}",
+    "Update Shardweave. The pictures are the same.",
 )
 _NO_CACHE = Notice(
     "--cache-none",
@@ -113,7 +119,9 @@ class Lookahead:
         self._cache_keys: dict[tuple[KeyedGraph, str], Any] = {}
         self._tried: dict[Key, Task | None] = {}
         """The samplers that have been tried beside the present one, each with what it waits for."""
-        self._may_compute = False
+        self._places = 0
+        """Those for which `prepare` has yet to try a sampler."""
+        self._deadline = 0.0
 
     def begin_node(self, nodes: dict[str, Any], caches: Any) -> None:
         self._caches = caches
@@ -135,26 +143,27 @@ class Lookahead:
         self._tried.clear()
         self._keep(lambda _: False)
 
-    def prepare(self, patcher: Any, count: int) -> None:
-        """Readies so many samplers, before one of that model starts. Only now are prompts and
-        pictures encoded. In mid-run an encoder would take the sampler's memory, and a VAE that
-        found too little would use tiles, which changes its result."""
+    def prepare(self, patcher: Any, places: int, spare_seconds: float) -> None:
+        """Readies samplers for so many places, before one of that model starts. Within the spare
+        time it readies as many again, for when those are shorter or their cards are faster.
+
+        Only now are prompts and pictures encoded. In mid-run an encoder would take the sampler's
+        memory, and a VAE that found too little would use tiles, which changes its result."""
         self._tried.clear()
-        self._may_compute = True
+        self._places = places
+        self._deadline = time.monotonic() + spare_seconds
         try:
             with apart():
-                list(itertools.islice(self.tasks(patcher), count))
+                for _ in itertools.islice(self._tasks(patcher), 2 * places):
+                    self._places -= 1
+                    if not self._may_compute:
+                        break
         finally:
-            self._may_compute = False
+            self._places = self._deadline = 0
 
-    def tasks(self, patcher: Any) -> Iterator[Task]:
-        """Yields the waiting jobs' unfinished samplers of that model, in the queue's order."""
-        try:
-            for task in self._all_tasks(patcher):
-                if task.model.model is patcher.model and not (task.is_finished or task.is_dropped):
-                    yield task
-        except Exception:  # a malformed graph must not fail the running job
-            log.debug("Shardweave: a waiting job cannot be read.", exc_info=True)
+    def tasks(self, patcher: Any) -> Iterator[Task] | None:
+        """It is the scheduler's source of the waiting jobs' samplers."""
+        return self._tasks(patcher) if waiting_jobs(1) else None
 
     def mark(self, kind: Any, inputs: Inputs) -> object:
         """Stands for all that a node's result depends on. `take` checks a sampler's model."""
@@ -162,6 +171,10 @@ class Lookahead:
             return fingerprint({k: [*map(self._scheduler.at_rest, v)] for k, v in inputs.items()})
         files = [(file.st_size, file.st_mtime_ns) for file in _lora_files(inputs)]
         return fingerprint(inputs), self._runtime.code.fingerprint(), read_flags(), *files
+
+    @property
+    def _may_compute(self) -> bool:
+        return self._places > 0 or time.monotonic() < self._deadline
 
     def _keep(self, is_wanted: Callable[[_Job], bool]) -> None:
         for job_id, job in list(self._jobs.items()):
@@ -171,6 +184,14 @@ class Lookahead:
         for key in list(self.results):
             if not any(key in keys for keys in wanted) and (result := self.results.pop(key, None)):
                 result.drop()
+
+    def _tasks(self, patcher: Any) -> Iterator[Task]:
+        try:
+            for task in self._all_tasks(patcher):
+                if task.model.model is patcher.model and not (task.is_finished or task.is_dropped):
+                    yield task
+        except Exception as error:  # whatever waits, it must not fail the running job
+            self._runtime.job.notify(replace(_CANNOT_READ, details=repr(error)))
 
     def _all_tasks(self, patcher: Any) -> Iterator[Task]:
         seen: set[Key] = set()
@@ -185,8 +206,10 @@ class Lookahead:
 
     def _jobs_ahead(self) -> Iterator[tuple[_Job, list[str]]]:
         """Yields those that will find the running job's models still there, with their outputs."""
+        if not self._caches:
+            return self._runtime.job.notify(_CANNOT_READ)
         kept = None
-        for job_id, nodes, outputs in waiting_jobs(MOST_JOBS) if self._caches else ():
+        for job_id, nodes, outputs in waiting_jobs(MOST_JOBS):
             if not (job := self._jobs.get(job_id)) or job.graph.nodes is not nodes:
                 graph = KeyedGraph(job_id, nodes)
                 job = self._jobs[job_id] = _Job(graph, set(map(graph.key, nodes)))
@@ -226,10 +249,9 @@ class Lookahead:
                 self.results[key] = self._sampler(graph, node_id)
         except _Waits as waits:
             self._tried[key] = waits.task
+            self._places -= not waits.task
             if waits.notice:
                 self._runtime.job.notify(waits.notice)
-        except Exception:  # in its turn, stock raises it for the job to which it belongs
-            log.debug("Shardweave: a waiting job has failed early.", exc_info=True)
         else:
             self.forget_deleted()  # the user may have done so meanwhile
 
@@ -314,21 +336,24 @@ class Lookahead:
         if rules.computes_with_a_model(kind) and not self._may_compute:
             raise _Waits
         call = self._call(graph, node_id)
-        mark = self.mark(kind, call.inputs) if rules.takes_a_model(kind) else None
-        # The running job's Load LoRA holds its file already.
-        instance = (
-            self._caches.objects.get_local(node_id) if node_id in self.running.nodes else None
-        )
+        mark = self.mark(kind, call.inputs) if rules.is_handed_over(kind) else None
         generators = functools.partial(read_generators, comfy.model_management.get_torch_device())
         before = generators()
         with self._runtime.working_for(Queued(graph.job_id, graph.nodes)) as job:
-            returns = call.run(instance if type(instance) is kind else kind())
-        if generators() != before:
-            raise _Waits(notice=_notice(graph, node_id, *_IN_TURN))
-        if not (outputs := outputs_of(returns, kind)):
+            try:
+                returns = call.run(self._instance(kind, node_id))
+            except Exception as error:  # stock raises it again, in the turn of its own job
+                log.info("Shardweave: a later job will run in its turn, after %r.", error)
+                raise _Waits from None
+        if generators() != before or not (outputs := outputs_of(returns, kind)):
             raise _Waits(notice=_notice(graph, node_id, *_IN_TURN))
         nbytes = data_bytes(outputs) + sum(file.st_size for file in _lora_files(call.inputs))
         return EarlyResult(kind, mark, nbytes, returns, notices=job.notices)
+
+    def _instance(self, kind: Any, node_id: str) -> Any:
+        """As in its turn, it is the running job's if it can be. Load LoRA keeps its file there."""
+        kept = node_id in self.running.nodes and self._caches.objects.get_local(node_id)
+        return kept if type(kept) is kind else kind()
 
 
 def _lora_files(inputs: Inputs) -> list[os.stat_result]:

@@ -13,8 +13,9 @@ from comfy.model_patcher import ModelPatcher
 from comfy_execution.graph import DynamicPrompt
 from comfy_execution.graph_utils import ExecutionBlocker
 
+from .judge import is_stocks
 from .keyed_graph import KeyedGraph
-from .node_rules import OUR_SAMPLER, is_stock, is_stocks_class, kind_of
+from .node_rules import OUR_SAMPLER, is_stock_node, kind_of
 from .sampler import entries_of, jobs_of, join
 from .tasks import Task
 
@@ -68,13 +69,13 @@ def sampler_tasks(kind: Any, inputs: Inputs, job_id: str, title: str) -> list[Ta
     if not all(inputs.values()) or any(
         isinstance(value, ExecutionBlocker)
         or (name == "model" and not isinstance(value, ModelPatcher))
-        or (name in ("guider", "noise") and not is_stocks_class(type(value)))
+        or (name in ("guider", "noise") and not is_stocks(type(value)))
         for name, values in inputs.items()
         for value in values
     ):
         return []
     is_ours = kind.__name__ == OUR_SAMPLER
-    if is_ours and not is_stock(kind := nodes.KSampler):
+    if is_ours and not is_stock_node(kind := nodes.KSampler):
         return []
     entries = jobs_of(inputs) if is_ours else entries_of(inputs)
     function = getattr(kind(), kind.FUNCTION)

@@ -5,21 +5,21 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import re
-import sys
-from types import CodeType
 from typing import Any
 
 import nodes  # ComfyUI's
 from comfy_api.latest import io
+
+from .judge import is_stocks
 
 OUR_SAMPLER = "ShardweaveSampler"
 _SAMPLERS = ("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced", OUR_SAMPLER)
 _FLAGS = ("OUTPUT_NODE", "API_NODE", "NOT_IDEMPOTENT", "HAS_INTERMEDIATE_OUTPUT")
 _DATA = {
     "INT", "FLOAT", "STRING", "BOOLEAN", "COMBO", "IMAGE", "MASK", "LATENT", "CONDITIONING",
-    "SIGMAS", "SAMPLER", "NOISE", "CLIP_VISION_OUTPUT",
+    "SIGMAS", "SAMPLER", "NOISE", "CLIP_VISION_OUTPUT", "AUDIO", "AUDIO_ENCODER_OUTPUT", "TRACKS",
+    "IC_LORA_PARAMETERS", "WAN_CAMERA_EMBEDDING",
 }  # fmt: skip
 _OF_ANY_TYPE = re.compile(r"\*|COMFY_\w+_V3")
 _MAY_MAKE = {
@@ -34,29 +34,19 @@ _PATCHED = {"MODEL", "CLIP"}
 _MAY_LOAD_A_MODEL = re.compile(r"experimental|multigpu|merg|hooks")
 """The menus of nodes that read a model's weights, or load a second copy of it."""
 
-_ROOT = os.path.dirname(os.path.abspath(nodes.__file__))
-_STOCK_FILES = tuple(
-    os.path.join(_ROOT, name) for name in ("nodes.py", f"comfy_extras{os.sep}", f"comfy{os.sep}")
-)
-
 
 def kind_of(node: dict[str, Any]) -> Any:
     return nodes.NODE_CLASS_MAPPINGS.get(node.get("class_type"))
 
 
-def is_stocks_class(kind: Any) -> bool:
-    return _is_stocks_file(getattr(sys.modules.get(kind.__module__), "__file__", ""))
-
-
-def is_stock(kind: Any) -> bool:
+def is_stock_node(kind: Any) -> bool:
     """Whether it is one of ComfyUI's own nodes, and no pack has replaced its function."""
-    code = is_stocks_class(kind) and getattr(_function(kind), "__code__", None)
-    return isinstance(code, CodeType) and _is_stocks_file(code.co_filename)
+    return is_stocks(kind) and is_stocks(_function(kind))
 
 
 def is_known(kind: Any) -> bool:
     """Whether it is one of ComfyUI's own nodes, or of ours."""
-    return kind.__module__.startswith("shardweave.") or is_stock(kind)
+    return kind.__module__.startswith("shardweave.") or is_stock_node(kind)
 
 
 def is_sampler(kind: Any) -> bool:
@@ -80,13 +70,13 @@ def lazy_inputs(kind: Any) -> set[str]:
 
 def may_run_early(kind: Any) -> bool:
     """For any node but a sampler."""
-    return is_stock(kind) and _has_only_outputs(kind)
+    return is_stock_node(kind) and _has_only_outputs(kind)
 
 
-def takes_a_model(kind: Any) -> bool:
-    """Such a node's early result is handed over. Any other runs again in its turn: it is cheap, and
-    it may read a file that changes meanwhile, or show something on screen."""
-    return not _MAY_MAKE.keys().isdisjoint(_input_types(kind))
+def is_handed_over(kind: Any) -> bool:
+    """Whether its early result is used in its turn. Any other node runs again there: it is cheap,
+    and it may read a file that changes meanwhile, or show something on screen."""
+    return computes_with_a_model(kind) or not _PATCHED.isdisjoint(_output_types(kind))
 
 
 def computes_with_a_model(kind: Any) -> bool:
@@ -106,7 +96,7 @@ def _has_only_outputs(kind: Any) -> bool:
         or not inputs <= _DATA | _MAY_MAKE.keys()
     ):
         return False
-    if not takes_a_model(kind):
+    if inputs.isdisjoint(_MAY_MAKE):
         return outputs <= _DATA and hidden <= {"unique_id"}
     watches_a_file = hasattr(kind, "IS_CHANGED") or "fingerprint_inputs" in vars(kind)
     return (
@@ -114,10 +104,6 @@ def _has_only_outputs(kind: Any) -> bool:
         and all(outputs <= _MAY_MAKE[model] for model in inputs & _MAY_MAKE.keys())
         and outputs & _PATCHED <= inputs
     )
-
-
-def _is_stocks_file(path: str | None) -> bool:
-    return os.path.abspath(path or "").startswith(_STOCK_FILES)
 
 
 def _function(kind: Any) -> Any:

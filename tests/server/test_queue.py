@@ -5,6 +5,7 @@ process, so that a test can act between two of them, and see what is kept.
 """
 
 import asyncio
+import functools
 import gc
 import importlib
 import json
@@ -276,8 +277,16 @@ def test_a_lora_that_is_written_over_meanwhile_is_read_again(queue):
     path.unlink()
 
 
-@pytest.mark.parametrize("target", ["latent", "prompt", "model", "encoder"])
-def test_a_change_in_place_just_before_the_turn_is_not_lost(queue, target):
+@pytest.mark.parametrize("target", ["latent", "prompt", "model", "schedule", "encoder"])
+@pytest.mark.parametrize("node", ["KSampler", "SamplerCustom"])
+@pytest.mark.by_default(
+    "KSampler-latent",
+    "KSampler-model",
+    "KSampler-schedule",
+    "KSampler-encoder",
+    "SamplerCustom-schedule",
+)
+def test_a_change_in_place_just_before_the_turn_is_not_lost(queue, node, target):
     def Meddle(value):
         if target == "latent":
             value["samples"].add_(1)
@@ -285,17 +294,19 @@ def test_a_change_in_place_just_before_the_turn_is_not_lost(queue, target):
             value[0][0].mul_(-3)
         elif target == "model":
             value.set_model_sampler_post_cfg_function(lambda args: args["denoised"] * 0.5)
+        elif target == "schedule":
+            value.model.model_sampling.sigmas.mul_(0.5)
         else:
             value.cond_stage_model.clip_l.transformer.text_model.final_layer_norm.eps = 50.0
         return ()
 
     def meddle(graph):  # ComfyUI runs an output node as soon as it can
-        name = {"latent": "latent_image", "prompt": "positive", "model": "model"}.get(target)
-        value = inputs_of(graph, "KSampler" if name else "CLIPTextEncode")[name or "clip"]
-        graph.add("Meddle", value=value)
+        names = {"latent": "latent_image", "prompt": "positive", "encoder": "clip"}
+        inputs = inputs_of(graph, node) | inputs_of(graph, "CLIPTextEncode")
+        graph.add("Meddle", value=inputs[names.get(target, "model")])
 
     queue.add_node(Meddle, "value", OUTPUT_NODE=True, RETURN_TYPES=())
-    jobs = [UNET, (replace(UNET, seed=1, words=9), meddle)]
+    jobs = [replace(UNET, node=node), (replace(UNET, node=node, seed=1, words=9), meddle)]
     assert not early(queue.compare(jobs))
 
 
@@ -362,7 +373,7 @@ def test_stocks_nodes_are_judged_by_their_schemas(comfy):
     may = """CLIPTextEncode TextEncodeQwenImageEditPlus CLIPSetLastLayer LoraLoader FluxGuidance
     ModelSamplingFlux CFGNorm BasicGuider BasicScheduler Flux2Scheduler RandomNoise LoadImage
     GetImageSize VAEEncode WanImageToVideo ReferenceLatent LatentUpscaleBy ComfySwitchNode
-    PrimitiveInt ComfyMathExpression CLIPVisionEncode ResizeImageMaskNode CreateList"""
+    PrimitiveInt ComfyMathExpression CLIPVisionEncode ResizeImageMaskNode CreateList LTXVAddGuide"""
     may_not = """SaveImage PreviewAny UNETLoader CheckpointLoaderSimple VAELoader ControlNetLoader
     TextGenerate TrainLoraNode ModelMergeSimple TorchCompileModel SelectModelDevice SAM3_Detect
     GLSLShader ImageUpscaleWithModel KSampler SamplerCustomAdvanced ShardweaveLoader RandomValue"""
@@ -399,6 +410,74 @@ def test_without_a_cache_only_lists_run_side_by_side_and_waiting_jobs_are_told(q
     turns = queue.compare([Recipe(), Recipe(seed=1), Recipe(seed=2, entries=2)])
     assert early(turns) == [2]
     assert [causes(turn) for turn in turns] == [["--cache-none"], ["--cache-none"], []]
+
+
+def test_the_first_job_waits_for_one_prompt_on_two_cards(queue, encoded, monkeypatch):
+    """Also where the later jobs turn out to need another pack's node."""
+    monkeypatch.setattr(scheduler_file("hand_over"), "_SPARE_SHARE", 0)
+    recipes = [Recipe(seed=words, words=words) for words in range(3, 7)]
+    for effect in ("", "before"):
+        encoded.clear()
+        queue.play([replace(recipe, effect=effect) for recipe in recipes])
+        assert encoded.count(0) == 2
+
+
+def test_with_an_executor_that_we_do_not_know_jobs_run_in_turn(queue, monkeypatch):
+    import execution
+
+    queue.play([Recipe()])
+    ours = execution.get_output_data
+    names = ("prompt_id", "unique_id", "obj", "input_data_all")
+
+    @functools.wraps(ours)
+    def by_name(*args, **kwargs):
+        return ours(**dict(zip(names, args, strict=True)), **kwargs)
+
+    monkeypatch.setattr(execution, "get_output_data", by_name)
+    turns = queue.compare([Recipe(), Recipe(seed=1)])
+    assert not early(turns)
+    assert [causes(turn) for turn in turns] == [["Queue"], []]
+
+
+def test_an_error_in_an_early_node_shows_only_in_its_own_turn(queue):
+    turns = queue.compare([Recipe(), Recipe(seed=1, fault="damaged LoRA"), Recipe(seed=2)])
+    assert [bool(turn.error) for turn in turns] == [False, True, False]
+    assert not turns[0].notices
+
+
+def test_early_work_survives_a_cancel_of_the_job_whose_guider_it_shares(queue, monkeypatch):
+    import comfy.samplers
+    import nodes
+
+    first = Recipe(node="SamplerCustomAdvanced", steps=20)
+    jobs = [first, replace(first, seed=1)]
+    _, stock = queue.play(jobs, replace(OURS, on_stock=True))
+    step = comfy.samplers.KSamplerX0Inpaint.__call__
+    steps = Counter()
+
+    def cancel_in_time(*args, **kwargs):
+        steps[kwargs["seed"]] += 1
+        if (kwargs["seed"], steps[0]) == (0, 5):
+            nodes.interrupt_processing()
+        return step(*args, **kwargs)
+
+    monkeypatch.setattr(comfy.samplers.KSamplerX0Inpaint, "__call__", cancel_in_time)
+    cancelled, turn = queue.play(jobs)
+    assert not cancelled.latents
+    assert (turn.taken, steps[1]) == (1, 20)
+    assert relative_error(turn.latents[0], stock.latents[0]) <= BOUND
+
+
+def test_an_encoder_on_stock_serves_early_though_comfyui_keeps_no_model(
+    queue, encoded, monkeypatch
+):
+    def stocks_encoder(graph):
+        graph.nodes["1"]["class_type"] = "CLIPLoader"
+
+    monkeypatch.setattr("comfy.model_management.DISABLE_SMART_MEMORY", True)
+    jobs = [(Recipe(seed=steps, steps=steps, words=steps), stocks_encoder) for steps in (2, 9)]
+    assert early(queue.compare(jobs, before=encoded.clear)) == [1]
+    assert encoded == [0, 0]
 
 
 def test_our_sampler_runs_early_too(queue):
