@@ -84,6 +84,7 @@ def circumstances(run: SamplingRun, patcher: Any) -> Hashable:
         around,
         patcher.model_options,
         patcher.object_patches,
+        vars(patcher.get_model_object(SCHEDULE)),
     )
     with serialize.node_code_by_value():
         digest = hash(serialize.dumps(state, run.device, names).data)

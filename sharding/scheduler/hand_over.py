@@ -105,7 +105,8 @@ class _Turns:
             yield node
         elif not is_sampler:
             early = self._claim(node_id, kind, inputs)
-            yield _Answering(node, lambda index, _: early.returns[index]) if early else node
+            returns = early.returns if early else []
+            yield _Answering(node, lambda index, _: returns[index]) if returns else node
         else:
             early = self._claim(node_id, kind, inputs)
             is_ours = kind.__name__ == rules.OUR_SAMPLER

@@ -155,11 +155,11 @@ def inputs_of(graph, kind):
     return next(node["inputs"] for node in graph.nodes.values() if node["class_type"] == kind)
 
 
-def through(kind, name, node="KSampler", **more):
-    """An edit that passes one of a node's inputs through another node."""
+def through(kind, name, /, **more):
+    """An edit that passes one of the sampler's inputs through another node."""
 
     def edit(graph):
-        inputs = inputs_of(graph, node)
+        inputs = inputs_of(graph, "KSampler")
         inputs[name] = graph.add(kind, value=inputs[name], **more)
 
     return edit
@@ -306,7 +306,7 @@ def test_a_change_in_place_just_before_the_turn_is_not_lost(queue, node, target)
         graph.add("Meddle", value=inputs[names.get(target, "model")])
 
     queue.add_node(Meddle, "value", OUTPUT_NODE=True, RETURN_TYPES=())
-    jobs = [replace(UNET, node=node), (replace(UNET, node=node, seed=1, words=9), meddle)]
+    jobs = [replace(UNET, node=node), (replace(UNET, node=node, seed=1, words=9, steps=4), meddle)]
     assert not early(queue.compare(jobs))
 
 
@@ -416,9 +416,10 @@ def test_the_first_job_waits_for_one_prompt_on_two_cards(queue, encoded, monkeyp
     """Also where the later jobs turn out to need another pack's node."""
     monkeypatch.setattr(scheduler_file("hand_over"), "_SPARE_SHARE", 0)
     recipes = [Recipe(seed=words, words=words) for words in range(3, 7)]
-    for effect in ("", "before"):
+    held_back = [(r, through("SideEffect", "latent_image", name=str(r.seed))) for r in recipes]
+    for jobs in (recipes, held_back):
         encoded.clear()
-        queue.play([replace(recipe, effect=effect) for recipe in recipes])
+        queue.play(jobs)
         assert encoded.count(0) == 2
 
 
