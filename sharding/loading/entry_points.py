@@ -165,6 +165,7 @@ def _compute(
         with on_instance(owner, patcher=first), selection.handed_on(patcher, to=first):
             return _compute(runtime, network, stock, owner, *args, **kwargs)
     obstacle = None if first is patcher else NeedsStock("A node has replaced it by another.")
+    loan.choose_devices(patcher)
     by_choice = loan.remote.prefers_stock(patcher, getattr(stock, "__name__", ""), args)
     with loan.borrowed(patcher, owner, obstacle or by_choice):
         if first and obstacle and first.load_device == patcher.load_device:

@@ -30,8 +30,10 @@ from ..errors import (
 )
 from ..host.job import ON_ONE_DEVICE, Notice
 from ..host.origins import Origins, likely_nodes, note_clones, running_node
+from ..host.queue import AHEAD_OF_TURN
 from ..host.remote import CAUSES_TO_LEAVE, BorrowedRun, Remote
 from ..host.runtime import Runtime
+from ..layout.seats import includes
 from ..monkeypatch import StandIn, on_each, on_instance
 from ..scheduler.judge import Obstacle
 from ..scheduler.tasks import RUNNING
@@ -189,14 +191,28 @@ class Loan:
             prefix = run.skeleton.prefix
             self._set({k: w for k, w in run.close().items() if prefix + k not in patches})
 
-    def _take_devices(self, patcher: Any) -> bool:
-        """Moves the model to the devices of this run. Returns whether it may be borrowed."""
+    def choose_devices(self, patcher: Any) -> None:
+        """Moves the model to the devices of that patcher's run. Call it between runs."""
         runtime = self._runtime
         remote = self.remote
+        if self.follows_switch:
+            remote.layout = runtime.switch.layout() or remote.layout
+        layout = selection.applied(remote.layout, patcher)
+        if AHEAD_OF_TURN.get() and not includes(runtime.pool.devices, layout.devices):
+            raise RuntimeError("The running job would have to wait for other workers to start.")
+        remote.weights.move_to(remote.layout_for(layout))
+        is_narrowed = layout.workers < remote.layout.workers
+        if is_narrowed and self._kind == "diffusion" and not self.is_switched_off:
+            slowdown = f"It keeps {self._file} on {layout.devices[0]}, at the speed of one GPU."
+            remedy = f"Set its device to default to use {remote.layout.workers} GPUs."
+            runtime.job.notify(Notice("Select Model Device", slowdown, remedy, self._file))
+
+    def _take_devices(self, patcher: Any) -> bool:
+        """Returns whether the model may be borrowed."""
+        runtime = self._runtime
+        self.choose_devices(patcher)
         if self.follows_switch and (layout := runtime.switch.layout()):
-            remote.layout = layout
             runtime.switch.start_workers(layout.devices, runtime.start_workers)
-        remote.weights.move_to(remote.layout_for(selection.applied(remote.layout, patcher)))
         return not self.is_switched_off
 
     @property

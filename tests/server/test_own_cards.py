@@ -6,6 +6,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from shardweave.sharding import settings
 from shardweave.sharding.cluster.processes import running
 from shardweave.sharding.errors import WorkerError
 from shardweave.sharding.protocol.messages import Sight
@@ -85,7 +86,13 @@ def picture(comfy, **layouts):
     assert relative_error(result, stock) <= BOUND
 
 
-def test_models_keep_their_cards_and_weights_while_other_cards_come_and_go(cards):
+@pytest.mark.parametrize("backend", ["auto", pytest.param("torch", marks=pytest.mark.thorough)])
+def test_models_keep_their_cards_and_weights_while_other_cards_come_and_go(
+    cards, backend, monkeypatch
+):
+    spawn = ForkTransport.spawn
+    variables = {settings.BACKEND: backend}
+    monkeypatch.setattr(ForkTransport, "spawn", lambda t, devices, _: spawn(t, devices, variables))
     model = {"devices": "2,0", "ulysses": 2, "shard": 2}
     picture(cards, model=model, clip={"devices": "1"})
     assert holders(cards) == {"diffusion": {0, 2}, "text_encoder": {1}, "vae": {0, 2}}

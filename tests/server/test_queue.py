@@ -22,7 +22,7 @@ from safetensors.torch import load_file, save_file
 
 from shardweave.sharding.tools.harness.server import relative_error
 from support import mixes, vaes
-from support.comfy import BOUND
+from support.comfy import BOUND, cpus
 from support.forks import CAN_FORK
 from support.mixes import Recipe
 from support.queues import Way
@@ -403,6 +403,23 @@ def test_a_lora_that_comfyui_has_kept_from_an_older_job_is_used(queue):
 
     queue.cache = "LRU"
     assert early(queue.compare([Recipe(lora=0.5)], after=after)) == [2]
+
+
+@pytest.mark.thorough
+def test_an_encoder_on_other_devices_waits_for_its_turn(queue):
+    def on_three(graph):
+        inputs_of(graph, "ShardweaveCLIPLoader")["layout"] = graph.layout(cpus(3))
+
+    def after(number):
+        sizes.append(len(queue.runtime.pool.workers))
+        if not number:
+            queue.add(Recipe(seed=1))
+            queue.add((Recipe(seed=2, words=9), on_three))
+
+    sizes = []
+    queue.cache = "LRU"
+    turns = queue.play([(Recipe(), on_three)], after=after)
+    assert ([turn.error for turn in turns], sizes) == ([""] * 3, [3, 2, 3])
 
 
 def test_without_a_cache_only_lists_run_side_by_side_and_waiting_jobs_are_told(queue):

@@ -101,6 +101,23 @@ def test_stocks_nodes_that_select_a_device_put_each_kind_there(simulate, device,
     assert report.result == dict.fromkeys(("diffusion", "text_encoder", "vae"), holders)
     for call in ("encode", "forward", "decode"):
         assert {len(usages) for usages in report.of(call)} == {sum(holders)}
+    assert any("Select Model Device: It keeps" in w for w in report.warnings) != all(holders)
+
+
+def generate_on_the_second_card(host):
+    from comfy_extras import nodes_multigpu as stock
+
+    host.gpu.may_use_any_card = True
+    host.runtime.start_workers(host.devices())
+    clip = stock.SelectCLIPDeviceNode.execute(load_clip(host, files.qwen3_4b, "lumina2"), "gpu:1")
+    clip[0].generate(clip[0].tokenize("a fox"), do_sample=False, max_length=1)
+    return [[*map(bool, each.device_bytes)] for each in host.runtime.residents.statuses()]
+
+
+@pytest.mark.thorough
+def test_an_encoder_generates_on_the_selected_card_though_it_fits_comfyuis_own(simulate):
+    machine = Machine((RTX_3090,) * 2, holds_to_reservations=False)
+    assert simulate(machine, generate_on_the_second_card).result == [[False, True]]
 
 
 def sample_beside_an_encoder(card, host):

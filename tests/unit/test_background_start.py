@@ -34,7 +34,7 @@ class SlowStart(Transport):
     def attach(self, sites, devices, launch):
         return devices, Rendezvous()
 
-    def deliver(self, request, limits, callbacks):
+    def deliver(self, request, ranks, limits, callbacks):
         reply = Reply(pack(ANSWERS.get(unpack(request).name)))
         return dict.fromkeys(range(len(self.starts[-1])), reply)
 
