@@ -125,7 +125,7 @@ class Actor(StartupApi, ControlApi):
 
 
 class LocalActor(Actor):
-    """A worker on ComfyUI's machine. Ray calls only `listen`, and all else comes by sockets."""
+    """A worker on ComfyUI's machine. Ray only has it listen, and all else comes by sockets."""
 
     def listen(self) -> Endpoint:
         requests = loopback.Listener()
@@ -134,6 +134,10 @@ class LocalActor(Actor):
         threading.Thread(target=self._serve_requests, args=[requests, offer], daemon=True).start()
         threading.Thread(target=self._serve_control, args=[control], daemon=True).start()
         return Endpoint(os.getpid(), requests.address, control.address, offer.name)
+
+    def rest(self) -> None:
+        """Holds Ray's main thread, which would otherwise take the GIL a hundred times a second."""
+        threading.Event().wait()
 
     def _serve_requests(self, listener: loopback.Listener, offer: shared_pipe.Offer) -> None:
         try:

@@ -85,10 +85,12 @@ class Broker(BrokerApi):
     def start(self, devices: tuple[str, ...], environment: Mapping[str, str | None]) -> None:
         kind: Any = LocalActor
         options: list[dict[str, Any]] = [{} for _ in devices]
+        threads = {}
         if cluster_address():
             kind = joined.ClusterActor
             self._reservation, options = joined.reserve(devices)
-        remote = ray.remote(num_cpus=0, concurrency_groups={joined.CONTROL: 1})(kind)  # type: ignore[call-overload]
+            threads = {"concurrency_groups": {joined.CONTROL: 1}}
+        remote = ray.remote(num_cpus=0, **threads)(kind)  # type: ignore[call-overload]
         self._make = lambda rank, **more: remote.options(**more).remote(rank, environment)
         self._actors = self._new = [self._make(rank, **own) for rank, own in enumerate(options)]
         if cluster_address():
@@ -102,7 +104,10 @@ class Broker(BrokerApi):
         self._actors = regrouped(self._actors, former, iter(self._new))
 
     def endpoints(self) -> list[Endpoint]:
-        return ray.get([actor.listen.remote() for actor in self._new])
+        endpoints = [actor.listen.remote() for actor in self._new]
+        for actor in self._new:
+            actor.rest.remote()
+        return ray.get(endpoints)
 
     def actors_answer(self) -> bool:
         return joined.all_answer(self._actors)

@@ -32,12 +32,11 @@ _ROUTINE = r"(?m)^\[[^\]]* I \d+ \d+\].*\n"
 def logs(folder: Path) -> str:
     """What the processes of the Ray in that folder have complained of, each under its name."""
     texts = []
-    for pattern in ("*.err", "*agent.log"):
-        for log in ray_files(folder, f"logs/{pattern}"):
-            with contextlib.suppress(OSError):  # the broker may be removing them
-                text = re.sub(_ROUTINE, "", log.read_text(encoding="utf-8", errors="replace"))
-                if text.strip():
-                    texts.append(f"In {log.name}:\n{text}")
+    for log in ray_files(folder, "logs/*.err"):
+        with contextlib.suppress(OSError):  # the broker may be removing them
+            text = re.sub(_ROUTINE, "", log.read_text(encoding="utf-8", errors="replace"))
+            if text.strip():
+                texts.append(f"In {log.name}:\n{text}")
     return "\n".join(texts)
 
 

@@ -48,12 +48,39 @@ _TUNING = {
     "RAY_gcs_server_rpc_server_thread_num": "1",
     "RAY_gcs_server_rpc_client_thread_num": "1",
     "RAY_object_manager_rpc_threads_num": "1",
-    # To rotate a log, Ray passes it through a thread, and an agent's crash takes its last words.
+    # To rotate a log, Ray passes it through a thread, and a crash takes its last words with it.
     "RAY_ROTATION_MAX_BYTES": "0",
     # Or an idle Ray logs 95 MB of statistics a day.
     "RAY_BACKEND_LOG_LEVEL": "warning",
     "RAY_LOGGER_LEVEL": "warning",
+    # Nothing reads these figures.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    # With epoll, gRPC's idle threads wake each other, to hand on the turn to wait.
+    "GRPC_POLL_STRATEGY": "poll",
 }
+_TIMERS = (
+    "raylet_report_resources_period_milliseconds",
+    "raylet_check_gc_period_milliseconds",
+    "raylet_check_for_unexpected_worker_disconnect_interval_ms",
+    "raylet_liveness_self_check_interval_ms",
+    "gcs_pull_resource_loads_period_milliseconds",
+    "ray_syncer_message_refresh_interval_ms",
+    "health_check_period_ms",
+    "grpc_keepalive_time_ms",
+    "object_manager_timer_freq_ms",
+    "free_objects_period_milliseconds",
+    "local_fs_monitor_interval_ms",
+    "kill_idle_workers_interval_ms",
+    "report_worker_backlog_interval_ms",
+    "core_worker_internal_heartbeat_ms",
+    "io_context_monitor_probe_interval_ms",
+    "debug_dump_period_milliseconds",
+)
+"""By these an idle Ray wakes up to ten times a second each, to balance tasks and objects among
+machines, and to watch processes. This one has no objects, and ComfyUI watches its processes."""
+_TUNING |= {f"RAY_{timer}": "60000" for timer in _TIMERS}
 
 
 def make_folder() -> Path:

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It inherits orp
 
 STARTER = Path(__file__).parents[1] / "support/starter.py"
 PROCESSES = 7
-"""The broker, Ray's GCS, its raylet, two agents and two workers."""
+"""The broker, Ray's GCS, its raylet, two that sleep in its agents' places, and two workers."""
 LONG_WAIT = 15
 """The shortest of the times for which Ray itself waits for a process."""
 NOISY = """
@@ -106,11 +106,19 @@ if any(word.endswith({script!r}) for word in sys.orig_argv):
 """
 
 
-@pytest.mark.by_default("agent/main.py")
-@pytest.mark.parametrize("script", ["agent/main.py", "dashboard/agent.py", "default_worker.py"])
-def test_the_error_of_a_process_that_ray_starts_is_quoted(tmp_path, script):
-    (tmp_path / "sitecustomize.py").write_text(FAILING.format(script=script))
+def test_the_error_of_a_process_that_ray_starts_is_quoted(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FAILING.format(script="default_worker.py"))
     assert "ImportError: a scanner has taken a library" in failure(PYTHONPATH=str(tmp_path))
+
+
+def test_rays_agents_do_not_run_and_an_idle_ray_seldom_wakes(tmp_path):
+    """Left to itself, it wakes about 750 times in this second. What is left is built into it."""
+    (tmp_path / "sitecustomize.py").write_text(FAILING.format(script=("/agent.py", "/main.py")))
+    assert start(ending="idle", PYTHONPATH=str(tmp_path))["wakings"] < 350
+
+
+def test_nothing_sleeps_on_once_comfyui_and_the_broker_are_killed_together():
+    assert start(ending="kill")["survivors"] == []
 
 
 def limited_to(threads):
@@ -124,7 +132,7 @@ def limited_to(threads):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("threads", [30, 50, 60, 70, 80, 90, 100, 130])
+@pytest.mark.parametrize("threads", [30, 50, 60, 70, 80, 90, 100])
 def test_a_limit_on_processes_is_named(threads):
     assert "`ulimit -u" in failure(*limited_to(threads))
 
