@@ -14,8 +14,8 @@ from ..sharding import settings
 from ..sharding.errors import ShardweaveError
 from ..sharding.host import machine
 from ..sharding.host.default_devices import default_devices
-from . import comparison, queued, switch
-from .runtime import RUNTIME
+from . import comparison, queued, switch, warming
+from .runtime import IDLE_TIMER, READINESS, RUNTIME
 
 _BUSY = "A job is running. Cancel it, or wait."
 _ABOUT_SETTINGS = ("chosen_devices", "variables", "problems")
@@ -52,6 +52,7 @@ async def change_settings(request: web.Request) -> web.Response:
         return _refusal(400, 'Send a JSON object of settings, such as {"all_workflows": true}.')
     # A script may send back all that it was given.
     changes = {name: value for name, value in body.items() if name not in _ABOUT_SETTINGS}
+    before = settings.current()
     try:
         settings.check(changes)
         if "devices" in changes and not settings.cluster_address():
@@ -63,6 +64,10 @@ async def change_settings(request: web.Request) -> web.Response:
         return _refusal(500, f"The settings could not be saved, and stay as they were: {error}")
     PromptServer.instance.send_sync("shardweave.settings", {})  # every open page then asks anew
     switch.on_change()
+    IDLE_TIMER.check()
+    now = settings.current()
+    if (now.all_workflows, now.devices) != (before.all_workflows, before.devices):
+        await asyncio.to_thread(READINESS.follow_settings)
     return await get_settings(request)
 
 
@@ -107,6 +112,7 @@ async def compare(request: web.Request) -> web.Response:
 
 async def _between_jobs(begin: Callable[[], None]) -> web.Response:
     """Jobs are queued on this same thread, so none can come between the check and `begin`."""
+    await asyncio.to_thread(READINESS.wait)
     if PromptServer.instance.prompt_queue.get_tasks_remaining():
         return _refusal(409, _BUSY)
     try:
@@ -133,3 +139,4 @@ def register() -> None:
         server.routes.post("/shardweave/restart")(restart)
         server.add_on_prompt_handler(queued.remember)
         server.add_on_prompt_handler(switch.on_prompt)
+        warming.register(server.app)

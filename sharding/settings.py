@@ -27,6 +27,8 @@ CACHE = "SHARDWEAVE_CACHE"
 
 _BACKENDS = ("auto", "shared_memory", "torch")
 
+_MOST_MINUTES = 1e9
+
 _VERSION = 1
 """The stored file's. A later version may add fields, but never gives one another meaning."""
 _FILE_LOCK = threading.Lock()
@@ -39,7 +41,7 @@ _ON_OR_OFF = {
 
 @dataclass(frozen=True)
 class _Kind:
-    accepts: Callable[[object], bool]
+    accepts: Callable[[Any], bool]
     from_variable: Callable[[str], object]
     wanted: str
 
@@ -50,6 +52,20 @@ _FLAG = _Kind(
     "true or false",
 )
 _DEVICES = _Kind(lambda value: isinstance(value, str), str, 'text, such as "auto" or "0,1"')
+
+
+def _minutes_in(text: str) -> object:
+    try:
+        return None if text.lower() == "never" else float(text)
+    except ValueError:
+        return text
+
+
+_MINUTES = _Kind(
+    lambda value: value is None or (type(value) in (int, float) and 0 < value < _MOST_MINUTES),
+    _minutes_in,
+    'a number of minutes above 0, or null for never ("never" in a variable)',
+)
 
 
 def _setting(default: object, kind: _Kind, variable: str) -> Any:
@@ -65,6 +81,8 @@ class Settings:
     """For a workflow with no layout, as it was typed. `host/default_devices.py` reads it."""
     side_by_side: bool = _setting(True, _FLAG, "SHARDWEAVE_SIDE_BY_SIDE")
     """Whether queued jobs, and the entries of a list, may share the workers."""
+    idle_minutes: float | None = _setting(None, _MINUTES, "SHARDWEAVE_IDLE_MINUTES")
+    """Workers that no job has used for so long are ended."""
 
 
 @dataclass(frozen=True)
@@ -149,10 +167,15 @@ def store(changes: Mapping[str, object]) -> None:
             draft.unlink(missing_ok=True)
 
 
-def _path() -> Path:
+def folder() -> Path:
+    """Ours, in ComfyUI's user folder."""
     import folder_paths  # ComfyUI's, which the commands do without
 
-    return Path(folder_paths.get_system_user_directory("shardweave"), "settings.json")
+    return Path(folder_paths.get_system_user_directory("shardweave"))
+
+
+def _path() -> Path:
+    return folder() / "settings.json"
 
 
 def _stored(path: Path) -> dict[str, Any]:

@@ -68,7 +68,7 @@ export const panel = {
     const foot = element("footer", button(EXPORT, exportCommand.function, "Saves a copy of this workflow that opens in any ComfyUI."));
     place.replaceChildren(element("div.shardweave.shardweave-panel", head, message, settingsSection(), body, foot));
     clearInterval(timer);
-    timer = setInterval(() => body.checkVisibility() && refresh(), REFRESH_MILLISECONDS);
+    timer = setInterval(() => !document.hidden && body.checkVisibility() && refresh(), REFRESH_MILLISECONDS);
     refresh();
   },
 

@@ -10,13 +10,17 @@ export const SWITCH = "Use all GPUs for every workflow";
 
 const CARDS = "Cards to use";
 const SIDE_BY_SIDE = "Run queued jobs side by side";
-const LABELS = { all_workflows: SWITCH, devices: CARDS, side_by_side: SIDE_BY_SIDE };
+const IDLE = "Free the cards when idle";
+const LABELS = { all_workflows: SWITCH, devices: CARDS, side_by_side: SIDE_BY_SIDE, idle_minutes: IDLE };
 const OFFERED = "Shardweave.Offered";
 const EXPLANATION = "Your workflows need no change, whichever loaders they have. It takes effect at the next job.";
 const ABOUT_QUEUE = "The next jobs start sampling early, so a queue ends sooner. Results and their order stay the same.";
+const ABOUT_IDLE = "As if you pressed Free. The next job starts Shardweave again, and loads its models anew.";
+const IDLE_MINUTES = [5, 15, 30, 60, 240];
 const VIEWS = {
   toggle: () => toggle("all_workflows", isOn()),
   queue: () => toggle("side_by_side", Boolean(state?.side_by_side)),
+  idle,
   cards,
 };
 
@@ -31,6 +35,7 @@ let offer;
 export const settings = [
   // ComfyUI lists the last one first.
   { id: "Shardweave.Cards", category: ["Shardweave", "GPUs", "Cards"], name: CARDS, type: () => view("cards") },
+  { id: "Shardweave.Idle", category: ["Shardweave", "GPUs", "Idle"], name: IDLE, tooltip: ABOUT_IDLE, type: () => view("idle") },
   { id: "Shardweave.Queue", category: ["Shardweave", "GPUs", "Queue"], name: SIDE_BY_SIDE, tooltip: ABOUT_QUEUE, type: () => view("queue") },
   { id: "Shardweave.Switch", category: ["Shardweave", "GPUs", "Switch"], name: SWITCH, tooltip: EXPLANATION, type: () => view("toggle") },
   { id: OFFERED, name: "The switch has been offered", type: "hidden", defaultValue: false },
@@ -47,6 +52,8 @@ export function settingsSection() {
     element("p", element("small", EXPLANATION)),
     element("label", element("b", SIDE_BY_SIDE), view("queue")),
     element("p", element("small", ABOUT_QUEUE)),
+    element("label", element("b", IDLE), view("idle")),
+    element("p", element("small", ABOUT_IDLE)),
     element("h3", CARDS),
     view("cards"),
   );
@@ -95,9 +102,9 @@ function view(name) {
 
 function draw(place) {
   const fresh = VIEWS[place.dataset.shardweaveView]();
-  const focused = [...place.querySelectorAll("input")].indexOf(document.activeElement);
+  const focused = [...place.querySelectorAll("input, select")].indexOf(document.activeElement);
   place.replaceChildren(...fresh);
-  place.querySelectorAll("input")[focused]?.focus();
+  place.querySelectorAll("input, select")[focused]?.focus();
 }
 
 function checkbox(properties) {
@@ -108,6 +115,16 @@ function toggle(field, checked) {
   const disabled = !state || field in state.variables;
   const onchange = () => change({ [field]: !checked });
   return [checkbox({ role: "switch", ariaLabel: LABELS[field], checked, disabled, onchange })];
+}
+
+function idle() {
+  const minutes = state?.idle_minutes ?? null;
+  // A script or a variable may have set any number.
+  const choices = [null, ...new Set([...IDLE_MINUTES, minutes ?? []].flat().sort((a, b) => a - b))];
+  const options = choices.map((each) => new Option(each ? `After ${each} min` : "Never", "", false, each === minutes));
+  const disabled = !state || "idle_minutes" in state.variables;
+  const onchange = ({ target }) => change({ idle_minutes: choices[target.selectedIndex] });
+  return [Object.assign(element("select", options), { ariaLabel: IDLE, disabled, onchange })];
 }
 
 function cards() {

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from .. import settings
 from ..errors import WorkerError, WorkerLinkError, WorkerStuckError
-from ..protocol.messages import PINNED_MEMORY
+from ..protocol.messages import PINNED_MEMORY, Timings
 from .variables import NO_PEER_ACCESS, NO_SHARED_MEMORY
 
 log = logging.getLogger("shardweave")
@@ -19,56 +19,70 @@ _NCCL_TRANSPORTS = (NO_PEER_ACCESS, NO_SHARED_MEMORY)
 _IN_THE_BACKEND = re.compile(r"DistBackendError|distributed_c10d|ProcessGroup[NX]CCL|lib[nr]?ccl")
 """These show where an exception or a crash has happened, whatever its message."""
 _CAUSE_LETTERS = 200
+_COST = "The picture is the same, but a step may be slower."
 
 
 @dataclass
 class Fallback:
-    """How the workers of one set of devices start, for as long as ComfyUI runs."""
+    """How the workers of one set of devices start, until the user presses Restart."""
 
     variables: dict[str, str] = field(default_factory=dict)
     """Those that the workers get beyond ComfyUI's own."""
     may_pin: bool = True
     """Whether their shared memory may be pinned."""
+    timings: Timings | None = None
+    """Those of an earlier start in this same way."""
     backend: str = ""
     """The back end that the latest workers have tried, by the name that users know."""
-    _untold: tuple[str, str] | None = None
-    """The back end that failed last as the workers started, and how."""
+    failure: tuple[str, str] | None = None
+    """The back end that has failed last, and how."""
+    _untold: tuple[str, str, str] | None = None
 
     def after_failed_start(self, error: WorkerError) -> bool:
         """Prepares another start. Returns False where there is nothing left to fall back on."""
         if not self._step_down():
             return False
         log.info("Shardweave: %s has failed, so the workers start again. %s", self.backend, error)
-        self._untold = (self.backend, _what_happened(error))
+        self.failure = (self.backend, _what_happened(error))
+        options = [f"{name}={value}" for name, value in self.variables.items()]
+        options += [] if self.may_pin else ["--disable-pinned-memory"]
+        self._untold = (
+            _titled(self.backend),
+            f"It {self.failure[1]}, so the workers started again, and now exchange {self._way()}. "
+            + _COST,
+            f"To save that wait, start ComfyUI with {' and '.join(options)}.",
+        )
         return True
+
+    def recall_failure(self, backend: str, happened: str) -> None:
+        """It happened in an earlier ComfyUI, whose notice the user may not have seen."""
+        self.failure = (backend, happened)
+        self._untold = (
+            _titled(backend),
+            f"It {happened} when it was last tried, so the workers exchange {self._way()}. {_COST}",
+            "To try it again, press Restart in the GPUs panel.",
+        )
 
     def after_failed_request(self, message: str) -> WorkerLinkError | None:
         """If the back end has failed in mid-job, prepares the next start, and gives the error by
         which stock takes over this job."""
         if not (_IN_THE_BACKEND.search(message) and self._step_down()):
             return None
+        self.failure = (self.backend, "failed during a job")
         remedy = f"The next job uses all devices again, and they exchange {self._way()}."
         return WorkerLinkError(message, _titled(self.backend), remedy)
 
     def take_notice(self) -> tuple[str, str, str] | None:
         """Gives the cause, the cost and the remedy, once. Ask only after a start that worked,
         since a start that fails without the back end too has another cause."""
-        if self._untold is None:
-            return None
-        backend, happened = self._untold
+        notice = self._untold
         self._untold = None
-        options = [f"{name}={value}" for name, value in self.variables.items()]
-        options += [] if self.may_pin else ["--disable-pinned-memory"]
-        return (
-            _titled(backend),
-            f"It {happened}, so the workers started again, and now exchange {self._way()}. The "
-            "picture is the same, but a step may be slower.",
-            f"To save that wait, start ComfyUI with {' and '.join(options)}.",
-        )
+        return notice
 
     def _step_down(self) -> bool:
         if not self.backend:
             return False
+        self.timings = None
         if self.backend == PINNED_MEMORY:
             self.may_pin = False
             return True

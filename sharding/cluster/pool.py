@@ -98,7 +98,13 @@ class Pool:
         self.machine = Machine(speeds=(), links={}, workers_per_host=0)
         """What the workers measured when they started."""
         self.environment: dict[str, str] = {}
-        """This process's variables when the workers started."""
+        """This process's variables when Ray started, which all workers inherit."""
+        self.is_claimed = False
+        """Whether a job has asked for the workers of the latest start."""
+        self.last_use = 0.0
+        """When the latest request ended, by `time.time`."""
+        self.after_start: list[Callable[[], object]] = []
+        """These are called whenever workers have started."""
         self.silence = 30.0
         """See `TimeLimits.silence`."""
         self.lock = threading.RLock()
@@ -118,7 +124,7 @@ class Pool:
         self._starting: Future[None] | None = None
         self._changing = threading.RLock()
         """Is held while work in the background is begun, and never while it is waited for."""
-        self.fallbacks = defaultdict[tuple[str, ...], Fallback](Fallback)
+        self.fallbacks: dict[tuple[str, ...], Fallback] = defaultdict(Fallback)
         """For each set of devices, what its workers use in place of a back end that failed."""
 
     @property
@@ -188,8 +194,11 @@ class Pool:
 
         `interrupt` may raise. The workers then go on starting, for the next job.
         """
+        starting = None
         if (self._change and not self._change.done()) or not self._has_workers_on(devices):
             starting = self._begin_start(devices, launch)
+        self.is_claimed = True
+        if starting:
             self._await_change(interrupt)
             starting.result()
 
@@ -214,9 +223,13 @@ class Pool:
         self._in_background(never, closes_first=True)
 
     def restart(self, devices: tuple[str, ...], launch: Launch) -> None:
-        """Ends any workers as `free` does, and then starts new ones."""
+        """Ends any workers as `free` does, and starts new ones, which try and time every link."""
+
+        def forget() -> None:
+            self.fallbacks[devices] = Fallback()
+
         with self._changing:
-            self.free()
+            self._in_background(forget, closes_first=True)
             self._begin_start(devices, launch)
 
     def settle(self) -> None:
@@ -352,6 +365,7 @@ class Pool:
     def _end(self, ticket: Ticket[Any], outcome: Sequence[Reply] | BaseException) -> None:
         with self.lock:
             self._tickets = [other for other in self._tickets if other is not ticket]
+            self.last_use = time.time()
             ticket.end(outcome)
 
     def _has_workers_on(self, devices: tuple[str, ...]) -> bool:
@@ -370,6 +384,7 @@ class Pool:
             starting = self._starting if self._starting is self._change else None
             if not starting or starting.done() or devices != self.latest_devices:
                 self.latest_devices = devices
+                self.is_claimed = False
                 starting = self._starting = self._in_background(start)
             return starting
 
@@ -407,6 +422,7 @@ class Pool:
         transport = self._transport  # another thread may close it at any time
         if transport is None or transport.is_broken():
             self.close()
+            self.environment = dict(os.environ)
             transport = self._connect()
             self._transport = transport
         return transport
@@ -423,9 +439,10 @@ class Pool:
                     self._profile_devices()
                     break
                 except WorkerError as error:
-                    # With no transport, the user has ended the workers, and nothing has failed.
-                    if not (self._transport and fallback.after_failed_start(error)):
-                        del self.fallbacks[devices]  # the back end was not to blame
+                    if not self._transport:  # the user has ended the workers
+                        raise
+                    if not fallback.after_failed_start(error):
+                        self.fallbacks[devices] = Fallback()  # the back end was not to blame
                         raise
             self.births = {s: self.births.get(s, self.generation) for s in seats(devices)}
             self.devices = devices
@@ -434,6 +451,8 @@ class Pool:
         log.info("Shardweave started workers on %s in %.1f s.", ", ".join(devices), took)
         if link := self.machine.links.get(len(devices)):
             log.info("They exchange %.2g GB/s over %s.", link.speed / 1e9, link.backend)
+        for notify in self.after_start:
+            notify()
 
     def _regroup(self, devices: tuple[str, ...], launch: Launch, fallback: Fallback) -> bool:
         """Keeps the workers that remain, with the models that need no others, and starts only the
@@ -465,13 +484,13 @@ class Pool:
         return True
 
     def _name_backend(self, fallback: Fallback) -> None:
-        fallback.backend = self.call(Request(WorkerApi.backend_to_try, fallback.may_pin))[0]
+        trial = Request(WorkerApi.backend_to_try, fallback.may_pin, fallback.timings)
+        fallback.backend = self.call(trial)[0]
 
     def _boot(self, devices: tuple[str, ...], launch: Launch, variables: dict[str, str]) -> None:
         self.stop()
         self._require_same_code()
         transport = self._connected()
-        self.environment = dict(os.environ)
         transport.spawn(devices, variables)
         self._join(transport, devices, launch, {})
 

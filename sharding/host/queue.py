@@ -5,6 +5,8 @@ from __future__ import annotations
 import heapq
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -70,6 +72,16 @@ def queued_ids() -> set[str]:
     queue = prompt_server().prompt_queue
     with queue.mutex:
         return {item[1] for item in (*queue.currently_running.values(), *queue.queue)}
+
+
+@contextmanager
+def between_jobs() -> Iterator[bool]:
+    """Gives whether no job runs or waits. If so, none begins while this lasts."""
+    if server := prompt_server():
+        with server.prompt_queue.mutex:
+            yield not server.prompt_queue.get_tasks_remaining()
+    else:
+        yield False  # a script may be in the middle of its nodes
 
 
 def latest_job_id() -> str:

@@ -50,6 +50,9 @@ class Switch:
         layout = self.layout()
         return layout is not None and layout.devices not in self._failures
 
+    def would_use(self, devices: tuple[str, ...]) -> bool:
+        return not _is_comfyuis_own(devices) and devices not in self._failures
+
     def start_workers(self, devices: tuple[str, ...], start: Callable[[Any], None]) -> None:
         """Calls `start`, unless that has failed before. A failure gets a notice."""
         if includes(self._pool.devices, devices):  # the panel's button has started them since
@@ -80,7 +83,7 @@ class Switch:
         except ShardweaveError as error:
             self.give_way(str(error))
             return None
-        if devices != (str(comfy.model_management.get_torch_device()),):
+        if not _is_comfyuis_own(devices):
             return Layout(devices)
         if named:
             remedy = "Name more devices on the Shardweave Layout node."
@@ -90,3 +93,7 @@ class Switch:
             remedy = "Tick more cards in the GPUs panel."
         self.give_way("There is only one GPU to use.", remedy)
         return None
+
+
+def _is_comfyuis_own(devices: tuple[str, ...]) -> bool:
+    return devices == (str(comfy.model_management.get_torch_device()),)

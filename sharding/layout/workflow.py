@@ -35,6 +35,25 @@ def shared_devices(graph: Graph) -> list[str]:
     return _distinct(_layouts(graph, takers))
 
 
+def needing_workers(graph: Graph, outputs: Iterable[str]) -> list[Node]:
+    """The nodes that lead to those outputs, and use workers even with the switch off."""
+    found: Graph = {}
+    keys: list[str | None] = [*outputs]
+    while keys:
+        if (key := keys.pop()) and key in graph and key not in found:
+            found[key] = graph[key]
+            keys += map(_source, graph[key].get("inputs", {}).values())
+    return [node for node in found.values() if _ON_WORKERS.fullmatch(node["class_type"])]
+
+
+def has_unknown_layout(graph: Graph, node: Node) -> bool:
+    """Whether the node gets a layout whose devices only running the job would tell."""
+    if (key := _source(node["inputs"].get("layout"))) is None:
+        return False
+    is_ours = graph[key]["class_type"] == LAYOUT_NODE
+    return not is_ours or known_inputs(graph, graph[key]).get("devices") is None
+
+
 def uses_workers(graph: Graph) -> bool:
     """Whether the workflow has a node of ours that takes a layout."""
     return any(_ON_WORKERS.fullmatch(n["class_type"]) for n in _sources_of(graph, graph.values()))

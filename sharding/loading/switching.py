@@ -26,7 +26,7 @@ def begin_job(runtime: Runtime, settings: Settings, graph: workflow.Graph, cache
     """Has those loaders run again that ran unseen, or whose file has been written over. ComfyUI's
     own way would empty all of its `cache`, and so run paid nodes again too."""
     switch = runtime.switch
-    choices = (settings, workflow.shared_devices(graph))
+    choices = (settings.all_workflows, settings.devices, workflow.shared_devices(graph))
     wants_unknown = settings.all_workflows and choices != switch.choices
     if settings.all_workflows:
         loaders.install(runtime)

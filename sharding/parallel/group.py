@@ -190,7 +190,7 @@ class Group:
     def backend(self) -> str:
         """In words for the user."""
         if self.shared:
-            return "shared memory"
+            return SHARED_MEMORY
         return "gloo, staged through RAM" if self.staged else BACKENDS[self.device.type]
 
     def prepare(self, sends: Mapping[int, int], receives: Mapping[int, int]) -> PreparedExchange:
@@ -378,6 +378,7 @@ def post_in_pairs(
     return works
 
 
+SHARED_MEMORY = "shared memory"
 BACKENDS = {"cuda": "nccl", "xpu": "xccl", "cpu": "gloo"}
 """torch's. ROCm builds call their GPUs `cuda`, and RCCL `nccl`."""
 

@@ -128,6 +128,14 @@ class DeviceProfile:
 
 
 @dataclass(frozen=True)
+class Timings:
+    """What an earlier start on the same devices has measured, and a later one need not."""
+
+    links: dict[int, Link]
+    ram_speed: float
+
+
+@dataclass(frozen=True)
 class TimeLimits:
     silence: float
     """Seconds without an answer to a ping, after which a worker counts as frozen."""

@@ -22,6 +22,7 @@ from ..protocol.messages import (
     ProcessState,
     Serialized,
     StoreResult,
+    Timings,
 )
 from ..protocol.rejections import Place
 
@@ -36,9 +37,10 @@ class WorkerApi(ABC):
     """A running worker. All workers get the same requests in the same order."""
 
     @abstractmethod
-    def backend_to_try(self, may_pin: bool) -> str:
+    def backend_to_try(self, may_pin: bool, known: Timings | None) -> str:
         """Comes before `profile`. Names the back end that will be tried there and could be done
-        without, if there is one: torch's, or else `PINNED_MEMORY`."""
+        without, if there is one: torch's, or else `PINNED_MEMORY`. What is `known` is not
+        timed again, and only the back ends that it names are started."""
 
     @abstractmethod
     def profile(self) -> DeviceProfile:

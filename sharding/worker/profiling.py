@@ -11,11 +11,11 @@ from torch import nn
 
 from .. import settings
 from ..layout import divisors
-from ..parallel.group import Group
+from ..parallel.group import SHARED_MEMORY, Group
 from ..parallel.mesh import Mesh
 from ..parallel.stopwatch import Stopwatch
 from ..planner.inputs import Link, PythonCost
-from ..protocol.messages import CallCost
+from ..protocol.messages import CallCost, Timings
 from ..tensors.pinned import PinnedRam
 
 _TYPICAL_BYTES = 1 << 24
@@ -88,21 +88,28 @@ def ram_speed(device: torch.device, pin_limit: float) -> float:
     return _MOST_BYTES / best_of(3, lambda: place.copy_(source, non_blocking=True), device)
 
 
-def backend_to_try(mesh: Mesh) -> str:
+def backend_to_try(mesh: Mesh, known: Timings | None = None) -> str:
     """The back end of torch's that `choose_links` starts, if any, by the name that users know."""
     wanted = settings.backend()
     name = mesh.torch_backend
     # On one machine gloo is slower than shared memory, and its sockets take no secret.
     may_gain = wanted == "torch" or (wanted == "auto" and name != "gloo")
+    if known and not _sizes_on_torch(known):
+        return ""
     if mesh.workers == 1 or (mesh.is_on_one_machine and not may_gain):
         return ""
     return {"nccl": "RCCL" if torch.version.hip else "NCCL", "xccl": "XCCL"}.get(name, name)
 
 
-def choose_links(mesh: Mesh) -> dict[int, Link]:
+def choose_links(mesh: Mesh, known: Timings | None = None) -> dict[int, Link]:
     """Connects the lanes, times them in groups of each size, and has the mesh take the faster. All
     workers must call this, before they form any group."""
     sizes = divisors(mesh.workers)[1:]
+    if known:
+        mesh.torch_spans = _sizes_on_torch(known)
+        for size in sizes:  # a lane is checked for changed bytes as it connects
+            _ = mesh.torch_lanes if size in mesh.torch_spans else mesh.shared_lanes
+        return known.links
     if not backend_to_try(mesh):
         return {size: _link(mesh.shared_lanes.tokens, size) for size in sizes}
     torchs = {size: _link(mesh.torch_lanes.tokens, size) for size in sizes}
@@ -128,6 +135,10 @@ def time_exchange(everyone: Group, neighbours: list[int], size: int, rounds: int
     sends, receives = (dict(zip(neighbours, rows, strict=True)) for rows in buffers)
     exchange = functools.partial(everyone.exchange, sends, receives)
     return best_of(rounds, lambda: exchange().wait(), everyone.device, line_up=everyone)
+
+
+def _sizes_on_torch(timings: Timings) -> list[int]:
+    return [size for size, link in timings.links.items() if link.backend != SHARED_MEMORY]
 
 
 def _link(everyone: Group, workers: int) -> Link:

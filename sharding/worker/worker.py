@@ -34,6 +34,7 @@ from ..protocol.messages import (
     Serialized,
     Steps,
     StoreResult,
+    Timings,
 )
 from ..protocol.request import Request, Result
 from ..split import xfuser
@@ -58,6 +59,7 @@ class Worker(WorkerApi):
         """The progress of the running call. Any thread may read it."""
         self.new_ranks: Mapping[int, int] = {}
         """See `leave`."""
+        self._known: Timings | None = None
         self._barrier = barrier
         self._stopped: StoppedInStep | None = None
         """Its traceback keeps the buffers of transfers in flight alive, until `recover`."""
@@ -104,17 +106,20 @@ class Worker(WorkerApi):
         gc.collect()
         self._return_free_memory()  # stock is about to repeat the call, perhaps on this card
 
-    def backend_to_try(self, may_pin: bool) -> str:
+    def backend_to_try(self, may_pin: bool, known: Timings | None) -> str:
+        self._known = known
         mesh = self.mesh
         can_pin = self.device.type == "cuda" and comfy.model_management.MAX_PINNED_MEMORY > 0
         mesh.may_pin = may_pin and can_pin and mesh.is_on_one_machine and mesh.workers > 1
-        return profiling.backend_to_try(mesh) or (PINNED_MEMORY if mesh.may_pin else "")
+        return profiling.backend_to_try(mesh, known) or (PINNED_MEMORY if mesh.may_pin else "")
 
     def profile(self) -> DeviceProfile:
         speed = profiling.speed(self.device)  # first, since an idle card slows its PCIe link too
-        ram_speed = profiling.ram_speed(self.device, comfy.model_management.MAX_PINNED_MEMORY)
+        known = self._known
+        pin_limit = comfy.model_management.MAX_PINNED_MEMORY
+        ram_speed = known.ram_speed if known else profiling.ram_speed(self.device, pin_limit)
         python = profiling.python_cost(self.device)
-        links = profiling.choose_links(self.mesh)
+        links = profiling.choose_links(self.mesh, known)
         name = "CPU"
         if self.device.type != "cpu":
             name = torch.get_device_module(self.device).get_device_name(self.device)

@@ -64,6 +64,12 @@ def test_the_switch_is_one_in_the_panel_in_comfyuis_settings_and_on_the_server(f
     expect(panel.get_by_role("switch", name=QUEUE)).not_to_be_checked()
     assert stores(front, panel.get_by_text(QUEUE).click)["side_by_side"] is True
 
+    idle = panel.get_by_role("combobox", name="Free the cards when idle")
+    assert stores(front, lambda: idle.select_option(label="After 30 min"))["idle_minutes"] == 30
+    comfy.request(ROUTE, {"idle_minutes": 45})
+    expect(idle.locator(":checked")).to_have_text("After 45 min")
+    assert stores(front, lambda: idle.select_option(label="Never"))["idle_minutes"] is None
+
     comfy.request(ROUTE, {"all_workflows": True})  # as a script would
     expect(switch).to_be_checked()
     front.open_prompt({"1": {"class_type": "EmptyImage", "inputs": {}}})

@@ -12,7 +12,7 @@ from shardweave.sharding.host import machine
 from shardweave.sharding.host.cards import Card
 from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import relative_error
-from support.comfy import BOUND, Comfy
+from support.comfy import BOUND, Comfy, wait_until
 from support.scene import WAN
 from support.workbench import NEWEST, ROOT
 
@@ -27,6 +27,7 @@ def file(comfy):
     folder = comfy.base / "user/__shardweave"
     folder.mkdir(exist_ok=True)
     yield folder / "settings.json"
+    wait_until(lambda: comfy.status()["pool"]["state"] != "starting", 120)  # as the switch does
     shutil.rmtree(folder)
 
 
@@ -46,8 +47,8 @@ def test_a_change_is_stored_with_a_version_and_leaves_the_other_fields(comfy, fi
     assert answer == comfy.request(ROUTE) == comfy.request(ROUTE, answer)
     assert settings.current() == settings.Settings(True, "cpu, cpu, cpu")
     stored = {"version": 1, "all_workflows": True, "devices": "cpu, cpu, cpu", "side_by_side": True}
-    assert json.loads(file.read_text()) == stored
-    assert list(file.parent.iterdir()) == [file]
+    assert json.loads(file.read_text()) == {**stored, "idle_minutes": None}
+    assert list(file.parent.glob("settings*")) == [file]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -81,6 +82,14 @@ def test_side_by_side_is_turned_off_by_the_route_or_by_its_variable(comfy, file,
     assert settings.current().side_by_side is False
 
 
+@pytest.mark.parametrize(("text", "minutes"), [("90", 90), ("Never", None), ("soon", 600)])
+def test_idle_minutes_variable_takes_a_number_or_never(comfy, file, monkeypatch, text, minutes):
+    file.write_text('{"idle_minutes": 600}')
+    monkeypatch.setenv("SHARDWEAVE_IDLE_MINUTES", text)
+    answer = comfy.request(ROUTE)
+    assert (answer["idle_minutes"], bool(answer["problems"])) == (minutes, text == "soon")
+
+
 @pytest.mark.parametrize("damage", [b"", b'{"all_workflows": tr', b"\xff\0\0", b"[true]"])
 def test_a_damaged_file_gives_the_defaults_and_a_message_and_is_kept(comfy, file, damage):
     for number in (1, 2):
@@ -110,6 +119,9 @@ def test_a_wrong_value_in_the_file_or_a_variable_is_named_and_passed_over(comfy,
         ({"all_workflows": True, "devices": None}, "not null"),
         ({"all_workflows": True, "devices": "0,7"}, "'7'"),
         ({"all_workflow": True}, "no setting 'all_workflow'"),
+        ({"idle_minutes": 0}, "idle_minutes must be a number of minutes above 0, or null"),
+        ({"idle_minutes": True}, "not true"),
+        ({"idle_minutes": float("inf")}, "not Infinity"),
         ([], "JSON object"),
     ],
 )
@@ -127,7 +139,7 @@ def test_a_write_that_fails_leaves_the_file_as_it_was(comfy, file, monkeypatch):
     monkeypatch.setattr(os, "fsync", refuse)
     assert "No space left" in comfy.request(ROUTE, {"devices": "auto"})["error"]
     assert settings.current().devices == "cpu"
-    assert list(file.parent.iterdir()) == [file]
+    assert list(file.parent.glob("settings*")) == [file]
 
 
 @pytest.mark.parametrize(

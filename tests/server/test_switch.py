@@ -14,7 +14,7 @@ from shardweave.sharding.errors import WorkerError
 from shardweave.sharding.tools.harness import synthetic
 from shardweave.sharding.tools.harness.synthetic_gguf import write_gguf
 from support import checkpoints, encoders, switch, twins, vaes
-from support.comfy import BOUND, Comfy, cpus
+from support.comfy import BOUND, Comfy, cpus, wait_until
 from support.models import SHAPES
 from support.scene import WAN
 from support.switch import ALL_STAGES, check, run, stages, turn
@@ -361,6 +361,8 @@ def test_where_the_workers_cannot_start_only_the_first_job_tries(comfy, off, lib
     with monkeypatch.context() as patch, comfy.leaving():
         patch.setattr(pool, "_connect", fail)
         turn(comfy, True)
+        wait_until(lambda: pool.state == "stopped", 10)
+        tries.remove(None)  # that in the background, as the switch was turned on
         for _ in range(2):
             check(run(comfy, workflow), stock, bound=0)
             [notice] = comfy.left_to_stock()

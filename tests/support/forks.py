@@ -14,6 +14,7 @@ from shardweave.sharding.cluster import privacy, processes
 from shardweave.sharding.cluster.actor import LocalActor
 from shardweave.sharding.cluster.transport import Transport
 from shardweave.sharding.cluster.transport.direct import Sockets
+from shardweave.sharding.errors import WorkerError
 from shardweave.sharding.layout.seats import regrouped
 from shardweave.sharding.protocol.messages import Rendezvous
 
@@ -52,6 +53,7 @@ class ForkTransport(Transport):
         self._folder = folder
         self._workers = []
         self._sockets = None
+        self._is_closed = False
 
     def spawn(self, devices, variables):
         self._variables = {**variables, "GLOO_SOCKET_IFNAME": privacy.loopback()}
@@ -65,6 +67,9 @@ class ForkTransport(Transport):
         endpoints = [self._template.fork_worker(rank, self._variables) for rank in ranks]
         new = (psutil.Process(endpoint.pid) for endpoint in endpoints)
         self._workers = regrouped(self._workers, former, new)
+        if self._is_closed:  # by another thread, which could not see these yet
+            self.stop()
+            raise WorkerError("The workers were ended as they started.")
         self._sockets.regroup(former, endpoints)
 
     def attach(self, sites, devices, launch):
@@ -82,6 +87,7 @@ class ForkTransport(Transport):
             sockets.close()
 
     def close(self):
+        self._is_closed = True
         self.stop()
 
 

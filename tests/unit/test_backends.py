@@ -15,8 +15,9 @@ from shardweave.sharding.cluster.pool import Pool
 from shardweave.sharding.cluster.transport import Transport
 from shardweave.sharding.errors import WorkerError, WorkerLinkError
 from shardweave.sharding.layout import Layout
-from shardweave.sharding.parallel import descriptions
+from shardweave.sharding.parallel import descriptions, link_check
 from shardweave.sharding.parallel.shared import joining
+from shardweave.sharding.planner.inputs import Link
 from shardweave.sharding.protocol import segment
 from shardweave.sharding.protocol.messages import (
     PINNED_MEMORY,
@@ -24,6 +25,7 @@ from shardweave.sharding.protocol.messages import (
     Launch,
     Rendezvous,
     Site,
+    Timings,
 )
 from shardweave.sharding.protocol.request import Fault, Reply, pack, unpack
 from shardweave.sharding.tools.harness.gloo_workers import run_on_workers
@@ -97,6 +99,25 @@ def test_each_size_of_group_takes_torchs_back_end_only_where_it_is_faster(case):
     workers = 2 * len(backends)
     found = on_fresh_workers(functools.partial(choose, setting, seconds), workers)
     assert found == [(backends, state)] * workers
+
+
+def take_as_known(backend, mesh, is_intact=True):
+    starts = pose_as_nccl(mesh)
+    known = Timings({2: Link(1e9, backend=backend)}, ram_speed=1e9)
+    profiling.time_exchange = None
+    if not is_intact:
+        link_check.intact = lambda *_: False
+    tried = profiling.backend_to_try(mesh, known)
+    assert profiling.choose_links(mesh, known) == known.links
+    return tried, len(starts), mesh.shard_group(2).backend if is_intact else ""
+
+
+@pytest.mark.parametrize(("backend", "tried"), [(SHARED, ""), ("gloo", "NCCL")])
+def test_a_link_that_is_known_is_not_timed_but_its_bytes_are_checked(backend, tried):
+    work = functools.partial(take_as_known, backend)
+    assert on_fresh_workers(work) == [(tried, bool(tried), backend)] * 2
+    with pytest.raises(WorkerError, match="corrupts data"):
+        on_fresh_workers(functools.partial(work, is_intact=False))
 
 
 def test_one_machine_does_not_start_gloo_unasked():
@@ -228,7 +249,7 @@ class FaultyLink(Transport):
         name = unpack(request).name
         variables = self.launches[-1]
         if name == "backend_to_try":
-            [self.may_pin] = unpack(request)._args
+            self.may_pin, self.known = unpack(request)._args
         if name == "profile" and variables != self.working and self.may_pin:
             self.on_failure()
             return {1: Reply(fault=self.fault, details=f"ValueError: start {len(self.launches)}")}
@@ -238,7 +259,7 @@ class FaultyLink(Transport):
         answers = {
             "describe": Site(0),
             "backend_to_try": "" if variables == OWN_MEMORY else backend,
-            "profile": DeviceProfile("", 0, 0, 1, {}),
+            "profile": DeviceProfile("", 0, 0, 1, {2: Link(1e9, backend=backend)}),
         }
         return dict.fromkeys((0, 1), Reply(pack(answers.get(name))))
 

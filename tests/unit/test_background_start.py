@@ -36,7 +36,7 @@ class SlowStart(Transport):
 
     def deliver(self, request, ranks, limits, callbacks):
         reply = Reply(pack(ANSWERS.get(unpack(request).name)))
-        return dict.fromkeys(range(len(self.starts[-1])), reply)
+        return dict.fromkeys(ranks, reply)
 
     def stop(self):
         pass
@@ -90,6 +90,13 @@ def test_an_error_from_before_the_job_is_silent_and_the_job_tries_again(pool, li
     pool.ensure(TWO, LAUNCH)
     assert link.starts == [TWO, TWO]
     assert "no room" not in caplog.text
+
+
+def test_variables_count_from_rays_start_since_later_workers_inherit_those(pool, link, monkeypatch):
+    pool.ensure(TWO, LAUNCH, interrupt=link.may_come.set)
+    monkeypatch.setenv("SET_BY_A_NODE", "1")
+    pool.ensure(THREE, LAUNCH)
+    assert "SET_BY_A_NODE" not in pool.environment
 
 
 def test_free_ends_it(pool, link):
