@@ -11,6 +11,8 @@ from shardweave.sharding.tools.bench.shared_setup import Bench
 from shardweave.sharding.tools.bench.speed import Case, Rig, Settings
 from shardweave.sharding.tools.harness.server import JobFailed
 
+from . import start_and_idle
+
 _BLOCKS = 22
 """They make a file of 1 GB."""
 
@@ -22,6 +24,8 @@ def run(bench: Bench) -> None:
     bench.figures.table(caption, "Figure", "Stock", "Shardweave", "Target")
     after_a_mistake(bench, case)
     after_a_change_of_degrees(bench, case)
+    start_and_idle.pools_start(bench)
+    start_and_idle.idle_use(bench)
 
 
 def over_usual(
