@@ -37,6 +37,7 @@ _PARTS = (
     "upscale",
     "text",
     "patches",
+    "queue",
     "exchange",
     "calls",
     "one_of_n",

@@ -8,7 +8,7 @@ from pathlib import Path
 from shardweave.sharding.tools.bench.cases import BLOCKS, H3, WAN, WAN_CFG, WIDTH
 from shardweave.sharding.tools.harness.graph import Graph
 
-from . import calls, day, exchange, overhead, rivals, text, upscale, vae, weights
+from . import calls, day, exchange, overhead, queued, rivals, text, upscale, vae, weights
 
 _PATCHED = replace(WAN, title="Wan with chunks, a kernel override and NAG", is_patched=True)
 _PATCHED_CFG = replace(_PATCHED, title="The same with CFG", cfg=WAN_CFG.cfg)
@@ -42,6 +42,8 @@ def run_late(bench, parts):
             server.run(graph.save(graph.latent((1, 1, 1, 1))))  # so the model is loaded anew
         split = bench.rig.layout(ulysses=len(bench.devices))
         bench.time([(_PATCHED, split), (_PATCHED_CFG, bench.rig.layout())])
+    if "queue" in parts:
+        queued.run(bench)
     if "vae" in parts:
         vae.in_strips(bench)
     if "decode" in parts:
