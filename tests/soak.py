@@ -2,6 +2,7 @@
 
 Each job either fails with its fault's message or gives stock's latent, and the last one ends with
 ComfyUI killed while a fork of it lives. The faults of a cluster get further jobs, on two machines.
+`-k queues` runs only the further 500 jobs that wait in random queues, and so run side by side.
 """
 
 import random
@@ -22,12 +23,14 @@ from shardweave.sharding.cluster.processes import end
 from shardweave.sharding.tools.bench import memory
 from shardweave.sharding.tools.harness.graph import Graph
 from shardweave.sharding.tools.harness.server import JobFailed
+from support import mixes, queues
 from support.cluster import stays_among_the_two
 from support.comfy import BOUND, RING, ULYSSES, UNSPLIT, Comfy, cpus, wait_until
 from support.commands import HERE, STAGES, Command
 from support.scene import WAN, Scene, third_party
 
 JOBS = 500
+QUEUED_AT_ONCE = 50
 RAYS = ("broker", "raylet", "gcs_server")
 SCENES = [
     WAN.but(latent=(1, 16, frames, 12, 16), form=form, loras=loras, cfg=cfg)
@@ -202,6 +205,11 @@ def too_many_devices(turn):
         turn.comfy.ours(turn.scene, cpus(500))
 
 
+def queued(turn):
+    way = queues.Way(shard=turn.rng.choice([None, 1, 2]))
+    assert queues.ran_early(queues.compare(turn.comfy, mixes.mix(turn.rng, 10, kills=0), way))
+
+
 FAULTS = {
     "cancel": (lambda turn: turn.fails(turn.cancel, "interrupted"), 25),
     "raise": (raising, 2),
@@ -218,6 +226,7 @@ FAULTS = {
     "long log": (long_log, 1),
     "end a demo": (demo_ended, 1),
     "NaN": (with_nan, 3),
+    "a queue": (queued, 4),
     "500 devices": (too_many_devices, 2),
 }
 """Each with its number of jobs. All other jobs have none."""
@@ -228,6 +237,13 @@ def footprint(comfy):
     pids = memory.unload(comfy)
     mebibytes = [memory.private_bytes(pid) >> 20 for pid in pids]
     return len(comfy.processes()), psutil.Process(pids[0]).num_fds(), mebibytes
+
+
+def check_growth(before, after):
+    print(f"Processes, ComfyUI's open files, and private MiB: {before} before, {after} after.")
+    assert after[0] <= before[0]
+    assert after[1] <= before[1]
+    assert all(now < 1.1 * then for now, then in zip(after[2], before[2], strict=True))
 
 
 def test_soak(comfy):
@@ -251,14 +267,29 @@ def test_soak(comfy):
                 turn.runs()
                 folders.add(comfy.pools_folder())
             seconds[name] = max(seconds[name], round(time.monotonic() - began))
-    after = footprint(comfy)
     print(f"\nThe most seconds for a job: {dict(seconds)}")
-    print(f"Processes, ComfyUI's open files, and private MiB: {before} before, {after} after.")
-    assert after[0] <= before[0]
-    assert after[1] <= before[1]
-    assert all(now < 1.1 * then for now, then in zip(after[2], before[2], strict=True))
+    check_growth(before, footprint(comfy))
     comfy.leaves_nothing_though_a_fork_lives()
     assert not [folder for folder in folders if folder.exists()]
+
+
+def test_soak_of_queues(comfy):
+    """The first queue warms the processes up. The later half runs on three workers."""
+    rng = random.Random(0)
+    count = JOBS // QUEUED_AT_ONCE
+    counts = Counter()
+    for number in range(count):
+        workers = 2 if number < count / 2 else 3
+        way = queues.Way(workers, (None, workers, 1)[number % 3])
+        turns = queues.compare(comfy, mixes.mix(rng, QUEUED_AT_ONCE), way)
+        counts.update(turn.ending[0] for turn in turns)
+        counts["ran early"] += len(queues.ran_early(turns))
+        print(number, way, dict(counts), flush=True)
+        assert queues.ran_early(turns)
+        if not number:
+            before = footprint(comfy)
+    check_growth(before, footprint(comfy))
+    comfy.leaves_nothing_after(comfy.process.kill)
 
 
 def test_soak_on_a_cluster(tmp_path):
