@@ -6,15 +6,16 @@ import { ask } from "./routes.js";
 const EXPLANATION =
   "Repeats this job's prompts, sampling and decoding on one GPU, and then on all. That takes " +
   "several times as long as the job. It saves nothing, and ComfyUI's cancel button stops it.";
+const ALONE = "The comparison times this job alone. It leaves out what is gained by running jobs or list entries side by side.";
 /** Smaller differences between two timings are chance. */
 const NOISE = 0.05;
 
-export function comparisonPart({ state, can_compare: canCompare, comparison }) {
+export function comparisonPart({ state, can_compare: canCompare, comparison, early_calls: early, calls_for_others: others }) {
   if (state === "running" || !(canCompare || comparison)) return null;
   const isBusy = ["queued", "running"].includes(comparison?.state);
   const start = button(isBusy ? "Comparing…" : "Compare with one GPU", () => compare(start));
   start.disabled = isBusy || !canCompare;
-  return element("div.shardweave-comparison", start, ...outcome(comparison));
+  return element("div.shardweave-comparison", start, ...outcome(comparison), early + others > 0 && element("p", element("small", ALONE)));
 }
 
 async function compare(start) {

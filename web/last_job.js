@@ -19,8 +19,9 @@ export function lastJobSection({ last_job: job }) {
     "section.shardweave-job",
     title(job),
     element("p", `${ENDINGS[job.state]} ${duration(job.seconds)}.`, !job.is_latest && " A later job was cached, or ran without Shardweave."),
+    company(job),
     job.notices.map((notice) => element("p.shardweave-notice", noticeText(notice))),
-    job.samplers.filter(({ call }) => call).map(howItWasShared),
+    job.samplers.filter(({ call }) => call).map((sampler) => howItWasShared(sampler, job)),
     timelinePart(job),
     comparisonPart(job),
     details(figures(job)),
@@ -33,10 +34,20 @@ function title(job) {
   return element("h3", "Last job: ", workflow, new Date(job.began * 1000).toLocaleTimeString());
 }
 
-function howItWasShared({ node, call }) {
+/** Why it took less time than it would alone, or more. */
+function company({ early_calls: early, calls_for_others: others }) {
+  const sentences = [
+    early > 0 && "Some or all of its sampling was done ahead, beside the job or list entry before it. That part took no extra time.",
+    others > 0 && "It shared the GPUs with later jobs or list entries. It may be faster alone, but together they end sooner.",
+  ].filter(Boolean);
+  return sentences.map((sentence) => element("p.shardweave-company", sentence));
+}
+
+function howItWasShared({ node, call }, job) {
   const parts = call.ulysses * call.ring;
   const ways = [parts > 1 && "a part of the picture", call.replicas > 1 && "its own prompts or pictures"];
   const gpus = parts * call.replicas;
+  if (call.replicas > 1 && job.early_calls + job.calls_for_others > 0) return element("p", `${node} ran side by side with other samplers, on ${gpus} GPUs in all.`);
   const how = gpus > 1 ? `${gpus} GPUs, each with ${ways.filter(Boolean).join(" and ")}` : "one GPU";
   return element("p", `${node} ran on ${how}.`);
 }

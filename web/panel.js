@@ -86,11 +86,12 @@ function sections(status) {
   const { pool, workers, models } = status;
   const isWhole = workers.every(({ state }) => state === "running"); // or the next job loads anew
   const held = isWhole ? models : [];
-  const cards = workers.length ? [...workers.map((worker) => card(worker, held)), amounts(workers, held)] : [element("p", WITHOUT_WORKERS[pool.state])];
+  const isAtWork = status.last_job.state === "running";
+  const cards = workers.length ? [...workers.map((worker) => card(worker, held, isAtWork)), amounts(workers, held)] : [element("p", WITHOUT_WORKERS[pool.state])];
   return [lastJobSection(status), element("h3", "On the cards"), ...cards];
 }
 
-function card(worker, models) {
+function card(worker, models, isAtWork) {
   const { total_bytes: total, free_bytes: free, offloaded_bytes: offloaded } = worker;
   const overflow = offloaded ? " Part of its models waits in RAM, which is slower." : "";
   const byState = {
@@ -103,8 +104,15 @@ function card(worker, models) {
     "section.shardweave-worker",
     element("h3", cardName(worker), worker.host && element("small", ` on ${worker.host}`)),
     byState[worker.state],
+    isAtWork && worker.state === "running" && element("p.shardweave-task", element("b", task(worker))),
     held.map(({ file, kind }) => element("div", file, element("small", ` ${KINDS[kind] ?? kind}`))),
   );
+}
+
+function task({ place_in_queue: place }) {
+  if (place === null) return "Nothing to do just now.";
+  if (place === 0) return "Working on the running job.";
+  return `Working ahead, on ${place === 1 ? "the next job" : `waiting job ${place}`} in the queue.`;
 }
 
 function amounts(workers, models) {

@@ -5,14 +5,20 @@ import { duration, element } from "./dom.js";
 /** In the order of a slice's shares. What is left of a slice is idle. */
 const ACTIVITIES = { busy: "Busy", exchanging: "Exchanging", waiting_for_weights: "Waiting for weights", idle: "Idle" };
 
-export function timelinePart({ timeline, seconds }) {
-  if (!timeline.length) return null;
+export function timelinePart({ timeline, seconds, early_calls: early, calls_for_others: others }) {
+  // A job whose work was all done before its turn would seem to have left the cards idle.
+  if (!timeline.some((card) => !early || card.seconds.busy > 0)) return null;
+  const notes = [
+    "What ComfyUI does by itself, such as upscaling or saving, counts as idle.",
+    others > 0 && "Work for later jobs counts as busy.",
+    early > 0 && "What was done before this job began is not shown.",
+  ];
   const legend = Object.entries(ACTIVITIES).map(([key, name]) => element("span", element(`i.shardweave-${key}`), name));
   return element(
     "div.shardweave-timeline",
     timeline.flatMap((card) => row(card, seconds)),
     element("p.shardweave-legend", legend),
-    element("p", element("small", "What ComfyUI does by itself, such as upscaling or saving, counts as idle.")),
+    element("p", element("small", notes.filter(Boolean).join(" "))),
   );
 }
 

@@ -92,6 +92,16 @@ def latest_job_id() -> str:
     return str(next(iter(server.prompt_queue.get_history(max_items=1)), "")) if server else ""
 
 
+def places_in_queue() -> dict[str, int]:
+    """By the jobs' ids. The running one has 0, and the next 1."""
+    if not (server := prompt_server()):
+        return {}
+    running, waiting = server.prompt_queue.get_current_queue_volatile()
+    in_order = sorted(item[:2] for item in waiting)
+    places = {job_id: place for place, (_, job_id) in enumerate(in_order, 1)}
+    return places | {item[1]: 0 for item in running}
+
+
 def outcome_of(job_id: str) -> Outcome:
     if not (server := prompt_server()):
         return Outcome("unknown")

@@ -23,7 +23,7 @@ from .job import LAYOUT_TITLE, Job, Notice
 from .job_devices import job_devices, kind_of
 from .keeper import Keeper
 from .progress import doing
-from .queue import AHEAD_OF_TURN, Queued, latest_job_id, running_job
+from .queue import AHEAD_OF_TURN, Queued, latest_job_id, places_in_queue, running_job
 from .status import CallStatus, RunStatus, SamplerStatus
 from .switch import Switch
 from .timeline import Card
@@ -144,17 +144,24 @@ class Runtime:
         job = self.last_job
         own_ids = (job.id, job.comparison and job.comparison.job.id, "")
         is_latest = latest_job_id() in own_ids  # a later one may have used no workers
-        running = running_job()
-        jobs = self.jobs_by_rank
-        if jobs is None:
-            is_ours = running and running.id == job.id
-            jobs = dict.fromkeys(range(len(job.devices) if is_ours else 0), job.id)
         return {
             "pool": {"state": self.pool.state},
-            "workers": [{**asdict(w), "job": jobs.get(w.rank, "")} for w in self.pool.statuses()],
+            "workers": self._workers(),
             "last_call": self._last_call and asdict(self._last_call),
             "last_run": self._last_run and asdict(self._last_run),
             "models": [asdict(component) for component in self.residents.statuses()],
             "last_job": {**job.status(), "is_latest": is_latest},
             "notices": [asdict(notice) for notice in job.notices] if is_latest else [],
         }
+
+    def _workers(self) -> list[dict[str, Any]]:
+        places = places_in_queue()
+        jobs = self.jobs_by_rank
+        if jobs is None:
+            jobs = dict.fromkeys(self.last_job.timeline.ranks_at_work(), self.last_job.id)
+        workers = []
+        for worker in self.pool.statuses():
+            place = places.get(job_id := jobs.get(worker.rank, ""))
+            own = {"job": "" if place is None else job_id, "place_in_queue": place}
+            workers.append(asdict(worker) | own)
+        return workers

@@ -10,6 +10,7 @@ import numpy
 from ..protocol.messages import CallCost
 
 SLICES = 60
+_NEXT_TO_NOTHING = 0.1
 _ACTIVITIES = ("busy", "exchanging", "waiting_for_weights")
 
 
@@ -48,6 +49,15 @@ class Timeline:
         for card in (card for card in self._present if not ranks or card.rank in ranks):
             self._spans[card].append((began, ended, 0, 0, ended - began))
         self.ended = ended
+
+    def ranks_at_work(self) -> list[int]:
+        """All but those that had next to no part in their latest request."""
+        latest = ((card.rank, self._spans.get(card, [])[-1:]) for card in self._present)
+        return [
+            rank
+            for rank, spans in latest
+            if all(sum(spent) >= _NEXT_TO_NOTHING * (end - start) for start, end, *spent in spans)
+        ]
 
     def status(self, began: float, ended: float) -> list[dict[str, Any]]:
         """For each card, the seconds of each activity, and its share of each of `SLICES` equal

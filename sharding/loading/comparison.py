@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -27,11 +28,13 @@ from ..host.repeats import Repeat
 from ..host.runtime import Runtime
 from ..host.status import ComparedCall
 from ..scheduler.sampler import Job
+from ..scheduler.tasks import Task
 from .loan import loan_of
 
 WARM_UP_STEPS = 2
 """The first loads the weights, and the second is the first that may be traced."""
 
+_Call = Callable[[Any, Any, bool], Any]
 _IS_INSIDE = ContextVar("shardweave_is_inside_a_kept_call", default=False)
 _SAMPLE_ARGUMENTS = (
     "noise", "latent_image", "sampler", "sigmas", "denoise_mask", "callback", "disable_pbar",
@@ -45,12 +48,18 @@ class _Warm(Exception):
 
 
 @contextlib.contextmanager
-def keeping(
-    runtime: Runtime, owner: Any, inputs: Any, call: Callable[[Any, Any, bool], Any]
-) -> Iterator[None]:
+def keeping(runtime: Runtime, owner: Any, inputs: Any, call: _Call) -> Iterator[None]:
     """Encloses a use of a `MODEL`, a `CLIP` or a `VAE`, and keeps it unless it is part of another.
     `call` takes that `owner`, a copy of the `inputs`, and whether it is only to warm up."""
+    _keep(runtime, owner, inputs, call)
+    token = _IS_INSIDE.set(True)
+    try:
+        yield
+    finally:
+        _IS_INSIDE.reset(token)
 
+
+def _keep(runtime: Runtime, owner: Any, inputs: Any, call: _Call) -> None:
     def repeat(owner: Any, is_warming_up: bool) -> Any:
         return call(owner, tree_map_only(Tensor, Tensor.clone, inputs), is_warming_up)
 
@@ -62,17 +71,28 @@ def keeping(
             nbytes=sum(tensor.nbytes for tensor in _tensors(inputs)),
             holds_owner=is_made_by_running_node(patcher),
         )
-    token = _IS_INSIDE.set(True)
-    try:
-        yield
-    finally:
-        _IS_INSIDE.reset(token)
 
 
 def keeping_sampling(
     runtime: Runtime, stock: Callable[..., Any], guider: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Wraps `CFGGuider.sample`."""
+    with keeping(runtime, guider.model_patcher, *_sampling_again(stock, guider, args, kwargs)):
+        return stock(guider, *args, **kwargs)
+
+
+def keep_in_its_turn(
+    runtime: Runtime, task: Task, stock: Callable[..., Any], guider: Any, *args: Any, **kwargs: Any
+) -> None:
+    """A sampler that runs early belongs to its own job, and not to the one that is running."""
+    again = _sampling_again(stock, guider, args, kwargs)
+    task.on_taken = functools.partial(_keep, runtime, task.model, *again)
+
+
+def _sampling_again(
+    stock: Callable[..., Any], guider: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, _Call]:
+    """Gives the `inputs` and the `call` for `keeping`."""
     bare = copy.copy(guider)
     bare.model_patcher = None
     if guider.model_options is guider.model_patcher.model_options:  # a patch may hold the patcher
@@ -94,8 +114,7 @@ def keeping_sampling(
 
     named = dict(zip(_SAMPLE_ARGUMENTS, args, strict=False)) | kwargs | {"disable_pbar": True}
     named.pop("callback", None)  # the node's own shows previews, and might do anything else
-    with keeping(runtime, guider.model_patcher, named, call):
-        return stock(guider, *args, **kwargs)
+    return named, call
 
 
 def keeping_jobs(runtime: Runtime, jobs: Sequence[Job], sample: Callable[[list[Job]], Any]) -> Any:

@@ -78,9 +78,10 @@ def _keep_sampling(
 ) -> Any:
     sampler = args[2] if len(args) > 2 else kwargs.get("sampler")
     with scheduler_of(runtime).guiding(guider, sampler) as own:
-        if own is not guider:
-            return stock(own, *args, **kwargs)
         sample = functools.partial(_sample, stock)
+        if task := RUNNING.get():
+            comparison.keep_in_its_turn(runtime, task, sample, own, *args, **kwargs)
+            return stock(own, *args, **kwargs)
         return comparison.keeping_sampling(runtime, sample, guider, *args, **kwargs)
 
 

@@ -117,6 +117,7 @@ class Scheduler:
             task.leave_generators(run.device)
             run.status = run.status.joined(early)
             run.job.early_calls += early.calls
+            task.on_taken()
         return task.is_finished
 
     @contextlib.contextmanager

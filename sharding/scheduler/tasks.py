@@ -77,6 +77,8 @@ class Task(Caller):
         """Why it has been dropped, if the judge has done so."""
         self.report: Callable[..., None] | None = None
         """Takes its progress, once it is the one that is watched."""
+        self.on_taken: Callable[[], None] = lambda: None
+        """Is called in its turn, if its result is used."""
         self.own_patcher: Any = None
         self._work: Callable[[], Any] | None = work
         self._coroutine: Coroutine | None = None

@@ -18,3 +18,13 @@ def test_each_slice_has_what_its_card_did_in_that_time():
     assert slow["seconds"] == pytest.approx(
         {"busy": 16, "exchanging": 0, "waiting_for_weights": 12, "idle": 32}
     )
+
+
+def test_a_card_that_had_no_part_in_its_latest_call_is_not_at_work():
+    timeline = Timeline()
+    timeline.use([Card(0, "cuda:0", ""), Card(1, "cuda:1", "")])
+    assert timeline.ranks_at_work() == [0, 1]
+    timeline.add_call(0, 10, {0: CallCost(9, 0, 0, 0, 0, 0), 1: CallCost(0.1, 0, 0, 0, 0, 0)})
+    assert timeline.ranks_at_work() == [0]
+    timeline.add_call(10, 20, {1: CallCost(5, 4, 0, 0, 0, 0)})
+    assert timeline.ranks_at_work() == [0, 1]
