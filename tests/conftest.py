@@ -12,6 +12,7 @@ import pytest
 import torch
 
 runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["register"]()
+pytest.register_assert_rewrite("support.queues")
 
 from shardweave.sharding.tools.harness import synthetic  # noqa: E402
 from support import workbench  # noqa: E402

@@ -94,6 +94,8 @@ def play(comfy, queue, way):
     """The whole queue is there before its first job starts, and ComfyUI's cache is empty."""
     graphs = [mixes.workflow(recipe, n, comfy.library, way) for n, recipe in enumerate(queue)]
     user = _User(comfy, queue, graphs, way)
+    folder = comfy.base / "output" / mixes.FOLDER
+    shutil.rmtree(folder, ignore_errors=True)
     _begin_afresh(comfy, way.settings)
     comfy.request("/diary/open", {})
     try:
@@ -104,7 +106,6 @@ def play(comfy, queue, way):
         comfy.request("/interrupt", {})
         diary = comfy.request("/diary/close", {})
         _begin_afresh(comfy, {"all_workflows": False, "side_by_side": True, "devices": "auto"})
-    folder = comfy.base / "output" / mixes.FOLDER
     history = {k: v for k, v in comfy.request("/history").items() if k in user.numbers}
     comfy.request("/history", {"clear": True})
     assert [job for job, _ in itertools.groupby(user.heard_of)] == list(history)
@@ -113,9 +114,7 @@ def play(comfy, queue, way):
         for job, entry in history.items()
     ]
     effects = [(user.numbers[job], name) for job, name in diary["effects"]]
-    files = sorted(file.name for file in folder.iterdir())
-    shutil.rmtree(folder)
-    return Played(turns, effects, files)
+    return Played(turns, effects, sorted(file.name for file in folder.iterdir()))
 
 
 def on_stock(comfy, queue, way):
