@@ -56,8 +56,7 @@ CHANGES = {
     "size": ({}, {"size": (80, 112)}),
     "steps": ({}, {"steps": 5}),
     "LoRA strength": ({"lora": 1.0}, {"lora": 0.5}),
-    "shift": ({}, {"shift": 3.0}),
-    "UNet": ({"model": mixes.UNET}, {}),
+    "shift": ({"model": mixes.WAN}, {"shift": 3.0}),
     "chain": ({"chain": True, "node": "KSamplerAdvanced"}, {}),
     **{node: ({"node": node}, {}) for node in mixes.NODES[1:]},
 }
@@ -65,12 +64,17 @@ CHANGES = {
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("way", ["switch", "sharded"])
+@pytest.mark.parametrize(("way", "model"), [("switch", mixes.WAN), ("sharded", mixes.UNET)])
 @pytest.mark.parametrize("change", CHANGES)
-def test_what_people_queue_runs_early(comfy, change, way):
+def test_what_people_queue_runs_early(comfy, change, way, model):
+    """Sharded jobs go in step, so the planner may rather split each of two unlike Wan jobs."""
     both, second = CHANGES[change]
-    first = Recipe(steps=12, **both)
-    assert ran_early(compare(comfy, [first, replace(first, seed=1, **second)], way_of(way))) == [1]
+    first = Recipe(**{"model": model, "steps": 12, **both})
+    turns = compare(comfy, [first, replace(first, seed=1, **second)], way_of(way))
+    if (change, way) == ("LoRA strength", "sharded"):
+        assert "The jobs have different LoRAs" in str(turns[0].status["notices"])
+    else:
+        assert ran_early(turns) == [1]
 
 
 @pytest.mark.thorough

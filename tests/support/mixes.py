@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from shardweave.sharding.tools.harness.graph import Graph
+from shardweave.sharding.tools.harness.graph import Graph, randn
 
 from . import encoders
 
@@ -37,6 +37,8 @@ class Recipe:
     """Where an unknown pack's node with a side effect is."""
     grain: bool = False
     fault: str = ""
+    makes_wrong_latent: bool = False
+    """For the next job, whose sampler can then fail ahead of its turn."""
     ending: str = ""
     """`cancel` or `kill`, in the middle of its sampling."""
     acts: tuple = ()
@@ -81,6 +83,8 @@ def mix(rng, count, kills=1):
     for number, mishap in zip(rng.sample(range(3, count - 1), len(mishaps)), mishaps, strict=True):
         # A patch's count would depend on the moment at which the job has stopped.
         queue[number] = replace(queue[number], patch="", entries=1, **mishap)
+        if mishap.get("fault") == "wrong latent":
+            queue[number - 1] = replace(queue[number - 1], makes_wrong_latent=True)
     for number in rng.sample(range(2, count - 2), 2 * rare):
         later = range(number + 1, min(number + 4, count))
         acts = [(rng.choice(["delete", "front"]), other) for other in rng.sample(later, 2)]
@@ -122,7 +126,7 @@ def workflow(recipe, number, library, loaders):
         seed = graph.add("CreateList", **{f"inputs.input{n}": s for n, s in enumerate(seeds)})
 
     models = [_model(graph, recipe, library, loaders, n) for n in range(1 + recipe.chain)]
-    latent = _latent(graph, recipe, models[0])
+    latent = _latent(graph, recipe)
     for stage, model in enumerate(models):
         latent = _sample(graph, recipe, stage, seed, model, latent, inputs)
     if recipe.grain:
@@ -132,6 +136,8 @@ def workflow(recipe, number, library, loaders):
         latent = graph.add("Hold", value=latent, name=str(number))
     graph.add("SaveLatent", samples=latent, filename_prefix=f"{FOLDER}/{number}")
 
+    if recipe.makes_wrong_latent:
+        graph.add("PreviewAny", source=_wrong_latent(graph))
     if "beside" in recipe.effect:  # ComfyUI first runs what is nearest to an output
         value = effect(recipe.effect, graph.add("PrimitiveInt", value=number))
         for link in range(3 * (recipe.effect == "far beside")):
@@ -159,15 +165,14 @@ def _model(graph, recipe, library, loaders, stage):
     return model
 
 
-def _latent(graph, recipe, model):
+def _wrong_latent(graph):
+    return graph.value({"samples": randn(1, 3, 8, 8)}, cached=True)
+
+
+def _latent(graph, recipe):
     size = {"width": recipe.size[0], "height": recipe.size[1], "batch_size": recipe.batch}
-    if recipe.fault == "wrong latent":  # the sampler would mend one that is all zeros
-        noisy = {
-            "noise": graph.add("RandomNoise", noise_seed=0),
-            "sigmas": graph.add("ManualSigmas", sigmas="0.5"),
-            "latent_image": graph.add("EmptyFlux2LatentImage", **size),
-        }
-        return graph.add("AddNoise", model=model, **noisy)
+    if recipe.fault == "wrong latent":
+        return _wrong_latent(graph)
     if recipe.model == WAN:
         return graph.add("EmptyHunyuanLatentVideo", length=5, **size)
     return graph.add("EmptyLatentImage", **size)
