@@ -23,7 +23,8 @@ from ..planner.inputs import Room, Workload
 from ..planner.placement import BlockPlacement, Placement
 from ..protocol.messages import OUTSIDE
 from ..protocol.request import Request
-from ..weights.loader_call import LoaderCall
+from ..weights.loader_call import InFile, LoaderCall
+from ..weights.provenance import is_setting
 from ..weights.skeleton import Skeleton
 from ..worker.component import Component, Inputs, Outputs
 from ..worker.interface import WorkerApi
@@ -63,7 +64,7 @@ class PlacedWeights(ABC, Generic[Inputs, Outputs]):
         self._device = device
         self._source = (
             replace(component, call=LoaderCall()),
-            mark_of(vars(component.call)),
+            _mark_of_call(component.call, skeleton),
             skeleton.dtypes,
             skeleton.plan,
             runtime.code.fingerprint(),
@@ -263,3 +264,18 @@ class PlacedWeights(ABC, Generic[Inputs, Outputs]):
             everyone = frozenset(range(self.layout.workers))
             places = [p if p.offloaded else replace(p, evicted=everyone) for p in places]
         return dict(zip((OUTSIDE, *self.skeleton.blocks), places, strict=True))
+
+
+def _mark_of_call(call: LoaderCall, skeleton: Skeleton) -> object:
+    """Scales and tokenizers count by their values. Our loaders give their place in the file, while
+    under the switch they travel with the call."""
+
+    def resolved(value: Any) -> Any:
+        if not isinstance(value, InFile):
+            return value
+        tensor = skeleton.files[value.file].tensors[value.name]
+        return tensor if is_setting(tensor) else value
+
+    states = [{key: resolved(value) for key, value in state.items()} for state in call.states or ()]
+    with skeleton.reading():
+        return mark_of([call.function, call.arguments, states])

@@ -87,7 +87,7 @@ class Tracer:
     def _deferred(self, key: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        if _is_setting(value):
+        if is_setting(value):
             return Deferred.of(value.detach().cpu().clone())
         source = _HANDED_ON.pop(value, None)
         if source is None and type(value) is Tensor:
@@ -160,7 +160,7 @@ def _mapped_paths() -> Iterator[str]:
     yield from (path for path in paths if path.lower().endswith((".safetensors", ".sft", ".gguf")))
 
 
-def _is_setting(tensor: Tensor) -> bool:
+def is_setting(tensor: Tensor) -> bool:
     """Loaders make scales, tokenizers and descriptions of formats. Those travel with the call."""
     is_text = tensor.dtype == torch.uint8 and tensor.ndim == 1
     return type(tensor) is Tensor and (is_text or tensor.numel() <= 1)

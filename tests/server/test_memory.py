@@ -173,11 +173,13 @@ def test_weights_outlast_their_loader_and_rest_in_ram_until_unload_models(comfy)
     scene = SMALL.but(loras=1, steps=1)
     comfy.ours(scene, ULYSSES)
     [before] = comfy.status()["models"]
+    comfy.probe("count_merges")
     with comfy.setting("comfy.model_management:DISABLE_SMART_MEMORY", True):
         for layout in (UNSPLIT, cpus(2, ring=2)):
             assert comfy.compare(scene, layout).error <= BOUND
     [after] = comfy.status()["models"]
     assert (after["read_bytes"], after["device_bytes"]) == (before["read_bytes"], [0, 0])
+    assert comfy.probe("count_merges") == [{}, {}]
     memory.unload(comfy)
     assert held(comfy) == [0, 0]
 

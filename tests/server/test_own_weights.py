@@ -59,10 +59,15 @@ def totals(comfy, field):
     return {m["kind"]: sum(o[field] for o in models if o["kind"] == m["kind"]) for m in models}
 
 
+def ids(comfy):
+    """Those of the workers' models. One that is loaded anew gets another, and new counters."""
+    first, second = (worker["models"] for worker in comfy.probe("holdings"))
+    assert first == second
+    return first
+
+
 def copies(comfy):
-    """The workers' own count."""
-    [count] = {len(worker["models"]) for worker in comfy.probe("holdings")}
-    return count
+    return len(ids(comfy))
 
 
 def on_devices(comfy):
@@ -91,7 +96,8 @@ def test_no_widget_of_the_layout_reads_or_merges_anything_again(comfy, library, 
     with comfy.caching(cache):
         twins.ours(comfy, workflow, ULYSSES)
         before = (comfy.pids(), totals(comfy, "read_bytes"))
-        assert len(before[1]) == 3 and all(before[1].values())
+        loaded = ids(comfy)
+        assert len(loaded) == 3 and all(before[1].values())
         comfy.probe("count_merges")
         for layout, place, moving in changes:
             moved = totals(comfy, "moved_bytes")
@@ -101,7 +107,7 @@ def test_no_widget_of_the_layout_reads_or_merges_anything_again(comfy, library, 
             assert sorted(kind for kind in now if now[kind] != moved[kind]) == moving
             assert blocks(comfy) == [place]
             assert comfy.status()["last_call"]["ring"] == layout.get("ring", 1)
-        assert (copies(comfy), comfy.probe("count_merges")) == (3, NO_MERGES)
+        assert (ids(comfy), comfy.probe("count_merges")) == (loaded, NO_MERGES)
         residents = importlib.import_module("shardweave.nodes.runtime").RUNTIME.residents
         model = max(residents.loaded(), key=lambda weights: weights.component.precedence)
         assert len(residents.rest_of_job(model)) == 2  # it leaves room for each only once
@@ -110,10 +116,10 @@ def test_no_widget_of_the_layout_reads_or_merges_anything_again(comfy, library, 
 def test_the_wire_is_that_of_the_latest_layout_and_moves_nothing(comfy):
     scene = WAN.but(loras=1, steps=3)
     exact = comfy.ours(scene, ULYSSES).latent
-    moved = totals(comfy, "moved_bytes")
+    before = (ids(comfy), totals(comfy, "moved_bytes"))
     assert not torch.equal(comfy.ours(scene, {**ULYSSES, "wire": "fp8"}).latent, exact)
     assert torch.equal(comfy.ours(scene, ULYSSES).latent, exact)
-    assert totals(comfy, "moved_bytes") == moved
+    assert (ids(comfy), totals(comfy, "moved_bytes")) == before
 
 
 @pytest.mark.by_default("CLASSIC")
@@ -130,9 +136,9 @@ def test_a_second_loader_takes_the_firsts_weights_unless_its_loras_differ(comfy,
 
     with comfy.caching(cache):
         twins.compare(comfy, loaders_with(0), ULYSSES)
-        before = (comfy.pids(), totals(comfy, "moved_bytes"))
+        before = (comfy.pids(), totals(comfy, "moved_bytes"), ids(comfy))
         twins.compare(comfy, loaders_with(0, 0), ULYSSES)
-        assert (comfy.pids(), totals(comfy, "moved_bytes"), copies(comfy)) == (*before, 1)
+        assert (comfy.pids(), totals(comfy, "moved_bytes"), ids(comfy)) == before
 
         twins.compare(comfy, loaders_with(0, 1), ULYSSES)
         comfy.probe("count_merges")
@@ -175,14 +181,14 @@ def test_stocks_loaders_under_the_switch_share_with_ours(comfy, library):
     workflow = whole_job(library)
     stock = twins.ours(comfy, workflow, None)
     twins.ours(comfy, workflow, cpus(2))
-    read = totals(comfy, "read_bytes")
+    before = (totals(comfy, "read_bytes"), ids(comfy))
     switch.turn(comfy, True, "cpu,cpu")
     try:
         for layout in (None, ULYSSES):
             job = twins.ours(comfy, workflow, layout)
             switch.check(job, stock)
             assert switch.stages(comfy, job) == switch.ALL_STAGES
-            assert (totals(comfy, "read_bytes"), copies(comfy)) == (read, 3)
+            assert (totals(comfy, "read_bytes"), ids(comfy)) == before
     finally:
         switch.turn(comfy, False)
         twins.ours(comfy, workflow, ULYSSES)  # a job with no node of ours would end the workers
@@ -209,13 +215,14 @@ def test_without_smart_memory_weights_rest_in_ram_until_unload_models(comfy, lib
     stock = twins.ours(comfy, workflow, None)
     with comfy.setting(*NO_SMART_MEMORY):
         twins.ours(comfy, workflow, cpus(2))
-        read = totals(comfy, "read_bytes")
+        before = (totals(comfy, "read_bytes"), ids(comfy))
         comfy.probe("count_merges")
         for layout in (cpus(2), RING):
             assert (on_devices(comfy), blocks(comfy)) == ([0, 0], ["offloaded"])
             assert {sum(model["device_bytes"]) for model in comfy.status()["models"]} == {0}
             switch.check(twins.ours(comfy, workflow, layout), stock)
-    assert (totals(comfy, "read_bytes"), comfy.probe("count_merges")) == (read, NO_MERGES)
+    assert (totals(comfy, "read_bytes"), ids(comfy)) == before
+    assert comfy.probe("count_merges") == NO_MERGES
     assert comfy.probe("pinned_bytes") == [0, 0]
     model_management.unload_all_models()
     assert (comfy.status()["models"], copies(comfy)) == ([], 0)
