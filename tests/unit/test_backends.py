@@ -109,7 +109,8 @@ def take_as_known(backend, mesh, is_intact=True):
         link_check.intact = lambda *_: False
     tried = profiling.backend_to_try(mesh, known)
     assert profiling.choose_links(mesh, known) == known.links
-    return tried, len(starts), mesh.shard_group(2).backend if is_intact else ""
+    assert is_intact, "The start has ended with no check."
+    return tried, len(starts), mesh.shard_group(2).backend
 
 
 @pytest.mark.parametrize(("backend", "tried"), [(SHARED, ""), ("gloo", "NCCL")])
