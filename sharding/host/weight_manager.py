@@ -203,7 +203,8 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
                 described = (serialize_patches(own, self._device), placements[unit], alone)
                 state = self.requests.for_merging()
                 request = Request(WorkerApi.store, self.id, unit, *described, False, state)
-                yield (ticket := self.pool.send(request, ranks))
+                with self.runtime.ahead.loading():
+                    yield (ticket := self.pool.send(request, ranks))
                 shapes = ticket.results()[0].changed_shapes
                 if unit == OUTSIDE and shapes != self.outside_shapes:
                     raise PatchError("Its LoRA changes the shape of a layer.")

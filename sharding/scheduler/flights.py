@@ -60,7 +60,7 @@ class Flights:
                 self._pool.cancel(flight.ticket)
         tickets = [flight.ticket for flight in self._flights.values()]
         callbacks = Callbacks(comfy.model_management.processing_interrupted)
-        with self._run.job.timing("sampling"):
+        with self._run.job.timing("sampling"), self._run.runtime.ahead.waiting():
             self._pool.wait(tickets, callbacks)
         for ranks, flight in [*self._flights.items()]:
             if flight.ticket.is_done:

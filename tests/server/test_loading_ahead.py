@@ -1,5 +1,6 @@
 """The models that a job will sample with are read while it computes something else."""
 
+import functools
 import importlib
 import itertools
 
@@ -26,11 +27,10 @@ class Watch:
         self.disk.is_turning.clear()
         self.during = []
         """For each piece of a file: the kind of model that computed meanwhile, and the piece."""
-        call = self.runtime.pool.call
 
-        def slow_call(request, *args, **kwargs):
-            results = call(request, *args, **kwargs)
-            if request.name != "call":
+        def slow(ask, asked, *args, **kwargs):
+            results = ask(asked, *args, **kwargs)
+            if not isinstance(asked, list) and asked.name != "call":
                 return results
             self.disk.is_turning.set()
             wait_until(lambda: not is_reading(), 30)
@@ -40,7 +40,9 @@ class Watch:
             self.disk.reads.clear()
             return results
 
-        monkeypatch.setattr(self.runtime.pool, "call", slow_call)
+        pool = self.runtime.pool
+        for name in ("call", "wait"):
+            monkeypatch.setattr(pool, name, functools.partial(slow, getattr(pool, name)))
 
     def take(self):
         assert not is_reading()
@@ -87,6 +89,7 @@ def run(comfy, workflow, with_the_switch):
     return twins.ours(comfy, workflow, None if with_the_switch else cpus(2))
 
 
+@pytest.mark.by_default("True")
 @pytest.mark.parametrize("with_the_switch", [False, True])
 def test_the_model_is_read_once_while_the_prompt_is_encoded(comfy, watch, library, with_the_switch):
     network = "short_flux2_for_small_mistral"
@@ -132,6 +135,19 @@ def test_the_second_expert_is_read_while_the_first_samples(
         graph.save(second(graph, load(loaders, low), latent))
 
     run(comfy, workflow, with_the_switch)
+    assert watch.take() == whole(library, "diffusion", low)
+
+
+def test_it_is_read_while_seeds_are_sampled_side_by_side(comfy, watch, library):
+    high, low = experts(library)
+
+    def workflow(graph, loaders):
+        prompt = graph.prompt(WAN.prompt, 1)
+        inputs = {"positive": prompt, "negative": prompt, "latent_image": graph.latent(WAN.latent)}
+        latent = graph.sample("ShardweaveSampler", model=load(loaders, high), count=2, **inputs)
+        graph.save(sample(graph, load(loaders, low), latent))
+
+    twins.ours(comfy, workflow, cpus(2, replicas=2, shard=1))
     assert watch.take() == whole(library, "diffusion", low)
 
 
