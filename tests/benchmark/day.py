@@ -12,6 +12,7 @@ from shardweave.sharding.tools.bench.speed import Case, Rig, Settings
 from shardweave.sharding.tools.harness.server import JobFailed
 
 from . import start_and_idle
+from .first_step import first_step
 
 _BLOCKS = 22
 """They make a file of 1 GB."""
@@ -22,6 +23,7 @@ def run(bench: Bench) -> None:
     case = replace(memory.SMALL, checkpoint=memory.write_large(bench.models, _BLOCKS).name)
     caption = f"A working day, with a Wan of 1 GB. Medians of {bench.rounds} rounds."
     bench.figures.table(caption, "Figure", "Stock", "Shardweave", "Target")
+    first_step(bench, case)
     after_a_mistake(bench, case)
     after_a_change_of_degrees(bench, case)
     start_and_idle.pools_start(bench)
