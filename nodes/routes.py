@@ -139,4 +139,5 @@ def register() -> None:
         server.routes.post("/shardweave/restart")(restart)
         server.add_on_prompt_handler(queued.remember)
         server.add_on_prompt_handler(switch.on_prompt)
+        RUNTIME.pool.after_start.append(switch.on_workers_started)
         warming.register(server.app)

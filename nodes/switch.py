@@ -11,6 +11,7 @@ from ..sharding.cluster.client import require_ray
 from ..sharding.errors import ShardweaveError
 from ..sharding.host import machine
 from ..sharding.layout import workflow
+from . import warm_up
 from .runtime import RUNTIME
 
 log = logging.getLogger("shardweave")
@@ -29,6 +30,12 @@ def on_change() -> None:
     _watch_jobs()
 
 
+def on_workers_started() -> None:
+    if settings.current().all_workflows:
+        _watch_jobs()
+        warm_up.begin()
+
+
 def _watch_jobs(has_our_nodes: bool = False) -> None:
     if has_our_nodes or settings.current().all_workflows:
         import execution  # ComfyUI's
@@ -39,6 +46,7 @@ def _watch_jobs(has_our_nodes: bool = False) -> None:
 
 
 def _run_job(stock: Callable[..., Any], executor: Any, graph: Any, *args: Any, **more: Any) -> Any:
+    warm_up.make_way()
     try:
         _begin_job(executor, graph)
     except Exception as error:  # it would end the thread that runs all of ComfyUI's jobs

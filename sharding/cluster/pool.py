@@ -184,7 +184,7 @@ class Pool:
         ticket.is_cancelled = True
 
     def run_function(self, pickled: bytes, limit: float = math.inf) -> list[Any]:
-        """Calls a function with each worker, for the nodes of the doctor, benchmark and tests."""
+        """Calls a function with each worker, for the warm-up, the doctor, benchmark and tests."""
         return self.call(Request(WorkerApi.run_function, pickled), limit=limit)
 
     def ensure(

@@ -131,4 +131,4 @@ class WorkerApi(ABC):
 
     @abstractmethod
     def run_function(self, pickled: bytes) -> Any:
-        """Calls a function with the worker, for the doctor, the benchmark and the tests."""
+        """Calls a function with the worker, for the warm-up, the tools and the tests."""
