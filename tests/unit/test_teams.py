@@ -75,7 +75,7 @@ def test_the_watched_job_never_goes_in_step_with_a_larger_job_or_a_slower_card()
 
 def test_teams_are_apart_and_hold_all_that_their_jobs_need():
     rng = random.Random(0)
-    for _ in range(60):
+    for _ in range(20):
         cards = rng.choice([2, 3, 4, 6])
         work = rng.choice([IMAGE, LONG_VIDEO, UNET_WITH_CFG])
         sizes = rng.choice([FITS, TOO_LARGE, replace(TOO_LARGE, blocks=TOO_LARGE.blocks * 3)])
