@@ -12,6 +12,8 @@ class MergedApart:
         self.versions: dict[int, object] = {}
         """By rank, for the workers that may differ. It is None where that is not known."""
         self._marks: dict[str, dict[int, object]] = {}
+        self._patches: dict[tuple[str, int], object] = {}
+        """A mark names some objects by their `id`, which no other may take meanwhile."""
 
     def __contains__(self, unit: str) -> bool:
         return bool(self._marks.get(unit))
@@ -20,11 +22,15 @@ class MergedApart:
         marks = self._marks.get(unit, {})
         return all(marks.get(rank, usual) == mark for rank in ranks)
 
-    def note(self, unit: str, ranks: Sequence[int], mark: object, usual: object) -> None:
+    def note(
+        self, unit: str, ranks: Sequence[int], patches: object, mark: object, usual: object
+    ) -> None:
+        self._patches.update({(unit, rank): patches for rank in ranks})
         marks = self._marks.get(unit, {}) | dict.fromkeys(ranks, mark)
         self._marks[unit] = {rank: own for rank, own in marks.items() if own != usual}
 
     def forget(self, unit: str) -> None:
         """All workers are storing that unit anew."""
+        self._patches = {key: own for key, own in self._patches.items() if key[0] != unit}
         if self._marks.pop(unit, None):
             self.versions = dict.fromkeys(self.versions)

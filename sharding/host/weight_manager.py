@@ -199,7 +199,7 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
         for unit, (own, mark) in self._by_unit(patches).items():
             usual = self._stored[unit][1]
             if not apart.holds(unit, ranks, mark, usual):
-                apart.note(unit, ranks, object(), usual)  # in case it fails
+                apart.note(unit, ranks, None, object(), usual)  # in case it fails
                 described = (serialize_patches(own, self._device), placements[unit], alone)
                 state = self.requests.for_merging()
                 request = Request(WorkerApi.store, self.id, unit, *described, False, state)
@@ -208,7 +208,7 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
                 shapes = ticket.results()[0].changed_shapes
                 if unit == OUTSIDE and shapes != self.outside_shapes:
                     raise PatchError("Its LoRA changes the shape of a layer.")
-                apart.note(unit, ranks, mark, usual)
+                apart.note(unit, ranks, own, mark, usual)
                 self._moved_bytes += self.skeleton.unit_bytes(unit)
                 self._read_bytes += self.skeleton.unit_bytes(unit)
         apart.versions.update(dict.fromkeys(ranks, version))
