@@ -105,6 +105,9 @@ class PlacedWeights(ABC, Generic[Inputs, Outputs]):
         """Whether the workers would hold the same for both, but for LoRAs and placement."""
         return self.layout.devices == other.layout.devices and self._source == other._source
 
+    def under_patches(self, work: Workload) -> Workload:
+        return replace(work, merges_patches=True) if self.merges_patches else work
+
     def fit(self, work: Workload, merging_bytes: float = 0) -> BaseDecision:
         """Places the weights as the planner chooses, once idle components have given way."""
         self.last_use = time.monotonic()
@@ -251,7 +254,7 @@ class PlacedWeights(ABC, Generic[Inputs, Outputs]):
             machine=self.pool.machine,
             sizes=self.sizes,
             layout=self.layout,
-            work=replace(work, merges_patches=self.merges_patches),
+            work=self.under_patches(work),
             room=room,
             present=present,
             settled=self.is_running,

@@ -15,7 +15,7 @@ from ..changes.weight_patches import mark_of_patches, serialize_patches, sketch_
 from ..cluster.tickets import Ticket
 from ..errors import PatchError, WorkerError
 from ..layout import Layout
-from ..planner import costs
+from ..planner import activations, costs
 from ..planner.inputs import Workload
 from ..planner.placement import BlockPlacement, Placement
 from ..protocol.messages import (
@@ -39,10 +39,6 @@ from .placed_weights import GUESSED_WORK, PlacedWeights
 from .progress import doing
 from .runtime import Runtime
 from .status import ComponentStatus
-
-_MERGE_BYTES = 18
-"""The bytes for each element of the layer being merged. Stock's stochastic rounding to FP8 takes
-most of them, where comfy-kitchen has no kernel for it."""
 
 _HANDED_OVER = (
     "id", "placement", "apart", "block_order", "outside_shapes", "last_use",
@@ -161,7 +157,6 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
         self, patches: WeightPatches, version: object = None, show_progress: bool = False
     ) -> None:
         """Loads, or merges again, each unit whose patches are not the ones that it holds."""
-        skeleton = self.skeleton
         wanted = self._by_unit(patches)
         held = {unit: mark for unit, (_, mark) in self._stored.items() if unit not in self.apart}
         stale = [u for u, (_, mark) in wanted.items() if u not in held or held[u] != mark]
@@ -170,13 +165,10 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
         self._stored |= {unit: wanted[unit] for unit in wanted.keys() - stale}
         self.patches_version = None
         self._postponed = None
-        self.merges_patches = any(
-            patches.on(skeleton.prefix + key) and not needs_merge(skeleton, key, patches)
-            for key in skeleton.weights
-        )
+        self.merges_patches = self.merges_at_each_use(patches)
         if stale:
             if not self.is_running:
-                merging = 0 if patches.is_empty else _MERGE_BYTES * self.sizes.largest_layer
+                merging = 0 if patches.is_empty else activations.storing_bytes(self.sizes)
                 self.fit(self.latest_work or GUESSED_WORK, merging)
             if self._would_read_twice():
                 self._postponed = patches
@@ -186,6 +178,13 @@ class WeightManager(PlacedWeights[Inputs, Outputs]):
                 self._store_units({unit: wanted[unit] for unit in stale}, show_progress)
         self.patches_version = version
         self._update_status()
+
+    def merges_at_each_use(self, patches: WeightPatches) -> bool:
+        skeleton = self.skeleton
+        return any(
+            patches.on(skeleton.prefix + key) and not needs_merge(skeleton, key, patches)
+            for key in skeleton.weights
+        )
 
     def store_apart(
         self, patches: WeightPatches, version: object, ranks: Sequence[int]

@@ -25,10 +25,17 @@ _WIDENED_COPIES = 2
 _MERGING_BYTES = 12
 """The bytes for each element of a weight that takes its LoRAs at each use: itself, and the LoRA's
 product in fp32, before and after its strength and its cast."""
+_STORING_BYTES = 21
+"""The bytes for each element of a layer while LoRAs are merged into it for good. Stock's stochastic
+rounding to FP8 takes most of them, where comfy-kitchen has no kernel for it."""
+
+
+def storing_bytes(sizes: ModelSizes) -> int:
+    return _STORING_BYTES * sizes.largest_layer
 
 
 def peak_bytes(sizes: ModelSizes, work: Workload, schedule: Schedule) -> tuple[float, ...]:
-    """Each worker's peak. An idle worker needs nothing."""
+    """Each worker's peak. An idle worker needs no activations."""
     pieces = schedule.most_pieces(work)
     sequence: float = pieces * work.piece_rows * work.tokens * sizes.width * sizes.compute_itemsize
     if work.split is TokenSplit.NONE or not work.counts_tokens:
@@ -43,12 +50,13 @@ def peak_bytes(sizes: ModelSizes, work: Workload, schedule: Schedule) -> tuple[f
         # The gathered keys are gone before the block's output is made, and so share its room.
         undivided += max(_GATHERED_KEYS / schedule.degrees.ulysses - 1, 0) * sequence
 
-    peaks = [0.0] * len(schedule.shares)
+    least = storing_bytes(sizes) if work.stores_patches else 0.0
+    peaks = [least] * len(schedule.shares)
     for members in map(schedule.members, schedule.busy_replicas):
         total = sum(schedule.shares[worker] for worker in members)
         for worker in members:
             share = 1 if work.may_gather else schedule.shares[worker] / total
-            peaks[worker] = max(undivided + divided * share, outside)
+            peaks[worker] = max(undivided + divided * share, outside, least)
     return tuple(peaks)
 
 

@@ -112,6 +112,8 @@ class Workload:
     """The activations of one piece, on one device."""
     merges_patches: bool = False
     """Whether some weight takes its LoRAs at each use, as an encoded one does."""
+    stores_patches: bool = False
+    """Whether a worker may merge a later job's LoRAs into its weights, between two calls."""
     may_trace: bool = False
     """Whether the blocks may be traced. A patch that runs on the workers rules that out."""
     is_compiled: bool = False
@@ -129,6 +131,8 @@ class Workload:
         return (
             call.pieces[0] * call.piece_bytes <= max(self.pieces) * self.piece_bytes
             and call.may_gather <= self.may_gather
+            and call.merges_patches <= self.merges_patches
+            and call.stores_patches <= self.stores_patches
             and call.may_trace >= self.may_trace
         )
 
@@ -146,6 +150,8 @@ def joined(calls: Sequence[Workload]) -> Workload:
         tokens=max(call.tokens for call in calls),
         piece_rows=max(call.piece_rows * size for call, size in pairs),
         piece_bytes=max(size * call.piece_bytes for call, size in pairs),
+        merges_patches=any(call.merges_patches for call in calls),
+        stores_patches=any(call.stores_patches for call in calls),
         may_trace=all(call.may_trace for call in calls),
         is_compiled=any(call.is_compiled for call in calls),
         splits_batch=False,

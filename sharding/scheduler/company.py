@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import comfy.model_management
@@ -50,6 +51,8 @@ class Company:
         self._seats: list[Caller] = []
         self._teams: list[Team] = []
         self._reserved: tuple[Workload, Decision] | None = None
+        self._merges_at_each_use: dict[Hashable, bool] = {}
+        """For each version of the weights that a guest has."""
 
     def may_share(self) -> bool:
         """Whether the watched sampler's next call may have company."""
@@ -148,7 +151,14 @@ class Company:
 
     def _work_of(self, caller: Caller) -> Workload:
         assert caller.pending
-        return self._run.workload([caller.pending])
+        run = self._run
+        work = run.workload([caller.pending])
+        if (version := run.weights_version(caller.model)) == run.weights_version(run.patcher):
+            return work
+        if version not in self._merges_at_each_use:
+            patches = run.weight_patches(caller.model)
+            self._merges_at_each_use[version] = run.weights.merges_at_each_use(patches)
+        return replace(work, stores_patches=True, merges_patches=self._merges_at_each_use[version])
 
     def _advance(self) -> None:
         for guest in self._guests:

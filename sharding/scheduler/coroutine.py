@@ -41,7 +41,9 @@ class Coroutine:
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._pauses: queue.SimpleQueue[PendingCall | BaseException | None] = queue.SimpleQueue()
         # A daemon, since it may still be paused when ComfyUI exits.
-        self._thread = threading.Thread(target=context.run, args=[self._main], daemon=True)
+        self._thread = threading.Thread(
+            target=context.run, args=[self._main], name="shardweave-sampler", daemon=True
+        )
 
     def resume(self, answer: Any = None) -> PendingCall | None:
         """Runs it to its next call, or to its end. Its error is raised here."""

@@ -21,7 +21,7 @@ _STREAMS = 32
 
 
 def install(gpu):
-    """For this thread, the copiers' threads, and processes forked from it."""
+    """For this thread, the copiers' and samplers' threads, and processes forked from it."""
     kind = gpu.card.kind
     module = getattr(torch, kind)
     functions = _Functions(gpu)
@@ -47,15 +47,15 @@ def install(gpu):
     torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor` would copy behind our back
     kernels = Kernels(gpu)
     kernels.__enter__()
-    _follow_copiers(kernels)
+    _follow_threads(kernels)
 
 
-def _follow_copiers(kernels):
-    """A mode belongs to one thread. The shared-memory back end copies on others."""
+def _follow_threads(kernels):
+    """A mode belongs to one thread. Copies and early samplers run on others."""
     run = threading.Thread.run
 
     def run_with_kernels(thread):
-        if thread.name.startswith("shardweave-copier"):
+        if thread.name.startswith(("shardweave-copier", "shardweave-sampler")):
             torch._C._push_on_torch_dispatch_stack(kernels)
         run(thread)
 

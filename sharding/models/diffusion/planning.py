@@ -56,7 +56,7 @@ class Planning:
                 weights.pool.machine,
                 weights.sizes,
                 weights.layout,
-                replace(work, merges_patches=weights.merges_patches),
+                weights.under_patches(work),
                 self._room,
             )
         return self._side_by_side_pays[work]
@@ -70,7 +70,7 @@ class Planning:
                 weights.pool.machine,
                 weights.sizes,
                 weights.layout,
-                [replace(work, merges_patches=weights.merges_patches) for work in works],
+                [*map(weights.under_patches, works)],
                 merged,
                 self._room,
             )
@@ -83,7 +83,7 @@ class Planning:
             weights = self._weights
             machine = weights.pool.machine
             room = self._room
-            merging = replace(like, merges_patches=weights.merges_patches)
+            merging = weights.under_patches(like)
             bytes_per_token = like.piece_bytes / like.tokens
 
             def is_too_large(tokens: int) -> bool:
