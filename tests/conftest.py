@@ -19,6 +19,7 @@ from support import workbench  # noqa: E402
 from support.comfy import Comfy  # noqa: E402
 from support.forks import CAN_FORK  # noqa: E402
 from support.models import Library  # noqa: E402
+from support.own_executor import Queue  # noqa: E402
 from support.serverless import Serverless  # noqa: E402
 from support.startup import sitecustomize  # noqa: E402
 
@@ -135,3 +136,10 @@ def comfy(request, servers, release):
     if is_serverless(request.node):
         return request.getfixturevalue("serverless")
     return servers(release)
+
+
+@pytest.fixture
+def queue(comfy, monkeypatch):
+    """For `serverless` tests."""
+    with contextlib.closing(Queue(comfy, monkeypatch)) as made:
+        yield made

@@ -161,6 +161,25 @@ def count_merges(worker):
     return counts
 
 
+def slow_down(worker, seconds):
+    """Each block then takes so much longer on each worker, or as ever for None. Gives the model
+    calls that this worker has begun since the last time."""
+    kind = importlib.import_module("shardweave.sharding.worker.sharded").ShardedModel
+    before = kind.stop_if_cancelled
+    stock = getattr(before, "stock", before)
+    calls = []
+
+    def at_each_block(model):
+        if model.splitter:
+            calls.extend([] if model._used else [model])
+            time.sleep(seconds[worker.mesh.rank])
+        stock(model)
+
+    vars(at_each_block).update(stock=stock, calls=calls)
+    kind.stop_if_cancelled = at_each_block if seconds else stock
+    return len(getattr(before, "calls", ()))
+
+
 def limit_memory(worker, room):
     """As on a GPU that has `room` bytes for weights, or with None, as it really is."""
     import comfy.model_management
