@@ -18,6 +18,7 @@ from comfy_execution.graph_utils import is_link
 from comfy_execution.utils import get_executing_context
 from torch import Tensor
 
+from .. import settings
 from ..changes import ambient
 from ..changes.verdict import NeedsStock
 from ..errors import ShardweaveError
@@ -120,6 +121,8 @@ def _model_in(function: Any) -> Any:
 
 def _devices(runtime: Runtime) -> tuple[str, ...]:
     """Gives those of the running job, or none if it is stock's alone."""
+    if not settings.current().side_by_side:
+        return ()
     if layout := runtime.switch.layout():
         return layout.devices
     if not (job := running_job()) or not workflow.uses_workers(job.graph):

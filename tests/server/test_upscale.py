@@ -158,6 +158,14 @@ def test_our_loader_is_enough_and_a_job_without_it_is_stocks(comfy, dealing):
 
 
 @pytest.mark.serverless
+def test_with_side_by_side_off_every_tile_is_stocks(comfy, dealing, monkeypatch):
+    turn(comfy, True, "cpu,cpu")
+    assert set(run(comfy, upscaling(comfy))[1]) >= set(comfy.pids())
+    monkeypatch.setenv("SHARDWEAVE_SIDE_BY_SIDE", "0")
+    assert set(run(comfy, upscaling(comfy))[1]) == {HERE}
+
+
+@pytest.mark.serverless
 @pytest.mark.workers(3)
 def test_a_fast_card_takes_more_tiles(comfy, dealing):
     stock = on_stock(comfy, upscaling(comfy, (12, 8, 8, 3)))
