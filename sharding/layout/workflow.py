@@ -47,11 +47,11 @@ def needing_workers(graph: Graph, outputs: Iterable[str]) -> list[Node]:
 
 
 def has_unknown_layout(graph: Graph, node: Node) -> bool:
-    """Whether the node gets a layout whose devices only running the job would tell."""
+    """Whether the node gets a layout that only running the job would tell, and may refuse."""
     if (key := _source(node["inputs"].get("layout"))) is None:
         return False
     is_ours = graph[key]["class_type"] == LAYOUT_NODE
-    return not is_ours or known_inputs(graph, graph[key]).get("devices") is None
+    return not is_ours or None in known_inputs(graph, graph[key]).values()
 
 
 def uses_workers(graph: Graph) -> bool:

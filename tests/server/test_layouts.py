@@ -141,7 +141,7 @@ def test_an_impossible_layout_that_a_node_computes_is_refused_before_anything_st
     with pytest.raises(JobFailed, match=r"needs a multiple of 6 workers.*ulysses=2 ring=2") as bad:
         comfy.run(graph)
     assert bad.value.details["node_type"] == "ShardweaveLayout"
-    assert comfy.pids() == []
+    assert comfy.status()["pool"] == {"state": "stopped"}
 
 
 @pytest.mark.workers(1)
