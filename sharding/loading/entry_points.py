@@ -55,7 +55,7 @@ def install(runtime: Runtime) -> None:
 
 @functools.cache
 def scheduler_of(runtime: Runtime) -> Scheduler:
-    return Scheduler(runtime, _sampling)
+    return Scheduler(runtime, sampling)
 
 
 def _spare_places(patcher: Any) -> int:
@@ -64,7 +64,7 @@ def _spare_places(patcher: Any) -> int:
 
 
 @contextmanager
-def _sampling(patcher: Any) -> Iterator[Any]:
+def sampling(patcher: Any) -> Iterator[Any]:
     """Encloses a run with no sampler of its own. Yields it, or None if stock has to compute."""
     if not (loan := loan_of(patcher)):
         yield None

@@ -10,6 +10,7 @@ import comfy.utils
 import pytest
 import torch
 
+from shardweave.sharding.cluster.pool import Pool
 from shardweave.sharding.host.replaced_code import ReplacedCode
 from shardweave.sharding.host.runtime import Runtime
 from shardweave.sharding.layout import Layout
@@ -41,8 +42,8 @@ def test_a_loader_that_asks_how_fast_the_disk_is_reads_no_weight(tmp_path, monke
     builders = [(comfy.sd, name) for name in (MODEL, CHECKPOINT, TEXT_ENCODER)]
     for owner, name in [*builders, (comfy.sd.VAE, "__init__"), (comfy.utils, "load_torch_file")]:
         monkeypatch.setattr(owner, name, getattr(owner, name))
-    pool = SimpleNamespace()
-    loaders.load(Runtime(pool), lambda: comfy.sd.load_diffusion_model(str(path)), Layout(("cpu",)))
+    runtime = Runtime(Pool(None))
+    loaders.load(runtime, lambda: comfy.sd.load_diffusion_model(str(path)), Layout(("cpu",)))
     assert seen == [[str(path)]] * 2  # for stock's model, and for the workers' copy
 
 
