@@ -77,8 +77,8 @@ def killed(name):
     return lambda turn: turn.fails(lambda: turn.victim(name).kill(), "died|process ended")
 
 
-def frozen(name):
-    return lambda turn: turn.fails(lambda: turn.victim(name).suspend(), "frozen|not answered")
+def frozen_worker(turn):
+    turn.fails(lambda: turn.victim("worker").suspend(), "frozen")
 
 
 def killed_while_idle(name):
@@ -99,12 +99,14 @@ def frozen_before_other_workers(name):
     return fault
 
 
-def frozen_and_cancelled(turn):
-    def fault():
-        turn.victim("broker").suspend()
-        turn.cancel()
-
-    turn.fails(fault, "not answered for 5 s")
+def frozen_broker(turn):
+    """On one machine, neither a job nor a cancel goes through it."""
+    turn.runs()
+    broker = turn.victim("broker")
+    broker.suspend()
+    turn.fails(turn.cancel, "interrupted")
+    turn.runs()
+    broker.resume()
 
 
 def cleaned(turn):
@@ -214,10 +216,10 @@ FAULTS = {
     "cancel": (lambda turn: turn.fails(turn.cancel, "interrupted"), 25),
     "raise": (raising, 2),
     **{f"kill the {name}": (killed(name), 2) for name in ("worker", *RAYS)},
-    **{f"freeze the {name}": (frozen(name), 2) for name in ("worker", "broker")},
+    "freeze the worker": (frozen_worker, 2),
+    "freeze the broker": (frozen_broker, 3),
     **{f"kill the idle {name}": (killed_while_idle(name), 1) for name in ("worker", *RAYS)},
     **{f"freeze the idle {name}": (frozen_before_other_workers(name), 1) for name in RAYS},
-    "freeze and cancel": (frozen_and_cancelled, 1),
     "clean": (cleaned, 2),
     "free while starting": (freed_while_starting, 3),
     "fork": (forked, 3),
