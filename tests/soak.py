@@ -237,6 +237,7 @@ FAULTS = {
 def footprint(comfy):
     comfy.ours(SCENES[0], ULYSSES)
     pids = memory.unload(comfy)
+    comfy.request("/trim", {})  # stock's jobs leave holes in ComfyUI's heap, which are no leak
     mebibytes = [memory.private_bytes(pid) >> 20 for pid in pids]
     return len(comfy.processes()), psutil.Process(pids[0]).num_fds(), mebibytes
 

@@ -517,6 +517,12 @@ async def ram(_):
     return web.json_response([memory.total_ram * 2**20, memory.get_free_memory()])
 
 
+@PromptServer.instance.routes.post("/trim")
+async def trim(_):
+    importlib.import_module("shardweave.sharding.tensors.heap").trim()
+    return web.json_response(None)
+
+
 @PromptServer.instance.routes.get("/families")
 async def families(_):
     import comfy.supported_models
