@@ -121,8 +121,12 @@ class Broker(BrokerApi):
         self._reservation = None
         self._watch = None
         self._tell(0, Deaths(()))
+        self.daemons_answer()
+
+    def daemons_answer(self) -> bool:
         ray.nodes()  # type: ignore[no-untyped-call]  # by way of the GCS
         ray.put(None)  # by way of the raylet
+        return True
 
     def deliver(
         self, number: int, request: Frames, ranks: Sequence[int], limits: TimeLimits

@@ -461,7 +461,7 @@ class Pool:
         transport = self._transport
         former = ranks_among(devices, self.devices)
         kept = {old: new for new, old in enumerate(former) if old is not None}
-        if not (kept and transport and transport.can_regroup and transport.workers_are_alive()):
+        if not (kept and transport and transport.workers_are_alive() and transport.can_regroup()):
             return False
         if fallback.variables != self.fallbacks[self.devices].variables:
             return False

@@ -67,6 +67,10 @@ class BrokerApi(ABC):
         """Whether all of a cluster's actors answer a ping within a few seconds."""
 
     @abstractmethod
+    def daemons_answer(self) -> bool:
+        """Returns once Ray's own daemons have answered, which frozen ones never do."""
+
+    @abstractmethod
     def stop(self) -> None:
         """Ends the actors. Ray stays, and the reply shows that its daemons still answer."""
 

@@ -108,8 +108,6 @@ class SimulatedPool(Pool):
 
 
 class SimulatedTransport(Transport):
-    can_regroup = True
-
     def __init__(self, gpu, machine, folder):
         """Forks the workers now, so that they inherit nothing of what the host goes on to do."""
         self.report = Report()
@@ -152,6 +150,9 @@ class SimulatedTransport(Transport):
         assert not self._has_spawned, "A simulated machine starts its workers once."
         assert len(devices) == len(self._pipes)
         self._has_spawned = True
+
+    def can_regroup(self):
+        return True
 
     def regroup(self, former):
         assert list(former) == list(range(len(former))), "Only the last workers can leave."

@@ -46,8 +46,6 @@ class Template:
 
 
 class ForkTransport(Transport):
-    can_regroup = True
-
     def __init__(self, template, folder):
         self._template = template
         self._folder = folder
@@ -60,6 +58,9 @@ class ForkTransport(Transport):
         self._variables["OMP_NUM_THREADS"] = "1"
         self._sockets = Sockets(check=lambda: None)
         self.regroup([None] * len(devices))
+
+    def can_regroup(self):
+        return True
 
     def regroup(self, former):
         processes.end([worker for rank, worker in enumerate(self._workers) if rank not in former])

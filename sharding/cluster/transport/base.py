@@ -18,8 +18,6 @@ class Transport(ABC):
     `close` and `dead_ranks` may come from any. `stop` and `close` make each delivery end.
     """
 
-    can_regroup = False
-
     @abstractmethod
     def spawn(self, devices: tuple[str, ...], variables: Mapping[str, str]) -> None:
         """Starts a process for each device, with these further variables in its environment."""
@@ -44,6 +42,9 @@ class Transport(ABC):
     @abstractmethod
     def close(self) -> None:
         """Ends all that this transport has started."""
+
+    def can_regroup(self) -> bool:
+        return False
 
     def regroup(self, former: Sequence[int | None]) -> None:
         """Takes each new rank's former one, or None for a process to be started as the others were.

@@ -17,7 +17,7 @@ import psutil
 
 from ...layout.seats import regrouped
 from ...protocol import loopback
-from ...protocol.api import ControlApi, Heartbeat
+from ...protocol.api import BrokerApi, ControlApi, Heartbeat
 from ...protocol.messages import Callbacks, Endpoint, Launch, Rendezvous, Site, TimeLimits
 from ...protocol.request import Fault, Frames, Reply, Request, read, write_frames
 from .. import processes, shared_pipe, temporary
@@ -28,8 +28,6 @@ from .base import Transport
 
 
 class DirectTransport(Transport):
-    can_regroup = True
-
     def __init__(self) -> None:
         self._broker = BrokerClient(address="")
         self._processes: list[psutil.Process] = []
@@ -45,6 +43,10 @@ class DirectTransport(Transport):
         self._broker.start_workers(devices, variables)
         self._sockets = Sockets(self._broker.require_running)
         self._connect([None] * len(devices))
+
+    def can_regroup(self) -> bool:
+        """A frozen Ray takes the request for a further worker, and never starts it."""
+        return bool(self._broker.ask_or_close(Request(BrokerApi.daemons_answer)))
 
     def regroup(self, former: Sequence[int | None]) -> None:
         self._end([each for rank, each in enumerate(self._processes) if rank not in former])
