@@ -14,7 +14,7 @@ from ..sharding import settings
 from ..sharding.errors import ShardweaveError
 from ..sharding.host import machine
 from ..sharding.host.default_devices import default_devices
-from . import comparison, queued, switch, warming
+from . import comparison, early_start, queued, switch
 from .runtime import IDLE_TIMER, READINESS, RUNTIME
 
 _BUSY = "A job is running. Cancel it, or wait."
@@ -140,4 +140,4 @@ def register() -> None:
         server.add_on_prompt_handler(queued.remember)
         server.add_on_prompt_handler(switch.on_prompt)
         RUNTIME.pool.after_start.append(switch.on_workers_started)
-        warming.register(server.app)
+        early_start.register(server.app)

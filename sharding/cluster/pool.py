@@ -7,13 +7,12 @@ import math
 import os
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from statistics import median
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
 from ..errors import (
     WorkerError,
@@ -23,13 +22,12 @@ from ..errors import (
     WorkerStuckError,
 )
 from ..layout.seats import Seat, ranks_among, seats
-from ..planner.inputs import Link, Machine
+from ..planner.inputs import Machine
 from ..protocol.api import StartupApi
 from ..protocol.cancel import Cancelled, never
 from ..protocol.messages import (
     NO_CALLBACKS,
     Callbacks,
-    DeviceProfile,
     Launch,
     MemoryReport,
     Site,
@@ -37,47 +35,25 @@ from ..protocol.messages import (
 )
 from ..protocol.request import Fault, Frames, Reply, Request, Result, pack
 from ..worker.interface import WorkerApi
-from .failures import limit_reached
+from .background import Background
 from .fallbacks import Fallback
 from .recovery import after_a_stop
+from .roster import STOPPED, WorkerStatus, explain, machine_of
 from .tickets import Ticket, wait_for_any
-from .transport.base import UNKNOWN_DEATH, Transport
+from .transport.base import Transport
 
 log = logging.getLogger("shardweave")
-
-T = TypeVar("T")
 
 _STARTING_SILENCE = 120
 """Longer than `Pool.silence`: Python answers no ping while it loads a library, and torch's are
 gigabytes, which a cold disk or a virus scanner reads slowly."""
 _BOOT_SECONDS = 600
 _PROFILE_SECONDS = 60
-_POLL_SECONDS = 0.05
-_RUN_AGAIN = "Run the job again. Shardweave starts afresh by itself, and loads the models again."
-STOPPED = f"Shardweave has stopped on the GPUs. {_RUN_AGAIN}"
-
 _ERRORS = {
     Fault.OUT_OF_MEMORY: WorkerMemoryError,
     Fault.RAISED: WorkerRaisedError,
     Fault.STUCK: WorkerStuckError,
 }
-
-
-@dataclass
-class WorkerStatus:
-    rank: int
-    pid: int
-    device: str
-    host: str = ""
-    """The machine's address on a cluster, and otherwise empty."""
-    name: str = ""
-    total_bytes: int = 0
-    weight_bytes: int = 0
-    offloaded_bytes: int = 0
-    pinned_bytes: int = 0
-    free_bytes: int = 0
-    state: str = "running"
-    """It may also be "starting" or "dead"."""
 
 
 class Pool:
@@ -119,11 +95,9 @@ class Pool:
         self._transport: Transport | None = None
         self._launch: Launch | None = None
         """That of the running workers."""
-        self._change: Future[Any] | None = None
-        """The latest work in the background. A job waits for it before it uses the workers."""
+        self._background = Background()
+        """A job waits for its work before it uses the workers."""
         self._starting: Future[None] | None = None
-        self._changing = threading.RLock()
-        """Is held while work in the background is begun, and never while it is waited for."""
         self.fallbacks: dict[tuple[str, ...], Fallback] = defaultdict(Fallback)
         """For each set of devices, what its workers use in place of a back end that failed."""
 
@@ -195,17 +169,17 @@ class Pool:
         `interrupt` may raise. The workers then go on starting, for the next job.
         """
         starting = None
-        if (self._change and not self._change.done()) or not self._has_workers_on(devices):
+        if self._background.is_busy or not self._has_workers_on(devices):
             starting = self._begin_start(devices, launch)
         self.is_claimed = True
         if starting:
-            self._await_change(interrupt)
+            self._background.wait(interrupt)
             starting.result()
 
     def start_soon(self, devices: tuple[str, ...], launch: Launch) -> None:
         """Begins to start workers, unless some run or are starting. Any thread may call it, and
         it does not wait. If the start fails, the job that needs the workers meets the error."""
-        with self._changing:
+        with self._background.lock:
             if self.state == "stopped":
                 self._begin_start(devices, launch)
 
@@ -214,32 +188,28 @@ class Pool:
             with self.lock, self._closing_on_error():
                 return self._connected().gpu_count()
 
-        counting = self._in_background(count)
-        self._await_change(interrupt)
+        counting = self._background.begin(count)
+        self._background.wait(interrupt)
         return counting.result()
 
     def free(self) -> None:
         """Begins to end the workers and Ray, even while they start. Call it between jobs."""
-        self._in_background(never, closes_first=True)
+        self._background.begin(self._close_at_rest, hurry=self.close)
 
     def restart(self, devices: tuple[str, ...], launch: Launch) -> None:
         """Ends any workers as `free` does, and starts new ones, which try and time every link."""
 
         def forget() -> None:
+            self._close_at_rest()
             self.fallbacks[devices] = Fallback()
 
-        with self._changing:
-            self._in_background(forget, closes_first=True)
+        with self._background.lock:
+            self._background.begin(forget, hurry=self.close)
             self._begin_start(devices, launch)
 
     def settle(self) -> None:
-        """Waits for `free` or `restart`. A later one cuts an earlier one short, which is no fault,
-        so only the last one's error is raised."""
-        while change := self._change:
-            wait([change])
-            if change is self._change:
-                change.result()
-                return
+        """Waits for `free` or `restart`, and raises the last one's error."""
+        self._background.settle()
 
     def note_memory(self, reports: Sequence[MemoryReport]) -> None:
         for report in reports:
@@ -332,7 +302,7 @@ class Pool:
                 raise WorkerError(STOPPED)
             for rank, reply in replies.items():
                 if reply.fault:
-                    message = self._explain(rank, reply, transport)
+                    message = explain(self.workers, rank, reply, transport)
                     fallback = self.fallbacks[self.devices]  # a blank one, while they start
                     with self._replacing_the_workers(transport):
                         self.stop()  # its groups are out of step now, and could give wrong numbers
@@ -342,7 +312,7 @@ class Pool:
                         of_link = may_be_link and fallback.after_failed_request(message)
                     raise of_link or _ERRORS.get(reply.fault, WorkerError)(message)
                 if stop := reply.stop:
-                    message = self._explain(rank, reply, transport)
+                    message = explain(self.workers, rank, reply, transport)
                     if stop.fault is Fault.OUT_OF_MEMORY:
                         raise WorkerMemoryError(message)
                     raise WorkerInStepError(message, stop.wording, stop.weight)
@@ -359,7 +329,7 @@ class Pool:
         devices = self.devices
         is_wanted = devices and transport is self._transport
         yield
-        if is_wanted and self._launch and not (self._change and not self._change.done()):
+        if is_wanted and self._launch and not self._background.is_busy:
             self.start_soon(devices, self._launch)
 
     def _end(self, ticket: Ticket[Any], outcome: Sequence[Reply] | BaseException) -> None:
@@ -380,41 +350,15 @@ class Pool:
             if not self._has_workers_on(devices):
                 self._start(devices, launch)
 
-        with self._changing:
-            starting = self._starting if self._starting is self._change else None
+        with self._background.lock:
+            starting = self._starting if self._starting is self._background.latest else None
             if not starting or starting.done() or devices != self.latest_devices:
                 self.latest_devices = devices
                 self.is_claimed = False
-                starting = self._starting = self._in_background(start)
+                starting = self._starting = self._background.begin(start)
             return starting
 
-    def _in_background(self, work: Callable[[], T], closes_first: bool = False) -> Future[T]:
-        """Does the work once the earlier one has ended. It uses a daemon thread, since Python
-        would wait for an executor's at its exit."""
-        future = Future[T]()
-
-        def run(earlier: Future[Any] | None) -> None:
-            try:
-                if closes_first:
-                    self._close_after(earlier)
-                elif earlier:
-                    wait([earlier])
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-
-        with self._changing:
-            threading.Thread(target=run, args=[self._change], daemon=True).start()
-            self._change = future  # only now, since the system may refuse another thread
-        return future
-
-    def _await_change(self, interrupt: Callable[[], object]) -> None:
-        while self._change and wait([self._change], timeout=_POLL_SECONDS).not_done:
-            interrupt()
-
-    def _close_after(self, earlier: Future[Any] | None) -> None:
-        while earlier and wait([earlier], timeout=_POLL_SECONDS).not_done:
-            self.close()  # which fails the request that it waits for
+    def _close_at_rest(self) -> None:
         with self.lock:
             self.close()
 
@@ -522,24 +466,6 @@ class Pool:
             worker.free_bytes = profile.free_bytes
         self.machine = machine_of(profiles, [worker.host for worker in self.workers])
 
-    def _explain(self, rank: int, reply: Reply, transport: Transport) -> str:
-        who = f"A process of Shardweave's (worker {rank})"
-        worker = self.workers[rank] if self.workers else None
-        if worker:
-            where = "the CPU" if worker.device == "cpu" else f"the GPU {worker.device}"
-            where += f" on {worker.host}" if worker.host else ""
-            who = f"Shardweave's process on {where} (worker {rank}, pid {worker.pid})"
-        if reply.fault is Fault.DIED:
-            what = transport.explain_death(worker.pid) if worker else UNKNOWN_DEATH
-        elif reply.fault is Fault.SILENT:
-            what = f"is frozen or cut off: {reply.details}"
-        else:
-            what = f"failed: {reply.details.strip().splitlines()[-1]}"
-        what, _, last_words = what.partition("\n")
-        cause = transport.full_disk() or limit_reached(last_words + reply.details)
-        lead = f"{who} {what}\n{cause or ('' if reply.stop else _RUN_AGAIN)}".rstrip()
-        return "\n\n".join(filter(None, (lead, last_words, reply.details)))
-
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:
         try:
@@ -555,23 +481,3 @@ class Pool:
         self._tickets = []  # they end by themselves, and hold up none of the next workers
         self.devices = ()
         self.generation += 1
-
-
-def machine_of(profiles: Sequence[DeviceProfile], hosts: Sequence[str]) -> Machine:
-    """Devices of one name count as equally fast, so that noise does not move the shares."""
-    speeds = (median(p.speed for p in profiles if p.name == own.name) for own in profiles)
-    links = {
-        size: Link(
-            speed=min(profile.links[size].speed for profile in profiles),
-            latency=max(profile.links[size].latency for profile in profiles),
-            backend=first.backend,
-        )
-        for size, first in profiles[0].links.items()
-    }
-    return Machine(
-        speeds=tuple(speeds),
-        links=links,
-        workers_per_host=math.gcd(*Counter(hosts).values()),
-        ram_speed=min(profile.ram_speed for profile in profiles),
-        python=max((p.python for p in profiles), key=lambda cost: cost.operation_seconds),
-    )

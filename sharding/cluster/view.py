@@ -14,7 +14,8 @@ from ..planner.inputs import Link, Machine
 from ..protocol.messages import NO_CALLBACKS, Callbacks
 from ..protocol.request import Request, Result
 from ..worker.interface import WorkerApi
-from .pool import STOPPED, Pool, WorkerStatus
+from .pool import Pool
+from .roster import STOPPED, WorkerStatus
 from .tickets import Ticket
 
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shardweave.sharding.cluster.pool import Pool, WorkerStatus
+from shardweave.sharding.cluster.pool import Pool
+from shardweave.sharding.cluster.roster import WorkerStatus
 
 pytestmark = pytest.mark.quick
 

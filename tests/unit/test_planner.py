@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from shardweave.sharding.cluster.pool import machine_of
+from shardweave.sharding.cluster.roster import machine_of
 from shardweave.sharding.layout import Degrees, Layout
 from shardweave.sharding.planner import costs
 from shardweave.sharding.planner.explain import explain

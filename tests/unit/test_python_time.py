@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardweave.sharding.cluster.pool import machine_of
+from shardweave.sharding.cluster.roster import machine_of
 from shardweave.sharding.layout import Layout
 from shardweave.sharding.planner import python_time
 from shardweave.sharding.planner.inputs import Link, Machine, ModelSizes, PythonCost, Room, Workload

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from shardweave.sharding.cluster import privacy, processes, variables
-from shardweave.sharding.cluster.pool import machine_of
+from shardweave.sharding.cluster.roster import machine_of
 from shardweave.sharding.protocol.messages import DeviceProfile
 from support.workbench import ROOT
 
