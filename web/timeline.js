@@ -9,7 +9,7 @@ export function timelinePart({ timeline, seconds, early_calls: early, calls_for_
   // A job whose work was all done before its turn would seem to have left the cards idle.
   if (!timeline.some((card) => !early || card.seconds.busy > 0)) return null;
   const notes = [
-    "What ComfyUI does by itself, such as upscaling or saving, counts as idle.",
+    "What ComfyUI does by itself, such as saving a video, counts as idle.",
     others > 0 && "Work for later jobs counts as busy.",
     early > 0 && "What was done before this job began is not shown.",
   ];
