@@ -80,7 +80,7 @@ _TIMERS = (
 )
 """By these an idle Ray wakes up to ten times a second each, to balance tasks and objects among
 machines, and to watch processes. This one has no objects, and ComfyUI watches its processes."""
-_TUNING |= {f"RAY_{timer}": "60000" for timer in _TIMERS}
+SLOW_TIMERS = {f"RAY_{timer}": "60000" for timer in _TIMERS}
 
 
 def make_folder() -> Path:
@@ -101,7 +101,7 @@ def ray_files(folder: Path, pattern: str) -> list[Path]:
 def environment(folder: Path, inherited: Mapping[str, str]) -> dict[str, str]:
     """The broker's environment. The user's own Ray settings are meant for another Ray."""
     variables = {name: value for name, value in inherited.items() if not name.startswith("RAY_")}
-    variables.update(_GUARDS, **_TUNING, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    variables.update(_GUARDS, **_TUNING, **SLOW_TIMERS, RAY_AUTH_TOKEN=secrets.token_hex(32))
     variables.update(dict.fromkeys(HOME_VARIABLES, str(folder)))
     variables.update(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback()))
     return variables

@@ -51,7 +51,8 @@ class Cluster:
         self._stack = stack
         self._folder = folder
         self._variables = privacy.environment(folder, os.environ)
-        del self._variables["GLOO_SOCKET_IFNAME"]
+        for name in ("GLOO_SOCKET_IFNAME", *privacy.SLOW_TIMERS):  # those suit only one machine
+            del self._variables[name]
         # The other machine cannot read the tests' own folder, and its memory is pinned too.
         startup = shutil.copytree(Path(__file__).with_name("startup"), folder / "startup")
         self._variables["PYTHONPATH"] = os.pathsep.join([str(startup), os.environ["PYTHONPATH"]])
