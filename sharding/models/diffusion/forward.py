@@ -13,22 +13,19 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import comfy.model_management
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ...changes import serialize
 from ...changes.ambient import apply_generators, read_generators
 from ...changes.snapshot import is_own_method
 from ...changes.sweep import Entries
 from ...changes.verdict import NeedsStock
-from ...cluster.tickets import Ticket
 from ...host.origins import Origins
 from ...host.remote import COMPILES_IN_VAIN, BorrowedRun, Remote
 from ...host.status import CallStatus, RunStatus
@@ -44,6 +41,7 @@ from ...split.constraints import PatchConstraints
 from ...split.findings import SplitReport
 from ...weights.structure import late_bound
 from ...worker.interface import WorkerApi
+from . import steps
 from .cache import shared_objects
 from .calls import CallWriter, constraints_of, method_call
 from .messages import PREFIX, SCHEDULE, ForwardInputs, ForwardOutputs, ModelCall, PendingCall
@@ -51,7 +49,8 @@ from .planning import Planning
 from .preparation import Preparation
 from .slowdowns import Slowdowns
 from .state import RunState
-from .workload import batch_of_two, join_rows, split_rows, workload_of
+from .steps import Results, Scheduled, Sent
+from .workload import batch_of_two, join_rows, workload_of
 
 log = logging.getLogger("shardweave")
 
@@ -59,7 +58,6 @@ _BATCH_MARGIN = 1.5
 """The margin that stock's `calc_cond_batch` applies."""
 
 Ranks = tuple[int, ...]
-_Results = Mapping[int, CallResult[ForwardOutputs]]
 
 Describe = Callable[["SamplingRun", Any], PendingCall]
 """Describes a call of the network for a run, and the patcher of the sampler that makes it."""
@@ -75,29 +73,6 @@ class Company(Protocol):
     def may_share(self) -> bool: ...
     def compute(self, pending: PendingCall) -> Any: ...
     def make_way(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class _Scheduled:
-    """One or several calls, as the planner has divided them among the workers."""
-
-    decision: Decision
-    constraints: PatchConstraints
-    parts: list[ModelCall]
-    """A call for each busy replica, or one that they all run."""
-    counts: Sequence[int]
-    """Into how many of the parts each of the calls has been divided."""
-
-
-@dataclass(frozen=True)
-class Sent:
-    """Calls that some of the workers are computing."""
-
-    ticket: Ticket[CallResult[ForwardOutputs]]
-    step: _Scheduled
-    state: RunState
-    nbytes: int
-    began: float
 
 
 class RemoteModel(Remote[ForwardInputs, ForwardOutputs]):
@@ -246,10 +221,12 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         if not self.is_active:  # another of the step's prompts has given the model back
             raise NeedsStock("It has been given back.")
         # The first call with a patch has had room for the worst, which it may not have needed.
-        may_move = self.status.calls == 1 and bool(_constraints(pending).inside_blocks)
-        step = _divided(pending, self.decide(self.workload(pending), may_move))
+        may_move = self.status.calls == 1 and bool(steps.joint_constraints(pending).inside_blocks)
+        step = steps.divided(pending, self.decide(self.workload(pending), may_move))
         schedule = step.decision.schedule
-        results = self._call_workers(step.parts, schedule, step.constraints, _replaced(pending))
+        results = self._call_workers(
+            step.parts, schedule, step.constraints, steps.replaced_code(pending)
+        )
         outputs = self._postprocess(step, self._state(), results, is_in_order)
         self._report(step, step.decision, results)
         return outputs
@@ -279,12 +256,12 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
 
     def send(self, pending: Sequence[PendingCall], decision: Decision, ranks: Ranks) -> Sent:
         """Begins calls on some of the workers, out of stock's order. `receive` must follow."""
-        step = _divided(pending, decision)
+        step = steps.divided(pending, decision)
         state = self._state(ranks)
         began = time.time()
         with _closing_on_error(state):
             request, nbytes = self._request(
-                state, step.parts, decision.schedule, step.constraints, _replaced(pending)
+                state, step.parts, decision.schedule, step.constraints, steps.replaced_code(pending)
             )
             return Sent(self.weights.pool.send(request, ranks), step, state, nbytes, began)
 
@@ -298,7 +275,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         if shown:
             self._report(sent.step, shown, results)
         status = RunStatus()
-        _add(status, results, ticket.seconds, sent.nbytes)
+        steps.add_costs(status, results, ticket.seconds, sent.nbytes)
         return outputs, status
 
     def _call_workers(
@@ -307,13 +284,13 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         schedule: Schedule,
         constraints: PatchConstraints,
         replaced: Entries,
-    ) -> _Results:
+    ) -> Results:
         state = self._state()
         began = time.perf_counter()
         with _closing_on_error(state):
             request, nbytes = self._request(state, calls, schedule, constraints, replaced)
             results = dict(enumerate(self.carry_out(request, "sampling")))
-        _add(self.status, results, time.perf_counter() - began, nbytes)
+        steps.add_costs(self.status, results, time.perf_counter() - began, nbytes)
         return results
 
     def _request(
@@ -339,20 +316,20 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             attention=self.layout.attention,
         )
         process_state = self.weights.requests.process_state(replaced, calls[0].code.keys())
-        is_one_program = _is_one_program(calls, constraints)
-        return self.request(schedule, inputs, is_one_program, process_state), inputs.nbytes
+        as_one = steps.is_one_program(calls, constraints)
+        return self.request(schedule, inputs, as_one, process_state), inputs.nbytes
 
     def _postprocess(
-        self, step: _Scheduled, state: RunState, results: _Results, is_in_order: bool
+        self, step: Scheduled, state: RunState, results: Results, is_in_order: bool
     ) -> list[Tensor]:
         """Takes over what the patches have changed, and joins each call's parts."""
         schedule = step.decision.schedule
         predictions = self._predictions(results, schedule)
         self.require_whole_file(predictions)
         replies = {rank: result.outputs for rank, result in results.items()}
-        first = _first_worker(schedule)
+        first = steps.first_worker(schedule)
         if (patch := step.constraints.on_workers) and not is_in_order:
-            drawn = [reply.generators for reply in _senders(results, schedule)]
+            drawn = [reply.generators for reply in steps.senders(results, schedule)]
             state.require_unchanged(step.parts, drawn, replies.values(), patch)
         state.take_changes(replies, first)
         if is_in_order and (generators := replies[first].generators):
@@ -361,10 +338,14 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         return [join_rows([next(in_order) for _ in range(count)]) for count in step.counts]
 
     def workload(self, pending: Sequence[PendingCall]) -> Workload:
-        constraints = _constraints(pending)
+        constraints = steps.joint_constraints(pending)
         patch = constraints.inside_blocks
         may_gather = bool(patch) and self.remote.gathers.get(patch, True)
-        key = (*(_sizes(each.call) for each in pending), *vars(constraints).values(), may_gather)
+        key = (
+            *(steps.sizes_of(each.call) for each in pending),
+            *vars(constraints).values(),
+            may_gather,
+        )
         if key not in self._workloads:
             self._workloads[key] = joined(
                 [
@@ -374,8 +355,8 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             )
         return self._workloads[key]
 
-    def _predictions(self, results: _Results, schedule: Schedule) -> list[Any]:
-        sent = [reply.prediction for reply in _senders(results, schedule)]
+    def _predictions(self, results: Results, schedule: Schedule) -> list[Any]:
+        sent = [reply.prediction for reply in steps.senders(results, schedule)]
         return [serialize.loads(prediction, self.device) for prediction in sent if prediction]
 
     def open(self) -> None:
@@ -398,9 +379,9 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
         dtype: torch.dtype = self.model.get_dtype_inference()
         return dtype
 
-    def _report(self, step: _Scheduled, decision: Decision, results: _Results) -> None:
+    def _report(self, step: Scheduled, decision: Decision, results: Results) -> None:
         """The `decision` covers all workers, also where the `step` has had only some."""
-        split = results[_first_worker(step.decision.schedule)].outputs.split
+        split = results[steps.first_worker(step.decision.schedule)].outputs.split
         schedule = decision.schedule
         constraints = step.constraints
         if patch := constraints.inside_blocks:
@@ -424,7 +405,7 @@ class SamplingRun(BorrowedRun[ForwardInputs, ForwardOutputs]):
             self._give_notices(step, decision, split, steps_in_turn)
 
     def _give_notices(
-        self, step: _Scheduled, decision: Decision, split: SplitReport, steps_in_turn: int
+        self, step: Scheduled, decision: Decision, split: SplitReport, steps_in_turn: int
     ) -> None:
         if split.was_split:
             self.runtime.note_split(self.weights.component.file, str(split))
@@ -474,67 +455,8 @@ def _closing_on_error(state: RunState) -> Iterator[None]:
         raise
 
 
-def _divided(pending: Sequence[PendingCall], decision: Decision) -> _Scheduled:
-    calls = [each.call for each in pending]
-    constraints = _constraints(pending)
-    counts = (1,) if _is_one_program(calls, constraints) else decision.schedule.parts
-    pairs = zip(calls, counts, strict=True)
-    parts = [part for call, count in pairs for part in split_rows(call, count)]
-    return _Scheduled(decision, constraints, parts, counts)
-
-
-def _add(status: RunStatus, results: _Results, seconds: float, sent_bytes: int) -> None:
-    received_bytes = sum(result.outputs.nbytes for result in results.values())
-    status.add([result.cost for result in results.values()], seconds, sent_bytes + received_bytes)
-
-
 def _with_own_lists(argument: Any) -> Any:
     """A UNet pops a ControlNet's outputs off their lists, and stock may begin a call twice."""
     if type(argument) is dict and argument and all(type(v) is list for v in argument.values()):
         return {key: [*outputs] for key, outputs in argument.items()}
     return argument
-
-
-def _first_worker(schedule: Schedule) -> int:
-    return schedule.members(min(schedule.busy_replicas))[0]
-
-
-def _constraints(pending: Sequence[PendingCall]) -> PatchConstraints:
-    """Joins the calls' constraints, since a prompt may have patches of its own."""
-    each = [vars(one.constraints).values() for one in pending]
-    return PatchConstraints(*map(max, zip(*each, strict=True)))
-
-
-def _replaced(pending: Sequence[PendingCall]) -> Entries:
-    """The code that any of the calls has found replaced."""
-    first = pending[0].replaced
-    if all(one.replaced is first for one in pending):
-        return first
-    return {place: entry for one in pending for place, entry in one.replaced.items()}
-
-
-def _senders(results: _Results, schedule: Schedule) -> list[ForwardOutputs]:
-    """The replies that have a prediction, in the order of the parts."""
-    firsts = [results[schedule.members(replica)[0]].outputs for replica in schedule.busy_replicas]
-    return [reply for reply in firsts if reply.prediction]
-
-
-def _sizes(call: ModelCall) -> Hashable:
-    """All of a call that its workload depends on."""
-    sizes: list[Hashable] = [call.compile is None]
-    for name, value in call.arguments.items():
-        if type(value) is Tensor:
-            sizes += [name, value.shape]
-        elif value is None or type(value) is int:
-            sizes += [name, value]
-        elif name != OPTIONS:
-            sizes += [
-                name,
-                *((type(v), isinstance(v, Tensor) and v.shape) for v in tree_leaves(value)),
-            ]
-    return tuple(sizes)
-
-
-def _is_one_program(calls: Sequence[ModelCall], constraints: PatchConstraints) -> bool:
-    """Under a patch, all replicas run the one call, and its rows are split as it runs."""
-    return bool(constraints.needs_all_rows) and len(calls) == 1
