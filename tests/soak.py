@@ -254,6 +254,8 @@ def test_soak(comfy):
     names = [name for name, (_, jobs) in FAULTS.items() for _ in range(jobs)]
     names = rng.sample(names + [None] * (JOBS - len(names)), JOBS)
     expected = [comfy.compare(scene, ULYSSES).stock for scene in SCENES]
+    # The first use of each model, encoder and sampler in a queue takes memory, but only once.
+    queues.compare(comfy, mixes.mix(random.Random(1), QUEUED_AT_ONCE), queues.Way())
     before = footprint(comfy)
     folders = set()
     seconds = Counter()
