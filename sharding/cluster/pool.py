@@ -84,8 +84,10 @@ class Pool:
         self.silence = 30.0
         """See `TimeLimits.silence`."""
         self.lock = threading.RLock()
-        """Held while the workers start or stop. Waiting for a ticket lets go of it meanwhile."""
-        self._ticket_ended = threading.Condition(self.lock)
+        """Held while the workers start or stop. Waiting for a turn lets go of it meanwhile."""
+        self._turn_ended = threading.Condition(self.lock)
+        self._ticket_ended = threading.Condition()
+        """It has a lock of its own, or an error would wait for the next workers' start."""
         self._tickets: list[Ticket[Any]] = []
         """Those that are not done, in the order of their turns."""
         self._spawned = 0
@@ -241,6 +243,7 @@ class Pool:
         if self._transport:
             self._transport.disown()
         self._transport = None
+        self._tickets = []  # a fork lacks the threads that would end them
         self._forget_workers()
 
     def _deliver(
@@ -267,7 +270,7 @@ class Pool:
             earlier = [other for other in self._tickets if set(ranks) & set(other.in_pool)]
             self._tickets.append(ticket)
             try:
-                self._ticket_ended.wait_for(lambda: all(other.is_done for other in earlier))
+                self._turn_ended.wait_for(lambda: all(other.is_done for other in earlier))
             except BaseException:
                 self.close()  # a later ticket would take these workers for idle
                 self._end(ticket, WorkerError(STOPPED))
@@ -337,6 +340,7 @@ class Pool:
             self._tickets = [other for other in self._tickets if other is not ticket]
             self.last_use = time.time()
             ticket.end(outcome)
+            self._turn_ended.notify_all()
 
     def _has_workers_on(self, devices: tuple[str, ...]) -> bool:
         with self.lock:
@@ -375,6 +379,7 @@ class Pool:
         began = time.perf_counter()
         fallback = self.fallbacks[devices]
         with self.lock, self._closing_on_error():  # the cause may be in Ray, or in its folder
+            self._turn_ended.wait_for(lambda: not self._tickets)  # they need the lock to end
             has_started = self._regroup(devices, launch, fallback)
             while not has_started:
                 self._boot(devices, launch, fallback.variables)
@@ -401,7 +406,6 @@ class Pool:
     def _regroup(self, devices: tuple[str, ...], launch: Launch, fallback: Fallback) -> bool:
         """Keeps the workers that remain, with the models that need no others, and starts only the
         rest. Returns False where all must start anew, which a failure here leaves no worse."""
-        self._ticket_ended.wait_for(lambda: not self._tickets)
         transport = self._transport
         former = ranks_among(devices, self.devices)
         kept = {old: new for new, old in enumerate(former) if old is not None}
@@ -478,6 +482,5 @@ class Pool:
         self.workers = []
         self.births = {}
         self._spawned = 0
-        self._tickets = []  # they end by themselves, and hold up none of the next workers
         self.devices = ()
         self.generation += 1

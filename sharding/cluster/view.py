@@ -50,6 +50,8 @@ class PoolView:
 
     @property
     def workers(self) -> list[WorkerStatus]:
+        if not self.ranks:  # without the lock, which a pool that is starting holds
+            return []
         with self.lock:
             workers = self._pool.workers
             return [replace(workers[rank], rank=own) for own, rank in enumerate(self.ranks)]

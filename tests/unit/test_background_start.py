@@ -1,14 +1,17 @@
 """A start that no job waits for yet, on a transport whose workers come when the test says so."""
 
 import threading
+import time
 
 import pytest
 
 from shardweave.sharding.cluster.pool import Pool
 from shardweave.sharding.cluster.transport import Transport
+from shardweave.sharding.cluster.view import PoolView
 from shardweave.sharding.errors import WorkerError
 from shardweave.sharding.protocol.messages import DeviceProfile, Launch, Rendezvous, Site
-from shardweave.sharding.protocol.request import Reply, pack, unpack
+from shardweave.sharding.protocol.request import Fault, Reply, Request, pack, unpack
+from shardweave.sharding.worker.interface import WorkerApi
 from support.comfy import wait_until
 
 TWO = ("cpu", "cpu")
@@ -109,3 +112,29 @@ def test_a_job_right_after_free_does_not_get_the_error_of_the_start_that_was_end
     pool.free()
     pool.ensure(TWO, LAUNCH, interrupt=lambda: link.starts[1:] and link.may_come.set())
     assert (link.starts, pool.state) == ([TWO, TWO], "running")
+
+
+@pytest.mark.parametrize("way", ["call", "send"])
+@pytest.mark.parametrize("has_died", [False, True])
+def test_an_error_does_not_wait_for_the_next_workers(pool, link, way, has_died):
+    pool.ensure(TWO, LAUNCH, interrupt=link.may_come.set)
+    link.may_come.clear()
+
+    def fail(*_):
+        del link.deliver
+        time.sleep(0.1)  # until its sender waits
+        if has_died:
+            return {1: Reply(fault=Fault.DIED)}
+        raise WorkerError("Ray has died.")
+
+    link.deliver = fail
+    request = Request(WorkerApi.fast_formats)
+    began = time.monotonic()
+    with pytest.raises(WorkerError, match="died"):
+        pool.call(request) if way == "call" else pool.wait([pool.send(request)])[0].results()
+    assert PoolView(pool, TWO).workers == []
+    assert time.monotonic() - began < 5  # the start would last for ten
+    wait_until(lambda: link.starts == [TWO, TWO], 10, pause=0.001)
+    assert pool.state == "starting"
+    link.may_come.set()
+    pool.settle()
