@@ -150,6 +150,8 @@ def stage(backend):
     pool().close()
     os.environ["SHARDWEAVE_STAGE_THROUGH_CPU"] = "0" if backend == "auto" else "1"
     os.environ["SHARDWEAVE_BACKEND"] = backend
+    part("host.kept_checks")._machine.cache_clear()  # as in a ComfyUI that has started with those
+    pool().fallbacks.clear()
     part("host.machine").parse_devices = lambda text, *_: tuple(text.split(","))
 
 

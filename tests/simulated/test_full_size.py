@@ -3,7 +3,6 @@
 Each passes only if the simulation finds no fault, and every peak is within its reservation.
 """
 
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -118,10 +117,7 @@ def test_a_text_encoder_moves_only_what_it_needs_and_pins_what_is_allowed(
 
 def with_two_experts(job, host):
     """As Wan 2.2 samples, for two videos."""
-    experts = []
-    for name in ("high", "low"):
-        (host.folder / name).mkdir()
-        experts.append(job.load(replace(host, folder=host.folder / name)))
+    experts = [job.but(stem=stem).load(host) for stem in ("high", "low")]
     for model in experts * 2:
         job.sample(model)
 

@@ -184,7 +184,8 @@ def _begin_afresh(comfy, settings):
     comfy.request("/shardweave/settings", settings)
     comfy.request("/free", {"free_memory": True})  # ComfyUI acts on it before or after this job
     graph = Graph()
-    graph.layout({})  # or the first job with the switch off would end the workers
+    if comfy.status()["pool"]["state"] != "stopped":
+        graph.layout({})  # or the first job with the switch off would end the workers
     comfy.run(graph.save(graph.latent((1, 1, 1, 1))))
 
 
