@@ -29,6 +29,8 @@ class Timeline:
         """For each request, its start and its end, and the seconds of each activity."""
         self._present: list[Card] = []
         self.ended = 0.0
+        self.has_calls = False
+        """Whether the workers have computed, and not only moved weights."""
 
     def use(self, cards: Sequence[Card]) -> None:
         """Names the workers that answer from now on."""
@@ -43,6 +45,7 @@ class Timeline:
             spent = (cost.compute_seconds, cost.exchange_seconds, cost.weights_seconds)
             self._spans[card].append((began, ended, *spent))
         self.ended = max(self.ended, ended)
+        self.has_calls = True
 
     def add_placing(self, began: float, ended: float, ranks: Sequence[int] = ()) -> None:
         """With no `ranks`, it is on all workers."""

@@ -178,7 +178,7 @@ def compare(runtime: Runtime, job_id: str) -> None:
         stocks_seconds, stocks = on_stock.pop(index, (None, None))
         distance = None if stocks is None else _distance(ours, stocks)
         comparison.calls.append(ComparedCall(repeat.node, stocks_seconds, seconds, distance))
-    if not comparison.job.timeline.ended:
+    if not comparison.job.timeline.has_calls:
         raise ShardweaveError(
             "None of this job's models runs on several GPUs now. Turn on Use all GPUs for every "
             "workflow, or follow the job's notices."

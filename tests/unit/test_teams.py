@@ -2,14 +2,18 @@
 
 import random
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from shardweave.sharding.layout import Layout
+from shardweave.sharding.models.diffusion.slowdowns import Slowdowns
 from shardweave.sharding.planner.inputs import ModelSizes, Room, TokenSplit, Workload, joined
 from shardweave.sharding.planner.search import choose
 from shardweave.sharding.planner.teams import how_many, teams_of
 from shardweave.sharding.planner.what_if import HypotheticalMachine
+from shardweave.sharding.split.constraints import PatchConstraints
+from shardweave.sharding.split.findings import SplitReport
 
 pytestmark = pytest.mark.quick
 
@@ -46,6 +50,15 @@ def test_four_cards_work_in_two_pairs_for_two_jobs_or_where_a_job_needs_two(work
 
 def test_two_jobs_on_three_cards_are_split_in_turn():
     assert teams(3, FITS, [IMAGE] * 2) == [((0, 1, 2), (0,))]
+
+
+def test_a_card_that_a_short_queue_leaves_idle_is_not_blamed_on_an_automatic_layout():
+    decision = plan(3, FITS, [IMAGE] * 2, link=0.36)
+    layout = Layout(("cpu",) * 3)
+    facts = (PatchConstraints(), SplitReport(), None, False, False)
+    [notice] = Slowdowns(mock.Mock(), layout, decision, *facts)._idle()
+    assert notice.slowdown.startswith("Only 2 pictures or prompts ran side by side, so 1 of 3")
+    assert notice.remedy.startswith("Queue several jobs")
 
 
 def test_a_model_that_fits_no_card_stays_sharded_and_its_jobs_share_each_gather():

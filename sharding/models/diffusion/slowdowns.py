@@ -79,6 +79,9 @@ class Slowdowns:
         elif not self.skeleton.splits_tokens:
             reason = "This kind of model can use another GPU only for another picture or prompt"
             yield self._notice(f"{reason}, so {idle}.", _MORE_PICTURES)
+        elif not (layout.replicas or layout.ulysses or layout.ring):
+            reason = f"Only {len(schedule.busy_replicas)} pictures or prompts ran side by side"
+            yield self._notice(f"{reason}, so {idle}.", _MORE_PICTURES)
         else:
             widgets = "replicas" if layout.replicas else "ulysses and ring"
             slowdown = (
