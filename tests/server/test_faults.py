@@ -186,8 +186,11 @@ def test_a_job_that_needs_other_workers_runs_though_ray_is_frozen(comfy, name):
 def test_the_next_job_runs_after_a_cleaner_has_taken_the_pools_files(comfy, part):
     comfy.ours(SCENE, ULYSSES)
     old = comfy.pids()
-    gone = comfy.pools_folder() / part
-    gone.unlink() if part else shutil.rmtree(gone)
+    if part:
+        for file in comfy.pools_folder().glob(f"{part}-*"):
+            file.unlink()
+    else:
+        shutil.rmtree(comfy.pools_folder())
     assert comfy.compare(SCENE, RING).error <= BOUND
     assert not any(map(psutil.pid_exists, old))
 

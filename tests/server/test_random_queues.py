@@ -29,7 +29,10 @@ def test_a_short_random_queue_ends_as_stocks_does(comfy):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_random_queue_ends_as_stocks_does(comfy, way, workers):
     queue = mixes.mix(random.Random(f"{way} {workers}"), 40)
-    assert len(ran_early(compare(comfy, queue, way_of(way, workers)))) >= 4
+    queue += [mixes.Recipe(mixes.UNET, seed) for seed in range(100, 106)]  # after all mishaps
+    early = ran_early(compare(comfy, queue, way_of(way, workers)))
+    assert len(early) >= 4
+    assert max(early) >= 40
 
 
 @pytest.mark.thorough

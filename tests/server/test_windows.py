@@ -49,6 +49,8 @@ def test_the_unit_tests_pass_without_posix(tmp_path):
     pytest_command = [Path(sys.executable).with_name("pytest"), "tests/unit", "-m", "not thorough"]
     # Those need glibc, a link, or programs and an environment that are really Windows'.
     files = (f"--ignore=tests/unit/test_{name}.py" for name in ("heap", "programs", "stopping"))
-    left_out = [*files, "-k", "not test_install_links_once and not linked"]
+    # On Windows, Ray ties its processes to the broker by a job object, which Linux does not have.
+    orphans = "execv or killed_together or outlived_its_parent"
+    left_out = [*files, "-k", f"not (test_install_links_once or linked or {orphans})"]
     variables = {**os.environ, **windows.environment(tmp_path)}
     subprocess.run([*pytest_command, *left_out], cwd=workbench.ROOT, env=variables, check=True)

@@ -23,6 +23,8 @@ _ABSENT = {
     "socket": "AF_UNIX",
 }
 """By the beginnings of their names."""
+_MEMFD_CREATE = getattr(os, "memfd_create", None)
+"""A test may take it from `os`."""
 
 
 class _Mapping(mmap.mmap):
@@ -39,7 +41,7 @@ def _open_tagged(name, size):
         with contextlib.suppress(OSError):
             if os.readlink(link).startswith(f"/memfd:{name}"):
                 return os.open(link, os.O_RDWR)
-    descriptor = os.memfd_create(name)
+    descriptor = _MEMFD_CREATE(name)
     os.ftruncate(descriptor, size)
     return descriptor
 
@@ -90,7 +92,7 @@ def _in_use(path, folder_descriptor):
         path = os.path.join(os.readlink(f"/proc/self/fd/{folder_descriptor}"), path)
     links = ["/proc/self/cwd", *(f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd"))]
     held = {os.path.realpath(link) for link in links if link == links[0] or os.path.isfile(link)}
-    return os.path.realpath(path) in held
+    return not os.path.islink(path) and os.path.realpath(path) in held
 
 
 def _audit(event, arguments):
