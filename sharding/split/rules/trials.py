@@ -8,7 +8,9 @@ call's data, and it draws on no generator. A guess holds if a token's result
 - changes with the token itself, without which the other two would show nothing.
 
 An operation may mix only beyond some size, as a clipped norm does, or only for one truth value. So
-the tokens are also made very quiet among very loud ones, and the other way round.
+the tokens are also made very quiet among very loud ones, and the other way round. Where two
+tensors follow the tokens, one is made loud and the other quiet, since a search of one in the other
+would else find nearly any small integer.
 """
 
 from __future__ import annotations
@@ -137,19 +139,22 @@ class Trial:
         index = torch.tensor(kept, device=device)
         is_kept = torch.zeros(self._tokens, dtype=torch.bool, device=device)
         is_kept = is_kept.index_fill(0, index, True)
+        followers = [number for number, dim in enumerate(guess) if dim is not None]
 
-        def among(own: float, others: float) -> tuple[list[Tensor], int]:
-            """The kept tokens are scaled by `own`, and the rest by `others`."""
+        def among(own: float, others: float, first: float) -> tuple[list[Tensor], int]:
+            """The kept tokens are scaled by `own`, and the rest by `others`. In the first tensor
+            that has tokens, the kept ones are scaled by `first`."""
 
-            def scaled(noise: Tensor, dim: int) -> Tensor:
+            def scaled(noise: Tensor, dim: int, number: int) -> Tensor:
                 mask = is_kept.to(noise.device).view(resized([1] * noise.ndim, dim, -1))
                 rest = noise if others == own else noise.roll(1, dim).neg()
-                return torch.where(mask, own * noise, others * rest)
+                scale = first if number == followers[0] else own
+                return torch.where(mask, scale * noise, others * rest)
 
             return self._run(guess, scaled)
 
-        plain, results = among(1.0, 1.0)
-        fewer, _ = self._run(guess, lambda noise, dim: noise.index_select(dim, index))
+        plain, results = among(1.0, 1.0, 1.0)
+        fewer, _ = self._run(guess, lambda noise, dim, _: noise.index_select(dim, index))
         forms = []
         for full, short in zip(plain, fewer, strict=True):
             [axis] = [d for d in range(full.ndim) if full.shape[d] != short.shape[d]]
@@ -162,9 +167,14 @@ class Trial:
             forms.append((axis, order_of(full)))
 
         has_changed = not self.must_show_a_change
-        for own, others in ((1.0, _LOUDER), (_QUIET, self._loud), (self._loud, _QUIET)):
-            alike = plain if own == 1 else among(own, own)[0]
-            for one, other, (axis, _) in zip(alike, among(own, others)[0], forms, strict=True):
+        loud = self._loud
+        scales = [(1.0, _LOUDER, 1.0), (_QUIET, loud, _QUIET), (loud, _QUIET, loud)]
+        if len(followers) > 1:
+            scales += [(_QUIET, loud, loud), (loud, _QUIET, _QUIET)]
+        for own, others, first in scales:
+            alike = plain if own == 1 else among(own, own, first)[0]
+            unlike = among(own, others, first)[0]
+            for one, other, (axis, _) in zip(alike, unlike, forms, strict=True):
                 differs = _comparable(one) != _comparable(other)
                 if differs.index_select(axis, index).any():
                     return None
@@ -188,7 +198,7 @@ class Trial:
         return tensor.shape
 
     def _run(
-        self, guess: Guess, change: Callable[[Tensor, int], Tensor]
+        self, guess: Guess, change: Callable[[Tensor, int, int], Tensor]
     ) -> tuple[list[Tensor], int]:
         """Gives the tensors that are returned and then those that are written, and how many are
         returned. Other tensors are made up too: a gate that is zero now would hide a path."""
@@ -202,7 +212,7 @@ class Trial:
             if dim is None:
                 values = _filled(shape, _as(noise, tensor.dtype))
             else:
-                values = change(_filled(resized(shape, dim, self._tokens), noise), dim)
+                values = change(_filled(resized(shape, dim, self._tokens), noise), dim, number)
                 values = _as(values, tensor.dtype)
             given.append(in_order(values, order_of(tensor)))
         returned = tensors_in([call_with(self._func, self._args, self._kwargs, given)], {})
