@@ -73,7 +73,10 @@ def test_what_people_queue_runs_early(comfy, change, way, model):
     """Sharded jobs go in step, so the planner may rather split each of two unlike Wan jobs."""
     both, second = CHANGES[change]
     first = Recipe(**{"model": model, "steps": 12, **both})
-    turns = compare(comfy, [first, replace(first, seed=1, **second)], way_of(way))
+    queue = [first, replace(first, seed=1, **second)]
+    if way == "sharded" and change in ("prompt", "size"):  # the larger would hold the watched up
+        queue.reverse()
+    turns = compare(comfy, queue, way_of(way))
     if (change, way) == ("LoRA strength", "sharded"):
         assert "The jobs have different LoRAs" in str(turns[0].status["notices"])
     else:
