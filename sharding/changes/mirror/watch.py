@@ -267,8 +267,8 @@ def checksum(tensor: Tensor) -> str:
     data = as_bytes(tensor.detach())
     end = len(data) - len(data) % SMALL_BYTES
     step = _CPU_PIECE if data.device.type == "cpu" else _DEVICE_PIECE
-    if sums := [_sums(data[start : min(start + step, end)]) for start in range(0, end, step)]:
-        digest.update(_contents(torch.cat(sums)))
+    if end:
+        digest.update(_contents(_sums(data[:end], min(step, end))))
     digest.update(_contents(data[end:]))
     return digest.hexdigest()
 
@@ -277,12 +277,17 @@ def _inner(tensor: Any) -> list[Tensor]:
     return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
 
 
-def _sums(data: Tensor) -> Tensor:
-    if data.storage_offset() % torch.int64.itemsize:
-        data = data.clone()
-    rows = data.view(torch.int64).view(len(data) // SMALL_BYTES, -1)
-    # The high half is added to the low one, or two changes of sign would overflow and cancel.
-    return (rows >> 32).add_(rows).mul_(_factors(rows.device)).sum(1)
+def _sums(data: Tensor, step: int) -> Tensor:
+    """All pieces use one scratch, or their small sums would keep the heap from reusing it."""
+    scratch = data.new_empty(step).view(torch.int64).view(step // SMALL_BYTES, -1)
+    sums = []
+    for piece in data.split(step):
+        aligned = piece.clone() if piece.storage_offset() % torch.int64.itemsize else piece
+        rows = aligned.view(torch.int64).view(len(piece) // SMALL_BYTES, -1)
+        # The high half is added to the low one, or two changes of sign would overflow and cancel.
+        high = torch.bitwise_right_shift(rows, 32, out=scratch[: len(rows)])
+        sums.append(high.add_(rows).mul_(_factors(rows.device)).sum(1))
+    return torch.cat(sums)
 
 
 @functools.cache
