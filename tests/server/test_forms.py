@@ -37,7 +37,8 @@ THREE_STEPS = WAN.but(steps=3)
 @pytest.mark.parametrize("degree", ["ulysses", "ring"])
 @pytest.mark.parametrize("name", SPLIT)
 def test_a_family_is_stocks_with_sharded_fp8_weights_and_a_lora(comfy, name, degree, form):
-    scene = FAMILIES[name].but(loras=1, steps=3)
+    # A compiled segment's first use only compares it, and may come as late as the third step.
+    scene = FAMILIES[name].but(loras=1, steps=4 if form == "compiled" else 3)
     require(comfy, scene)
     result, workers = compare_in_form(comfy, scene, split_over(2, degree), form)
     assert result.degrees == {degree: 2}

@@ -62,4 +62,4 @@ def assert_ran_in_form(workers, form):
             assert not last["traced"]
         else:
             assert last["traced"], reports[-1]["breaks"]
-            assert bool(last["compiled"]) == (form == "compiled")
+            assert bool(last["compiled"]) == (form == "compiled"), reports
