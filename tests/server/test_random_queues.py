@@ -28,10 +28,13 @@ def test_a_short_random_queue_ends_as_stocks_does(comfy):
 @pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.workers(3))])
 @pytest.mark.parametrize("way", WAYS)
 def test_a_random_queue_ends_as_stocks_does(comfy, way, workers):
-    queue = mixes.mix(random.Random(f"{way} {workers}"), 40)
+    rng = random.Random(f"{way} {workers}")
+    queue = mixes.mix(rng, 40)
+    while sum(bool(recipe.patch) for recipe in queue) >= 20:  # those have to run in turn
+        queue = mixes.mix(rng, 40)
     queue += [mixes.Recipe(mixes.UNET, seed) for seed in range(100, 106)]  # after all mishaps
     early = ran_early(compare(comfy, queue, way_of(way, workers)))
-    assert len(early) >= 4
+    assert sum(number < 40 for number in early) >= 4
     assert max(early) >= 40
 
 
