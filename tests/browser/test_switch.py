@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from shardweave.sharding.tools.harness.graph import Graph
 from support import encoders
 from support.browser import READABLE
+from support.comfy import wait_until
 from support.scene import WAN
 
 ROUTE = "/shardweave/settings"
@@ -53,7 +54,8 @@ def test_the_switch_is_one_in_the_panel_in_comfyuis_settings_and_on_the_server(f
     dialog = front.page.get_by_role("dialog")
     dialog.get_by_text("Shardweave", exact=True).click()
     expect(dialog.get_by_role("switch", name=SWITCH)).to_be_checked()
-    assert front.contrast(dialog.locator(".shardweave-tick").first) >= READABLE
+    tick = dialog.locator(".shardweave-tick").first
+    wait_until(lambda: front.contrast(tick) >= READABLE, 10)  # the dialog may still be drawing
     assert stores(front, dialog.get_by_role("checkbox").last.click)["devices"] == "cpu"
     assert stores(front, dialog.get_by_role("switch", name=SWITCH).click)["all_workflows"] is False
     assert stores(front, dialog.get_by_role("switch", name=QUEUE).click)["side_by_side"] is False
